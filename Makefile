@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The versions that the figures in the manual were measured with.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+
+.PHONY: demo test lint
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of setup.cfg, so that a target installs only what it needs.
+.venv/installed-%: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) -e ".[$*]"
+	touch $@
+
+demo: .venv/installed-examples
+	$(BIN)/python docs_src/examples/digits_demo.py
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -q
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy bpext

@@ -1,0 +1,91 @@
+"""The blocks that switch extensions on, and recording off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import TracebackType
+
+from torch import nn
+
+from bpext import hooks
+from bpext.core import dispatch, recording
+from bpext.errors import UsageError
+from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
+from bpext.instrument import unextend
+
+
+class backpack:
+    """Activate extensions for the backward passes inside a `with` block.
+
+    The block holds for every thread. An inner block replaces an outer one until it ends.
+
+    Args:
+        *exts: Instances of extensions, such as `BatchGrad()`.
+        extension_hook: Called with each module once the results of its parameters are final.
+            It may read `module.input0` and `module.output`, and delete results.
+        debug: Print each result as it is finished.
+        retain_graph: Accepted for BackPACK's sake. The flag of `backward` is enough.
+    """
+
+    def __init__(
+        self,
+        *exts: BackpropExtension,
+        extension_hook: Callable[[nn.Module], None] | None = None,
+        debug: bool = False,
+        retain_graph: bool = False,
+    ) -> None:
+        check_extensions(exts, "backpack")
+        if extension_hook is not None and not callable(extension_hook):
+            raise ValueError(
+                f"extension_hook must be a function of a module, not {extension_hook!r}."
+            )
+        self.exts, self.extension_hook = exts, extension_hook
+        self.debug, self.retain_graph = debug, retain_graph
+        self._open: list[dispatch.Settings] = []
+
+    def __enter__(self) -> None:
+        extensions = tuple({id(extension): extension for extension in self.exts}.values())
+        self._open.append(dispatch.Settings(extensions, self.extension_hook, self.debug))
+        dispatch.blocks.append(self._open[-1])
+        dispatch.hold()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        settings = self._open.pop()
+        dispatch.blocks.remove(settings)
+        dispatch.release()
+        if kind is None and settings.extensions and settings.passes and not settings.found_model:
+            raise UsageError(
+                "No backward pass in this `backpack` block reached a trainable parameter of an "
+                "extended model, so there are no results. Call `extend(model)` before the forward "
+                "pass, and run that pass outside `disable()` and torch.compile."
+            )
+
+
+class disable:
+    """Record nothing about the forward passes inside a `with` block."""
+
+    def __enter__(self) -> None:
+        recording.disabled.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        recording.disabled.remove(self)
+
+    @staticmethod
+    def should_store_io() -> bool:
+        """Whether forward passes are being recorded."""
+        return not recording.disabled
+
+
+class CTX:
+    """BackPACK's process-wide state, as far as its clients use it."""
+
+    @staticmethod
+    def remove_hooks() -> None:
+        """Undo every `extend` of this process."""
+        for root in list(hooks.roots):
+            unextend(root)

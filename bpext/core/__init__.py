@@ -1,0 +1,1 @@
+"""The engine: it records forward calls, finds the samples and walks the autograd graph."""

@@ -1,0 +1,152 @@
+"""The record of a forward call. It lives in the autograd graph, never on the module."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from bpext.core import internals, kept
+from bpext.core.samples.layout import Layout
+
+#: Keys of a node's metadata: module outputs, `mark_samples`, and calls under `disable`.
+MARKS, STATED, DISABLED = "bpext", "bpext_samples", "bpext_disabled"
+
+
+class Footprint(NamedTuple):
+    """Where a tensor lies in memory. It tells a view of the model's input from other data."""
+
+    storage: weakref.ref[Any]
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Footprint:
+        return cls(weakref.ref(tensor.untyped_storage()), tensor.shape, tensor.stride())
+
+
+class Argument(NamedTuple):
+    """A tensor that a module was called with. `node` is `None` if it needs no gradient."""
+
+    key: int | str
+    node: internals.Node
+    slot: int
+    shape: torch.Size
+    address: int
+
+
+class Origin:
+    """An outermost call of an extended module: the one whose outputs define the samples.
+
+    Attributes:
+        declared: The module is the one that `extend` was given, not a part of it.
+        samples: The batch size according to the first tensor input, if it has that axis.
+        packed: The layout of outputs that are the data of a `PackedSequence`, by their index.
+        standing: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
+    """
+
+    def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
+        self.module = weakref.ref(module)
+        self.batch_dim: int = module.__dict__["_bpext_batch_dim"]
+        self.declared: bool = module.__dict__.get("_bpext_root", False)
+        self.start, self.end = start, 2**63
+        self.output_shapes: list[torch.Size] = []
+        self.packed: dict[int, Layout] = {}
+        self.standing: Any = None
+        batched = [x for x in inputs if not x.is_nested and self.axis(x.shape) is not None]
+        self.samples = batched[0].shape[self.batch_dim] if batched else None
+        self.float_batches = {x.shape[self.batch_dim] for x in batched if x.is_floating_point()}
+        self.takes_positions = bool(inputs) and inputs[0].ndim == 1 and not self.float_batches
+        alike = [x for x in batched if x.shape == batched[0].shape and kept.is_ordinary(x)]
+        self.footprints = [Footprint.of(x) for x in alike]
+        self.input_edges = [(x.grad_fn, x.output_nr) for x in alike if x.grad_fn is not None]
+
+    def axis(self, shape: torch.Size) -> int | None:
+        """The position of `batch_dim` in `shape`."""
+        return self.batch_dim % len(shape) if -len(shape) <= self.batch_dim < len(shape) else None
+
+    def spans(self, sequence: int) -> bool:
+        return self.start <= sequence < self.end
+
+
+class Call:
+    """One call of a module: its arguments, and the range of nodes that it created.
+
+    Attributes:
+        stock: The module is one of torch's own, and nothing has changed what it computes.
+        reads_input: How the first argument views the memory of the model's input, if it does.
+        pinned: A running pass still needs the arguments, and releases them itself.
+    """
+
+    def __init__(self, module: nn.Module, origin: Origin | None, start: int) -> None:
+        self._held: nn.Module | None = module
+        self._module = weakref.ref(module)
+        self.origin, self.start, self.end = origin, start, start
+        self.training = module.training
+        self.stock = self.pinned = self.outermost = False
+        self.args: tuple[Any, ...] | None = None
+        self.kwargs: dict[str, Any] = {}
+        self.arguments: list[Argument] = []
+        self.output: kept.Kept | None = None
+        self.output_count = 0
+        self.reads_input: tuple[Footprint, Footprint] | None = None
+        self.random_state: list[tuple[torch.device, Tensor]] = []
+        self.autocast: tuple[str, torch.dtype] | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        assert module is not None
+        return module
+
+    @property
+    def alive(self) -> bool:
+        return self._module() is not None
+
+    def spans(self, sequence: int) -> bool:
+        return self.start <= sequence < self.end
+
+    def release(self) -> None:
+        self._held, self.args, self.kwargs, self.random_state = None, None, {}, []
+
+    def release_with_graph(self, grad_inputs: Any, grad_outputs: Any) -> None:
+        """A node hook: let go of the arguments when autograd lets go of its saved tensors."""
+        if not self.pinned and not internals.pass_keeps_graph():
+            self.release()
+
+
+class Mark(NamedTuple):
+    """Says that `slot` of a node is output number `index` of a call.
+
+    An output that merely reshapes a tensor is marked on that `base` too, because a later
+    in-place operation cuts the view's own node out of the graph.
+    """
+
+    call: Call
+    index: int
+    slot: int
+    shape: torch.Size
+    address: int
+    base: bool = False
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists, mappings and dataclasses, in order."""
+    return (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves_in(value))
+
+
+def leaves_in(value: Any) -> Iterator[Tensor | PackedSequence]:
+    if isinstance(value, Tensor | PackedSequence):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from leaves_in(item)
+    elif isinstance(value, Mapping):
+        yield from leaves_in(list(value.values()))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from leaves_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])

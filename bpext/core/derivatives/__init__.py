@@ -1,0 +1,1 @@
+"""The maths: derivative objects for layers, and rules for autograd's own operations."""

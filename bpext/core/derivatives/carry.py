@@ -1,0 +1,37 @@
+"""Carry a form through an operation that only rearranges a shared tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from bpext.core.forms import Dense, Form, Stacked
+from bpext.core.forms.statistics import dense
+from bpext.core.graph import COPIES, PERMUTATIONS, RESHAPES, SPLITS, Edge, Operation
+from bpext.core.samples.transfer import permutation
+
+
+def carry(op: Operation, forms: Mapping[int, Form]) -> Form | None:
+    """The form at `op`'s input, as structured as it can stay; `None` for other operations."""
+    form, shape = next(iter(forms.values())), op.input_shape(0) or ()
+    if op.kind in COPIES and (source := op.inputs[0]) is not None:
+        same_device = source.zeros(0).device == form.like.device
+        return form if same_device and not form.like.is_complex() else None
+    if op.kind in RESHAPES:
+        return form.reshaped(shape) or Dense(dense(form)).reshaped(shape)
+    if op.kind in PERMUTATIONS:
+        order = permutation(op)
+        inverse = [order.index(axis) for axis in range(len(order))]
+        return form.permuted(inverse) or Dense(dense(form)).permuted(inverse)
+    if op.kind in SPLITS:
+        pieces = [
+            forms.get(slot)
+            or Dense(Edge(op, slot).zeros().expand(form.columns, form.samples, *size))
+            for slot, size in enumerate(op.shapes)
+        ]
+        axis = op.option("dim") % len(shape)
+        if axis == 0:
+            return Stacked(pieces)
+        return Dense(torch.cat([dense(piece) for piece in pieces], axis + 2))
+    return None

@@ -1,0 +1,80 @@
+"""The fused float32 LSTM of the CPU. Other recurrent layers are chains of ordinary matmuls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import Dense, Form, Product
+from bpext.core.forms.base import widen
+from bpext.core.graph import Operation
+from bpext.core.samples.cotangent import Cotangent
+
+_LSTM_MODE = 2
+
+
+def is_plain_lstm(op: Operation) -> bool:
+    return bool(op.option("mode") == _LSTM_MODE and not op.option("batch_sizes"))
+
+
+def lstm_form(
+    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
+) -> Form:
+    """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
+    if not memo:
+        layout = next(iter(cotangents.values())).layout
+        assert layout is not None
+        grads = {slot: widen(cotangent.tensor) for slot, cotangent in cotangents.items()}
+        gates, inputs, hidden = _gate_gradients(op, grads)
+        cotangent = Cotangent(gates, layout.on_axis(1))
+        memo["gates"] = cotangent.by_sample(1).flatten(2, 3)
+        memo["operands"] = [cotangent.matching(x, 1).flatten(1, 2) for x in (inputs, hidden)]
+    if index > 2:
+        return Dense(memo["gates"].sum(2))
+    return Product(memo["gates"], memo["operands"][index - 1])
+
+
+def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients [V, T, B, 4H] at the gates, the inputs and the previous states.
+
+    The kernel keeps its gates private. All hidden states are known, though, so that two large
+    matmuls restore the gates and only the cheap recursions run step by step.
+    """
+    names = "input", "result0", "hx_", "cx_", "weight0", "weight1"
+    inputs, outputs, first_hidden, first_cell, w_input, w_hidden = (
+        widen(op.tensor(n)) for n in names
+    )
+    steps, batch, width = outputs.shape
+    first_hidden, first_cell = first_hidden.view(1, batch, width), first_cell.view(batch, width)
+    reverse = op.option("reverse")
+    hidden = torch.cat([outputs[1:], first_hidden] if reverse else [first_hidden, outputs[:-1]])
+    gates = torch.addmm(inputs.flatten(0, 1) @ w_input.T, hidden.flatten(0, 1), w_hidden.T)
+    if op.option("has_biases"):
+        gates = gates + (op.tensor("weight2") + op.tensor("weight3"))
+    enter, forget, update, leave = gates.view(steps, batch, 4, width).unbind(2)
+    enter, forget, update, leave = enter.sigmoid(), forget.sigmoid(), update.tanh(), leave.sigmoid()
+    order = list(range(steps))[::-1] if reverse else list(range(steps))
+    added, before, cell = enter * update, [first_cell] * steps, first_cell
+    for step in order:
+        before[step], cell = cell, torch.addcmul(added[step], forget[step], cell)
+    kept = forget * torch.stack(before)
+    squashed = (kept + added).tanh()
+    cell_from_hidden = leave * (1 - squashed.square())
+    slopes = [added * (1 - enter), kept * (1 - forget), enter - added * update]
+    slope = torch.stack([*slopes, squashed * leave * (1 - leave)], 2)
+
+    columns = len(next(iter(grads.values())))
+    zeros = outputs.new_zeros(columns, batch, width)
+    d_hidden, d_cell = (grads[s].reshape(zeros.shape) if s in grads else zeros for s in (1, 2))
+    d_gates = [zeros] * steps
+    for step in reversed(order):
+        d_hidden = d_hidden + grads[0][:, step] if 0 in grads else d_hidden
+        d_cell = torch.addcmul(d_cell, d_hidden, cell_from_hidden[step])
+        d_gates[step] = (torch.stack([d_cell, d_cell, d_cell, d_hidden], 2) * slope[step]).flatten(
+            2
+        )
+        d_hidden, d_cell = d_gates[step] @ w_hidden, d_cell * forget[step]
+    return torch.stack(d_gates, 1), inputs, hidden

@@ -1,0 +1,170 @@
+"""Tell the user what a plan cannot do, what it does slowly, and what served each parameter."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from bpext.core import kinds
+from bpext.core.derivatives.operations import uses_batch_statistics
+from bpext.core.graph import Operation, upstream
+from bpext.core.plan import Meeting, Plan
+from bpext.core.samples.layout import Layout
+from bpext.errors import (
+    BatchNormWarning,
+    OutsideGradientWarning,
+    SampleLayoutError,
+    SlowPathWarning,
+    listed,
+)
+
+
+def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
+    """The wanted parameters that `ops` were computed from."""
+    below = upstream(ops)
+    return [
+        name for leaf, name in plan.models.names.items() if leaf in below and leaf in plan.wanted
+    ]
+
+
+def check_batch_sizes(plan: Plan) -> None:
+    for leaf in plan.leaves:
+        if len(sizes := sorted(plan.placement.shared.get(leaf, ()))) > 1:
+            raise SampleLayoutError(
+                f"'{plan.models.names[leaf]}' was used with two batch sizes, {sizes[0]} and "
+                f"{sizes[1]}, so its uses cannot be added sample by sample. Concatenate the "
+                "batches into one forward pass, or give each its own backward pass."
+            )
+
+
+def mixing_batch_norms(plan: Plan) -> list[str]:
+    """The layers that normalise with statistics over several samples."""
+    found = []
+    for op, layouts in plan.placement.packed.items():
+        if op.kind in kinds.BATCH_NORMS and uses_batch_statistics(op):
+            if any(layout.axis != 1 and layout.samples > 1 for layout in layouts.values()):
+                call = plan.graph.enclosing_call(op)
+                name = None if call is None else plan.models.module_names.get(call.module)
+                found.append(name or (op.label if call is None else type(call.module).__name__))
+    return found[::-1]
+
+
+def warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
+    """At most one warning of each kind."""
+    if layers := mixing_batch_norms(plan):
+        yield (
+            BatchNormWarning,
+            (
+                f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the samples. "
+                "The results are each sample's share of the gradient, and not the gradient of its own "
+                "loss. For that, call `.eval()` on the layer or use GroupNorm."
+            ),
+        )
+    if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
+        yield (
+            OutsideGradientWarning,
+            (
+                f"A gradient that belongs to no sample, such as that of a weight penalty or a gradient "
+                f"penalty, reaches {listed(names)}. It is in `.grad`, but the results leave it out. To "
+                "keep the two apart, backpropagate it outside the `backpack` block."
+            ),
+        )
+    if slow := _slow_operations(plan):
+        op = slow[0]
+        names = names_below(plan, (m.edge.op for one in slow for m in plan.meetings[one]))
+        cause = (
+            "has no fast rule" if op in plan.placement.packed else "lies before samples are mixed"
+        )
+        others = f", like {len(slow) - 1} other operations," if len(slow) > 1 else ""
+        yield (
+            SlowPathWarning,
+            (
+                f"{plan.models.locate(op)} {cause}, so it{others} runs once for each sample to serve "
+                f"{listed(names)}. The results are exact. For speed, give the layer a rule with "
+                "`register_grad_sampler`, or freeze these parameters."
+            ),
+        )
+
+
+def _runs_per_sample(meeting: Meeting) -> bool:
+    return meeting.rule is None and meeting.layout is None
+
+
+def _slow_operations(plan: Plan) -> list[Operation]:
+    placement = plan.placement
+    slow = [
+        op
+        for op, meetings in plan.meetings.items()
+        if plan.layouts(op) and not kinds.is_light(op.kind) and any(map(_runs_per_sample, meetings))
+    ]
+    heavy = [
+        op
+        for op in plan.meetings
+        if op in placement.shared and op.kind in kinds.LAYERS and max(placement.shared[op]) > 1
+    ]
+    if not heavy:
+        return slow
+    # Shared operations on parameters alone, such as a parametrization, are in order. Those that
+    # work on the batch are not.
+    on_batch = [edge.op for edge in placement.mixed]
+    for call, outputs in plan.graph.calls.items():
+        op = next(iter(outputs.values())).edge.op
+        if call.stock and call.arguments and op in placement.shared and call.origin:
+            first = call.arguments[0]
+            looks_up = isinstance(call.module, nn.Embedding)
+            if not looks_up and len(first.shape) > 1 and first.shape[0] in placement.shared[op]:
+                on_batch.append(op)
+    mixed = upstream(on_batch)
+    return slow + [op for op in heavy if op in mixed]
+
+
+class Use(NamedTuple):
+    """One place at which a parameter met the data."""
+
+    operation: str
+    layout: Layout | None
+    shape: tuple[int, ...]
+    rule: str
+
+
+class Record(NamedTuple):
+    """What the last pass through a model did, by the `id` of each parameter."""
+
+    number: int
+    uses: dict[int, list[Use]]
+    notes: dict[int, list[str]]
+
+
+records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+def new_record() -> Record:
+    return Record(next(_numbers), {}, {})
+
+
+def uses_of(plan: Plan) -> dict[int, list[Use]]:
+    found: dict[int, list[Use]] = {}
+    for site in plan.all_sites():
+        use = Use(type(site.call.module).__name__, site.layout, site.output.shape, site.rule.name)
+        for key in site.leaves:
+            found.setdefault(key, []).append(use)
+    below: dict[Operation, set[Operation]] = {}
+    for op in reversed(plan.meetings):
+        for meeting in plan.meetings[op]:
+            leaves = below.get(meeting.edge.op, {meeting.edge.op})
+            if op in plan.placement.shared:
+                below.setdefault(op, set()).update(leaves)
+                continue
+            slot, layout = next(iter(plan.placement.packed[op].items()))
+            rule = "autograd, per sample" if _runs_per_sample(meeting) else "autograd"
+            rule = f"{meeting.rule.name} rule" if meeting.rule else rule
+            rule += "" if meeting.edge.op.rearranged_leaf else ", then autograd"
+            for leaf in leaves:
+                use = Use(op.label, layout, op.shapes[slot], rule)
+                found.setdefault(id(leaf.leaf), []).append(use)
+    return found

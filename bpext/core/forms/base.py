@@ -1,0 +1,142 @@
+"""The interface of a form, and the form that simply holds every number."""
+
+from __future__ import annotations
+
+import enum
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor
+
+ALL = slice(None)
+
+
+class Need(enum.Enum):
+    """What can be read off the gradients g[v, n] of a parameter of shape P.
+
+    Those that speak of g[n] are for forms with one column.
+    """
+
+    DENSE = "g itself, [V, N, *P]"
+    TOTAL = "the sum of g[n] over samples, P"
+    SQUARED_NORMS = "the squared norm of each g[n], [N]"
+    SUM_OF_SQUARES = "the squares summed over columns and samples, P"
+    SAMPLE_SQUARES = "the squares summed over columns, [N, *P]"
+    VARIANCE = "the variance of g[n] over samples, without Bessel's correction, P"
+    DOTS = "the inner products of g[n] and g[m], [N, N]"
+
+
+Summary = dict[Need, Tensor]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return `tensor` in at least float32, in which all sums are taken."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def widen_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(torch.promote_types(first.dtype, second.dtype), torch.float32)
+    return first.to(dtype), second.to(dtype)
+
+
+class Form(ABC):
+    """The gradients of one tensor of shape `shape`, for each of `columns` and `samples`.
+
+    Attributes:
+        like: Any tensor with the dtype and device of the results.
+        splits_rows: Whether `block` can compute a range of the first axis alone.
+    """
+
+    splits_rows = False
+
+    def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
+        self.columns, self.samples, self.like = columns, samples, like
+        self.shape = tuple(shape)
+        self.numel = math.prod(shape)
+
+    @abstractmethod
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        """Return g[column, samples, rows], which the caller must not change.
+
+        `out` is contiguous memory of the result's shape, which a form may use or ignore.
+        """
+
+    @abstractmethod
+    def select(self, samples: Tensor) -> Form:
+        """Return the form of the samples with these indices."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        """Return the sum of weights[n] * g[n] for the first column, in fresh memory."""
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
+        return {}
+
+    def cheap_blocks(self) -> bool:
+        """Whether adding up explicit blocks costs less than `weighted_sum`."""
+        return True
+
+    def least_samples(self) -> int:
+        """How many samples a block needs in order to keep every thread busy."""
+        return 1
+
+    def reshaped(self, shape: Sequence[int]) -> Form | None:
+        """Return the same numbers in another shape, if the structure survives that."""
+        return self if tuple(shape) == self.shape else None
+
+    def permuted(self, order: Sequence[int]) -> Form | None:
+        """Return the form with its axes in `order`, if the structure survives that."""
+        moved = [axis for axis in order if self.shape[axis] != 1]
+        return self.reshaped([self.shape[a] for a in order]) if moved == sorted(moved) else None
+
+
+class Dense(Form):
+    """Gradients held as one tensor [V, N, *P]: biases, norms and whatever has no structure."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = widen(values)
+        super().__init__(len(values), values.shape[1], values.shape[2:], self.values)
+        self.splits_rows = bool(self.shape)
+
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        chosen = self.values[column, samples]
+        return chosen if rows == ALL else chosen[:, rows]
+
+    def select(self, samples: Tensor) -> Form:
+        return Dense(self.values.index_select(1, samples))
+
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        values = self.values[0]
+        return values.sum(0) if weights is None else torch.tensordot(weights.to(values), values, 1)
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        return {need: self._read(need) for need in needs}
+
+    def _read(self, need: Need) -> Tensor:
+        values = self.values
+        if need is Need.DENSE:
+            # A copy, because the values may be autograd's own gradient or another result.
+            return values.clone(memory_format=torch.contiguous_format)
+        if need is Need.TOTAL:
+            return self.weighted_sum()
+        if need is Need.SUM_OF_SQUARES:
+            return values.square().sum((0, 1))
+        if need is Need.SAMPLE_SQUARES:
+            return values.square().sum(0)
+        if need is Need.VARIANCE:
+            return (values[0] - values[0].mean(0)).square().mean(0)
+        flat = values.reshape(self.samples, self.numel)
+        return flat @ flat.T if need is Need.DOTS else flat.square().sum(1)
+
+    def reshaped(self, shape: Sequence[int]) -> Form:
+        return Dense(self.values.reshape(self.columns, self.samples, *shape))
+
+    def permuted(self, order: Sequence[int]) -> Form:
+        return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))

@@ -1,0 +1,148 @@
+"""Gradients of a convolution's kernel: a Product over patches, made only where that pays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from bpext.core.forms import costs
+from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
+from bpext.core.forms.product import Product
+from bpext.core.forms.statistics import summarize
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The options of `aten.convolution`, with one entry for each spatial axis."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+    def input_gradient(self, grads: Tensor, shape: Sequence[int], weight: Tensor) -> Tensor:
+        """Pull `grads` back to an input of `shape`, whose values do not matter."""
+        return self._backward(grads, grads.new_empty(shape), weight, self.groups, 0)
+
+    def weight_gradient(
+        self, grads: Tensor, inputs: Tensor, shape: Sequence[int], copies: int = 1
+    ) -> Tensor:
+        """The gradients of `copies` kernels of `shape`, whose channels lie side by side."""
+        weight = grads.new_empty(copies * shape[0], *shape[1:])
+        return self._backward(grads, inputs, weight, copies * self.groups, 1)
+
+    def _backward(
+        self, grads: Tensor, inputs: Tensor, weight: Tensor, groups: int, wanted: int
+    ) -> Tensor:
+        options = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
+        mask = [index == wanted for index in range(3)]
+        backward = torch.ops.aten.convolution_backward.default
+        return backward(grads, inputs, weight, None, *options, groups, mask)[wanted]
+
+
+class Convolution(Form):
+    """A kernel's gradients, from grads [V, N, K, O, *space] and inputs [N, K, C, *space].
+
+    K counts the images of one sample: it exceeds one where frames or views were folded into
+    the batch.
+    """
+
+    def __init__(
+        self, grads: Tensor, inputs: Tensor, shape: Sequence[int], geometry: Geometry
+    ) -> None:
+        self.grads, self.inputs = widen_alike(grads, inputs)
+        self.geometry = geometry
+        self.positions = grads.shape[2] * math.prod(grads.shape[4:])
+        super().__init__(len(grads), len(inputs), shape, self.grads)
+
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        grads, inputs = self.grads[column, samples], self.inputs[samples]
+        count = len(inputs)
+        if not self.positions:
+            return grads.new_zeros(count, *self.shape)
+        # One group for each sample keeps the samples apart in the library's own kernel.
+        grads, inputs = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (grads, inputs))
+        kernels = self.geometry.weight_gradient(grads, inputs, self.shape, count)
+        return kernels.reshape(count, *self.shape)
+
+    def select(self, samples: Tensor) -> Form:
+        return Convolution(self.grads[:, samples], self.inputs[samples], self.shape, self.geometry)
+
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        grads, inputs = self.grads[0], self.inputs
+        if weights is not None:
+            weights = weights.to(grads).view(-1, *[1] * (grads.ndim - 1))
+            if grads.numel() < inputs.numel():
+                grads = grads * weights
+            else:
+                inputs = inputs * weights
+        return self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
+
+    def least_samples(self) -> int:
+        return torch.get_num_threads()
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        if self.geometry.transposed or self.geometry.groups > 1 or needs == {Need.TOTAL}:
+            return {}
+        d_out, d_in = self.shape[0], self.numel // self.shape[0]
+        if not costs.patches_are_cheaper(self.positions, d_out):
+            return {}
+        grads = self.grads_by_position()
+        if needs <= {Need.SQUARED_NORMS, Need.TOTAL}:
+            if not costs.gram_is_cheaper(self.positions, d_in, d_out):
+                return {}
+            # Norms do not depend on the order within a patch, and this order copies fastest.
+            patches = self.patches(ALL, channels_last=True)
+            return {Need.SQUARED_NORMS: Product(grads, patches).gram_norms()}
+        return summarize(Product(grads, self.patches(ALL), shape=self.shape), needs)
+
+    def grads_by_position(self) -> Tensor:
+        """The output gradients as [V, N, T, O]."""
+        return rearrange(self.grads, "v n k o ... -> v n (k ...) o")
+
+    def patches(self, samples: slice, channels_last: bool = False) -> Tensor:
+        """The inputs that feed each output position, as [N, T, C * kernel elements]."""
+        images = self.inputs[samples]
+        count, kernel = len(images), self.shape[2:]
+        spatial = len(kernel)
+        images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
+        flat_pads = [pad for pair in reversed(pads) for pad in pair]
+        if channels_last:
+            windows = F.pad(images.movedim(1, -1), [0, 0, *flat_pads]).contiguous().movedim(-1, 1)
+        else:
+            windows = F.pad(images, flat_pads) if any(flat_pads) else images
+        for axis, (size, step, gap) in enumerate(zip(kernel, stride, self.geometry.dilation)):
+            windows = windows.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
+        if self.geometry.transposed:
+            windows = windows.flip(list(range(-spatial, 0)))
+        width = images.shape[1] * math.prod(kernel)
+        if channels_last:
+            return windows.movedim(1, -1).reshape(count, self.positions, width)
+        # Positions go last in memory, since they are what is contiguous in the input.
+        space = list(range(2, 2 + spatial))
+        by_image = windows.movedim(space, list(range(-spatial, 0))).unflatten(0, (count, -1))
+        return by_image.movedim(1, 2 + spatial).reshape(count, width, self.positions).mT
+
+    def _as_direct_convolution(
+        self, images: Tensor
+    ) -> tuple[Tensor, Sequence[int], list[tuple[int, int]]]:
+        """Return images, stride and padding; a transposed convolution spreads its input out."""
+        geometry = self.geometry
+        if not geometry.transposed:
+            return images, geometry.stride, [(pad, pad) for pad in geometry.padding]
+        space = [(size - 1) * step + 1 for size, step in zip(images.shape[2:], geometry.stride)]
+        spread = images.new_zeros(*images.shape[:2], *space)
+        spread[(ALL, ALL, *(slice(None, None, step) for step in geometry.stride))] = images
+        options = zip(self.shape[2:], geometry.dilation, geometry.padding, geometry.output_padding)
+        pads = [(d * (k - 1) - p, d * (k - 1) - p + extra) for k, d, p, extra in options]
+        return spread, [1] * len(space), pads

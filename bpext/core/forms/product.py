@@ -1,0 +1,172 @@
+"""Gradients that are sums of outer products: linear layers, matmuls and recurrent weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import costs
+from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
+from bpext.core.forms.statistics import dense, slices, summarize_in_blocks
+
+# The mean square less the squared mean keeps three float32 digits down to this ratio.
+_CANCELLED = 2e-3
+
+
+class Product(Form):
+    """g[v, n] is the sum over t of the outer product of grads[v, n, t] and inputs[n, t].
+
+    Args:
+        grads: [V, N, T, O].
+        inputs: [N, T, I].
+        flipped: The matrix is [I, O] and not [O, I].
+        shape: Any shape that the matrix is viewed as.
+    """
+
+    def __init__(
+        self,
+        grads: Tensor,
+        inputs: Tensor,
+        flipped: bool = False,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        self.grads, self.inputs = widen_alike(grads, inputs)
+        self.flipped = flipped
+        columns, samples, self.positions, d_out = grads.shape
+        d_in = inputs.shape[2]
+        self.matrix = (d_in, d_out) if flipped else (d_out, d_in)
+        super().__init__(columns, samples, self.matrix if shape is None else shape, self.grads)
+        self.splits_rows = self.shape[:1] == self.matrix[:1]
+
+    def sides(self, column: int = 0) -> tuple[Tensor, Tensor]:
+        """The factors [N, T, .] along the matrix's rows and along its columns."""
+        grads = self.grads[column]
+        return (self.inputs, grads) if self.flipped else (grads, self.inputs)
+
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        left, right = self.sides(column)
+        left, right = left[samples, :, rows].mT, right[samples]
+        count, height = left.shape[:2]
+        out = None if out is None else out.view(count, height, self.matrix[1])
+        result = (torch.mul if self.positions == 1 else torch.bmm)(left, right, out=out)
+        return result.reshape(count, *(self.shape if rows == ALL else (height, *self.shape[1:])))
+
+    def select(self, samples: Tensor) -> Form:
+        return Product(self.grads[:, samples], self.inputs[samples], self.flipped, self.shape)
+
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        left, right = self.sides()
+        if weights is not None:
+            weights = weights.to(left)[:, None, None]
+            narrow = self.matrix[0] < self.matrix[1]
+            left, right = (left * weights, right) if narrow else (left, right * weights)
+        return contract_positions(left, right).reshape(self.shape)
+
+    def cheap_blocks(self) -> bool:
+        return costs.total_from_blocks(self.positions)
+
+    def least_samples(self) -> int:
+        return torch.get_num_threads()
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        found: Summary = {}
+        single = self.positions == 1
+        if single and needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
+            found = self._single_position_squares(needs)
+        if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(
+            self.samples, self.positions, *self.matrix
+        ):
+            found[Need.DOTS] = self._dots()
+        blocks_anyway = needs - found.keys() - {Need.SQUARED_NORMS, Need.TOTAL}
+        if Need.SQUARED_NORMS in needs and (
+            single or (not blocks_anyway and costs.gram_is_cheaper(self.positions, *self.matrix))
+        ):
+            found[Need.SQUARED_NORMS] = self.gram_norms()
+        return found
+
+    def gram_norms(self) -> Tensor:
+        """The squared norms in O(T^2) memory, with no explicit gradient."""
+        grads, inputs = self.grads[0], self.inputs
+        if self.positions == 1:
+            return grads.square().sum((1, 2)) * inputs.square().sum((1, 2))
+        at_once = costs.block_numbers(grads.device) // max(self.positions**2, 1)
+        pieces = [
+            ((grads[part] @ grads[part].mT) * (inputs[part] @ inputs[part].mT)).sum((1, 2))
+            for part in slices(self.samples, at_once)
+        ]
+        return torch.cat(pieces).clamp(min=0)
+
+    def _dots(self) -> Tensor:
+        grads, inputs = self.grads[0].flatten(0, 1), self.inputs.flatten(0, 1)
+        count, positions = self.samples, self.positions
+        at_once = costs.block_numbers(grads.device) // max(count * positions**2, 1)
+        pieces = []
+        for part in slices(count, at_once):
+            rows = slice(part.start * positions, part.stop * positions)
+            pairs = (grads[rows] @ grads.T) * (inputs[rows] @ inputs.T)
+            size = (part.stop - part.start, positions, count, positions)
+            pieces.append(pairs.view(size).sum((1, 3)))
+        return torch.cat(pieces)
+
+    def _single_position_squares(self, needs: Set[Need]) -> Summary:
+        """With one position, the square of an outer product is an outer product of squares."""
+        grads = self.grads.square()
+        grads = grads if self.columns == 1 else grads.sum(0, keepdim=True)
+        squares = Product(grads, self.inputs.square(), self.flipped, self.shape)
+        found: Summary = {}
+        if Need.SAMPLE_SQUARES in needs:
+            found[Need.SAMPLE_SQUARES] = dense(squares)[0]
+        if needs & {Need.SUM_OF_SQUARES, Need.VARIANCE}:
+            found[Need.SUM_OF_SQUARES] = squares.weighted_sum()
+        if Need.VARIANCE in needs:
+            found[Need.TOTAL] = self.weighted_sum()
+            found[Need.VARIANCE] = self._variance(found[Need.TOTAL], found[Need.SUM_OF_SQUARES])
+        return found
+
+    def _variance(self, total: Tensor, squares: Tensor) -> Tensor:
+        count, device = self.samples, total.device
+        left, right = (side[:, 0] for side in self.sides())
+        if count == 1:
+            return total * 0
+        if not costs.may_look_at_values(device) or torch.is_grad_enabled():
+            if device.type == "mps":  # It has no float64.
+                return summarize_in_blocks(self, {Need.VARIANCE})[Need.VARIANCE]
+            left, right = left.double(), right.double()
+            exact = left.square().T @ right.square() / count - (left.T @ right / count).square()
+            return exact.clamp(min=0).to(total.dtype).view(self.shape)
+        variance = torch.addcmul(squares, total, total, value=-1 / count)
+        margin = torch.sub(variance, squares, alpha=_CANCELLED)
+        if not margin.min() >= 0:
+            # Only the entries that lost their digits are computed again, from centred values.
+            rows, columns = (margin.view(self.matrix) < 0).nonzero().T
+            for part in slices(len(rows), costs.block_numbers(device) // count):
+                values = left[:, rows[part]] * right[:, columns[part]]
+                centred = (values - values.mean(0)).square().sum(0)
+                variance.view(self.matrix)[rows[part], columns[part]] = centred
+        return variance.div_(count)
+
+    def reshaped(self, shape: Sequence[int]) -> Form:
+        return Product(self.grads, self.inputs, self.flipped, shape)
+
+    def permuted(self, order: Sequence[int]) -> Form | None:
+        if (same_order := super().permuted(order)) is not None:
+            return same_order
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        moved = [axis for axis in order if axis in axes]
+        cut = axes.index(moved[0])
+        rows = math.prod(self.shape[axis] for axis in axes[:cut])
+        if moved != axes[cut:] + axes[:cut] or rows != self.matrix[0]:
+            return None
+        return Product(self.grads, self.inputs, not self.flipped, [self.shape[a] for a in order])
+
+
+def contract_positions(left: Tensor, right: Tensor) -> Tensor:
+    """Return the sum over n and t of the outer products of left[n, t] and right[n, t]."""
+    if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
+        left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
+    return left.flatten(0, 1).T @ right.flatten(0, 1)

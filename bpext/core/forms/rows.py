@@ -1,0 +1,120 @@
+"""Gradients that touch a few rows of a table: embeddings and indexed parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import costs
+from bpext.core.forms.base import ALL, Form, Need, Summary, widen
+from bpext.core.forms.statistics import slices
+
+
+class Rows(Form):
+    """g[v, n] is zero, except that grads[v, n, t] is added to its row indices[n, t].
+
+    Args:
+        grads: [V, N, T, D], where D is the size of a row.
+        indices: [N, T], none negative.
+        shape: The table's shape.
+    """
+
+    splits_rows = True
+
+    def __init__(self, grads: Tensor, indices: Tensor, shape: Sequence[int]) -> None:
+        self.grads, self.indices = widen(grads), indices.long()
+        columns, samples, self.positions, self.width = grads.shape
+        super().__init__(columns, samples, shape, self.grads)
+
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        size = (len(self.indices[samples]), len(range(self.shape[0])[rows]), *self.shape[1:])
+        tile = self.grads.new_zeros(size) if out is None else out.zero_()
+        return self.add_block(tile, column, samples, rows)
+
+    def add_block(self, tile: Tensor, column: int, samples: slice, rows: slice) -> Tensor:
+        """Add g[column, samples, rows] to the contiguous `tile`, in place."""
+        count, height = tile.shape[:2]
+        grads, indices = self.grads[column, samples], self.indices[samples] - (rows.start or 0)
+        inside = (indices >= 0) & (indices < height)
+        offsets = height * torch.arange(count, device=indices.device)[:, None]
+        places = indices.clamp(0, height - 1) + offsets
+        if rows == ALL:
+            places, grads = places.flatten(), grads.flatten(0, 1)
+        elif costs.may_look_at_values(indices.device):
+            places, grads = places[inside], grads[inside]
+        else:
+            places, grads = places.flatten(), grads.where(inside[..., None], 0).flatten(0, 1)
+        tile.view(count * height, self.width).index_add_(0, places, grads)
+        return tile
+
+    def select(self, samples: Tensor) -> Form:
+        return Rows(self.grads[:, samples], self.indices[samples], self.shape)
+
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        grads = self.grads[0]
+        grads = grads if weights is None else grads * weights.to(grads)[:, None, None]
+        return self._into_table(self.indices, grads).view(self.shape)
+
+    def cheap_blocks(self) -> bool:
+        return False
+
+    def _into_table(self, indices: Tensor, values: Tensor) -> Tensor:
+        table = values.new_zeros(self.shape[0], values.shape[-1])
+        return table.index_add_(0, indices.flatten(), values.flatten(0, 1))
+
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        """Add the rows of equal (sample, index) pairs into the first of them.
+
+        Returns the gradients, now zero at each repeat, and a mask [N, T] of the first ones.
+        """
+        ordered, order = self.indices.sort(dim=1, stable=True)
+        starts = torch.searchsorted(ordered.contiguous(), self.indices.contiguous())
+        firsts = order.gather(1, starts)
+        offsets = self.positions * torch.arange(self.samples, device=firsts.device)[:, None]
+        places, flat = (firsts + offsets).flatten(), self.grads.flatten(1, 2)
+        merged = [column.new_zeros(column.shape).index_add_(0, places, column) for column in flat]
+        is_first = firsts == torch.arange(self.positions, device=firsts.device)
+        stacked = merged[0][None] if len(merged) == 1 else torch.stack(merged)
+        return stacked.view(self.grads.shape), is_first
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        found: Summary = {}
+        if Need.DOTS in needs:
+            found[Need.DOTS] = self._dots()
+        if needs <= {Need.DENSE, Need.TOTAL, Need.DOTS}:
+            return found
+        merged, is_first = self._merged()
+        if Need.SQUARED_NORMS in needs:
+            found[Need.SQUARED_NORMS] = merged[0].square().sum((1, 2))
+        if Need.SUM_OF_SQUARES in needs:
+            squares = self._into_table(self.indices, merged.square().sum(0))
+            found[Need.SUM_OF_SQUARES] = squares.view(self.shape)
+        if Need.VARIANCE in needs:
+            total = self._into_table(self.indices, merged[0])
+            found[Need.TOTAL] = total.view(self.shape)
+            found[Need.VARIANCE] = self._variance(merged[0], is_first, total).view(self.shape)
+        return found
+
+    def _variance(self, merged: Tensor, is_first: Tensor, total: Tensor) -> Tensor:
+        """Centred squares of the samples that use a row, plus those of the zeros that do not."""
+        count, present = self.samples, is_first[..., None].to(merged.dtype)
+        means = total[self.indices] / count
+        users = self._into_table(self.indices, present)[self.indices].clamp(min=1)
+        squares = (merged - means).square() + means.square() * ((count - users) / users)
+        return self._into_table(self.indices, squares * (present / count))
+
+    def _dots(self) -> Tensor:
+        """Each sample in turn fills one table, which all samples then look their rows up in."""
+        grads = self.grads[0]
+        table = grads.new_zeros(self.shape[0], self.width)
+        at_once = costs.block_numbers(grads.device) // max(self.positions * self.width, 1)
+        parts, dots = slices(self.samples, at_once), []
+        for indices, rows in zip(self.indices, grads):
+            table.index_add_(0, indices, rows)
+            dots += [(table[self.indices[part]] * grads[part]).sum((1, 2)) for part in parts]
+            table.index_fill_(0, indices, 0)
+        return torch.cat(dots).view(self.samples, self.samples)

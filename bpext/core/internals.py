@@ -1,0 +1,215 @@
+"""Every use of undocumented PyTorch. `test/test_internals.py` pins the behaviour relied on."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+Node = Any
+Engine = Callable[..., Any]
+
+_C: Any = torch._C
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+inside_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+run_engine: Engine = torch.autograd.graph._engine_run_backward
+
+
+# The engine's entry point
+
+
+def intercept_engine(replacement: Engine) -> Callable[[], None]:
+    """Send `backward` and `autograd.grad` of every thread to `replacement`; return the undo.
+
+    No hook is told a pass's roots or can skip a weight gradient. Both are plain at this entry.
+    """
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+    if "torch._dynamo" in sys.modules:
+        replacement = torch.compiler.disable(replacement)
+    autograd._engine_run_backward = replacement
+    return functools.partial(setattr, autograd, "_engine_run_backward", original)
+
+
+def inside_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    """Run `callback` once the running backward pass has executed its last node."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to `torch.func` or to `autograd.grad(is_grads_batched=True)`."""
+    functorch = _C._functorch
+    return bool(
+        functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+# Nodes
+
+
+def sequence_number(node: Node) -> int:
+    """The node's place among those that its thread has created."""
+    return int(node._sequence_nr())
+
+
+def output_metadata(node: Node) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each output of the node's forward operation."""
+    return node._input_metadata
+
+
+def is_python_function(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def wrapped_node(node: Node) -> Node | None:
+    """The operation that a `CopySlices` node ran in place on a view."""
+    return getattr(node, "_wrapped_node", None)
+
+
+def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Run one node without hooks and without freeing what it saved.
+
+    The results match `node.next_functions`. The engine, not the node, undoes broadcasting and
+    type promotion, so a result may be larger than its input or have another dtype.
+    """
+    _make_rereadable(node)
+    if not is_python_function(node):
+        results = node(*grads)
+        return list(results) if isinstance(results, tuple) else [results]
+    filled = [
+        torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device) if grad is None else grad
+        for grad, meta in zip(grads, output_metadata(node))
+    ]
+    returned = node.apply(*filled)
+    by_argument = returned if isinstance(returned, tuple) else (returned,)
+    needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
+    return [None if target is None else next(needed) for target, _ in node.next_functions]
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Hide the notice that vmap loops over an operation, which is our choice, not the user's."""
+    _C._functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        _C._functorch._set_vmap_fallback_warning_enabled(True)
+
+
+# Saved tensors
+
+
+def saved_value(node: Node, name: str) -> Any:
+    """A saved option of the node, such as a stride. Negative integers come back unsigned."""
+    return _signed(getattr(node, f"_saved_{name}"))
+
+
+def _signed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_signed(item) for item in value)
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+
+def saved_tensor(node: Node, name: str) -> Any:
+    """A tensor that the node saved, leaving it readable for the node itself."""
+    _make_rereadable(node)
+    return getattr(node, f"_saved_{name}")
+
+
+def function_tensors(node: Node) -> tuple[Tensor, ...]:
+    """What a Python function passed to `save_for_backward`, leaving it readable."""
+    _make_rereadable(node)
+    return tuple(node.saved_tensors)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether checkpointing or offloading is deciding what the forward pass keeps."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@functools.cache
+def _slot_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_slots(node: Node) -> list[Any]:
+    """The node's `SavedTensor` objects."""
+    node = wrapped_node(node) or node
+    slots: list[Any] = []
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, name)
+        slots.extend(found if isinstance(found, tuple) else [found])
+    return [slot for slot in slots if slot is not None]
+
+
+class _LastingHandles(dict[Any, Any]):
+    """Checkpointing drops a recomputed tensor once it is read; this keeps it for its node."""
+
+    def __setitem__(self, key: Any, handle: Any) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
+
+
+def _make_rereadable(node: Node) -> None:
+    for slot in saved_slots(node):
+        if slot.unpack_hook is not None:
+            holder = slot.data
+            if isinstance(holder, checkpoint._Holder) and type(holder.handles) is dict:
+                holder.handles = _LastingHandles(holder.handles)
+
+
+_READS_OUTSIDE_BACKWARD = checkpoint.GraphExecGroup()
+
+
+@contextmanager
+def one_recomputation() -> Iterator[None]:
+    """Outside a backward pass, recompute a checkpointed block once and not for every read."""
+    previous = _C._get_graph_exec_group()
+    _C._set_graph_exec_group(_READS_OUTSIDE_BACKWARD)
+    try:
+        yield
+    finally:
+        _C._set_graph_exec_group(previous)
+
+
+def unlinked_alias(tensor: Tensor) -> Tensor:
+    """Share memory and history with `tensor` but hold no reference to it, as a view would."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+# Modules
+
+
+def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    first = next(iter(module._forward_hooks.values()))
+    return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
+
+
+def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
+    """Remove hooks by identity, since their handles do not survive every way of copying."""
+    tables: list[Any] = [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    ]
+    keys = [key for table in tables[:2] for key, hook in table.items() if hook in hooks]
+    for table in tables:
+        for key in keys:
+            table.pop(key, None)

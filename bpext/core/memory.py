@@ -1,0 +1,59 @@
+"""Allocate large results: refuse what cannot fit, and avoid page faults for the rest."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bpext.errors import ResultTooLargeError
+
+CHEAPER = (
+    "Use a smaller batch or `subsampling`, freeze parameters that you do not need, or ask for a "
+    "statistic such as BatchL2Grad, Variance or SumGradSquared, which store no gradient per sample."
+)
+_WORTH_CHECKING = 2**27
+_WORTH_HUGE_PAGES = 2**22
+
+
+def free_bytes(device: torch.device) -> float:
+    """The memory that is still available on `device`; infinite where that is unknown."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = math.inf
+    if device.type == "cpu":
+        with suppress(OSError, IndexError):
+            kilobytes = re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
+            free = int(kilobytes[0]) * 1024
+        with suppress(OSError, ValueError):  # A container may allow less than its host has.
+            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def require(size: int, device: torch.device, what: str, way_out: str = CHEAPER) -> None:
+    """Raise unless `size` bytes fit on `device`."""
+    if size >= _WORTH_CHECKING and size > (free := free_bytes(device)):
+        raise ResultTooLargeError(
+            f"{what} needs {size / 2**30:,.1f} GiB of memory, but {free / 2**30:,.1f} GiB is free "
+            f"on {device}. {way_out}"
+        )
+
+
+def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return an uninitialised tensor with the dtype and device of `like`."""
+    size = math.prod(shape) * like.element_size()
+    require(size, like.device, f"A per-sample tensor of shape {list(shape)}")
+    if like.device.type != "cpu" or size < _WORTH_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return like.new_empty(shape)
+    # Filling fresh memory is bound by page faults, and a huge page replaces 512 of them.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(tuple(shape))

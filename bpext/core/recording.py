@@ -1,0 +1,221 @@
+"""Record forward calls in the metadata of autograd's nodes. The graph itself is not changed."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from bpext.core import internals, kept
+from bpext.core.calls import (
+    DISABLED,
+    MARKS,
+    Argument,
+    Call,
+    Footprint,
+    Mark,
+    Origin,
+    leaves_in,
+    tensors_in,
+)
+from bpext.core.samples.layout import Layout, from_owners
+
+
+class _Open(NamedTuple):
+    call: Call
+    frame_id: int
+    args: tuple[Any, ...]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open_calls: list[_Open] = []
+        self.on_origin: Any = None
+
+
+thread = _Thread()
+#: One entry for each `disable` block that is open, in any thread.
+disabled: list[object] = []
+
+
+@functools.cache
+def is_stock(module_type: type) -> bool:
+    return module_type.__module__.startswith("torch.nn.modules.")
+
+
+def is_loss_type(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.loss._Loss)
+
+
+def is_plain_container(module: nn.Module) -> bool:
+    """Whether the module only passes data between its children, so that no rule is for it."""
+    return isinstance(module, torch.fx.GraphModule) or (
+        not module._parameters
+        and (type(module).forward is nn.Sequential.forward or hasattr(module, "_only_routes"))
+    )
+
+
+def enter(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+) -> None:
+    """Open the record of a call. `frame` is the one that runs the module's hooks."""
+    open_calls = thread.open_calls
+    # A KeyboardInterrupt skips the closing hook, so check that the enclosing call still runs.
+    while open_calls and not _is_caller(open_calls[-1].frame_id, frame):
+        open_calls.pop()
+    start = internals.next_sequence_number()
+    if open_calls:
+        call = Call(module, open_calls[-1].call.origin, start)
+    else:
+        call = Call(module, _origin(module, args, kwargs, start), start)
+        call.outermost = True
+    _keep_arguments(call, module, args, kwargs)
+    call.start = internals.next_sequence_number()
+    open_calls.append(_Open(call, id(frame), args))
+
+
+def _is_caller(frame_id: int, frame: FrameType) -> bool:
+    caller = frame.f_back
+    while caller is not None and not (id(caller) == frame_id and caller.f_code is frame.f_code):
+        caller = caller.f_back
+    return caller is not None
+
+
+def _origin(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], start: int) -> Origin:
+    origin = Origin(module, list(tensors_in((args, kwargs))), start)
+    first = next(leaves_in((args, kwargs)), None)
+    if isinstance(first, PackedSequence):
+        origin.samples, origin.footprints, origin.input_edges = int(first.batch_sizes[0]), [], []
+    if thread.on_origin is not None:
+        thread.on_origin(origin)
+    return origin
+
+
+def _keep_arguments(
+    call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    stock = is_stock(type(module))
+    trains = any(p is not None and p.requires_grad for p in module._parameters.values())
+    # Holding the input of every activation would cost a third more memory.
+    strongly = trains or is_loss_type(module) or not (stock or is_plain_container(module))
+    call.args = tuple([kept.keep(value, strongly) for value in args])
+    call.kwargs = {key: kept.keep(value, strongly) for key, value in kwargs.items()}
+    named = [*enumerate(args), *kwargs.items()]
+    tensors = [(key, x) for key, x in named if isinstance(x, Tensor) and kept.is_ordinary(x)]
+    call.arguments = [_argument(key, tensor) for key, tensor in tensors]
+    if not tensors:
+        return
+    first = tensors[0][1]
+    if internals.autocast_is_on() and torch.is_autocast_enabled(first.device.type):
+        call.autocast = first.device.type, torch.get_autocast_dtype(first.device.type)
+    if not stock or (module.training and isinstance(module, _RANDOM_LAYERS)):
+        call.random_state = random_state(first.device)
+    if trains and stock and call.origin is not None and first.grad_fn is None:
+        storage = first.untyped_storage()
+        for footprint in call.origin.footprints:
+            if footprint.storage() is storage:
+                call.reads_input = footprint, Footprint.of(first)
+
+
+_RANDOM_LAYERS = (nn.modules.dropout._DropoutNd, nn.RReLU, nn.RNNBase, nn.MultiheadAttention)
+
+
+def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
+    states = [(torch.device("cpu"), torch.get_rng_state())]
+    if device.type not in ("cpu", "meta"):
+        states.append((device, torch.get_device_module(device).get_rng_state(device)))
+    return states
+
+
+def _argument(key: int | str, tensor: Tensor) -> Argument:
+    node, slot = tensor.grad_fn, tensor.output_nr
+    if node is None and tensor.requires_grad:
+        node, slot = torch.autograd.graph.get_gradient_edge(tensor)[:2]
+    return Argument(key, node, slot, tensor.shape, tensor.data_ptr())
+
+
+def leave(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, unaltered: bool
+) -> None:
+    """Close the record of a call, and hang it on the nodes of its outputs."""
+    open_calls = thread.open_calls
+    if not any(entry.call._held is module for entry in reversed(open_calls)):
+        return
+    while (entry := open_calls.pop()).call._held is not module:
+        pass
+    call = entry.call
+    call.end = internals.next_sequence_number()
+    if output is None:
+        return
+    if args is not entry.args:  # A later pre-hook has replaced the arguments.
+        _keep_arguments(call, module, args, kwargs)
+    own_forward = "forward" not in module.__dict__
+    call.stock = unaltered and own_forward and not kwargs and is_stock(type(module))
+    leaves = [output] if isinstance(output, Tensor) else list(leaves_in(output))
+    outputs = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
+    if disabled:
+        _mark_disabled(call, module, outputs)
+        return
+    if call.outermost and call.origin is not None:
+        call.origin.end = call.end
+        call.origin.output_shapes = [_shape_if_differentiable(x) for x in outputs]
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, PackedSequence):
+                call.origin.packed[index] = _packed_layout(leaf)
+    call.output_count = len(outputs)
+    if outputs:
+        call.output = kept.Weak(outputs[0])
+    for index, tensor in enumerate(outputs):
+        if tensor.grad_fn is not None and not tensor.is_nested:
+            _mark(call, index, tensor)
+
+
+def _shape_if_differentiable(tensor: Tensor) -> torch.Size:
+    return tensor.shape if tensor.grad_fn is not None and not tensor.is_nested else torch.Size()
+
+
+def _packed_layout(sequence: PackedSequence) -> Layout:
+    sizes = sequence.batch_sizes.tolist()
+    indices = sequence.sorted_indices
+    order = list(range(sizes[0])) if indices is None else indices.tolist()
+    return from_owners(sizes[0], 0, [sample for size in sizes for sample in order[:size]])
+
+
+def _mark(call: Call, index: int, tensor: Tensor) -> None:
+    node: Any = tensor.grad_fn
+    address = tensor.data_ptr() if kept.is_ordinary(tensor) else 0
+    passed_through = not call.spans(internals.sequence_number(node))
+    if passed_through:
+        # The full record refers to this very node, and would keep it alive for ever.
+        call = Call(call.module, None, call.start)
+    mark = Mark(call, index, tensor.output_nr, tensor.shape, address)
+    node.metadata.setdefault(MARKS, []).append(mark)
+    base = tensor._base
+    if not passed_through and base is not None and _merely_reshapes(tensor, base, call):
+        node = base.grad_fn
+        node.metadata.setdefault(MARKS, []).append(mark._replace(slot=base.output_nr, base=True))
+    node.register_hook(call.release_with_graph)
+
+
+def _merely_reshapes(view: Tensor, base: Tensor, call: Call) -> bool:
+    return (
+        base.grad_fn is not None
+        and call.spans(internals.sequence_number(base.grad_fn))
+        and view.numel() == base.numel()
+        and view.is_contiguous()
+        and base.is_contiguous()
+    )
+
+
+def _mark_disabled(call: Call, module: nn.Module, outputs: list[Tensor]) -> None:
+    if call.outermost and any(p.requires_grad for p in module.parameters()):
+        for tensor in outputs:
+            for part in (tensor, tensor._base):
+                node: Any = None if part is None else part.grad_fn
+                if node is not None and call.spans(internals.sequence_number(node)):
+                    node.metadata[DISABLED] = type(module).__name__

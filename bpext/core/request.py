@@ -1,0 +1,90 @@
+"""A call of autograd's engine, and the way to run it without some weight gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from bpext.core import internals
+from bpext.core.graph import Edge, Graph, Operation
+
+
+class Request(NamedTuple):
+    """The arguments that `backward` (which accumulates) or `autograd.grad` gave the engine."""
+
+    roots: tuple[Any, ...]
+    grads: tuple[Tensor | None, ...]
+    keep_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unreachable: bool
+    accumulate: bool
+
+    def run(self) -> Any:
+        return internals.run_engine(*self[:-1], accumulate_grad=self.accumulate)
+
+    def root_grad(self, index: int, edge: Edge) -> Tensor:
+        grad = self.grads[index]
+        return edge.zeros() if grad is None else grad.to(edge.dtype).expand(edge.shape)
+
+
+class _Courier(torch.autograd.Function):
+    """Hands finished gradients to their leaves, which can then take them over without a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, totals: list[Tensor], *leaves: Tensor) -> Tensor:
+        ctx.totals = totals
+        return leaves[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        totals = tuple(ctx.totals)
+        ctx.totals.clear()
+        return None, *totals
+
+
+class Withheld:
+    """Parameters whose gradient is the sum of per-sample gradients that are computed anyway.
+
+    The engine is told to leave them out, and so skips the products that make their gradients.
+    The sums reach them when it has finished, through their ordinary hooks.
+    """
+
+    def __init__(self) -> None:
+        self.leaves: set[Operation] = set()
+        self.totals: dict[Operation, Tensor] = {}
+        self._streams: set[torch.Stream] = set()
+
+    def supply(self, leaf: Operation, total: Tensor) -> None:
+        self.totals[leaf] = total
+        if total.is_cuda:
+            self._streams.add(torch.cuda.current_stream(total.device))
+
+    def other_inputs(self, graph: Graph, sinks: Iterable[Operation]) -> tuple[GradientEdge, ...]:
+        """Inputs for the engine that make it run every node, except for the withheld leaves."""
+        needed = {op for op in sinks if op not in self.leaves}
+        for op in graph.order:
+            if not op.source and any(e and e.op.rearranged_leaf in self.leaves for e in op.inputs):
+                needed.add(op)
+        return tuple(GradientEdge(op.node, 0) for op in needed)
+
+    def deliver_with(self, root: internals.Node, cleanup: ExitStack) -> None:
+        """Deliver within the pass from `root`, before other callbacks, such as DDP's, look."""
+        hook = root.register_prehook(lambda _: internals.after_this_pass(self._deliver))
+        cleanup.callback(hook.remove)
+
+    def _deliver(self) -> None:
+        if not self.totals:
+            return
+        for stream in self._streams:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        leaves, totals = [op.leaf for op in self.totals], list(self.totals.values())
+        self.totals.clear()
+        with torch.enable_grad():
+            root = _Courier.apply(totals, *leaves)
+        Request((root,), (root.detach(),), False, False, (), True, True).run()

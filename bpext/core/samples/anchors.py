@@ -1,0 +1,199 @@
+"""Decide which tensors define the samples, and place the samples from there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Mapping
+
+from torch import nn
+
+from bpext.core import kinds
+from bpext.core.calls import Origin
+from bpext.core.graph import Edge, Graph, Operation, Output, upstream
+from bpext.core.models import Models
+from bpext.core.samples.layout import Layout, reshaped
+from bpext.core.samples.ownership import Ownership
+from bpext.core.samples.sweep import Anchor, Placement, sweep
+from bpext.errors import SampleLayoutError, listed
+
+_WAY_OUT = (
+    "Return a tensor with the samples along `batch_dim` as well, or state them with "
+    "`bpext.mark_samples(tensor, dim)` in `forward` or in a forward hook."
+)
+
+
+def place_samples(graph: Graph, models: Models, scope: Container[Operation]) -> Placement:
+    """Find the layout of every tensor between the models' outputs and their parameters."""
+    callers = Counter(origin.module() for origin in models.origins)
+    finders = [
+        _Finder(graph, scope, origin, outputs, callers[origin.module()] > 1)
+        for origin, outputs in models.origins.items()
+    ]
+    anchors: dict[Edge, Anchor] = {}
+    for finder in finders:
+        anchors |= finder.anchors()
+    anchors |= {edge: Anchor(layout) for edge, layout in graph.stated.items()}
+
+    def owner(edge: Edge) -> Layout | None:
+        inside = (finder for finder in finders if finder.origin.spans(edge.op.sequence))
+        return next((finder.ownership().owned.get(edge) for finder in inside), None)
+
+    placement = sweep(graph, scope, anchors, owner)
+    if placement.left_out:
+        for finder in finders:
+            finder.check_coverage(placement, models)
+    return placement
+
+
+class _Finder:
+    """Finds the anchors of one outermost call."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        scope: Container[Operation],
+        origin: Origin,
+        outputs: Mapping[int, Output],
+        repeated: bool,
+    ) -> None:
+        self.graph, self.scope, self.origin, self.outputs = graph, scope, origin, outputs
+        self.repeated = repeated
+        self.samples = origin.samples
+        self.primary: dict[Edge, Layout] = {
+            edge: layout for edge, layout in graph.stated.items() if origin.spans(edge.op.sequence)
+        }
+        self._ownership: Ownership | None = None
+
+    def anchors(self) -> dict[Edge, Anchor]:
+        origin = self.origin
+        self._check_sequence_first()
+        if self.primary:
+            self.samples = next(iter(self.primary.values())).samples
+            return {}
+        sizes = {
+            index: shape[axis]
+            for index, shape in enumerate(origin.output_shapes)
+            if (axis := origin.axis(shape)) is not None
+        }
+        if not sizes:
+            return {}
+        first = next((i for i, size in sizes.items() if size == origin.samples), next(iter(sizes)))
+        if origin.packed:
+            first = next(iter(origin.packed))
+            self.samples = origin.packed[first].samples
+        elif sizes[first] != origin.samples:
+            reached = first if first in self.outputs else next(iter(self.outputs), None)
+            if self._is_folded(reached, sizes[first]):
+                return {}
+            self.samples, self._ownership = sizes[first], None
+        if not self.samples:
+            raise SampleLayoutError(f"{self._name} got an empty batch. Skip it, or fill it.")
+        found = {}
+        for index in sorted(self.outputs, key=lambda index: index != first):
+            edge = self.outputs[index].edge
+            if (layout := self._layout(index, index == first, sizes.get(index))) is not None:
+                # A part of a model, or a later output, yields to what was computed from it.
+                decisive = self.repeated and origin.declared and index == first
+                found[edge] = Anchor(
+                    layout, decisive, origin.declared and not origin.takes_positions
+                )
+                if index == first:
+                    self.primary[edge] = layout
+        return found
+
+    def _layout(self, index: int, first: bool, size: int | None) -> Layout | None:
+        origin, output = self.origin, self.outputs[index]
+        if index in origin.packed:
+            return origin.packed[index]
+        if not output.shape:
+            return None
+        if not first and (owned := self.ownership().owned.get(output.edge)):
+            return owned
+        axis = origin.axis(origin.output_shapes[index])
+        if size != self.samples or axis is None or size is None:
+            return None
+        layout = Layout(size, axis)
+        if output.shape == output.edge.shape:
+            return layout
+        return reshaped(layout, output.shape, output.edge.shape)
+
+    def _is_folded(self, index: int | None, rows: int) -> bool:
+        """Whether the output's rows, although not as many, each belong to a sample of the input."""
+        samples = self.origin.samples
+        if not samples:
+            return False
+        if index is None:
+            return rows not in self.origin.float_batches
+        if samples == 1:
+            return rows not in self.origin.float_batches
+        ownership = self._ownership = Ownership(self.graph, self.origin, {})
+        ownership.add_input(samples, guess=False)
+        doubtful = not ownership.owned and rows % samples == 0
+        if doubtful and rows not in self.origin.float_batches:
+            ownership.add_input(samples)
+            if ownership.ambiguous:
+                raise SampleLayoutError(
+                    f"{self._name} got {samples} samples and returned {rows} rows, and it is "
+                    f"ambiguous which rows belong to which sample. {_WAY_OUT}"
+                )
+        layout = ownership.owned.get(self.outputs[index].edge)
+        if layout is not None:
+            ownership.add_input(samples)
+        return layout is not None
+
+    def ownership(self) -> Ownership:
+        """Who owns the tensors inside the call. Few passes need to ask."""
+        if self._ownership is None:
+            anchors = {edge: Anchor(layout) for edge, layout in self.primary.items()}
+            below = sweep(self.graph, self.scope, anchors).packed if anchors else {}
+            seeds = {Edge(op, s): x for op, layouts in below.items() for s, x in layouts.items()}
+            self._ownership = Ownership(self.graph, self.origin, seeds)
+            if self.samples:
+                self._ownership.add_input(self.samples)
+        return self._ownership
+
+    def check_coverage(self, placement: Placement, models: Models) -> None:
+        """Raise if a layer inside the call worked on data whose samples could not be told."""
+        lost = [
+            op
+            for op in self.graph.order
+            if op.kind in kinds.LAYERS
+            and op in self.scope
+            and op not in placement
+            and self.origin.spans(op.sequence)
+            and not all(edge and edge.op.rearranged_leaf for edge in op.inputs)
+        ]
+        if not lost and any(self.origin.spans(op.sequence) for op in placement.packed):
+            return
+        lost = lost or [output.edge.op for output in self.outputs.values()]
+        names = [
+            models.names[op] for op in upstream(lost) if op in models.names and op not in placement
+        ]
+        if names:
+            ambiguous = self._ownership is not None and self._ownership.ambiguous
+            cause = (
+                "more than one axis could hold them, so the layout is ambiguous"
+                if ambiguous
+                else f"no output has them along batch_dim={self.origin.batch_dim}, and they "
+                "cannot be followed from the input"
+            )
+            raise SampleLayoutError(
+                f"Cannot tell the samples of {listed(sorted(names))} in {self._name}: {cause}. "
+                f"{_WAY_OUT}"
+            )
+
+    def _check_sequence_first(self) -> None:
+        """torch's sequence layers say themselves where they keep the batch."""
+        module, origin = self.origin.module(), self.origin
+        if not isinstance(module, nn.RNNBase | nn.MultiheadAttention) or not origin.declared:
+            return
+        rank = len(origin.output_shapes[0]) if origin.output_shapes else 0
+        if rank == 3 and origin.batch_dim == 0 and not module.batch_first:
+            raise SampleLayoutError(
+                f"{self._name} has batch_first=False, so axis 0 of its output holds time steps and "
+                "not samples. Pass batch_dim=1 to `extend`, or extend the whole model."
+            )
+
+    @property
+    def _name(self) -> str:
+        return type(self.origin.module()).__name__

@@ -1,0 +1,90 @@
+"""A gradient at some tensor, together with the way to split it by sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpext.core import memory
+from bpext.core.forms.base import widen
+from bpext.core.samples.layout import Layout
+
+
+class Cotangent(NamedTuple):
+    """Columns of gradient at a tensor of shape S.
+
+    With a layout, `tensor` is [V, *S] and each sample owns some slices of it. Without one the
+    tensor is shared, and `tensor` is [V, N, *S]: a whole gradient for each sample.
+    """
+
+    tensor: Tensor
+    layout: Layout | None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape[2 if self.layout is None else 1 :]
+
+    @property
+    def samples(self) -> int:
+        return self.tensor.shape[1] if self.layout is None else self.layout.samples
+
+    def by_sample(self, axis: int = 0) -> Tensor:
+        """Return [V, N, K, *other axes], where K counts a sample's slices along `axis`.
+
+        A layout, if there is one, must lie on `axis`.
+        """
+        if self.layout is None:
+            return self.tensor.movedim(axis + 2, 2)
+        split = self.layout.by_sample(self.tensor, axis + 1)
+        return split.movedim((axis + 1, axis + 2), (1, 2)) if axis else split
+
+    def matching(self, values: Tensor, axis: int = 0) -> Tensor:
+        """Arrange `values`, whose `axis` runs with ours, as [N, K, *other axes]."""
+        if self.layout is None:
+            values = values.movedim(axis, 0)
+            return values.expand(self.samples, *values.shape)
+        split = self.layout.by_sample(values, axis)
+        return split.movedim((axis, axis + 1), (0, 1)) if axis else split
+
+    def times(self, factor: Tensor) -> Cotangent:
+        return Cotangent(widen(self.tensor) * factor, self.layout)
+
+    def summed_to(self, shape: Sequence[int]) -> Tensor:
+        """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours."""
+        full, columns = self.shape, len(self.tensor)
+        aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
+        lead, layout = self.tensor.ndim - len(full), self.layout
+        axes = [
+            lead + axis
+            for axis, size in enumerate(full)
+            if aligned[axis] != size and (layout is None or axis != layout.axis)
+        ]
+        dtype = torch.promote_types(self.tensor.dtype, torch.float32)
+        tensor = self.tensor.sum(axes, keepdim=True, dtype=dtype) if axes else widen(self.tensor)
+        if layout is not None and aligned[layout.axis] == 1:
+            tensor = Cotangent(tensor, layout).by_sample(layout.axis)
+            tensor = tensor if tensor.shape[2] == 1 else tensor.sum(2)
+        elif layout is not None:
+            tensor = Cotangent(tensor, layout).unpacked()
+        return tensor.reshape(columns, self.samples, *shape)
+
+    def unpacked(self) -> Tensor:
+        """Return [V, N, *S]: for each sample the gradient with all other slices zeroed."""
+        tensor = self.tensor
+        if self.layout is None:
+            return tensor
+        size = self.samples * tensor.numel() * tensor.element_size()
+        memory.require(size, tensor.device, f"Separating the samples in {list(self.shape)}")
+        samples = torch.arange(self.samples, device=tensor.device).view(-1, *[1] * len(self.shape))
+        mine = self.layout.owner_tensor(self.shape, tensor.device) == samples
+        return torch.where(mine, tensor[:, None], 0)
+
+    def only(self, sample: int) -> Tensor:
+        """Return [V, *S]: the gradient of one sample."""
+        if self.layout is None:
+            return self.tensor[:, sample]
+        mine = self.layout.owner_tensor(self.shape, self.tensor.device) == sample
+        return torch.where(mine, self.tensor, 0)

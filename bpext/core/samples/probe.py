@@ -1,0 +1,89 @@
+"""Measure how an operation moves samples about, by running its derivative on masked noise.
+
+Each sample takes part in a subset of the runs, and all subsets have one size. A number that is
+non-zero in exactly one sample's runs depends on that sample alone; a number that depends on two
+is non-zero in more runs than any subset has. Only zeros are compared, so the test is exact in any
+precision, and about log2(N) runs serve N samples.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from bpext.core.derivatives import nodes
+from bpext.core.graph import Edge, Operation
+from bpext.core.samples.layout import NOBODY, Layout, from_owners
+
+Placed = Mapping[int, tuple[Edge, Layout]]
+
+
+def input_layouts(op: Operation, outputs: Mapping[int, Layout]) -> list[Layout | None]:
+    """The layout of each input's gradient, given those of the outputs' by slot."""
+    wanted = [i for i, edge in enumerate(op.inputs) if edge and not edge.op.rearranged_leaf]
+    given = {slot: (Edge(op, slot), layout) for slot, layout in outputs.items()}
+    found = _measure(given, lambda grads: nodes.pull(op, grads, wanted)) if wanted else {}
+    return [found.get(index) for index in range(len(op.inputs))]
+
+
+def output_layouts(op: Operation, inputs: Placed) -> dict[int, Layout]:
+    """The layout of each output whose slices depend on one sample each, by slot."""
+    return _measure(inputs, lambda tangents: nodes.push(op, tangents, thorough=False))
+
+
+def _measure(
+    given: Placed, run: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
+) -> dict[int, Layout]:
+    first = next(iter(given.values()))[1]
+    count = first.samples
+    runs = next(runs for runs in itertools.count(1) if math.comb(runs, (runs + 1) // 2) >= count)
+    subsets = list(itertools.islice(itertools.combinations(range(runs), (runs + 1) // 2), count))
+    generator = torch.Generator().manual_seed(0)
+    noise = {key: _noise(edge, generator) for key, (edge, _) in given.items()}
+    # For each result and axis, the runs in which each slice was non-zero, as bits.
+    touched: dict[int, list[Tensor]] = {}
+    with torch.no_grad():
+        for number in range(runs):
+            # The last entry is what NOBODY, as an index, finds.
+            taking_part = torch.tensor([*(number in subset for subset in subsets), False])
+            masked = {}
+            for key, (edge, layout) in given.items():
+                mask = taking_part[layout.owner_tensor(edge.shape, taking_part.device)]
+                masked[key] = noise[key] * mask.to(noise[key].device)
+            for key, result in run(masked).items():
+                bits = [slices.long() << number for slices in _nonzero_slices(result)]
+                touched[key] = [a | b for a, b in zip(bits, touched.get(key, bits))]
+    owner_of = {sum(1 << run for run in subset): owner for owner, subset in enumerate(subsets)}
+    owner_of[0] = NOBODY
+    found = {}
+    for key, axes in touched.items():
+        fitting = [
+            from_owners(count, axis, [owner_of[pattern] for pattern in patterns])
+            for axis, patterns in enumerate(bits.tolist() for bits in axes)
+            if all(pattern in owner_of for pattern in patterns)
+        ]
+        if fitting:
+            found[key] = max(fitting, key=lambda layout: _plausibility(layout, first))
+    return found
+
+
+def _noise(edge: Edge, generator: torch.Generator) -> Tensor:
+    noise = torch.rand(edge.shape, generator=generator, device="cpu") + 0.5
+    return noise.to(edge.zeros(0))
+
+
+def _nonzero_slices(result: Tensor) -> list[Tensor]:
+    nonzero = result != 0
+    others = [[a for a in range(result.ndim) if a != axis] for axis in range(result.ndim)]
+    return [nonzero.any(axes) if axes else nonzero for axes in others]
+
+
+def _plausibility(layout: Layout, given: Layout) -> tuple[bool, bool, bool]:
+    """Several axes fit a sparse gradient; the likeliest agrees with the tensor's other uses."""
+    owners = layout.owners or ()
+    in_place = all(owner in (index, NOBODY) for index, owner in enumerate(owners))
+    return layout.owners is None, in_place, layout.axis == given.axis

@@ -1,0 +1,344 @@
+"""Carry a layout from an operation's output to its inputs, by what the operation is.
+
+These rules read only shapes, axes and indices, so they hold whatever the values, and cost next
+to nothing. An operation without a rule is measured by `probe` instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from bpext.core import internals, kinds
+from bpext.core.graph import PERMUTATIONS, RESHAPES, SPLITS, Operation, kind_of
+from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped, whole
+
+#: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
+Inputs = Sequence[Layout | None]
+Rule = Callable[[Operation, int, Layout], Inputs | None]
+RULES: dict[str, Rule] = {}
+
+
+def by_rule(op: Operation, slot: int, layout: Layout) -> list[Layout | None] | None:
+    """The inputs' layouts if output `slot` has `layout`, or `None` if no rule knows."""
+    rule = RULES.get(op.kind)
+    if rule is None and kinds.spatial_axes(op.kind):
+        rule = _spatial
+    elif rule is None and kinds.is_attention(op.kind):
+        rule = _batched
+    found = None if rule is None else rule(op, slot, layout)
+    if found is None:
+        return None
+    padded = [*found, *[None] * (len(op.inputs) - len(found))]
+    return [None if edge is None else one for edge, one in zip(op.inputs, padded)]
+
+
+def _rule(*groups: str | Iterable[str]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for group in groups:
+            RULES.update(dict.fromkeys(group.split() if isinstance(group, str) else group, rule))
+        return rule
+
+    return register
+
+
+def _first_shape(op: Operation) -> tuple[int, ...]:
+    return op.input_shape(0) or ()
+
+
+def _axes(op: Operation, name: str, rank: int) -> list[int]:
+    dims = op.option(name)
+    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    return [dim % max(rank, 1) for dim in dims]
+
+
+def _unbroadcast(op: Operation, index: int, layout: Layout) -> Layout | None:
+    shape, full = op.input_shape(index) or (), op.shapes[0]
+    axis = layout.axis - len(full) + len(shape)
+    return layout.on_axis(axis) if axis >= 0 and shape[axis] == full[layout.axis] else None
+
+
+@_rule(kinds.ELEMENTWISE, kinds.ELEMENTWISE_LOSSES, "Expand")
+def _elementwise(op: Operation, slot: int, layout: Layout) -> Inputs:
+    return [_unbroadcast(op, index, layout) for index in range(len(op.inputs))]
+
+
+@_rule(RESHAPES)
+def _reshape(op: Operation, slot: int, layout: Layout) -> Inputs:
+    return [reshaped(layout, op.shapes[0], _first_shape(op))]
+
+
+def permutation(op: Operation) -> list[int]:
+    """For each output axis of a transposition, the input axis that it was."""
+    order = list(range(len(op.shapes[0])))
+    if op.kind == "T" or not order:
+        return order[::-1]
+    if op.kind == "Permute":
+        return [dim % len(order) for dim in op.option("dims")]
+    first, second = op.option("dim0"), op.option("dim1")
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+@_rule(PERMUTATIONS)
+def _permute(op: Operation, slot: int, layout: Layout) -> Inputs:
+    return [layout.on_axis(permutation(op)[layout.axis])]
+
+
+@_rule(kinds.REDUCTIONS)
+def _reduce(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    rank = len(_first_shape(op))
+    if not hasattr(op.node, "_saved_dim"):
+        return None
+    reduced = _axes(op, "dim", rank)
+    if len(op.shapes[slot]) == rank:
+        return [None if layout.axis in reduced else layout]
+    return [layout.on_axis([axis for axis in range(rank) if axis not in reduced][layout.axis])]
+
+
+@_rule("Softmax LogSoftmax SafeSoftmax Cumsum Cumprod Logcumsumexp Sort Topk Glu")
+def _along_one_axis(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return None if layout.axis in _axes(op, "dim", len(op.shapes[0])) else [layout]
+
+
+@_rule("Flip Roll")
+def _along_some_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return None if layout.axis in _axes(op, "dims", len(op.shapes[0])) else [layout]
+
+
+@_rule("Gather")
+def _gather(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    same_size = _first_shape(op)[layout.axis] == op.shapes[0][layout.axis]
+    return _along_one_axis(op, slot, layout) if same_size else None
+
+
+def _picked(layout: Layout, places: Sequence[int], axis: int, size: int) -> Layout | None:
+    """The layout of an axis of `size` from which the output's slices were taken."""
+    owners = [NOBODY] * size
+    for place, owner in zip(places, layout.owner_list(len(places))):
+        if owner != NOBODY:
+            if owners[place] not in (NOBODY, owner):
+                return None
+            owners[place] = owner
+    return from_owners(layout.samples, axis, owners)
+
+
+@_rule("Slice")
+def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
+    size = _first_shape(op)[layout.axis]
+    if size == op.shapes[0][layout.axis]:
+        return [layout]
+    places = range(size)[op.option("start") : op.option("end") : op.option("step")]
+    return [_picked(layout, places, layout.axis, size)]
+
+
+@_rule(SPLITS)
+def _split(op: Operation, slot: int, layout: Layout) -> Inputs:
+    size, own = _first_shape(op)[layout.axis], op.shapes[slot][layout.axis]
+    if size == own:
+        return [layout]
+    start = sum(shape[layout.axis] for shape in op.shapes[:slot])
+    return [_picked(layout, range(start, start + own), layout.axis, size)]
+
+
+@_rule("Select Unbind")
+def _select(op: Operation, slot: int, layout: Layout) -> Inputs:
+    shape = _first_shape(op)
+    (dim,) = _axes(op, "dim", len(shape))
+    if layout.owners is not None and len(present := layout.present()) == 1:
+        # A loop over the batch: the index is what tells this sample from the others.
+        index = slot if op.kind == "Unbind" else op.option("index")
+        owner = Layout(layout.samples, 0, 1, tuple(present))
+        return [_picked(owner, [index], dim, shape[dim])]
+    return [layout.on_axis(layout.axis + (layout.axis >= dim))]
+
+
+@_rule("IndexSelect")
+def _index_select(op: Operation, slot: int, layout: Layout) -> Inputs:
+    shape = _first_shape(op)
+    if layout.axis not in _axes(op, "dim", len(shape)):
+        return [layout]
+    if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
+        return [None]
+    return [_picked(layout, op.tensor("index").flatten().tolist(), layout.axis, shape[layout.axis])]
+
+
+@_rule("Index")
+def _index(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    shape, indices = _first_shape(op), op.tensor("indices")
+    used = [axis for axis, index in enumerate(indices) if index is not None]
+    if used != list(range(used[0], used[-1] + 1)):
+        return None
+    masks = [index for index in indices if index is not None and index.dtype == torch.bool]
+    untouched_after = len(shape) - used[-1] - 1 - sum(mask.ndim - 1 for mask in masks)
+    from_end = len(op.shapes[0]) - layout.axis
+    if layout.axis < used[0]:
+        return [layout]
+    if from_end <= untouched_after:
+        return [layout.on_axis(len(shape) - from_end)]
+    if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
+        return [None]
+    index = indices[used[0]]
+    if len(used) > 1 or index.ndim != 1 or index.dtype == torch.uint8:
+        return None
+    places = index.nonzero().flatten() if masks else index
+    return [_picked(layout, places.tolist(), used[0], shape[used[0]])]
+
+
+@_rule("Cat")
+def _cat(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    full = op.shapes[0]
+    shapes = [op.input_shape(index) for index in range(len(op.inputs))]
+    if layout.axis not in _axes(op, "dim", len(full)):
+        return [layout if shape and len(shape) == len(full) else None for shape in shapes]
+    if any(shape is None or len(shape) != len(full) for shape in shapes):
+        return None
+    owners, found, start = layout.owner_list(full[layout.axis]), [], 0
+    for shape in shapes:
+        assert shape is not None
+        stop = start + shape[layout.axis]
+        found.append(from_owners(layout.samples, layout.axis, owners[start:stop]))
+        start = stop
+    return found
+
+
+@_rule("Stack")
+def _stack(op: Operation, slot: int, layout: Layout) -> Inputs:
+    full = op.shapes[0]
+    (dim,) = _axes(op, "dim", len(full))
+    if layout.axis != dim:
+        return [layout.on_axis(layout.axis - (layout.axis > dim))] * len(op.inputs)
+    rest = full[:dim] + full[dim + 1 :]
+    return [whole(layout.samples, owner, rest) for owner in layout.owner_list(full[dim])]
+
+
+@_rule("Repeat")
+def _repeat(op: Operation, slot: int, layout: Layout) -> Inputs:
+    shape, full = _first_shape(op), op.shapes[0]
+    axis = layout.axis - len(full) + len(shape)
+    if axis < 0:
+        return [None]
+    if shape[axis] == full[layout.axis]:
+        return [layout.on_axis(axis)]
+    places = [place % shape[axis] for place in range(full[layout.axis])]
+    return [_picked(layout, places, axis, shape[axis])]
+
+
+def _before_last(op: Operation, layout: Layout, count: int) -> Inputs | None:
+    return [layout] if layout.axis < len(op.shapes[0]) - count else None
+
+
+def _spatial(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, kinds.spatial_axes(op.kind))
+
+
+@_rule("ConstantPadNd")
+def _pad(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    start = 2 * (len(op.shapes[0]) - 1 - layout.axis)
+    return None if any(op.option("pad")[start : start + 2]) else [layout]
+
+
+@_rule("PixelShuffle PixelUnshuffle")
+def _pixel_shuffle(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, 3)
+
+
+@_rule("Im2Col")
+def _unfold(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, 2)
+
+
+@_rule(kinds.LAYER_NORMS)
+def _layer_norm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, len(op.option("normalized_shape")))
+
+
+@_rule("Convolution NativeGroupNorm")
+def _image_layer(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout] if layout.axis == 0 else None
+
+
+@_rule(kinds.BATCH_NORMS)
+def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
+    """Batch statistics are taken as transparent, which gives each sample's share."""
+    if layout.axis == 1:  # Instance normalisation makes a channel of each (sample, channel).
+        return [layout, layout.on_axis(0), layout.on_axis(0)]
+    return [layout]
+
+
+@_rule("GridSampler2D GridSampler3D")
+def _batched(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    if layout.axis:
+        return None
+    size, rank = op.shapes[slot][0], len(op.shapes[0])
+    shapes = [op.input_shape(index) or () for index in range(len(op.inputs))]
+    return [layout if len(shape) == rank and shape[0] == size else None for shape in shapes]
+
+
+@_rule(kinds.MATMULS - {"Dot"})
+def _matmul(op: Operation, slot: int, layout: Layout) -> Inputs:
+    from_end = len(op.shapes[0]) - layout.axis
+    if op.kind in ("Mv", "Addmv"):
+        from_end = 2
+    factors = {1: [None, layout], 2: [layout, None], 3: [layout, layout]}[from_end]
+    return [_unbroadcast(op, 0, layout), *factors] if len(op.inputs) == 3 else factors
+
+
+def is_bilinear_layer(op: Operation) -> bool:
+    expansions = [op.option(name) for name in ("expand1", "expand2", "expand3", "sumdim")]
+    return expansions == [(1, 3), (0,), (1, 2), (2, 3)]
+
+
+@_rule("Trilinear")
+def _bilinear(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout, None, layout] if layout.axis == 0 and is_bilinear_layer(op) else None
+
+
+@_rule("Embedding")
+def _embedding(op: Operation, slot: int, layout: Layout) -> Inputs:
+    return [layout.on_axis(1) if layout.axis == len(op.shapes[0]) - 1 else None]
+
+
+@_rule("EmbeddingBag")
+def _embedding_bag(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [None] if layout.axis == 0 and op.inputs[1] is None else None
+
+
+@_rule("NllLoss NllLoss2D")
+def _unreduced_nll(op: Operation, slot: int, layout: Layout) -> Inputs:
+    return [layout.on_axis(layout.axis + (layout.axis > 0))]
+
+
+@_rule("MkldnnRnnLayer")
+def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    if layout.axis != len(op.shapes[slot]) - 2:
+        return None
+    states = [layout.on_axis(len(op.input_shape(index) or (0, 0)) - 2) for index in (5, 6)]
+    return [layout.on_axis(1), None, None, None, None, *states]
+
+
+def in_place_kind(op: Operation) -> str:
+    """The kind of the operation that a `CopySlices` node stands for."""
+    return kind_of(type(internals.wrapped_node(op.node)))  # type: ignore[arg-type]
+
+
+@_rule("CopySlices")
+def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    alone = all(edge is None for edge in op.inputs[1:])
+    return [layout] if alone and in_place_kind(op) in kinds.ELEMENTWISE else None
+
+
+@_rule("AsStrided")
+def _view_after_in_place(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    """A Linear's output is a view of a contiguous matrix, and comes back so after `relu_`."""
+    base, shape = op.inputs[0], op.shapes[0]
+    while base is not None and base.op.kind == "CopySlices":
+        base = base.op.inputs[0]
+    if base is None or base.op.kind not in ("Mm", "Addmm") or op.option("storage_offset"):
+        return None
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    if op.option("stride") != strides or math.prod(shape) != math.prod(base.shape):
+        return None
+    return _reshape(op, slot, layout)

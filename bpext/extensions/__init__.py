@@ -1,0 +1,30 @@
+"""The quantities that a backward pass can compute, and the classes to derive new ones from."""
+
+from bpext.core.forms import Need
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.firstorder import (
+    BatchDotGrad,
+    BatchGrad,
+    BatchL2Grad,
+    ClippedGrad,
+    SumGradSquared,
+    Variance,
+)
+from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.saved_quantities import SavedQuantities
+
+__all__ = [
+    "BackpropExtension",
+    "BatchDotGrad",
+    "BatchGrad",
+    "BatchL2Grad",
+    "ClippedGrad",
+    "GradientStatistic",
+    "ModuleExtension",
+    "Need",
+    "PerSampleGradients",
+    "SavedQuantities",
+    "SumGradSquared",
+    "Variance",
+]

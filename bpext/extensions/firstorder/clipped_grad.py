@@ -1,0 +1,83 @@
+"""The sum of clipped per-sample gradients, as in DP-SGD."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import Form, Need
+from bpext.core.graph import Operation
+from bpext.core.plan import Plan
+from bpext.errors import RuleError, SampleLayoutError
+from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+
+class ClippedGrad(GradientStatistic):
+    """Writes `clipped_grad`: the sum of g_n * min(1, max_norm / |g_n|).
+
+    The norm is taken over all parameters. g_n includes the loss's reduction, so use a loss with
+    `reduction="sum"` to clip each sample's own gradient. No noise is added, and no privacy is
+    accounted for.
+
+    Args:
+        max_norm: The largest norm that a sample's gradient may keep.
+    """
+
+    needs = (Need.SQUARED_NORMS,)
+
+    def __init__(self, max_norm: float) -> None:
+        if not isinstance(max_norm, numbers.Real | Tensor) or not 0 < float(max_norm) <= math.inf:
+            raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
+        super().__init__("clipped_grad")
+        self.max_norm = float(max_norm)
+
+    def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
+        """No sample can be clipped before its last parameter is in, so keep the form until then."""
+        return gradients.form, gradients[Need.SQUARED_NORMS]
+
+    def prepare(self, backward: BackwardPass, plan: Plan) -> None:
+        sizes = sorted({size for leaf in plan.leaves for size in plan.placement.shared[leaf]})
+        if len(sizes) > 1:
+            raise SampleLayoutError(
+                f"ClippedGrad needs one norm for each sample, but the pass has batches of {sizes[0]} "
+                f"and {sizes[1]} samples. Give each its own backward pass."
+            )
+        backward.shared[self] = {}
+        backward.expect(plan.leaves)
+        backward.at_end(functools.partial(self._clip, backward, plan))
+
+    def receive(
+        self,
+        backward: BackwardPass,
+        leaf: Operation,
+        gradients: PerSampleGradients | None,
+        given: list[Any],
+    ) -> None:
+        if given:
+            raise RuleError(
+                f"A rule gave ClippedGrad a finished result for '{backward.wanted[leaf]}', but "
+                "clipping needs the per-sample gradients. Use `register_grad_sampler`."
+            )
+        if gradients is not None:
+            backward.shared[self][leaf] = self.evaluate(gradients)
+
+    def _clip(self, backward: BackwardPass, plan: Plan) -> None:
+        kept: dict[Operation, tuple[Form, Tensor]] = backward.shared.pop(self)
+        if kept:
+            device = next(iter(kept.values()))[1].device
+            squares = functools.reduce(torch.add, (norms.to(device) for _, norms in kept.values()))
+            limit = min(self.max_norm**2, torch.finfo(squares.dtype).max)
+            factors = (limit / squares.clamp(min=limit)).sqrt()
+        for leaf in plan.leaves:
+            if leaf in kept:
+                total = kept.pop(leaf)[0].weighted_sum(factors)
+                backward.publish(self, leaf, as_result(total, leaf))
+            backward.settle(leaf)

@@ -1,0 +1,98 @@
+"""The rule of one extension for one type of module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from bpext.core.binding import binding_of
+from bpext.errors import UsageError
+
+if TYPE_CHECKING:
+    from bpext.extensions.backprop_extension import BackpropExtension
+
+
+class ModuleExtension:
+    """Computes a module's parameter quantities, and backpropagates the extension's information.
+
+    For each name in `params`, a subclass has a method of that name. It is called, as
+    `backpropagate` is, with `(ext, module, g_inp, g_out, bpQuantities)`, and what it returns
+    becomes `param.<savefield>`. Meanwhile `module.input0`, `module.input1`, ... and
+    `module.output` can be read. All tensors have the samples on axis 0.
+
+    Attributes:
+        gives_forms: The methods return a `Form` of per-sample gradients, and not the result.
+        optional: The rule is for ordinary, batch-first calls only. Autograd serves the others.
+        reads_input_grads: Whether `g_inp` is worth computing.
+    """
+
+    gives_forms = False
+    optional = False
+    reads_input_grads = True
+    params: Sequence[str] = ()
+
+    def __init__(self, params: Sequence[str] | None = None) -> None:
+        self.params = list(params or [])
+        for name in self.params:
+            if not callable(getattr(self, name, None)):
+                raise NotImplementedError(
+                    f"{type(self).__name__} lists the parameter '{name}', but has no method of "
+                    f"that name. Define `{name}(self, ext, module, g_inp, g_out, bpQuantities)`."
+                )
+
+    @property
+    def name(self) -> str:
+        """What messages call the rule."""
+        return type(self).__name__
+
+    @property
+    def propagates(self) -> bool:
+        """Whether the rule backpropagates. If not, the module's own nodes do."""
+        return type(self).backpropagate is not ModuleExtension.backpropagate
+
+    def parameters_of(self, module: nn.Module) -> list[Any]:
+        """The parameters that the rule computes. Any others are served through autograd."""
+        return [getattr(module, name, None) for name in self.params]
+
+    def parameter_result(
+        self, name: str, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
+    ) -> Any:
+        return getattr(self, name)(ext, module, g_inp, g_out, bpQuantities)
+
+    def backpropagate(
+        self, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
+    ) -> Any:
+        """Turn the quantity at the module's output into that at its input."""
+        raise NotImplementedError(f"{self.name} does not backpropagate.")
+
+    def check_hyperparameters_module_extension(
+        self, ext: Any, module: Any, g_inp: Any, g_out: Any
+    ) -> None:
+        """Raise if the rule does not suit this module's options."""
+
+    def __call__(
+        self, extension: BackpropExtension, module: nn.Module, g_inp: Any, g_out: Any
+    ) -> None:
+        self.check_hyperparameters_module_extension(extension, module, g_inp, g_out)
+        binding, store = binding_of(module), extension.saved_quantities
+        if binding is None:
+            raise UsageError(f"{self.name} can only run inside a `backpack` block's backward pass.")
+        quantity = None
+        if extension.expects_backpropagation_quantities():
+            quantity = store.retrieve_quantity(binding.output_key, True)
+            if quantity is None and not binding.starts:
+                raise UsageError(
+                    f"No quantity of {type(extension).__name__} has reached {type(module).__name__}. "
+                    "Extend the loss module, and give the extension a rule for it."
+                )
+        arguments = extension, module, g_inp, g_out, quantity
+        for name in self.params:
+            parameter = getattr(module, name, None)
+            if parameter is not None and binding.wants(parameter):
+                binding.deliver(parameter, self.parameter_result(name, *arguments))
+        if binding.input_keys:
+            result = self.backpropagate(*arguments)
+            for key in binding.input_keys:
+                store.save_quantity(key, result, extension.accumulate_backpropagated_quantities)

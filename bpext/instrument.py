@@ -1,0 +1,157 @@
+"""Prepare a model, and undo that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from bpext import hooks
+from bpext.core import internals
+from bpext.core.calls import STATED
+from bpext.core.recording import is_plain_container
+from bpext.core.samples.layout import Layout
+from bpext.errors import UnsupportedError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class _Unstated(int):
+    """A default that can be told from the same number passed on purpose."""
+
+
+_FIRST_AXIS = _Unstated(0)
+
+
+def extend(
+    module: M, debug: bool = False, use_converter: bool = False, batch_dim: int = _FIRST_AXIS
+) -> M:
+    """Prepare a model or a loss in place, so that `backpack` can see its forward calls.
+
+    The module computes what it did before. Extending it again changes nothing, except that a
+    `batch_dim` which is passed replaces the earlier one.
+
+    Args:
+        module: The model or loss. Its descendants are extended too.
+        debug: Print each module that is extended.
+        use_converter: Accepted for BackPACK's sake. No model needs converting.
+        batch_dim: The axis of the module's outputs along which the samples lie.
+
+    Returns:
+        `module` itself.
+    """
+    root = _unwrapped(module, "extend")
+    if not isinstance(batch_dim, int) or isinstance(batch_dim, bool):
+        raise TypeError(f"batch_dim must be the index of an axis, such as 0, not {batch_dim!r}.")
+    if isinstance(root, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "A TorchScript module takes no hooks. Extend the model that it was made from, or an "
+            "nn.Sequential around it."
+        )
+    if batch_dim is _FIRST_AXIS and "_bpext_root" in root.__dict__:
+        batch_dim = root.__dict__["_bpext_batch_dim"]
+    for name, part in root.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            continue
+        if debug:
+            print(f"[bpext] extending {name or 'the model'} ({type(part).__name__})")
+        if part is root or "_bpext_root" not in part.__dict__:
+            part.__dict__["_bpext_batch_dim"] = int(batch_dim)
+        if not is_plain_container(part):
+            part.__dict__["_backpack_extend"] = True
+        if hooks.after_forward not in part._forward_hooks.values():
+            part.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
+            part.register_forward_hook(
+                hooks.after_forward, prepend=True, with_kwargs=True, always_call=True
+            )
+    root.__dict__["_bpext_root"] = True
+    hooks.roots.add(root)
+    return module
+
+
+def unextend(module: M) -> M:
+    """Remove all that `extend` added to `module` and its descendants. Results stay."""
+    for part in _unwrapped(module, "unextend").modules():
+        _restore(part, {})
+    return module
+
+
+_ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend")
+
+
+def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
+    if "_bpext_batch_dim" in module.__dict__ and not attributes:
+        internals.remove_forward_hooks(module, hooks.before_forward, hooks.after_forward)
+    for name in _ATTRIBUTES:
+        module.__dict__.pop(name, None)
+    module.__dict__.update(attributes)
+    if "_bpext_root" not in attributes:
+        hooks.roots.discard(module)
+
+
+@contextmanager
+def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Iterator[None]:
+    """Extend `module` for a `with` block, and then put it back as it was."""
+    before = [
+        (part, {name: part.__dict__[name] for name in _ATTRIBUTES if name in part.__dict__})
+        for part in module.modules()
+    ]
+    try:
+        extend(module, batch_dim=batch_dim)
+        yield
+    finally:
+        for part, attributes in before:
+            _restore(part, attributes)
+
+
+def _unwrapped(module: Any, caller: str) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"{caller} needs an instance of torch.nn.Module, such as nn.CrossEntropyLoss(), "
+            f"but got {module!r}."
+        )
+    # The wrapper's own nodes start communication, and must never be run a second time.
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
+def mark_samples(tensor: Tensor, dim: int = 0, batch_size: int | None = None) -> Tensor:
+    """State where the samples lie in a tensor, for a model whose outputs do not tell.
+
+    Call it in `forward`, or in a forward hook, on the last tensor before the samples are reduced.
+
+    Args:
+        tensor: An activation.
+        dim: The axis that holds the samples.
+        batch_size: The number of samples, if each owns several consecutive slices of `dim`.
+
+    Returns:
+        `tensor` itself.
+    """
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise ValueError(f"mark_samples: a tensor of shape {list(tensor.shape)} has no axis {dim}.")
+    size = tensor.shape[dim]
+    samples = size if batch_size is None else batch_size
+    if samples < 1 or size % samples:
+        raise ValueError(
+            f"mark_samples: axis {dim} has length {size}, which is no multiple of the batch size "
+            f"{samples}. Pass the axis that holds the samples."
+        )
+    node: Any = tensor.grad_fn
+    if node is not None:
+        layout = Layout(samples, dim % tensor.ndim, size // samples)
+        node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
+    return tensor
+
+
+def memory_cleanup(module: nn.Module) -> None:
+    """Delete the tensors `output`, `input0`, `input1`, ... if `module` has them.
+
+    bpext leaves none behind. This serves code that was written for BackPACK.
+    """
+    for name, value in list(module.__dict__.items()):
+        if re.fullmatch(r"output|input\d+", name) and isinstance(value, Tensor):
+            del module.__dict__[name]
