@@ -17,6 +17,7 @@ from bpext.core.plan import Plan
 from bpext.core.recording import is_plain_container
 from bpext.core.walk import Walk
 from bpext.errors import MissingRuleWarning, RuleError, SubsamplingError, UnsupportedError, listed
+from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.saved_quantities import SavedQuantities
 
@@ -36,7 +37,13 @@ class BackpropExtension(ABC):
         module_exts: The rule for each class of module. Subclasses are not included.
         fail_mode: What a module without a rule causes: "ERROR", "WARNING" or "SILENT".
         subsampling: The indices of the samples to compute the quantity for.
+
+    Attributes:
+        accumulating: True while `accumulate` runs the extension, for a result that must then
+            carry more in order to be merged.
     """
+
+    accumulating = False
 
     def __init__(
         self,
@@ -104,6 +111,10 @@ class BackpropExtension(ABC):
         """Merge the results of two uses of one parameter. Few quantities allow that."""
         raise NotImplementedError
 
+    def merge_rule(self) -> MergeRule | None:
+        """How results of several batches or ranks are merged; `None` if they cannot be."""
+        return None
+
     def backpropagate_operation(
         self, op: Operation, quantities: Mapping[int, Any], wanted: Collection[int]
     ) -> Mapping[int, Any]:
@@ -164,10 +175,10 @@ class BackpropExtension(ABC):
             return functools.reduce(self.add_uses, results)
         except NotImplementedError:
             raise RuleError(
-                f"'{name}' is used {len(results)} times, and a rule of {type(self).__name__} gave a "
-                "finished result for one use. Uses must be added before anything is squared: state "
-                "the rule with `register_grad_sampler` or `register_derivatives`, derive a new "
-                "quantity from `GradientStatistic`, or define `add_uses`."
+                f"'{name}' is used {len(results)} times, and a rule of {type(self).__name__} gave "
+                "a finished result for one use. Uses must be added before anything is squared: "
+                "state the rule with `register_grad_sampler` or `register_derivatives`, derive a "
+                "new quantity from `GradientStatistic`, or define `add_uses`."
             ) from None
 
     def check_subsampling(self, plan: Plan) -> None:

@@ -15,6 +15,7 @@ from bpext.core.graph import Operation
 from bpext.core.plan import Plan
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
+from bpext.extensions.merging import MergeRule, Summed
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
@@ -43,12 +44,15 @@ class ClippedGrad(GradientStatistic):
         """No sample can be clipped before its last parameter is in, so keep the form until then."""
         return gradients.form, gradients[Need.SQUARED_NORMS]
 
+    def merge_rule(self) -> MergeRule:
+        return Summed(power=None)
+
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         sizes = sorted({size for leaf in plan.leaves for size in plan.placement.shared[leaf]})
         if len(sizes) > 1:
             raise SampleLayoutError(
-                f"ClippedGrad needs one norm for each sample, but the pass has batches of {sizes[0]} "
-                f"and {sizes[1]} samples. Give each its own backward pass."
+                f"ClippedGrad needs one norm for each sample, but the pass has batches of "
+                f"{sizes[0]} and {sizes[1]} samples. Give each its own backward pass."
             )
         backward.shared[self] = {}
         backward.expect(plan.leaves)
@@ -74,10 +78,19 @@ class ClippedGrad(GradientStatistic):
         if kept:
             device = next(iter(kept.values()))[1].device
             squares = functools.reduce(torch.add, (norms.to(device) for _, norms in kept.values()))
-            limit = min(self.max_norm**2, torch.finfo(squares.dtype).max)
-            factors = (limit / squares.clamp(min=limit)).sqrt()
+            factors = _clipping_factors(squares, self.max_norm)
         for leaf in plan.leaves:
             if leaf in kept:
                 total = kept.pop(leaf)[0].weighted_sum(factors)
                 backward.publish(self, leaf, as_result(total, leaf))
             backward.settle(leaf)
+
+
+def _clipping_factors(squares: Tensor, max_norm: float) -> Tensor:
+    """min(1, max_norm / norm), with a finite derivative at a norm of zero."""
+    numbers = torch.finfo(squares.dtype)
+    if max_norm >= math.sqrt(numbers.max):
+        return torch.ones_like(squares)
+    factors = (max_norm * squares.clamp(min=numbers.tiny).rsqrt()).clamp(max=1)
+    # An overflowed norm would give the factor 0, and so drop its sample without a trace.
+    return factors.where(squares.isfinite(), math.nan)

@@ -5,14 +5,17 @@ Throughout, g_n is sample n's part of `.grad`. A loss that takes the mean puts i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 
 from bpext.core.forms import Need
+from bpext.core.graph import Operation
 from bpext.core.plan import Plan
+from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
@@ -36,6 +39,9 @@ class BatchGrad(GradientStatistic):
     def add_uses(self, existing: Any, other: Any) -> Any:
         return existing + other
 
+    def merge_rule(self) -> MergeRule:
+        return Concatenated(power=1)
+
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
         backward.require_memory(self, plan, copies=1)
@@ -52,6 +58,9 @@ class BatchL2Grad(GradientStatistic):
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
         return gradients[Need.SQUARED_NORMS]
 
+    def merge_rule(self) -> MergeRule:
+        return Concatenated(power=2)
+
 
 class SumGradSquared(GradientStatistic):
     """Writes `sum_grad_squared`, shaped like the parameter: the sum of g_n squared elementwise."""
@@ -64,17 +73,42 @@ class SumGradSquared(GradientStatistic):
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
         return gradients[Need.SUM_OF_SQUARES]
 
+    def merge_rule(self) -> MergeRule:
+        return Summed(power=2)
+
 
 class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
-    needs = (Need.VARIANCE,)
+    needs: Collection[Need] = (Need.VARIANCE,)
 
     def __init__(self) -> None:
         super().__init__("variance")
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
         return gradients[Need.VARIANCE]
+
+    def merge_rule(self) -> MergeRule:
+        return Pooled()
+
+    def prepare(self, backward: BackwardPass, plan: Plan) -> None:
+        super().prepare(backward, plan)
+        # Merging needs the batch's own mean, and DDP overwrites `.grad` with that of all ranks.
+        several_ranks = distributed.is_available() and distributed.is_initialized()
+        keeps_mean = self.accumulating or several_ranks
+        self.needs = (*type(self).needs, Need.TOTAL) if keeps_mean else type(self).needs
+
+    def receive(
+        self,
+        backward: BackwardPass,
+        leaf: Operation,
+        gradients: PerSampleGradients | None,
+        given: list[Any],
+    ) -> None:
+        super().receive(backward, leaf, gradients, given)
+        result = getattr(leaf.leaf, self.savefield, None)
+        if Need.TOTAL in self.needs and gradients is not None and isinstance(result, Tensor):
+            with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
 
 
 class BatchDotGrad(GradientStatistic):
@@ -87,3 +121,10 @@ class BatchDotGrad(GradientStatistic):
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
         return gradients[Need.DOTS]
+
+    def merge_rule(self) -> MergeRule:
+        return Unmergeable(
+            power=2,
+            obstacle="the products between samples of different batches are never computed. "
+            "Merge BatchGrad and multiply its rows, or use one batch.",
+        )

@@ -54,7 +54,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
     """A first-order quantity that is written once, and works for every parameter of any model.
 
     A subclass defines `evaluate`. What it lists in `needs` is computed in one pass that all active
-    statistics share.
+    statistics share. To be merged over batches, it defines `merge_rule` in the same class.
 
     Args:
         savefield: The attribute of each parameter that receives the result.
@@ -62,6 +62,12 @@ class GradientStatistic(FirstOrderBackpropExtension):
     """
 
     needs: Collection[Need] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Another quantity need not merge like the one that it was derived from.
+        if "evaluate" in vars(cls) and "merge_rule" not in vars(cls):
+            cls.merge_rule = FirstOrderBackpropExtension.merge_rule  # type: ignore[method-assign]
 
     def __init__(self, savefield: str, subsampling: Sequence[int] | None = None) -> None:
         super().__init__(savefield, {}, subsampling=subsampling)
@@ -96,7 +102,9 @@ class GradientStatistic(FirstOrderBackpropExtension):
         # Statistics without rules of their own see the same forms, and so share a walk.
         key = (GradientStatistic, id(self) if self._module_exts else None)
         if key not in backward.shared:
-            plan, members = backward.shared[key] = backward.plan(self.rule_for), []
+            members: list[GradientStatistic] = []
+            plan = backward.plan(self.rule_for)
+            backward.shared[key] = plan, members
             backward.expect(plan.leaves)
             walk = Walk(plan, self, functools.partial(_finish, backward, members))
             backward.follow(walk, gives_totals=True)

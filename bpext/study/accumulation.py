@@ -1,0 +1,274 @@
+"""Run extensions over a whole data set, batch by batch."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from bpext.context import backpack
+from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.merging import Part, Summed
+from bpext.instrument import temporarily_extended
+from bpext.study import passes
+from bpext.study.batches import call_model, pairs, progress_bar
+from bpext.study.normalizers import Normalizer, Stated
+from bpext.study.ranks import Ranks
+from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
+
+
+def accumulate(
+    model: nn.Module,
+    loss: Callable[[Any, Any], Tensor],
+    batches: Iterable[Any],
+    *extensions: BackpropExtension,
+    group: distributed.ProcessGroup | None = None,
+    progress: bool = True,
+    unpack: Callable[[Any], tuple[Any, Any]] | None = None,
+    forward: Callable[[nn.Module, Any], Any] | None = None,
+    normalizer: Stated = None,
+) -> Tensor:
+    """Set `.grad` and the extensions' results to those of one pass over all the batches.
+
+    Earlier gradients and results are replaced. If the run fails or is interrupted, they stay.
+
+    Args:
+        model: The model. One that is not extended is extended for this call.
+        loss: One of torch's losses, or any function of (outputs, targets) with `normalizer`.
+        batches: Any iterable of (inputs, targets). Inputs in a tuple or a list are positional
+            arguments, and those in a mapping are keywords.
+        *extensions: Instances of extensions that have a merge rule.
+        group: Merge over the batches of all these ranks, each of which must make this call.
+        progress: Show a bar during a long run, if tqdm is installed.
+        unpack: A function from a batch in any other format to (inputs, targets).
+        forward: A function of (model, inputs) that returns the loss's first argument.
+        normalizer: What a loss of your own divides by: "sum" for nothing, "samples", or a
+            function of (inputs, targets) that returns the number.
+
+    Returns:
+        The loss over all the data, detached.
+    """
+    ranks = Ranks(group)
+    with ranks.together():
+        run = _Run(_local_model(model, group), loss, extensions, forward, normalizer)
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
+    ranks.require_same("extensions, parameters or losses", run.signature())
+    fields, parameters = run.tally.rules, run.parameters
+    with run.prepared():
+        if run.needs_total_first:
+            with ranks.together():
+                count = run.count_ahead(batches, unpack)
+            run.total = sum(ranks.gather(count)) or None
+        with ranks.together(), progress_bar(batches, progress and not ranks.rank) as advance:
+            for inputs, targets in pairs(batches, unpack, run.device):
+                run.add_batch(inputs, targets)
+                advance()
+        seen, count, value = map(sum, zip(*ranks.gather((run.batches, run.count, run.value))))
+        divisor = run.divisor(seen, count)
+        factor = 1 if run.total else 1 / divisor
+        results = ranks.merged(run.tally, parameters).finish(parameters, factor)
+        write_results(parameters, fields, results)
+    passes.merged_fields(run.model).update(fields)
+    first = next(iter(parameters.values()))
+    return first.new_tensor(value / divisor, dtype=torch.promote_types(first.dtype, torch.float32))
+
+
+def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:
+    """DDP's wrapper communicates in each call, and the ranks' numbers of batches may differ."""
+    inner, wrapper = passes.unwrapped(model, "accumulate"), passes.data_parallel_in(model)
+    if passes.data_parallel_in(inner) is not None:
+        raise UnsupportedError(
+            "A part of the model is wrapped in DistributedDataParallel, which would synchronise "
+            "every batch. Pass a model that calls that part's `.module`."
+        )
+    if wrapper is not None and group is None and wrapper.process_group.size() > 1:
+        raise UsageError(
+            "accumulate got a DistributedDataParallel model but no group. Pass "
+            "group=model.process_group for all ranks' data, or `model.module` for this rank's."
+        )
+    if any(kind.__name__ in _SHARDED for m in inner.modules() for kind in type(m).__mro__):
+        raise UnsupportedError(
+            "FSDP replaces the parameters during the forward pass, so results would not reach "
+            "yours. Use DistributedDataParallel."
+        )
+    return inner
+
+
+_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
+
+
+class _Gradient(Summed):
+    """The rule for `.grad`, which is sparse for some embeddings."""
+
+    def merge(self, parts: Sequence[Part]) -> Tensor:
+        # Dense plus sparse works in this order only, and repeated indices would pile up.
+        total = super().merge(sorted(parts, key=lambda part: part.result.is_sparse))
+        return total.coalesce() if total.is_sparse else total
+
+    def finish(self, result: Tensor, parameter: Tensor) -> Tensor:
+        result = result.to(getattr(parameter, "grad_dtype", None) or parameter.dtype)
+        if result.is_sparse or result.stride() == parameter.stride():
+            return result
+        # Fused optimisers and DDP rely on a gradient being laid out like its parameter.
+        return torch.empty_like(parameter, dtype=result.dtype).copy_(result)
+
+
+class _Run:
+    """This rank's part of one call of `accumulate`.
+
+    Attributes:
+        count: The sum of the batches' normalisers so far.
+        value: The sum of the loss's terms so far.
+        total: All ranks' final `count`, if it was found ahead. Each pass then runs with its final
+            factor; otherwise the tally holds the results for the plain sum.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Any,
+        extensions: Sequence[BackpropExtension],
+        forward: Callable[[nn.Module, Any], Any] | None,
+        normalizer: Stated,
+    ) -> None:
+        self.model, self.loss, self.extensions = model, loss, extensions
+        self.forward = forward or call_model
+        self.rules = merge_rules(extensions, "accumulate")
+        self.tally = Tally({"grad": _Gradient(power=1), **self.rules})
+        self.normalizer = Normalizer(loss, normalizer, model.__dict__.get("_bpext_batch_dim", 0))
+        self.nonlinear = [field for field, rule in self.rules.items() if rule.power is None]
+        self.needs_total_first = self.normalizer.averages and bool(self.nonlinear)
+        both = nn.ModuleList([model, loss] if isinstance(loss, nn.Module) else [model])
+        self._all_parameters = dict(both.named_parameters())
+        self.parameters = {n: p for n, p in self._all_parameters.items() if p.requires_grad}
+        if not self.parameters:
+            raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
+        devices = {parameter.device for parameter in self._all_parameters.values()}
+        self.device = devices.pop() if len(devices) == 1 else None
+        self.batches, self.count, self.value = 0, 0.0, 0.0
+        self.total: float | None = None
+
+    def signature(self) -> Any:
+        shapes = [(name, parameter.shape) for name, parameter in self.parameters.items()]
+        return sorted(self.rules), shapes, self.normalizer.averages
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Set the model up for the passes. If the block fails, put back what it held."""
+        earlier = read_results(self._all_parameters, self.tally.rules)
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if "torch._dynamo" in sys.modules:  # Nothing is compiled without this slow import.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            curved = any(e.expects_backpropagation_quantities() for e in self.extensions)
+            for module, needed in ((self.model, self.extensions), (self.loss, curved)):
+                if needed and isinstance(module, nn.Module) and not _has_extended_part(module):
+                    stack.enter_context(temporarily_extended(module))
+            for extension in self.extensions:
+                stack.callback(setattr, extension, "accumulating", extension.accumulating)
+                extension.accumulating = True
+            try:
+                yield
+            except BaseException:
+                write_results(self._all_parameters, self.tally.rules, earlier)
+                raise
+
+    def count_ahead(self, batches: Iterable[Any], unpack: Callable[[Any], Any] | None) -> float:
+        if isinstance(batches, Iterator):
+            raise UsageError(
+                f"`{self.nonlinear[0]}` depends on the mean's divisor before the first pass, so "
+                "the batches are read twice, which an iterator does not allow. Pass a list or a "
+                'DataLoader, or use a loss with reduction="sum".'
+            )
+        # A loader that shuffles and drops samples must drop the same ones in both readings.
+        with torch.random.fork_rng(devices=[]):
+            return sum(self.normalizer(*pair) for pair in pairs(batches, unpack, None))
+
+    def add_batch(self, inputs: Any, targets: Any) -> None:
+        if not self.batches:
+            _warn_of_batch_statistics(self.model)
+        count = self.normalizer(inputs, targets)
+        loss, to_sum = self.normalizer.for_batch(count)
+        outputs = self.forward(self.model, inputs)
+        self.normalizer.check(outputs, targets)
+        value = _checked(loss(outputs, targets))
+        if self.total and to_sum:
+            results, factor = self._differentiate(value * (to_sum / self.total)), 1.0
+        else:
+            results, factor = self._differentiate(value), to_sum
+        samples = passes.last_batch_size(self.model) if self.extensions else 1
+        if self.extensions:
+            self.normalizer.check_samples(count, samples)
+        for key, result in results.items():
+            results[key] = self.tally.rules[key[0]].rescale(result, factor)
+        self.tally.add(results, samples)
+        self.batches += 1
+        self.count += count
+        self.value += to_sum * value.item() if to_sum else 0
+
+    def _differentiate(self, value: Tensor) -> Results:
+        # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
+        with backpack(*self.extensions):
+            grads = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
+        results = read_results(self.parameters, self.rules)
+        write_results(self.parameters, self.rules, {})
+        found = zip(self.parameters, grads)
+        return results | {("grad", name): grad for name, grad in found if grad is not None}
+
+    def divisor(self, batches: int, count: float) -> float:
+        """What one pass would divide by, given all ranks' batches and their `count`."""
+        if self.needs_total_first and not math.isclose(self.total or 0, count, rel_tol=1e-9):
+            raise UsageError(
+                f"`{self.nonlinear[0]}` needs two readings of the batches, but the first had "
+                f"{self.total or 0:g} terms and the second {count:g}. Pass batches that repeat, or "
+                'use a loss with reduction="sum".'
+            )
+        if not batches:
+            raise UsageError(
+                "accumulate got no samples: `batches` is empty, or an iterator that is used up."
+            )
+        if not count:
+            raise UsageError(
+                "Every target is masked or has weight 0, so the mean loss is 0/0. Check "
+                "`ignore_index` and the weights."
+            )
+        return count if self.normalizer.averages else 1
+
+
+def _has_extended_part(module: nn.Module) -> bool:
+    return any("_bpext_batch_dim" in part.__dict__ for part in module.modules())
+
+
+def _checked(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise UsageError(f"The loss must return a tensor with one number, not {found}.")
+    if not value.requires_grad:
+        raise UsageError(
+            "The loss of a batch depends on no trainable parameter. Check for `detach` and "
+            "`no_grad` in the model, and call accumulate outside `inference_mode`."
+        )
+    return value
+
+
+def _warn_of_batch_statistics(model: nn.Module) -> None:
+    names = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and (module.training or module.running_mean is None)
+    ]
+    if names:
+        warn(
+            BatchNormWarning,
+            f"BatchNorm {listed(names)} normalises each batch by its own statistics, so the "
+            "results depend on the batching and differ from one pass over all the data. Call "
+            "`model.eval()`, or use GroupNorm.",
+        )

@@ -1,0 +1,58 @@
+"""Read a data set's batches, whatever their format, and show the progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.core.calls import tensors_in
+from bpext.errors import UsageError
+
+#: A run that ends within so many seconds shows no bar.
+BAR_DELAY = 1.0
+
+
+def pairs(
+    batches: Iterable[Any], unpack: Callable[[Any], Any] | None, device: torch.device | None
+) -> Iterator[tuple[Any, Any]]:
+    """Yield (inputs, targets) of each batch that is not empty, moving bare tensors to `device`."""
+    for batch in batches:
+        pair = batch if unpack is None else unpack(batch)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            length = f" of length {len(pair)}" if isinstance(pair, tuple | list) else ""
+            raise UsageError(
+                f"Each batch must be a pair (inputs, targets), but one is a {type(pair).__name__}"
+                f"{length}. Pass `unpack`, a function from your batch to that pair."
+            )
+        tensors = list(tensors_in(pair))
+        if not tensors or any(tensor.numel() for tensor in tensors):
+            inputs, targets = (x.to(device) if isinstance(x, Tensor) else x for x in pair)
+            yield inputs, targets
+
+
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    """A plain tuple or list holds positional arguments, and a mapping holds keywords."""
+    if type(inputs) in (tuple, list):
+        return model(*inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+@contextmanager
+def progress_bar(batches: Iterable[Any], shown: bool) -> Iterator[Callable[[], object]]:
+    """Give a function to call after each batch. Without tqdm it does nothing."""
+    tqdm = None
+    if shown:
+        with suppress(ImportError):
+            from tqdm import tqdm  # type: ignore[no-redef]
+    if tqdm is None:
+        yield lambda: None
+        return
+    total = None
+    with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
+        total = len(batches) if isinstance(batches, Sized) else None
+    with tqdm(total=total, desc="accumulate", unit="batch", delay=BAR_DELAY) as bar:
+        yield bar.update

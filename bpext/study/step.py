@@ -1,0 +1,116 @@
+"""Adjust the results of one training step: merge them over ranks, or remove a loss scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, distributed, nn
+
+from bpext.errors import UnsupportedError, UsageError
+from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
+from bpext.extensions.merging import MergeRule
+from bpext.study import passes
+from bpext.study.ranks import Ranks
+from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
+
+
+def merge_ranks(
+    model: nn.Module,
+    *extensions: BackpropExtension,
+    group: distributed.ProcessGroup | None = None,
+    weight: float | None = None,
+) -> None:
+    """Replace each rank's results of the last backward pass by those over all ranks' samples.
+
+    Call it on every rank, after `backward`. The results become those of one pass on the sum of
+    `weight` times each rank's loss, with the samples in rank order. `.grad` is left as it is.
+
+    Args:
+        model: The model, or its DistributedDataParallel wrapper.
+        *extensions: Those of the pass whose results are to be merged.
+        group: The ranks. By default those of the wrapper, or else all.
+        weight: The factor of this rank's loss. By default 1 / ranks, with which DDP averages
+            `.grad`. Pass 1 for the plain sum of the losses.
+    """
+    inner = passes.unwrapped(model, "merge_ranks")
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise UsageError(
+            "merge_ranks needs several processes. Call torch.distributed.init_process_group "
+            "first, or leave the call out."
+        )
+    if group is None:
+        wrapper = passes.data_parallel_in(model)
+        group = distributed.group.WORLD if wrapper is None else wrapper.process_group
+    ranks, parameters = Ranks(group), dict(inner.named_parameters())
+    with ranks.together():
+        rules = merge_rules(extensions, "merge_ranks")
+        factor = 1 / ranks.size if weight is None else _number("weight", weight)
+        results = _existing(parameters, rules, "merge_ranks")
+        for field, rule in rules.items():
+            if field in passes.merged_fields(inner):
+                raise UsageError(
+                    f"`{field}` has been merged already. Call merge_ranks once after each backward "
+                    "pass, and let `accumulate` merge over ranks itself, with `group`."
+                )
+            if rule.power is None and factor != 1:
+                raise UnsupportedError(
+                    f"`{field}` is not proportional to a power of the loss, so it cannot be "
+                    "averaged over ranks afterwards. Pass weight=1 to add the ranks' results."
+                )
+        own = Tally(rules)
+        weighted = {key: rules[key[0]].rescale(value, factor) for key, value in results.items()}
+        own.add(weighted, passes.last_batch_size(inner))
+    ranks.require_same("extensions or parameters", (sorted(rules), list(parameters)))
+    write_results(parameters, rules, ranks.merged(own, parameters).finish(parameters))
+    passes.merged_fields(inner).update(rules)
+
+
+def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float | Tensor) -> None:
+    """Turn the results for `scale` times a loss into those for the loss itself.
+
+    `.grad` is left to `GradScaler.unscale_`. Half-precision results come back in float32.
+
+    Args:
+        model: The model whose parameters hold the results.
+        *extensions: Those of the pass.
+        scale: The loss's factor, such as `scaler.get_scale()` before `scaler.update()`.
+    """
+    parameters = dict(passes.unwrapped(model, "remove_scale").named_parameters())
+    check_extensions(extensions, "remove_scale")
+    if not (scale := _number("scale", scale)):
+        raise ValueError("scale must not be 0, since that cannot be undone.")
+    rules = {}
+    for extension in extensions:
+        rule = extension.merge_rule()
+        if rule is None or rule.power is None:
+            raise UnsupportedError(
+                f"{type(extension).__name__} states no law by which `{extension.savefield}` "
+                "follows the loss's scale. Run it on the unscaled loss. For ClippedGrad, multiply "
+                "max_norm by the scale, and divide `clipped_grad` by it."
+            )
+        rules[extension.savefield] = rule
+    results = _existing(parameters, rules, "remove_scale")
+    results = {key: rules[key[0]].rescale(value, 1 / scale) for key, value in results.items()}
+    write_results(parameters, rules, results)
+
+
+def _existing(
+    parameters: Mapping[str, Tensor], rules: Mapping[str, MergeRule], caller: str
+) -> Results:
+    if not rules:
+        raise UsageError(f"{caller} needs the extensions of the pass, such as Variance().")
+    results = read_results(parameters, rules)
+    if missing := sorted(rules.keys() - {field for field, _ in results}):
+        raise UsageError(
+            f"No parameter has `{missing[0]}`. Call {caller} after a backward pass inside "
+            "`backpack`, with the same extensions."
+        )
+    return results
+
+
+def _number(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
+    return float(value)

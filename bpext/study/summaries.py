@@ -1,0 +1,134 @@
+"""Numbers that researchers read off the results: norms, the noise scale, signal to noise."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bpext.errors import UsageError, listed
+from bpext.study.passes import unwrapped
+
+
+class NoiseScale(NamedTuple):
+    """Unbiased estimates for the distribution that the samples' gradients g_n were drawn from.
+
+    Both carry the square of the loss's factor, which cancels in `scale`. To smooth over steps of
+    one batch size, average the two and then divide: a ratio of noisy estimates is itself biased.
+
+    Attributes:
+        noise: The trace of the covariance of g_n.
+        signal: The squared norm of the expected g_n. A small batch can make it negative.
+    """
+
+    noise: float
+    signal: float
+
+    @property
+    def scale(self) -> float:
+        """noise / signal, in samples. Infinite if the batch shows no signal, NaN if no gradient."""
+        return _ratio(self.noise, self.signal)
+
+    def __float__(self) -> float:
+        return self.scale
+
+
+def per_sample_norms(model: nn.Module) -> Tensor:
+    """The norm of each sample's gradient over all parameters, [N], from `BatchL2Grad`.
+
+    Like `batch_l2`, it includes the loss's factor: under a mean loss it is 1/N of the norm of the
+    sample's own gradient.
+    """
+    squares = [vars(p)["batch_l2"] for p in _measured(model, "per_sample_norms").values()]
+    dtype = torch.promote_types(squares[0].dtype, torch.float32)
+    return torch.stack([x.to(squares[0].device, dtype) for x in squares]).sum(0).sqrt()
+
+
+def gradient_noise_scale(model: nn.Module) -> NoiseScale:
+    """The simple noise scale of McCandlish et al. (2018), from `BatchL2Grad` and `.grad`.
+
+    It is the batch size at which the mean gradient's noise is as large as its signal, whatever
+    the loss's reduction. `.grad` must stem from the same samples alone. If `Variance` was active
+    too, that is checked, and noise far below the signal keeps its digits.
+    """
+    parts = _estimates(model, "gradient_noise_scale").values()
+    return NoiseScale(sum(part.noise for part in parts), sum(part.signal for part in parts))
+
+
+def signal_to_noise(model: nn.Module) -> dict[str, float]:
+    """By parameter name, the squared norm of the expected gradient over the summed variance.
+
+    This is the inverse of each parameter's own noise scale, and needs what `gradient_noise_scale`
+    needs. It is 0 where the batch shows no signal, and NaN where all gradients are zero.
+    """
+    parts = _estimates(model, "signal_to_noise")
+    return {name: _ratio(max(part.signal, 0.0), part.noise) for name, part in parts.items()}
+
+
+def _ratio(above: float, below: float) -> float:
+    if below <= 0:
+        return math.inf if above > 0 else math.nan
+    return above / below
+
+
+def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
+    """The parameters that took part, each of which must have `batch_l2` for the same samples."""
+    model = unwrapped(model, caller)
+    parameters = dict(model.named_parameters())
+    found = {n: p for n, p in parameters.items() if vars(p).get("batch_l2") is not None}
+    if not found:
+        raise UsageError(
+            f"{caller} needs `batch_l2`, which no parameter has. Pass BatchL2Grad() to `backpack` "
+            "or `accumulate` first."
+        )
+    extended = [module for module in model.modules() if "_bpext_batch_dim" in vars(module)]
+    covered = {id(p) for module in extended for p in module.parameters(recurse=False)}
+    trained = (n for n, p in parameters.items() if p.requires_grad and p.grad is not None)
+    if extended and (missed := [n for n in trained if id(parameters[n]) not in covered]):
+        raise UsageError(
+            f"{caller} would leave out {listed(missed)}, outside the extended part of the model. "
+            "Extend the whole model, or pass only that part."
+        )
+    sizes = sorted({len(vars(p)["batch_l2"]) for p in found.values()})
+    if len(sizes) > 1:
+        raise UsageError(
+            f"`batch_l2` has {sizes[0]} samples for some parameters and {sizes[1]} for others. "
+            f"Give {caller} a part of the model that saw one batch."
+        )
+    return found
+
+
+def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
+    found, stale = {}, []
+    for name, parameter in _measured(model, caller).items():
+        squares, variance = vars(parameter)["batch_l2"], vars(parameter).get("variance")
+        samples, grad = len(squares), parameter.grad
+        if samples < 2:
+            raise UsageError(f"{caller} needs at least 2 samples to tell noise from signal.")
+        if grad is None:
+            raise UsageError(f"'{name}' has no `.grad`. Call {caller} before `zero_grad`.")
+        values = grad.coalesce().values() if grad.is_sparse else grad
+        mean_square = _sum(squares) / samples
+        squared_mean = _sum(values, power=2) / samples**2
+        spread = max(mean_square - squared_mean, 0.0) if variance is None else _sum(variance)
+        noise = spread * samples / (samples - 1)
+        found[name] = NoiseScale(noise, squared_mean - noise / samples)
+        # Wide enough for autocast, under which `.grad` is summed in half precision.
+        slack = 0.05 * squared_mean + max(1e-3, 4 * torch.finfo(squares.dtype).eps) * mean_square
+        stale.append((abs(mean_square - spread - squared_mean) - slack, mean_square, name))
+    # A gradient that is zero in theory, such as a key bias's, is nothing but rounding errors.
+    floor = 1e-6 * sum(mean_square for _, mean_square, _ in stale)
+    if names := [name for excess, _, name in stale if excess > floor]:
+        raise UsageError(
+            f"`.grad`, `batch_l2` and `variance` of {listed(names)} do not stem from the same "
+            f"samples. Clear `.grad` and old results before the pass, and call {caller} before "
+            "clipping, but after `merge_ranks` or `remove_scale`."
+        )
+    return found
+
+
+def _sum(tensor: Tensor, power: int = 1) -> float:
+    wide = torch.float32 if tensor.is_mps else torch.float64
+    return float(tensor.detach().to(wide).pow(power).sum())
