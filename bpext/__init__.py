@@ -1,6 +1,7 @@
 """Get more out of one backward pass: per-sample gradients, their statistics, and curvature."""
 
 from bpext import extensions
+from bpext.checking import CheckReport, check
 from bpext.context import backpack, disable
 from bpext.errors import (
     BatchNormWarning,
@@ -19,6 +20,7 @@ from bpext.errors import (
     UnsupportedError,
     UsageError,
 )
+from bpext.explain import explain
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
@@ -29,6 +31,7 @@ __all__ = [
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",
+    "CheckReport",
     "FlatLossWarning",
     "MissingRuleWarning",
     "OutsideGradientWarning",
@@ -43,7 +46,9 @@ __all__ = [
     "UsageError",
     "backpack",
     "call_for_per_sample_grads",
+    "check",
     "disable",
+    "explain",
     "extend",
     "extensions",
     "mark_samples",

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bpext import hooks
 from bpext.core import internals
 from bpext.core.calls import STATED
-from bpext.core.recording import is_plain_container
+from bpext.core.recording import PASSING, is_plain_container
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
 
@@ -44,7 +44,7 @@ def extend(
     Returns:
         `module` itself.
     """
-    root = _unwrapped(module, "extend")
+    root = unwrapped(module, "extend")
     if not isinstance(batch_dim, int) or isinstance(batch_dim, bool):
         raise TypeError(f"batch_dim must be the index of an axis, such as 0, not {batch_dim!r}.")
     if isinstance(root, torch.jit.ScriptModule):
@@ -75,12 +75,12 @@ def extend(
 
 def unextend(module: M) -> M:
     """Remove all that `extend` added to `module` and its descendants. Results stay."""
-    for part in _unwrapped(module, "unextend").modules():
+    for part in unwrapped(module, "unextend").modules():
         _restore(part, {})
     return module
 
 
-_ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend")
+_ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend", PASSING)
 
 
 def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
@@ -102,13 +102,17 @@ def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Ite
     ]
     try:
         extend(module, batch_dim=batch_dim)
+        for part, attributes in before:
+            if not attributes:
+                part.__dict__[PASSING] = True
         yield
     finally:
         for part, attributes in before:
             _restore(part, attributes)
 
 
-def _unwrapped(module: Any, caller: str) -> nn.Module:
+def unwrapped(module: Any, caller: str) -> nn.Module:
+    """The module itself, or the one inside `DistributedDataParallel`."""
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"{caller} needs an instance of torch.nn.Module, such as nn.CrossEntropyLoss(), "

@@ -115,9 +115,9 @@ def argument_of(call: Call, key: int | str) -> Any:
         for argument in call.arguments:
             if argument.key == key and argument.node is not None:
                 for mark in argument.node.metadata.get(MARKS, ()):
-                    if (mark.slot, mark.index, mark.base) == (argument.slot, 0, False):
-                        if mark.call.args is not None:
-                            return output_of(mark.call)
+                    is_first = (mark.slot, mark.index, mark.base) == (argument.slot, 0, False)
+                    if is_first and mark.call.args is not None:
+                        return output_of(mark.call)
         raise
 
 
@@ -146,8 +146,9 @@ def replaying(module: nn.Module, call: Call | None = None) -> Iterator[None]:
             stack.callback(buffers.update, dict(buffers.items()))
             buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
         then = [] if call is None else call.random_state
-        device = then[-1][0] if then else torch.device("cpu")
-        stack.callback(_set_random_state, recording.random_state(device))
+        devices = {torch.device("cpu"), *(device for device, _ in then)}
+        for device in devices | {parameter.device for parameter in module.parameters()}:
+            stack.callback(_set_random_state, recording.random_state(device))
         _set_random_state(then)
         if call is not None and call.autocast is not None:
             stack.enter_context(torch.autocast(*call.autocast))

@@ -78,9 +78,10 @@ class Call:
     """One call of a module: its arguments, and the range of nodes that it created.
 
     Attributes:
-        stock: The module is one of torch's own, and nothing has changed what it computes.
+        settings: Those of a module of torch's own, if nothing has changed what it computes.
         reads_input: How the first argument views the memory of the model's input, if it does.
         pinned: A running pass still needs the arguments, and releases them itself.
+        stored: A descendant keeps an activation as an attribute, and so refers to the graph.
     """
 
     def __init__(self, module: nn.Module, origin: Origin | None, start: int) -> None:
@@ -88,7 +89,8 @@ class Call:
         self._module = weakref.ref(module)
         self.origin, self.start, self.end = origin, start, start
         self.training = module.training
-        self.stock = self.pinned = self.outermost = False
+        self.pinned = self.outermost = self.stored = False
+        self.settings: list[Any] | None = None
         self.args: tuple[Any, ...] | None = None
         self.kwargs: dict[str, Any] = {}
         self.arguments: list[Argument] = []
@@ -105,6 +107,11 @@ class Call:
         return module
 
     @property
+    def stock(self) -> bool:
+        """Whether the module is one of torch's own, and still describes what this call computed."""
+        return self.settings is not None and self.settings == settings_of(self.module)
+
+    @property
     def alive(self) -> bool:
         return self._module() is not None
 
@@ -118,6 +125,14 @@ class Call:
         """A node hook: let go of the arguments when autograd lets go of its saved tensors."""
         if not self.pinned and not internals.pass_keeps_graph():
             self.release()
+
+
+def settings_of(module: nn.Module) -> list[Any]:
+    """The options and tensors that a stock layer's rule reads. They can change between calls."""
+    state = module.__dict__
+    options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
+    tensors = [*module._parameters.values(), *module._buffers.values(), *options]
+    return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
 
 
 class Mark(NamedTuple):

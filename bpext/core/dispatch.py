@@ -84,6 +84,11 @@ def _dispatch(
     settings.found_model |= bool(models.origins)
     models.refuse_unsupported()
     extensions = [*settings.extensions, *([standing[0].extension(standing)] if standing else [])]
+    if accumulate_grad:
+        # The engine does this itself, but not once its inputs are restated as edges.
+        for tensor in inputs:
+            if isinstance(tensor, Tensor) and not tensor.is_leaf:
+                tensor.retain_grad()
     _thread.busy = True
     try:
         hook, debug = settings.extension_hook, settings.debug
@@ -94,7 +99,7 @@ def _dispatch(
 
 def _run_nested(request: Request) -> Any:
     """A hook or a custom function may use autograd, but not to give parameters their gradient."""
-    if request.accumulate and blocks and blocks[-1].extensions:
-        if Models(Graph(request.roots)).origins:
-            raise UnsupportedError(REENTRANT)
+    active = request.accumulate and blocks and blocks[-1].extensions
+    if active and Models(Graph(request.roots)).origins:
+        raise UnsupportedError(REENTRANT)
     return request.run()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -84,18 +85,16 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def keep(value: Any, strongly: bool) -> Any:
+def keep(value: Any, holder: Callable[[Tensor], Kept]) -> Any:
     """Return a stand-in for an argument, which `restore` turns back."""
     if isinstance(value, Tensor):
-        if not strongly or not is_ordinary(value):
-            return Weak(value)
-        return Hooked(value) if internals.saved_tensors_are_hooked() else Strong(value)
+        return holder(value) if is_ordinary(value) else Weak(value)
     if isinstance(value, _HARMLESS):
         return value
     if isinstance(value, tuple | list):
-        return _rebuild(value, [keep(item, strongly) for item in value])
+        return _rebuild(value, [keep(item, holder) for item in value])
     if type(value) is dict:
-        return {key: keep(item, strongly) for key, item in value.items()}
+        return {key: keep(item, holder) for key, item in value.items()}
     try:
         return weakref.ref(value)
     except TypeError:

@@ -21,6 +21,7 @@ from bpext.core.calls import (
     Mark,
     Origin,
     leaves_in,
+    settings_of,
     tensors_in,
 )
 from bpext.core.samples.layout import Layout, from_owners
@@ -41,6 +42,8 @@ class _Thread(threading.local):
 thread = _Thread()
 #: One entry for each `disable` block that is open, in any thread.
 disabled: list[object] = []
+#: The attribute of a module whose hooks are gone by the time that a checkpoint replays it.
+PASSING = "_bpext_passing"
 
 
 @functools.cache
@@ -103,8 +106,11 @@ def _keep_arguments(
     trains = any(p is not None and p.requires_grad for p in module._parameters.values())
     # Holding the input of every activation would cost a third more memory.
     strongly = trains or is_loss_type(module) or not (stock or is_plain_container(module))
-    call.args = tuple([kept.keep(value, strongly) for value in args])
-    call.kwargs = {key: kept.keep(value, strongly) for key, value in kwargs.items()}
+    # A checkpoint's replay must save the same tensors as the first run did.
+    hooked = internals.saved_tensors_are_hooked() and PASSING not in module.__dict__
+    holder = (kept.Hooked if hooked else kept.Strong) if strongly else kept.Weak
+    call.args = tuple([kept.keep(value, holder) for value in args])
+    call.kwargs = {key: kept.keep(value, holder) for key, value in kwargs.items()}
     named = [*enumerate(args), *kwargs.items()]
     tensors = [(key, x) for key, x in named if isinstance(x, Tensor) and kept.is_ordinary(x)]
     call.arguments = [_argument(key, tensor) for key, tensor in tensors]
@@ -152,10 +158,15 @@ def leave(
     call.end = internals.next_sequence_number()
     if output is None:
         return
+    if call.stored or (not is_stock(type(module)) and _stores_activations(module)):
+        # The collector cannot see a cycle through autograd's nodes, so this one would never end.
+        call._held = None
+        if open_calls:
+            open_calls[-1].call.stored = True
     if args is not entry.args:  # A later pre-hook has replaced the arguments.
         _keep_arguments(call, module, args, kwargs)
-    own_forward = "forward" not in module.__dict__
-    call.stock = unaltered and own_forward and not kwargs and is_stock(type(module))
+    if unaltered and not kwargs and is_stock(type(module)) and not _is_patched(module):
+        call.settings = settings_of(module)
     leaves = [output] if isinstance(output, Tensor) else list(leaves_in(output))
     outputs = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
     if disabled:
@@ -175,6 +186,30 @@ def leave(
             _mark(call, index, tensor)
 
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def _stores_activations(module: nn.Module) -> bool:
+    """Whether an attribute holds a part of the graph, itself or as its latest item."""
+    for name in module.__dict__.keys() - _MODULE_ATTRIBUTES:
+        value = module.__dict__[name]
+        if type(value) in (list, tuple, dict) and value:
+            value = next(reversed(value.values() if type(value) is dict else value))
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            return True
+    return False
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """Whether a method of a stock module was replaced, on the instance or on its class."""
+    for name in ("forward", "_conv_forward"):
+        method = getattr(type(module), name, None)
+        home = getattr(method, "__globals__", {}).get("__name__", "")
+        if name in module.__dict__ or (method and not home.startswith("torch.nn.modules.")):
+            return True
+    return False
+
+
 def _shape_if_differentiable(tensor: Tensor) -> torch.Size:
     return tensor.shape if tensor.grad_fn is not None and not tensor.is_nested else torch.Size()
 
@@ -192,7 +227,8 @@ def _mark(call: Call, index: int, tensor: Tensor) -> None:
     passed_through = not call.spans(internals.sequence_number(node))
     if passed_through:
         # The full record refers to this very node, and would keep it alive for ever.
-        call = Call(call.module, None, call.start)
+        held, call = call._held, Call(call.module, None, call.start)
+        call._held = held
     mark = Mark(call, index, tensor.output_nr, tensor.shape, address)
     node.metadata.setdefault(MARKS, []).append(mark)
     base = tensor._base

@@ -84,8 +84,9 @@ class ModuleExtension:
             quantity = store.retrieve_quantity(binding.output_key, True)
             if quantity is None and not binding.starts:
                 raise UsageError(
-                    f"No quantity of {type(extension).__name__} has reached {type(module).__name__}. "
-                    "Extend the loss module, and give the extension a rule for it."
+                    f"No quantity of {type(extension).__name__} has reached "
+                    f"{type(module).__name__}. Extend the loss module, and give the extension a "
+                    "rule for it."
                 )
         arguments = extension, module, g_inp, g_out, quantity
         for name in self.params:

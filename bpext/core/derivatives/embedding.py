@@ -43,8 +43,9 @@ class EmbeddingDerivatives(FormDerivatives):
     """For `nn.Embedding`, with all its options."""
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        options = module.padding_idx, module.scale_grad_by_freq
-        return lookup_form(cotangent, inputs, module.weight.shape, *options)
+        shape = module.weight.shape
+        padding_idx = None if module.padding_idx is None else module.padding_idx % shape[0]
+        return lookup_form(cotangent, inputs, shape, padding_idx, module.scale_grad_by_freq)
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > 0

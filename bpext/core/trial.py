@@ -1,0 +1,58 @@
+"""Run a user's model for a diagnosis, and leave no trace of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.context import backpack
+from bpext.core import diagnostics
+from bpext.core.binding import replaying
+
+
+@contextmanager
+def without_trace(*modules: nn.Module) -> Iterator[None]:
+    """Suspend open `backpack` blocks; then restore results, buffers and the random streams.
+
+    Blocks that follow one another therefore draw the same random numbers.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(backpack())
+        stack.enter_context(torch.enable_grad())
+        stack.callback(_reset, diagnostics.records, dict(diagnostics.records))
+        for module in modules:
+            stack.enter_context(replaying(module))
+            for parameter in module.parameters():
+                stack.callback(_reset, parameter.__dict__, dict(parameter.__dict__))
+        yield
+
+
+def _reset(table: Any, content: Mapping[Any, Any]) -> None:
+    table.clear()
+    table.update(content)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` to the tensors in nested tuples, lists and mappings."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(change, item) for item in value)
+    return value
+
+
+def call_on_copies(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Call the model on copies of its tensor arguments, which it may change in place."""
+    copies: dict[int, Tensor] = {}
+
+    def copied(value: Any) -> Any:
+        # Attention layers test whether their query is their key, so each tensor gets one copy.
+        return copies.setdefault(id(value), value.clone()) if type(value) is Tensor else value
+
+    return model(*map(copied, args), **{key: copied(value) for key, value in kwargs.items()})
