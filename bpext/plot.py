@@ -106,13 +106,13 @@ def signal_to_noise(ratios: Mapping[str, float], ax: Any = None) -> Any:
     ax.set_xscale("log")
     for row, ratio in enumerate(ratios.values()):
         if 0 < ratio < math.inf:
-            ax.plot(ratio, row, "o", color=_BLUE)
+            ax.plot(ratio, row, "o", color=_BLUE, clip_on=False, zorder=3)
         else:
             text = "no signal" if ratio <= 0 else "no noise" if ratio > 0 else "undefined"
             ax.text(0.02, row, text, va="center", color="0.4", transform=ax.get_yaxis_transform())
     if shown := [math.log10(ratio) for ratio in ratios.values() if 0 < ratio < math.inf]:
         # Whole decades, so that the axis has at least two short labels.
-        ax.set_xlim(10 ** math.floor(min(shown) - 0.05), 10 ** math.ceil(max(shown) + 0.05))
+        ax.set_xlim(10 ** math.floor(min(shown)), 10 ** (math.floor(max(shown)) + 1))
     ax.tick_params(axis="x", which="minor", labelbottom=False)
     ax.set_yticks(range(len(ratios)), list(ratios))
     ax.set(ylim=(len(ratios) - 0.5, -0.5), xlabel="Signal-to-noise ratio of one sample")

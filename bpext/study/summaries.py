@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.errors import UsageError, listed
+from bpext.extensions.firstorder.gradients import measured_with_variance
 from bpext.study.passes import unwrapped
 
 
@@ -101,9 +102,11 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
 
 
 def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
-    found, stale = {}, []
-    for name, parameter in _measured(model, caller).items():
-        squares, variance = vars(parameter)["batch_l2"], vars(parameter).get("variance")
+    parameters, found, stale = _measured(model, caller), {}, []
+    current = any(module in measured_with_variance for module in model.modules())
+    for name, parameter in parameters.items():
+        squares = vars(parameter)["batch_l2"]
+        variance = vars(parameter).get("variance") if current else None
         samples, grad = len(squares), parameter.grad
         if samples < 2:
             raise UsageError(f"{caller} needs at least 2 samples to tell noise from signal.")
@@ -122,9 +125,9 @@ def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
     floor = 1e-6 * sum(mean_square for _, mean_square, _ in stale)
     if names := [name for excess, _, name in stale if excess > floor]:
         raise UsageError(
-            f"`.grad`, `batch_l2` and `variance` of {listed(names)} do not stem from the same "
-            f"samples. Clear `.grad` and old results before the pass, and call {caller} before "
-            "clipping, but after `merge_ranks` or `remove_scale`."
+            f"`.grad` and the results of {listed(names)} do not stem from the same samples. Clear "
+            f"`.grad` before the pass, and call {caller} before clipping, but after `merge_ranks` "
+            "or `remove_scale` with all the extensions."
         )
     return found
 

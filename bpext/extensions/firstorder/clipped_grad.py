@@ -35,7 +35,8 @@ class ClippedGrad(GradientStatistic):
     needs = (Need.SQUARED_NORMS,)
 
     def __init__(self, max_norm: float) -> None:
-        if not isinstance(max_norm, numbers.Real | Tensor) or not 0 < float(max_norm) <= math.inf:
+        scalar = isinstance(max_norm, Tensor) and max_norm.numel() == 1
+        if not (scalar or isinstance(max_norm, numbers.Real)) or not float(max_norm) > 0:
             raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
         super().__init__("clipped_grad")
         self.max_norm = float(max_norm)
