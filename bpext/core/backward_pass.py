@@ -22,7 +22,7 @@ from bpext.core.plan import Plan
 from bpext.core.request import Request, Withheld
 from bpext.core.samples.anchors import place_samples
 from bpext.core.samples.sweep import Entry, Placement
-from bpext.core.walk import Walk
+from bpext.core.walk import Sink, Walk
 from bpext.errors import warn
 
 if TYPE_CHECKING:
@@ -133,6 +133,17 @@ class BackwardPass:
         if self.debug:
             print(f"[bpext] {type(extension).__name__} has finished '{self.wanted[leaf]}'")
         setattr(leaf.leaf, extension.savefield, result)
+
+    def publisher(self, extension: BackpropExtension, plan: Plan) -> Sink:
+        """The sink for a walk whose rules return finished results."""
+
+        def finish(leaf: Operation, uses: list[Any]) -> None:
+            if uses:
+                self.publish(extension, leaf, extension.merged(self.wanted[leaf], uses))
+            self.settle(leaf)
+
+        self.expect(plan.leaves)
+        return finish
 
     def require_memory(self, extension: BackpropExtension, plan: Plan, copies: int) -> None:
         """Refuse now if `copies` tensors for each sample and parameter cannot fit."""

@@ -72,8 +72,8 @@ class SiteRun:
             for key, (argument, edge) in zip(binding.input_keys, site.inputs):
                 if (result := walk.store.retrieve_quantity(key, True)) is not None:
                     walk.seed(edge, self._from_rule(result, argument.key, edge))
-        for key, leaf in site.leaves.items():
-            if key not in self.delivered:
+        for identity, leaf in site.leaves.items():
+            if identity not in self.delivered:
                 walk.arrive(Edge(leaf, 0), None)
 
     def _deliver(self, parameter: Tensor, result: Any) -> None:

@@ -78,9 +78,9 @@ class Walk:
                 self.arrive(edge, form)
         if op in plan.crossings and quantities:
             for index, quantity in self.cross(op, quantities, grads).items():
-                edge = op.inputs[index]
-                assert edge is not None
-                self.seed(edge, quantity)
+                target = op.inputs[index]
+                assert target is not None
+                self.seed(target, quantity)
 
     def quantities(self, op: Operation, grads: Grads) -> dict[int, Any]:
         """Take what has reached the outputs of `op`."""

@@ -1,0 +1,137 @@
+"""Read Kronecker factors off a form.
+
+A weight that is shared over T positions has two approximations (Eschenhagen et al., 2023,
+"Kronecker-Factored Approximate Curvature for Modern Neural Network Architectures"). "expand"
+treats the positions as further samples; "reduce" averages the inputs, and adds up the gradients,
+over the positions first. BackPACK's convolutions add up the gradients, and sum the inputs' outer
+products over the positions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import Convolution, Form, Product, Rows, Sum, costs
+from bpext.core.forms.statistics import slices
+
+EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
+
+
+class Factors(list[Tensor]):
+    """Matrices whose Kronecker product, left to right, approximates a flattened block.
+
+    Attributes:
+        mean_index: Which of them is a mean over the inputs, if one is. The others are sums.
+        mean_count: The number of terms in that mean.
+    """
+
+    def __init__(
+        self, factors: Iterable[Tensor] = (), mean_index: int | None = None, mean_count: float = 0
+    ) -> None:
+        super().__init__(factors)
+        self.mean_index, self.mean_count = mean_index, mean_count
+
+
+def sparse_diagonal(values: Tensor) -> Tensor:
+    places = torch.arange(len(values), device=values.device).expand(2, -1)
+    size = (len(values), len(values))
+    return torch.sparse_coo_tensor(places, values, size, check_invariants=False, is_coalesced=True)
+
+
+def outer_sum(rows: Tensor, largest: int) -> Tensor:
+    """The sum of the outer products of the rows [..., D]; its diagonal if D exceeds `largest`."""
+    rows = rows.flatten(0, -2)
+    return rows.T @ rows if rows.shape[1] <= largest else rows.square().sum(0)
+
+
+def as_factor(sums: Tensor) -> Tensor:
+    return sparse_diagonal(sums) if sums.ndim == 1 else sums
+
+
+def uses_with_factors(form: Form) -> Sequence[Product | Convolution | Rows] | None:
+    """The uses of a parameter, if they share one Kronecker structure."""
+    if isinstance(form, Product | Convolution | Rows):
+        return [form]
+    if isinstance(form, Sum):
+        parts = [part for part in form.parts if isinstance(part, Convolution)]
+        kinds = {(part.geometry.transposed, part.geometry.groups) for part in parts}
+        return parts if len(parts) == len(form.parts) and len(kinds) == 1 else None
+    return None
+
+
+def default_approximation(uses: Sequence[Form]) -> str:
+    """BackPACK's scaling where BackPACK has one."""
+    first = uses[0]
+    plain = isinstance(first, Convolution) and len(uses) == 1 and first.geometry.groups == 1
+    return SUMMED if plain and first.grads.shape[2] == 1 else EXPAND  # type: ignore[attr-defined]
+
+
+def inputs_come_first(use: Form) -> bool:
+    return isinstance(use, Rows) or (isinstance(use, Product) and use.flipped)
+
+
+def gradient_rows(uses: Sequence[Product | Convolution | Rows], approximation: str) -> list[Tensor]:
+    """The rows whose outer products add up to the output factor."""
+    grads = [use.grads_by_position() if isinstance(use, Convolution) else use.grads for use in uses]
+    if approximation == EXPAND:
+        return grads
+    sums = [part[:, :, 0] if part.shape[2] == 1 else part.sum(2) for part in grads]
+    return [sum(sums[1:], sums[0])]
+
+
+def input_factor(
+    uses: Sequence[Product | Convolution | Rows], approximation: str, largest: int
+) -> tuple[Tensor, float]:
+    """The input factor, and the number of terms that it is the mean of."""
+    first = uses[0]
+    if isinstance(first, Rows):
+        return _lookup_factor(first, approximation)
+    layers = [use for use in uses if not isinstance(use, Rows)]
+    count = first.samples
+    groups = first.geometry.groups if isinstance(first, Convolution) else 1
+    filled = sum(use.positions for use in layers)
+    if approximation == REDUCE:
+        totals = [torch.cat([block.sum(1) for block in _inputs(use)]) for use in layers]
+        means = sum(totals[1:], totals[0]) / torch.as_tensor(filled).clamp(min=1).reshape(-1, 1, 1)
+        sums, terms = outer_sum(means, largest), float(count)
+    else:
+        sums = _total(outer_sum(block, largest) for use in layers for block in _inputs(use))
+        terms = float(
+            count if approximation == SUMMED else torch.as_tensor(filled).expand(count).sum()
+        )
+    return as_factor(sums / (max(terms, 1) * groups)), terms
+
+
+def _total(parts: Iterator[Tensor]) -> Tensor:
+    total = next(parts)
+    for part in parts:
+        total = total + part if torch.is_grad_enabled() else total.add_(part)
+    return total
+
+
+def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
+    """The inputs as [samples, T, groups, I], a few samples at a time."""
+    if isinstance(use, Product):
+        yield use.inputs[:, :, None]
+        return
+    width = use.inputs.shape[2] * use.numel // (use.shape[0] * use.shape[1])
+    budget = max(4 * costs.block_numbers(use.like.device), width * width)
+    for part in slices(use.samples, budget // max(use.positions * width, 1)):
+        yield use.patches(part).unflatten(2, (use.geometry.groups, -1))
+
+
+def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float]:
+    """An embedding's inputs are one-hot, so that their outer products are counts."""
+    size, real = use.shape[0], torch.ones_like(use.indices, dtype=use.like.dtype)
+    if approximation == EXPAND or use.positions == 1:
+        terms = float(real.sum())
+        counts = real.new_zeros(size).index_add_(0, use.indices.flatten(), real.flatten())
+        return sparse_diagonal(counts / max(terms, 1)), terms
+    shares = real / real.sum(1, keepdim=True).clamp(min=1)
+    pairs = torch.stack(torch.broadcast_tensors(use.indices[:, :, None], use.indices[:, None]))
+    values = (shares[:, :, None] * shares[:, None]).flatten() / use.samples
+    factor = torch.sparse_coo_tensor(pairs.flatten(1), values, (size, size), check_invariants=False)
+    return factor.coalesce(), float(use.samples)

@@ -1,0 +1,194 @@
+"""The part of the Hessian that the Gauss-Newton matrix leaves out: the model's own curvature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpext.core import kinds
+from bpext.core.curvature.hessians import Elementwise, Hessian
+from bpext.core.curvature.linearity import curved_pairs
+from bpext.core.curvature.objective import Objective
+from bpext.core.curvature.products import CurvatureGraph, Term
+from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE, SecondDerivative
+from bpext.core.derivatives import nodes
+from bpext.core.forms.base import widen
+from bpext.core.graph import Edge, Operation, upstream
+from bpext.core.recording import is_plain_container
+from bpext.errors import UnsupportedError, listed
+
+
+class Activation(NamedTuple):
+    """Operations, the last one first, that act together as one function of `arguments`."""
+
+    ops: list[Operation]
+    arguments: list[Edge]
+
+
+class Residuals:
+    """Finds the curved operations below the losses.
+
+    Only the diagonal blocks of the Hessian are wanted, so two inputs of an operation matter
+    together only if one parameter reaches both.
+
+    Args:
+        objective: The losses.
+        who: The extension, for messages.
+        instead: The extension to recommend if an operation is in the way.
+        skipped: Operations whose curvature a user's rule accounts for.
+
+    Attributes:
+        terms: The curvature of the activations, each with respect to its inputs.
+        entangled: The parameters with curvature of their own, which `terms` lacks: they pass
+            through a curved function before they meet the data, or multiply their own result.
+    """
+
+    def __init__(
+        self, objective: Objective, who: str, instead: str, skipped: Collection[Operation] = ()
+    ) -> None:
+        self.objective, self.graph, self.placement = objective, objective.graph, objective.placement
+        self.who, self.instead = who, instead
+        self.ops = [op for op in self.graph.order if op in objective.below and op.leaf is None]
+        self._position = {op: position for position, op in enumerate(self.ops)}
+        # The wanted parameters that each operation was computed from, as bits.
+        self._bits = {leaf: 1 << number for number, leaf in enumerate(objective.leaves)}
+        for op in reversed(self.ops):
+            self._bits[op] = 0
+            for index in range(len(op.inputs)):
+                self._bits[op] |= self._reaching(op, index)
+        self._entangled = 0
+        activations = self._activations(set(skipped))
+        outputs = [
+            Edge(a.ops[0], slot) for a in activations for slot in range(len(a.ops[0].shapes))
+        ]
+        needed = self.graph.leading_to(edge.op for edge in outputs)
+        ops = [op for op in self.ops if op in needed]
+        grads = nodes.pull_through(ops, objective.gradients(), outputs, nodes.pull) if ops else {}
+        self.terms = [term for one in activations for term in self._terms(one, grads)]
+        self.entangled = [leaf for leaf in objective.leaves if self._bits[leaf] & self._entangled]
+
+    def _reaching(self, op: Operation, index: int) -> int:
+        edge = op.inputs[index] if index < len(op.inputs) else None
+        return 0 if edge is None else self._bits.get(edge.op, 0)
+
+    def _curved_inputs(self, op: Operation) -> list[Edge]:
+        """The per-sample inputs in which `op` is curved. Shared ones entangle their parameters."""
+        count, packed = range(len(op.inputs)), self.placement.packed
+        pairs = curved_pairs(op)
+        found: dict[Edge, None] = {}
+        for pair in [(a, b) for a in count for b in count if a <= b] if pairs is None else pairs:
+            if common := self._reaching(op, pair[0]) & self._reaching(op, pair[1]):
+                edges = [edge for index in pair if (edge := op.inputs[index]) is not None]
+                if op in packed and all(edge.op in packed for edge in edges):
+                    found.update(dict.fromkeys(edges))
+                else:
+                    self._entangled |= common
+        return list(found)
+
+    def _activations(self, done: set[Operation]) -> list[Activation]:
+        modules = self._elementwise_modules()
+        found = []
+        for op in self.ops:
+            if op not in done and (arguments := self._curved_inputs(op)):
+                whole = modules.get(op) or (self._fused(op) if len(arguments) > 1 else None)
+                found.append(whole or Activation([op], arguments))
+                done.update(found[-1].ops)
+        return found
+
+    def _is_elementwise(self, op: Operation) -> bool:
+        varied = [edge for edge in op.inputs if edge and edge.op in self._bits]
+        return op.kind in kinds.ELEMENTWISE and all(
+            edge.shape == op.shapes[0] and edge.op in self.placement.packed for edge in varied
+        )
+
+    def _closed(self, ops: set[Operation]) -> Activation | None:
+        """`ops` as an activation, if they have one input and only their last output is read."""
+        ordered = sorted(ops, key=self._position.__getitem__)
+        inputs = {
+            e for op in ops for e in op.inputs if e and e.op in self._bits and e.op not in ops
+        }
+        readers = {consumer for op in ordered[1:] for consumer, _ in self.graph.consumers[op]}
+        return Activation(ordered, list(inputs)) if len(inputs) == 1 and readers <= ops else None
+
+    def _elementwise_modules(self) -> dict[Operation, Activation]:
+        """A module made of several elementwise steps is one activation, with one residual."""
+        found = {}
+        for call in self.graph.calls:
+            module = call.module
+            if call.origin and not module._modules and not is_plain_container(module):
+                ops = self.graph.region(call) & self._position.keys()
+                if len(ops) > 1 and all(map(self._is_elementwise, ops)):
+                    activation = self._closed(ops)
+                    found.update(dict.fromkeys(ops, activation) if activation else {})
+        return found
+
+    def _fused(self, last: Operation) -> Activation | None:
+        """So is an expression like x * sigmoid(x), whose branches start at one tensor."""
+        ops, newest = set(), last
+        while self._is_elementwise(newest):
+            ops.add(newest)
+            inputs = {e.op for op in ops for e in op.inputs if e and e.op in self._position} - ops
+            if len(inputs) <= 1:
+                return self._closed(ops)
+            newest = min(inputs, key=self._position.__getitem__)
+        return None
+
+    def _terms(self, activation: Activation, grads: dict[Edge, Tensor]) -> list[Elementwise]:
+        op, arguments = activation.ops[0], activation.arguments
+        seeds = {edge: grad for edge, grad in grads.items() if edge.op is op}
+        if not seeds:
+            return []
+        if op.kind == "Mul" and len(activation.ops) == 1 and len(arguments) == 2:
+            # a b = ((a + b)^2 - (a - b)^2) / 4, whatever is broadcast.
+            half, shapes = widen(seeds[Edge(op, 0)]) / 2, {edge: edge.shape for edge in arguments}
+            return [
+                Elementwise(half * sign, dict(zip(arguments, (1.0, sign))), shapes)
+                for sign in (1.0, -1.0)
+            ]
+        # The kind decides, and not the values, so that a model is not refused only now and then.
+        may_pass = op.kind not in kinds.LAYERS and "Softmax" not in op.kind
+        terms = (
+            SecondDerivative(activation.ops, seeds, arguments).as_elementwise()
+            if may_pass
+            else None
+        )
+        if terms is None:
+            backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
+            names = [name for leaf, name in backward.wanted.items() if leaf in below]
+            raise UnsupportedError(
+                f"{self.who} cannot reach {listed(names)}: {backward.models.locate(op)} is in the "
+                "way, and is neither piecewise linear nor elementwise. Freeze these parameters, or "
+                f"use {self.instead}."
+            )
+        return terms
+
+    def whole_diagonal(
+        self,
+        leaf: Operation,
+        hessians: Sequence[Hessian],
+        gradients: dict[Edge, Tensor],
+        select: Callable[[Edge, Tensor], Tensor],
+    ) -> Tensor:
+        """The diagonal of a parameter's Hessian, by one product for each entry.
+
+        `select` zeroes, in columns at a loss's input, the samples that are not to count.
+        """
+        edge = Edge(leaf, 0)
+
+        def term(hessian: Hessian) -> Term:
+            return Term(
+                hessian.keys,
+                lambda vectors: {e: select(e, x) for e, x in hessian.multiply(vectors).items()},
+            )
+
+        seeds = {end: select(end, grad[None])[0] for end, grad in gradients.items()}
+        curvature, like = CurvatureGraph(self.graph, list(map(term, hessians)), seeds), edge.zeros()
+        pieces = []
+        for places in torch.arange(like.numel(), device=like.device).split(COLUMNS_AT_ONCE):
+            units = torch.nn.functional.one_hot(places, like.numel()).to(like)
+            rows = curvature.multiply(edge, units.view(-1, *like.shape))
+            pieces.append((rows.reshape(units.shape) * units).sum(1))
+        return torch.cat(pieces).view(like.shape)

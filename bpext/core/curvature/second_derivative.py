@@ -1,0 +1,155 @@
+"""Hessians from autograd, for parts of a graph that no formula describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from bpext.core import memory
+from bpext.core.curvature.hessians import Elementwise, Given, Parts, fixed, ranks, safe_sqrt
+from bpext.core.derivatives import nodes
+from bpext.core.forms.base import widen
+from bpext.core.forms.statistics import slices
+from bpext.core.graph import Edge, Graph, Operation
+from bpext.core.samples.layout import Layout
+from bpext.errors import UnsupportedError
+
+COLUMNS_AT_ONCE = 32
+
+
+class SecondDerivative:
+    """Products with the Hessian of the sum of <seed, output>, as a function of `arguments`.
+
+    Args:
+        ops: The operations from the outputs back to the arguments, in backward order.
+        seeds: The gradient at each output.
+        arguments: They count as independent, even if one was computed from another.
+    """
+
+    def __init__(
+        self, ops: Iterable[Operation], seeds: Mapping[Edge, Tensor], arguments: Sequence[Edge]
+    ) -> None:
+        self.arguments = list(arguments)
+        with torch.enable_grad():
+            # Only with a seed that needs a gradient does `once_differentiable` leave its trace.
+            live = {edge: seed.detach().clone().requires_grad_() for edge, seed in seeds.items()}
+            found = nodes.pull_through(ops, live, arguments, _differentiable_pull)
+        self._gradients = {edge: grad for edge, grad in found.items() if grad.requires_grad}
+        graph = Graph(list(self._gradients.values()))
+        self._roots = dict(zip(self._gradients, graph.roots))
+        twins = {edge: graph.edge(edge.op.node, edge.slot) for edge in arguments}
+        self._twins = {edge: twin for edge, twin in twins.items() if twin is not None}
+        ends = {twin.op for twin in self._twins.values()}
+        between = graph.leading_to(ends) - ends
+        self._ops = [op for op in graph.order if op in between]
+
+    def multiply(self, vectors: Parts) -> Parts:
+        seeds: dict[Edge, Tensor] = {}
+        for edge, vector in vectors.items():
+            if (root := self._roots.get(edge)) is not None:
+                seeds[root] = seeds.get(root, 0) + vector.to(root.dtype)
+        found = nodes.pull_through(self._ops, seeds, list(self._twins.values()))
+        count = len(next(iter(vectors.values())))
+        return {
+            edge: widen(
+                found[twin] if (twin := self._twins.get(edge)) in found else edge.zeros(count)
+            )
+            for edge in self.arguments
+        }
+
+    def as_elementwise(self) -> list[Elementwise] | None:
+        """The matrix as terms for single elements, if no two elements interact."""
+        edges = self.arguments
+        noise = self._noise()
+        product = self.multiply(noise)
+        if not any(part.any() for part in product.values()):
+            return []
+        if len({edge.shape for edge in edges}) > 1:
+            return None
+        rows = [self.multiply({edge: torch.ones_like(noise[edge])}) for edge in edges]
+        terms = {b: [row[b] * noise[a] for a, row in zip(edges, rows)] for b in edges}
+        if not self._agree(
+            product, {edge: torch.stack(parts).sum(0) for edge, parts in terms.items()}
+        ):
+            return None
+        shapes = {edge: edge.shape for edge in edges}
+        if len(edges) == 1:
+            return [Elementwise(rows[0][edges[0]][0], {edges[0]: 1.0}, shapes)]
+        blocks = torch.stack([torch.stack([row[b][0] for b in edges], -1) for row in rows], -1)
+        values, vectors = _eigh(blocks)
+        return [
+            Elementwise(values[..., k], dict(zip(edges, vectors[..., k].unbind(-1))), shapes)
+            for k in range(len(edges))
+        ]
+
+    def as_blocks(self, layouts: Mapping[Edge, Layout], what: str) -> Given | None:
+        """The matrix as one dense block for each sample, if no two samples interact."""
+        noise, places, width = self._noise(), {}, 0
+        for edge in self.arguments:
+            layout, everywhere = layouts[edge], torch.ones_like(noise[edge][0], dtype=torch.bool)
+            rank, count = ranks(layout, everywhere)
+            owners = layout.owner_tensor(edge.shape, rank.device).expand(edge.shape)
+            places[edge], width = (owners, rank + width), width + count
+        like, samples = next(iter(noise.values())), next(iter(layouts.values())).samples
+        way_out = "Use CrossEntropyLoss, MSELoss or BCEWithLogitsLoss, which have closed forms."
+        size = 4 * samples * width * width * like.element_size()
+        memory.require(size, like.device, f"The Hessian of {what}", way_out)
+        blocks = like.new_zeros(width, samples, width)
+        for part in slices(width, COLUMNS_AT_ONCE):
+            chosen = torch.arange(part.start, part.stop, device=like.device)
+            units = {
+                edge: (place == chosen.view(-1, *[1] * place.ndim)).to(like.dtype)
+                for edge, (_, place) in places.items()
+            }
+            for edge, rows in self.multiply(units).items():
+                blocks[part, *places[edge]] = rows
+        values, vectors = _eigh(blocks.movedim(0, -1))
+        groups = []
+        for sign in [1.0, -1.0] if (values < 0).any() else [1.0]:
+            roots = (vectors * safe_sqrt(values * sign)[:, None]).movedim(-1, 0)
+            groups.append(fixed({edge: roots[:, *place] for edge, place in places.items()}, sign))
+        hessian = Given(groups, layouts)
+        return hessian if self._agree(self.multiply(noise), hessian.multiply(noise)) else None
+
+    def _noise(self) -> dict[Edge, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return {
+            edge: torch.randn(1, *edge.shape, generator=generator, device="cpu").to(
+                widen(edge.zeros(0))
+            )
+            for edge in self.arguments
+        }
+
+    def _agree(self, first: Parts, second: Parts) -> bool:
+        precision = max(torch.finfo(edge.dtype).eps for edge in self.arguments)
+        scale = max(part.abs().max() for part in first.values())
+        error = max((first[edge] - second[edge]).abs().max() for edge in first)
+        return not bool(error > min(precision ** (2 / 3), 0.02) * 4 * scale)
+
+
+def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues within rounding of zero are zero, so that a convex loss stays convex."""
+    values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
+    largest = values.abs().amax(-1, keepdim=True)
+    noise = 100 * torch.finfo(values.dtype).eps * largest.maximum(largest.mean())
+    return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
+
+
+def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
+    results = nodes.pull(op, grads, list(wanted))
+    known = {grad.grad_fn for grad in grads.values()}
+    for result in results.values():
+        node = result.grad_fn
+        # The refusal hangs on the result itself, or just behind a cast or a sum.
+        for _ in range(3):
+            if node is None or node in known:
+                break
+            if type(node).__name__ in ("Error", "NotImplemented"):
+                raise UnsupportedError(
+                    f"PyTorch has no second derivative for {op.label}. Use the Gauss-Newton "
+                    "matrix instead (GGNMP or DiagGGNExact), which needs none."
+                )
+            node = node.next_functions[0][0] if node.next_functions else None
+    return results

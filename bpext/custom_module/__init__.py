@@ -1,0 +1,1 @@
+"""The modules that BackPACK needs in place of plain operations. bpext works with or without."""

@@ -1,0 +1,224 @@
+"""KFRA's recursion: one matrix [D, D] for the whole batch, averaged again at every operation."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.core import kinds, memory
+from bpext.core.curvature import kronecker
+from bpext.core.curvature.kronecker import Factors
+from bpext.core.curvature.objective import Objective
+from bpext.core.curvature.residuals import Residuals
+from bpext.core.derivatives import nodes
+from bpext.core.forms.base import widen
+from bpext.core.graph import PERMUTATIONS, RESHAPES, Edge, Operation
+from bpext.core.plan import Plan
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.walk import Walk
+from bpext.errors import TransposedFactorsWarning, UnsupportedError, listed
+from bpext.extensions.curvature import MODIFICATIONS
+from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.secondorder.base import CurvatureExtension
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+_SAME_FOR_ALL_SAMPLES = (
+    RESHAPES
+    | PERMUTATIONS
+    | {"Mm", "Addmm", "Convolution", "ConstantPadNd", "Slice", "Select", "Sum", "Mean"}
+)
+
+
+def warn_of_transposition(backward: BackwardPass, leaf: Operation) -> None:
+    backward.warn(
+        TransposedFactorsWarning,
+        f"The Kronecker factors of a transposed convolution, such as '{backward.wanted[leaf]}', "
+        "refer to `weight.transpose(0, 1)`. Transpose a vector before you multiply it.",
+    )
+
+
+class _LayerFactors(ModuleExtension):
+    """Reads the factors of a linear layer or a convolution off the matrix at its output."""
+
+    optional = True
+
+    def __init__(self, derivatives: Any) -> None:
+        super().__init__(["weight", "bias"])
+        self.derivatives = derivatives
+
+    def _by_position(self, module: Any, matrix: Tensor) -> Tensor:
+        """The matrix as [C, T, C, T]."""
+        if isinstance(module, nn.Linear):
+            size = len(matrix) // module.out_features, module.out_features
+            return matrix.reshape(*size, *size).permute(1, 0, 3, 2)
+        size = module.out_channels, len(matrix) // module.out_channels
+        return matrix.reshape(*size, *size)
+
+    def bias(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> Factors:
+        return Factors([self._by_position(module, matrix).sum((1, 3)).to(module.bias.dtype)])
+
+    def weight(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> Factors:
+        uses = [self.derivatives.param_form("weight", module, g_inp, g_out, g_out[0][None])]
+        approximation = kronecker.default_approximation(uses)
+        inputs, count = kronecker.input_factor(uses, approximation, module.weight.numel())
+        blocks = self._by_position(module, matrix)
+        expand = approximation == kronecker.EXPAND
+        outputs = blocks.diagonal(dim1=1, dim2=3).sum(2) if expand else blocks.sum((1, 3))
+        return Factors([factor.to(module.weight.dtype) for factor in (outputs, inputs)], 1, count)
+
+
+def rule_from(module: type[nn.Module], rule: Any) -> ModuleExtension | None:
+    """The rule for the batch average that goes with a rule for columns."""
+    if rule is not None and rule.optional and issubclass(module, LAYERS):
+        return _LayerFactors(rule.derivatives)
+    is_loss = rule is not None and not rule.params and hasattr(rule.derivatives, "sqrt_hessian")
+    return rule if is_loss else None
+
+
+class _AveragedWalk(Walk):
+    #: What activations add to the diagonal at their input.
+    residuals: dict[Edge, Tensor]
+
+    def places(self, edge: Edge) -> Tensor:
+        """Where each sample's features lie in the flattened tensor, [N, D]."""
+        layout = self.plan.placement.packed[edge.op][edge.slot]
+        numbers = torch.arange(math.prod(edge.shape), device=edge.zeros(0).device)
+        return Cotangent(numbers.view(1, *edge.shape), layout).by_sample(layout.axis)[0].flatten(1)
+
+    def features(self, edge: Edge, columns: Tensor) -> Tensor:
+        return widen(columns).reshape(len(columns), -1)[:, self.places(edge)]
+
+    def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
+        found = super().quantities(op, grads)
+        for slot in found:
+            if (diagonal := self.residuals.get(Edge(op, slot))) is not None:
+                found[slot] = found[slot] + diagonal.diag()
+        return found
+
+    def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
+        ((slot, matrix),), (index,) = quantities.items(), self.plan.crossings[op]
+        output, source = Edge(op, slot), op.inputs[index]
+        assert source is not None
+        outs, ins = self.places(output), self.places(source)
+        way_out = "Use KFAC or KFLR."
+        memory.require(
+            3 * ins.shape[1] ** 2 * matrix.element_size(), matrix.device, "KFRA", way_out
+        )
+        if op.kind in RESHAPES and torch.equal(outs, ins):
+            return {index: matrix}
+        if op.kind in kinds.ELEMENTWISE and output.shape == source.shape:
+            slopes = nodes.pull(op, {slot: output.zeros() + 1}, [index])[index]
+            slopes = self.features(source, slopes[None])[0]
+            return {index: matrix * (slopes.T @ slopes / len(slopes))}
+        if op.kind.startswith("MaxPool") and ins[0, -1] == ins.shape[1] - 1:
+            return {index: _across_selection(matrix, _pooled_places(op, len(ins)), ins.shape[1])}
+
+        def pull(rows: Tensor) -> Tensor:
+            """[V, N, D_out] to [V, N, D_in]."""
+            columns = rows.new_zeros(len(rows), outs.numel())
+            columns[:, outs] = rows
+            pulled = nodes.pull_columns(op, {slot: columns.view(-1, *output.shape)}, [index])
+            return self.features(source, pulled[index])
+
+        count = len(outs)
+        if op.kind in _SAME_FOR_ALL_SAMPLES or "AvgPool" in op.kind:
+            # One Jacobian serves every sample, so the batch axis can carry the matrix's rows.
+            for _ in range(2):
+                padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % count))
+                matrix = pull(padded.unflatten(0, (-1, count))).flatten(0, 1)[: len(matrix)].T
+            return {index: matrix}
+        size = 3 * count * max(ins.shape[1], len(matrix)) ** 2 * matrix.element_size()
+        memory.require(size, matrix.device, f"KFRA across {op.label}", way_out)
+        half = pull(matrix[:, None].expand(-1, count, -1))
+        return {index: pull(half.permute(2, 1, 0)).mean(1).T}
+
+
+def _pooled_places(op: Operation, samples: int) -> Tensor:
+    """For each sample, the input feature that each output of a max pooling was taken from."""
+    spatial, indices = kinds.spatial_axes(op.kind), op.tensor("result1")
+    planes = indices.flatten(-spatial).reshape(samples, -1, math.prod(indices.shape[-spatial:]))
+    area = math.prod((op.input_shape(0) or ())[-spatial:])
+    offsets = area * torch.arange(planes.shape[1], device=planes.device)[:, None]
+    return (planes + offsets).flatten(1)
+
+
+def _across_selection(matrix: Tensor, places: Tensor, width: int) -> Tensor:
+    total = matrix.new_zeros(width, width)
+    for chosen in places:
+        total.index_add_(
+            0, chosen, matrix.new_zeros(len(matrix), width).index_add_(1, chosen, matrix)
+        )
+    return total / len(places)
+
+
+def _check_chain(who: str, plan: Plan) -> None:
+    """An average cannot keep what two branches, or two uses, have in common."""
+    models = plan.models
+    unserved = plan.unserved_leaves()
+    unserved += [leaf for leaf in plan.leaves if plan.arrivals[leaf] > 1]
+    if unserved:
+        raise UnsupportedError(
+            f"{who} serves parameters that are used once, by a batch-first Linear or convolution, "
+            f"but not {listed(models.names[leaf] for leaf in unserved)}. Freeze them, or use KFLR."
+        )
+    readers = Counter(op.inputs[i] for op, indices in plan.crossings.items() for i in indices)
+    readers.update(edge for site in plan.all_sites() for _, edge in site.inputs)
+    by_op = Counter(edge.op for edge in readers.elements() if edge is not None)
+    for op in plan.steps:
+        layouts = plan.placement.packed.get(op, {})
+        ragged = not layouts or any(layout.owners is not None for layout in layouts.values())
+        if ragged or by_op[op] > 1 or len(plan.crossings.get(op, ())) > 1:
+            raise UnsupportedError(
+                f"{who} needs a chain of layers, but the graph branches or moves samples about at "
+                f"{models.locate(op)}. Use KFLR or KFAC."
+            )
+
+
+def start(extension: CurvatureExtension, backward: BackwardPass, curv_type: str) -> None:
+    """Set up the walk of a batch-averaged `HBP`."""
+    who, objective = type(extension).__name__, extension.objective(backward)
+    plan = extension.plan(backward, generic=False)
+    _check_chain(who, plan)
+    for site in plan.all_sites():
+        if getattr(site.call.module, "transposed", False) and site.leaves:
+            warn_of_transposition(backward, next(iter(site.leaves.values())))
+    walk = _AveragedWalk(plan, extension, backward.publisher(extension, plan))
+    walk.residuals = {}
+    if curv_type in MODIFICATIONS:
+        ruled = {
+            op
+            for site in plan.all_sites()
+            if site.inputs
+            for op in backward.graph.region(site.call)
+        }
+        for term in Residuals(objective, who, "KFRA", ruled).terms:
+            (edge,) = term.keys
+            summed = walk.features(edge, term.scale[None])[0].sum(0)
+            walk.residuals[edge] = MODIFICATIONS[curv_type](summed)
+    _seed(extension, objective, walk)
+    backward.follow(walk)
+
+
+def _seed(extension: CurvatureExtension, objective: Objective, walk: _AveragedWalk) -> None:
+    """Start from the sum of the samples' Hessians."""
+    for loss in objective.losses:
+        edge = loss.edges[0]
+        if len(objective.edges) > 1:
+            raise UnsupportedError(
+                f"{type(extension).__name__} needs losses of one prediction. Use KFLR or KFAC."
+            )
+        if (stated := extension.rule_result(loss)) is not None:
+            walk.seed(edge, stated * loss.weight.reshape(()))
+            continue
+        for hessian in extension.hessians_of(objective, loss):
+            for root in hessian.roots(objective.layouts, True):
+                rows = walk.features(edge, root.make(0, root.count)[edge]).flatten(0, 1)
+                walk.seed(edge, rows.T @ rows * root.sign)

@@ -1,0 +1,197 @@
+"""Base classes of the extensions that backpropagate curvature."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.core import diagnostics
+from bpext.core.binding import Binding, argument_keys, bound
+from bpext.core.calls import Call
+from bpext.core.curvature.hessians import Categorical, Elementwise, Given, Hessian, fixed
+from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.derivatives import losses
+from bpext.core.derivatives.basederivatives import BaseLossDerivatives
+from bpext.core.forms.base import widen
+from bpext.core.graph import Edge
+from bpext.core.plan import Plan
+from bpext.errors import (
+    FlatLossWarning,
+    RuleError,
+    SampleLayoutError,
+    UnsupportedError,
+    listed,
+)
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule
+from bpext.extensions.module_extension import ModuleExtension
+from bpext.utils.subsampling import spread
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+LOSS_RULES: dict[type[nn.Module], ModuleExtension] = {
+    nn.MSELoss: DerivativeRule(losses.MSELossDerivatives(), optional=True),
+    nn.CrossEntropyLoss: DerivativeRule(losses.CrossEntropyLossDerivatives(), optional=True),
+    nn.BCEWithLogitsLoss: DerivativeRule(losses.BCEWithLogitsLossDerivatives(), optional=True),
+}
+
+
+class SecondOrderBackpropExtension(BackpropExtension):
+    """An extension whose rules pass a quantity on, from the loss towards the input."""
+
+    def expects_backpropagation_quantities(self) -> bool:
+        return True
+
+
+class CurvatureExtension(SecondOrderBackpropExtension):
+    """A built-in curvature: it knows stock layers and losses, and leaves the rest to autograd."""
+
+    def __init__(self, savefield: str, subsampling: Sequence[int] | None = None) -> None:
+        super().__init__(savefield, {}, subsampling=subsampling)
+
+    def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
+        own = super().get_module_extension(module)
+        return own or DERIVATIVE_RULES.get(module) or LOSS_RULES.get(module)
+
+    def accumulate_backpropagated_quantities(self, existing: Any, other: Any) -> Any:
+        return existing + other
+
+    def objective(self, backward: BackwardPass) -> Objective:
+        return Objective.of(backward, type(self).__name__)
+
+    def plan(self, backward: BackwardPass, generic: bool = True) -> Plan:
+        """Plan a walk that starts at the losses' inputs."""
+        objective = self.objective(backward)
+        loss_calls = {loss.call for loss in objective.losses}
+
+        def rule_for(call: Call) -> ModuleExtension | None:
+            reached = next(iter(backward.graph.calls[call].values())).edge.op in objective.below
+            return self.rule_for(call) if reached and call not in loss_calls else None
+
+        plan = backward.plan(rule_for, objective.placement, propagates=True, generic=generic)
+        if layers := diagnostics.mixing_batch_norms(plan):
+            raise UnsupportedError(
+                f"{type(self).__name__} needs independent samples, but BatchNorm {listed(layers)} "
+                "mixes them with the statistics of the batch. Call `.eval()` on it, or use GGNMP "
+                "or HMP, which are exact with it."
+            )
+        return plan
+
+    def rule_result(self, loss: Loss) -> Any:
+        """What a user's rule for the loss backpropagates, scaled by nothing; or `None`."""
+        rule = self.rule_for(loss.call)
+        if rule is None or rule.gives_forms or not rule.propagates:
+            return None
+        _require_plain(loss, rule)
+        with bound(Binding(loss.call)):
+            arguments = self, loss.call.module, *_unit_gradients(loss)
+            rule.check_hyperparameters_module_extension(*arguments)
+            return rule.backpropagate(*arguments, None)
+
+    def closed_form(self, loss: Loss) -> Hessian | None:
+        """The loss's Hessian, by the edges of its inputs, if a formula gives it."""
+        rule, call = self.rule_for(loss.call), loss.call
+        derivatives = getattr(rule, "derivatives", None)
+        unaltered = call.stock or (call.kwargs and "forward" not in call.module.__dict__)
+        if not isinstance(derivatives, losses.ClosedFormLoss) or not unaltered:
+            return None
+        if len(loss.edges) < len(loss.inputs):
+            return None
+        keys = argument_keys(call)
+        varied = {keys.index(key): edge for key, edge in loss.inputs.items()}
+        with bound(Binding(call)):
+            return derivatives.hessian(call.module, loss.weight.reshape(loss.output.shape), varied)
+
+    def loss_hessians(self, objective: Objective) -> list[tuple[Loss, Hessian]]:
+        return [
+            (loss, one) for loss in objective.losses for one in self.hessians_of(objective, loss)
+        ]
+
+    def hessians_of(self, objective: Objective, loss: Loss) -> Sequence[Hessian]:
+        """A loss's Hessian, as a sum of forms that have square roots."""
+        layouts = {edge: objective.layouts[edge] for edge in loss.edges}
+        if (stated := self._stated_columns(loss)) is not None:
+            return [Given(stated, layouts)]
+        closed = self.closed_form(loss)
+        if closed is None:
+            return self._by_autograd(
+                objective, loss, objective.backward.models.describe(loss.call.module)
+            )
+        layout = layouts[loss.edges[0]]
+        on_classes = isinstance(closed, Categorical) and layout.axis == closed.class_axis
+        if layout.samples > 1 and (on_classes or len(set(layouts.values())) > 1):
+            raise SampleLayoutError(
+                f"{type(loss.call.module).__name__} couples different samples: they lie along its "
+                "class axis, or differ between its inputs. Correct the input's axes or `batch_dim`."
+            )
+        return [closed]
+
+    def _by_autograd(self, objective: Objective, loss: Loss, name: str) -> Sequence[Hessian]:
+        second = loss.second_derivative()
+        layouts = {edge: objective.layouts[edge] for edge in loss.edges}
+        terms = second.as_elementwise()
+        if terms == []:
+            if isinstance(loss.call.module, nn.NLLLoss):
+                objective.backward.warn(
+                    FlatLossWarning,
+                    "NLLLoss is linear in its input, so its Gauss-Newton matrix is zero. Give the "
+                    "logits to CrossEntropyLoss, in place of log_softmax and NLLLoss.",
+                )
+            return [zero_hessian(loss.edges)]
+        if terms is not None and len(set(layouts.values())) == 1:
+            return terms
+        blocks = second.as_blocks(layouts, name)
+        if blocks is None:
+            raise UnsupportedError(
+                f"{type(self).__name__} needs a loss that is a sum over the samples, but {name} "
+                "couples them. Use GGNMP or HMP, which allow that."
+            )
+        return [blocks]
+
+    def _stated_columns(self, loss: Loss) -> list[Any] | None:
+        """Columns from a user's rule or derivative object for the loss."""
+        rule, found = self.rule_for(loss.call), self.rule_result(loss)
+        derivatives = getattr(rule, "derivatives", None)
+        unserved = found is None and not isinstance(derivatives, losses.ClosedFormLoss)
+        if unserved and rule is not None and isinstance(derivatives, BaseLossDerivatives):
+            _require_plain(loss, rule)
+            with bound(Binding(loss.call)):
+                found = derivatives.sqrt_hessian(loss.call.module, *_unit_gradients(loss))
+        if found is None:
+            return None
+        assert rule is not None
+        edge, weight = loss.edges[0], loss.weight.reshape(())
+        found = found if isinstance(found, Mapping) else {"matrices": [found], "signs": [1.0]}
+        groups = []
+        for matrix, sign in zip(found["matrices"], found["signs"]):
+            if rule.gives_forms is False and (chosen := self.get_subsampling()) is not None:
+                matrix = spread(matrix, 1, chosen, edge.shape[0])
+            if not isinstance(matrix, Tensor) or matrix.shape[1:] != edge.shape:
+                raise RuleError(
+                    f"{rule.name} must return columns of shape [V, *{list(edge.shape)}]."
+                )
+            groups.append(
+                fixed({edge: matrix * weight.abs().sqrt()}, -sign if weight < 0 else sign)
+            )
+        return groups
+
+
+def zero_hessian(edges: Sequence[Edge]) -> Hessian:
+    return Elementwise(widen(edges[0].zeros()), {edges[0]: 1.0}, {edges[0]: edges[0].shape})
+
+
+def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:
+    """`g_inp` and `g_out` for a loss's rule. The real weight is applied afterwards."""
+    return (None,) * len(loss.call.arguments), (torch.ones_like(loss.weight),)
+
+
+def _require_plain(loss: Loss, rule: ModuleExtension) -> None:
+    if loss.weight.numel() != 1 or len(loss.edges) != 1:
+        raise UnsupportedError(
+            f"{rule.name} can serve a scalar loss of one prediction only. Reduce the loss and "
+            "detach its target, or remove the rule, so that autograd gives the Hessian."
+        )

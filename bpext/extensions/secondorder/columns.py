@@ -1,0 +1,218 @@
+"""Curvature from the columns of a square root, walked through the graph block by block."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.curvature.hessians import Columns, fixed, joined
+from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.forms import Dense, Form, add_uses, costs
+from bpext.core.forms.statistics import dense
+from bpext.core.graph import Operation
+from bpext.core.plan import Plan
+from bpext.core.walk import Sink, Walk
+from bpext.errors import UnsupportedError
+from bpext.extensions.secondorder.base import CurvatureExtension
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+#: A block holds this many columns at most, so that memory does not grow with the classes.
+MOST_COLUMNS = 64
+#: Activations of a block may fill this many of the cost model's blocks.
+_BLOCKS_OF_ACTIVATIONS = 4
+
+
+class Reducer(ABC):
+    """Builds one parameter's result from the forms of successive blocks of columns."""
+
+    @abstractmethod
+    def add(self, form: Form, sign: float | Tensor) -> None:
+        """Take the next block. `sign` is that of all its columns, or one for each."""
+
+    @abstractmethod
+    def result(self) -> Any: ...
+
+
+class ColumnStatistic(CurvatureExtension):
+    """A quantity of the pulled-back columns J_n^T s_vn of the loss Hessian's square root.
+
+    Args:
+        savefield: The attribute of each parameter that receives the result.
+        mc_samples: The number of random columns, or `None` for the exact ones.
+        subsampling: The indices of the samples to compute the quantity for.
+    """
+
+    #: The result is the same for every square root, so the one with fewest columns is taken.
+    any_root = True
+
+    def __init__(
+        self,
+        savefield: str,
+        mc_samples: int | None = None,
+        subsampling: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(savefield, subsampling)
+        self._mc_samples = mc_samples
+
+    def get_num_mc_samples(self) -> int | None:
+        return self._mc_samples
+
+    def get_loss_hessian_strategy(self) -> str:
+        return "exact" if self._mc_samples is None else "sampling"
+
+    @abstractmethod
+    def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
+        """Start on a parameter, which is to see `columns` columns in all."""
+
+    def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
+        """Raise before the first walk if the results cannot fit."""
+
+    def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
+        hessians = list(self.loss_hessians(objective))
+        for loss, hessian in hessians:
+            if not hessian.is_convex():
+                raise UnsupportedError(
+                    f"{type(self).__name__} needs a square root of the Hessian of "
+                    f"{plan.models.describe(loss.call.module)}, but that loss is not convex, or "
+                    "has a negative weight. Use GGNMP, HMP or DiagHessian, which need none."
+                )
+        layouts = objective.layouts
+        if self._mc_samples is None:
+            compact = self.any_root and not plan.has_users_rules()
+            return [joined([root for _, one in hessians for root in one.roots(layouts, compact)])]
+        # Draws are independent and centred, so that several losses can share the columns.
+        drawn: dict[Any, Tensor] = {}
+        for loss, hessian in hessians:
+            leading = all(layouts[edge].is_leading(edge.shape) for edge in loss.edges)
+            rows = self.get_subsampling() if leading else None
+            if self._rule_draws(loss):
+                parts = (group := joined(hessian.roots(layouts, False))).make(0, group.count)
+            else:
+                parts = hessian.sample(layouts, self._mc_samples, rows)
+            for edge, part in parts.items():
+                drawn[edge] = drawn[edge] + part if edge in drawn else part
+        return [fixed(drawn)]
+
+    def _rule_draws(self, loss: Loss) -> bool:
+        """A user's rule for a loss does the sampling itself."""
+        rule = self.rule_for(loss.call)
+        return rule is not None and not rule.gives_forms and rule.propagates
+
+    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
+        return Walk(plan, self, sink)
+
+    def start(self, backward: BackwardPass) -> None:
+        plan = self.plan(backward)
+        self.check_subsampling(plan)
+        ColumnPass(self, backward, plan, self.column_groups(self.objective(backward), plan)).start()
+
+
+def checked_mc_samples(mc_samples: Any) -> int:
+    if isinstance(mc_samples, bool) or not hasattr(mc_samples, "__index__") or mc_samples < 1:
+        raise ValueError(f"mc_samples must be a positive integer, not {mc_samples!r}.")
+    return operator.index(mc_samples)
+
+
+def columns_at_once(plan: Plan) -> int:
+    """As many as keep the widest activation's columns within the cost model's budget."""
+    widest = max((math.prod(shape) for op in plan.steps for shape in op.shapes), default=1)
+    device = next((leaf.leaf.device for leaf in plan.leaves if leaf.leaf is not None), None)
+    budget = _BLOCKS_OF_ACTIVATIONS * costs.block_numbers(device or torch.device("cpu"))
+    return max(1, min(MOST_COLUMNS, budget // max(widest, 1)))
+
+
+class ColumnPass:
+    """All blocks but the last are walked ahead. The last one accompanies the real pass.
+
+    A user's rule is promised one call, with all columns and the real gradients. So with such a
+    rule there is only that last block.
+    """
+
+    def __init__(
+        self, extension: ColumnStatistic, backward: BackwardPass, plan: Plan, groups: list[Columns]
+    ) -> None:
+        self.extension, self.backward, self.plan, self.groups = extension, backward, plan, groups
+        total = sum(group.count for group in groups)
+        extension.check_memory(backward, plan, total)
+        self.reducers = {
+            leaf: extension.reducer(backward, plan, leaf, total) for leaf in plan.leaves
+        }
+        self.reached: set[Operation] = set()
+
+    def start(self) -> None:
+        self.backward.expect(self.plan.leaves)
+        if self.plan.has_users_rules():
+            whole = joined(self.groups)
+            self.backward.follow(self._seeded(self.groups, whole, 0, whole.count, True))
+            return
+        step = columns_at_once(self.plan)
+        blocks = [
+            (group, start, min(start + step, group.count))
+            for group in self.groups
+            for start in range(0, group.count, step)
+        ]
+        for group, start, stop in blocks[:-1]:
+            self._seeded([group], group, start, stop, False).run_ahead()
+        group, start, stop = blocks[-1]
+        self.backward.follow(self._seeded([group], group, start, stop, True))
+
+    def _seeded(
+        self, groups: list[Columns], columns: Columns, start: int, stop: int, last: bool
+    ) -> Walk:
+        signs = Signs(groups)
+        walk = self.extension.walk(self.plan, functools.partial(self._collect, signs, last), signs)
+        for edge, part in columns.make(start, stop).items():
+            walk.seed(edge, part.to(edge.dtype))
+        return walk
+
+    def _collect(self, signs: Signs, last: bool, leaf: Operation, uses: list[Any]) -> None:
+        extension, backward = self.extension, self.backward
+        forms = [use for use in uses if isinstance(use, Form)]
+        results = [use for use in uses if not isinstance(use, Form)]
+        reducer = self.reducers.pop(leaf) if last else self.reducers[leaf]
+        if forms:
+            form = add_uses(_equally_wide(forms))
+            if (chosen := extension.get_subsampling()) is not None:
+                form = form.select(torch.tensor(chosen, device=form.like.device) % form.samples)
+            reducer.add(form, signs.of(form))
+            self.reached.add(leaf)
+        if last:
+            results = [reducer.result(), *results] if leaf in self.reached else results
+            if results:
+                backward.publish(extension, leaf, extension.merged(backward.wanted[leaf], results))
+            backward.settle(leaf)
+
+
+class Signs(list[float]):
+    """The sign of each column of some groups."""
+
+    def __init__(self, groups: list[Columns]) -> None:
+        for group in groups:
+            self += [group.sign] * group.count
+
+    def of(self, form: Form) -> float | Tensor:
+        signs = self[: form.columns]
+        return signs[0] if len(set(signs)) == 1 else form.like.new_tensor(signs)
+
+
+def widened(columns: Tensor, count: int) -> Tensor:
+    """Add zero columns up to `count`."""
+    missing = count - len(columns)
+    return (
+        torch.cat([columns, columns.new_zeros(missing, *columns.shape[1:])]) if missing else columns
+    )
+
+
+def _equally_wide(forms: list[Form]) -> list[Form]:
+    """A user's rule may add columns, which the uses behind it then have and the others lack."""
+    count = max(form.columns for form in forms)
+    return [f if f.columns == count else Dense(widened(dense(f), count)) for f in forms]

@@ -1,0 +1,139 @@
+"""The exact diagonal of the Hessian: the Gauss-Newton part, plus columns for each activation."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.curvature.hessians import Hessian
+from bpext.core.curvature.objective import Objective
+from bpext.core.curvature.residuals import Residuals
+from bpext.core.forms import Form, Need
+from bpext.core.graph import Edge, Operation
+from bpext.core.plan import Plan, Site
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.walk import Sink, Walk
+from bpext.errors import RuleError, SlowPathWarning, listed
+from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, widened
+from bpext.extensions.secondorder.diag_ggn import DiagGGN
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+
+class _SignedWalk(Walk):
+    """Shows users' rules `{"matrices": [...], "signs": [...]}`, and takes in those they add."""
+
+    signs: Signs
+
+    def accumulate(self, existing: Tensor, other: Tensor) -> Tensor:
+        count = max(len(existing), len(other))
+        return widened(existing, count) + widened(other, count)
+
+    def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
+        found = super().quantities(op, grads)
+        count = max(map(len, found.values()), default=0)
+        return {slot: widened(columns, count) for slot, columns in found.items()}
+
+    def for_rule(self, site: Site, quantity: Any) -> Any:
+        if site.rule.gives_forms:
+            return quantity
+        runs = [(sign, len(list(run))) for sign, run in itertools.groupby(self.signs)]
+        matrices = widened(quantity, len(self.signs)).split([count for _, count in runs])
+        return {"matrices": list(matrices), "signs": [sign for sign, _ in runs]}
+
+    def from_rule(self, site: Site, quantity: Any) -> Any:
+        if site.rule.gives_forms:
+            return quantity
+        if not isinstance(quantity, Mapping) or len(quantity["matrices"]) != len(quantity["signs"]):
+            raise RuleError(f'{site.rule.name} must return {{"matrices": [...], "signs": [...]}}.')
+        pairs = zip(quantity["matrices"], quantity["signs"])
+        signs = [float(sign) for matrix, sign in pairs for _ in range(len(matrix))]
+        if signs[: len(self.signs)] != self.signs:
+            raise RuleError(
+                f"{site.rule.name} must keep the matrices in order, and add its own last."
+            )
+        self.signs += signs[len(self.signs) :]
+        return torch.cat(list(quantity["matrices"]))
+
+
+class DiagHessian(DiagGGN):
+    """Writes `diag_h`, shaped like the parameter. Entries may be negative.
+
+    It costs a backward pass for each class and for each unit of a curved activation.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("diag_h")
+
+    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
+        walk = _SignedWalk(plan, self, sink)
+        walk.signs = signs
+        return walk
+
+    def start(self, backward: BackwardPass) -> None:
+        objective, plan = self.objective(backward), self.plan(backward)
+        ruled = [s for s in plan.all_sites() if s.inputs and not s.rule.gives_forms]
+        skipped = {op for site in ruled for op in backward.graph.region(site.call)}
+        instead = "DiagGGNExact" if self.need is Need.SUM_OF_SQUARES else "BatchDiagGGNExact"
+        residuals = Residuals(objective, type(self).__name__, instead, skipped)
+        hessians = [hessian for _, hessian in self.loss_hessians(objective)]
+        groups = [root for one in hessians for root in one.roots(objective.layouts, True)]
+        entangled = {
+            leaf: self._by_products(objective, residuals, hessians, leaf)
+            for leaf in residuals.entangled
+        }
+        if entangled:
+            backward.warn(
+                SlowPathWarning,
+                f"{listed(backward.wanted[leaf] for leaf in entangled)} enter the model "
+                f"non-linearly or multiply their own result, so {type(self).__name__} takes one "
+                f"Hessian product for each of their entries. The results are exact. "
+                f"{instead} is faster.",
+            )
+        for term in residuals.terms:
+            layouts = {edge: objective.placement.packed[edge.op][edge.slot] for edge in term.shapes}
+            groups += term.roots(layouts, True) if term.scale.any() else []
+        walks = ColumnPass(self, backward, plan, groups)
+        walks.reducers |= {leaf: _Known(value) for leaf, value in entangled.items()}
+        walks.start()
+
+    def _by_products(
+        self, objective: Objective, residuals: Residuals, hessians: list[Hessian], leaf: Operation
+    ) -> Tensor:
+        """The diagonal of a parameter with curvature of its own, entry by entry."""
+        gradients, layouts = objective.gradients(), objective.layouts
+        if self.need is Need.SUM_OF_SQUARES:
+            return residuals.whole_diagonal(leaf, hessians, gradients, lambda edge, values: values)
+        rows = []
+        for sample in range(max(objective.placement.shared[leaf])):
+
+            def only(edge: Edge, values: Tensor, sample: int = sample) -> Tensor:
+                return Cotangent(values, layouts[edge]).only(sample)
+
+            rows.append(residuals.whole_diagonal(leaf, hessians, gradients, only))
+        return torch.stack(rows)
+
+
+class _Known(Reducer):
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    def add(self, form: Form, sign: float | Tensor) -> None:
+        """The columns hold only a part of this parameter's curvature."""
+
+    def result(self) -> Tensor:
+        return self.value
+
+
+class BatchDiagHessian(DiagHessian):
+    """Writes `diag_h_batch`, [N, *P]: the diagonal of each sample's Hessian."""
+
+    need = Need.SAMPLE_SQUARES
+
+    def __init__(self) -> None:
+        DiagGGN.__init__(self, "diag_h_batch")

@@ -1,0 +1,224 @@
+"""Kronecker-factored approximations of each parameter's curvature block."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from bpext.core.curvature import kronecker
+from bpext.core.curvature.kronecker import EXPAND, REDUCE, Factors
+from bpext.core.forms import Convolution, Form, Need, summarize
+from bpext.core.forms.statistics import dense
+from bpext.core.graph import Edge, Operation
+from bpext.core.plan import Plan
+from bpext.extensions.curvature import (
+    BackpropStrategy,
+    Curvature,
+    ExpectationApproximation,
+    LossHessianStrategy,
+)
+from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.secondorder import averaged
+from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+#: A parameter with no Kronecker structure gets its exact block up to this many entries.
+SMALL_BLOCK = 1024
+#: A factor with a longer side, such as that of a vocabulary, is replaced by its diagonal.
+LARGEST_FACTOR = 16384
+
+
+class _FactorSums(Reducer):
+    def __init__(
+        self, extension: HBP, backward: BackwardPass, leaf: Operation, is_bias: bool
+    ) -> None:
+        self.extension, self.backward, self.leaf = extension, backward, leaf
+        self.exact_up_to = LARGEST_FACTOR if is_bias else SMALL_BLOCK
+        self.sums: Tensor | None = None
+        self.inputs: tuple[Tensor, float] | None = None
+        self.inputs_first, self.kind = False, ""
+
+    def add(self, form: Form, sign: float | Tensor) -> None:
+        uses = kronecker.uses_with_factors(form)
+        if uses is not None:
+            self.kind = self.extension.approximation or kronecker.default_approximation(uses)
+            if self.inputs is None:
+                self.inputs = kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
+                self.inputs_first = kronecker.inputs_come_first(uses[0])
+                if isinstance(uses[0], Convolution) and uses[0].geometry.transposed:
+                    averaged.warn_of_transposition(self.backward, self.leaf)
+            for rows in kronecker.gradient_rows(uses, self.kind):
+                self._include(self._outer_sum(rows))
+        elif form.numel <= self.exact_up_to:
+            self._include(self._outer_sum(dense(form).reshape(-1, form.numel)))
+        else:
+            self._include(summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten())
+
+    def _outer_sum(self, rows: Tensor) -> Tensor:
+        """A layer's weight and bias often have the same rows, whose product is then taken once."""
+        rows, key = rows.flatten(0, -2), (_FactorSums, self.extension)
+        last, product = self.backward.shared.get(key, (None, None))
+        if last is not None and (last.data_ptr(), last.shape, last.stride()) == (
+            rows.data_ptr(),
+            rows.shape,
+            rows.stride(),
+        ):
+            del self.backward.shared[key]
+            return product.clone()
+        product = kronecker.outer_sum(rows, LARGEST_FACTOR)
+        self.backward.shared[key] = rows, product
+        return product
+
+    def _include(self, part: Tensor) -> None:
+        self.sums = part if self.sums is None else self.sums + part
+
+    def result(self) -> Factors:
+        assert self.sums is not None
+        dtype = Edge(self.leaf, 0).dtype
+        outputs = kronecker.as_factor(self.sums).to(dtype)
+        if self.inputs is None:
+            factors, text = Factors([outputs]), "diagonal" if outputs.is_sparse else "exact block"
+        else:
+            inputs, count = self.inputs[0].to(dtype), self.inputs[1]
+            pair = [inputs, outputs] if self.inputs_first else [outputs, inputs]
+            factors = Factors(pair, 0 if self.inputs_first else 1, count)
+            sides = " x ".join(f"{len(f)}{' (sparse)' * f.is_sparse}" for f in factors)
+            text = f"Kronecker factors {sides}, {self.kind}"
+        self.backward.note(self.leaf, f"{self.extension.savefield}: {text}")
+        return factors
+
+
+def _is_bias(plan: Plan) -> set[Operation]:
+    """The biases of linear layers and convolutions, whose blocks are exact at any size."""
+    found = {
+        m.edge.op for ms in plan.meetings.values() for m in ms if m.rule and m.rule.name == "bias"
+    }
+    for site in plan.all_sites():
+        if isinstance(site.call.module, averaged.LAYERS):
+            found.update(site.leaves.values())
+    return {leaf for leaf in found if len(leaf.shapes[0]) == 1}
+
+
+class HBP(ColumnStatistic):
+    """Hessian backpropagation, the base class of `KFAC`, `KFLR` and `KFRA`.
+
+    The result is a list of matrices whose Kronecker product approximates the block of the
+    flattened parameter: `[B, A]` for a weight [out, in], and `[B]` for anything else.
+
+    Args:
+        curv_type: A constant of `Curvature`. It matters with the batch average only.
+        loss_hessian_strategy: `EXACT` with `SQRT`, or `SUM` with `BATCH_AVERAGE`.
+        backprop_strategy: See above.
+        ea_strategy: `ExpectationApproximation.BOTEV_MARTENS`.
+        savefield: The attribute of each parameter that receives the result.
+    """
+
+    approximation: str | None = None
+    _COMBINATIONS: tuple[tuple[str, str], ...] = (
+        (LossHessianStrategy.EXACT, BackpropStrategy.SQRT),
+        (LossHessianStrategy.SUM, BackpropStrategy.BATCH_AVERAGE),
+    )
+
+    def __init__(
+        self,
+        curv_type: str,
+        loss_hessian_strategy: str,
+        backprop_strategy: str,
+        ea_strategy: str,
+        savefield: str = "hbp",
+    ) -> None:
+        if curv_type not in Curvature.CHOICES:
+            raise ValueError(f"curv_type must be one of {Curvature.CHOICES}, not {curv_type!r}.")
+        if (loss_hessian_strategy, backprop_strategy) not in self._COMBINATIONS:
+            raise ValueError(
+                f"HBP cannot combine loss_hessian_strategy={loss_hessian_strategy!r} with "
+                f"backprop_strategy={backprop_strategy!r}. Use one of {self._COMBINATIONS}, or "
+                "KFAC for sampling."
+            )
+        if ea_strategy != ExpectationApproximation.BOTEV_MARTENS:
+            raise ValueError(
+                f"HBP does not offer ea_strategy={ea_strategy!r}. "
+                "Use ExpectationApproximation.BOTEV_MARTENS."
+            )
+        self.curv_type, self.loss_hessian_strategy = curv_type, loss_hessian_strategy
+        self.backprop_strategy, self.ea_strategy = backprop_strategy, ea_strategy
+        super().__init__(savefield)
+
+    def get_curv_type(self) -> str:
+        return self.curv_type
+
+    def get_loss_hessian_strategy(self) -> str:
+        return self.loss_hessian_strategy
+
+    def get_backprop_strategy(self) -> str:
+        return self.backprop_strategy
+
+    def get_ea_strategy(self) -> str:
+        return self.ea_strategy
+
+    def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
+        rule = super().get_module_extension(module)
+        if self.backprop_strategy == BackpropStrategy.SQRT or module in self._module_exts:
+            return rule
+        return averaged.rule_from(module, rule)
+
+    def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
+        key = (_is_bias, plan)
+        if key not in backward.shared:
+            backward.shared[key] = _is_bias(plan)
+        return _FactorSums(self, backward, leaf, leaf in backward.shared[key])
+
+    def start(self, backward: BackwardPass) -> None:
+        if self.backprop_strategy == BackpropStrategy.SQRT:
+            super().start(backward)
+        else:
+            averaged.start(self, backward, self.curv_type)
+
+
+def _checked_approximation(approximation: Any) -> str | None:
+    if approximation not in (None, EXPAND, REDUCE):
+        raise ValueError(
+            f'approximation must be "expand", "reduce" or None, not {approximation!r}.'
+        )
+    return approximation
+
+
+class KFAC(HBP):
+    """Writes `kfac`: Kronecker factors of the Gauss-Newton matrix, from sampled columns.
+
+    Args:
+        mc_samples: The number of columns.
+        approximation: "expand" or "reduce", for weights that are shared over positions. The
+            default is BackPACK's scaling for plain convolutions, and "expand" for all else.
+    """
+
+    _COMBINATIONS = ((LossHessianStrategy.SAMPLING, BackpropStrategy.SQRT),)
+
+    def __init__(self, mc_samples: int = 1, approximation: str | None = None) -> None:
+        strategies = LossHessianStrategy.SAMPLING, BackpropStrategy.SQRT
+        super().__init__(Curvature.GGN, *strategies, ExpectationApproximation.BOTEV_MARTENS, "kfac")
+        self._mc_samples = checked_mc_samples(mc_samples)
+        self.approximation = _checked_approximation(approximation)
+
+
+class KFLR(HBP):
+    """Writes `kflr`: as `KFAC`, from the exact columns."""
+
+    def __init__(self, approximation: str | None = None) -> None:
+        strategies = LossHessianStrategy.EXACT, BackpropStrategy.SQRT
+        super().__init__(Curvature.GGN, *strategies, ExpectationApproximation.BOTEV_MARTENS, "kflr")
+        self.approximation = _checked_approximation(approximation)
+
+
+class KFRA(HBP):
+    """Writes `kfra`: Kronecker factors from one matrix, which is averaged at every layer.
+
+    It serves chains of layers whose parameters are those of Linear and of convolutions.
+    """
+
+    def __init__(self) -> None:
+        strategies = LossHessianStrategy.SUM, BackpropStrategy.BATCH_AVERAGE
+        super().__init__(Curvature.GGN, *strategies, ExpectationApproximation.BOTEV_MARTENS, "kfra")

@@ -1,0 +1,226 @@
+"""Matrix-free products with each parameter's block of a curvature matrix."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from bpext.core.binding import Binding, bound
+from bpext.core.calls import Call
+from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.curvature.products import CurvatureGraph, Term
+from bpext.core.curvature.residuals import Residuals
+from bpext.core.graph import Edge, Operation
+from bpext.core.plan import Plan, Site
+from bpext.core.walk import Walk
+from bpext.errors import UnsupportedError, UsageError, listed
+from bpext.extensions.curvature import MODIFICATIONS
+from bpext.extensions.secondorder.base import CurvatureExtension
+
+if TYPE_CHECKING:
+    from bpext.core.backward_pass import BackwardPass
+
+Multiply = Callable[[Tensor], Tensor]
+
+
+class BlockProduct:
+    """A function that multiplies [V, *shape], or one tensor of `shape`, by a curvature block."""
+
+    def __init__(
+        self, multiply: Multiply | None = None, shape: tuple[int, ...] = (), name: str = ""
+    ) -> None:
+        self._multiply, self._shape, self._name = multiply, shape, name
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        if self._multiply is None:
+            raise UsageError("A matrix product cannot be stored. Run the backward pass again.")
+        if tuple(vectors.shape) == self._shape:
+            return self._multiply(vectors[None])[0]
+        if tuple(vectors.shape[1:]) != self._shape:
+            raise UsageError(
+                f"The product of {self._name} takes the shape {list(self._shape)}, with or without "
+                f"a leading axis of vectors, but got {list(vectors.shape)}."
+            )
+        return self._multiply(vectors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A graph cannot be pickled, but the model that this hangs on must be."""
+        return BlockProduct, ()
+
+
+def _block(curvature: CurvatureGraph, edge: Edge, name: str) -> BlockProduct:
+    return BlockProduct(functools.partial(curvature.multiply, edge), edge.shape, name)
+
+
+def _rebound(call: Call, multiply: Multiply) -> Multiply:
+    """A rule's function may read `module.input0` when it is called, long after the pass."""
+
+    def product(vectors: Tensor) -> Tensor:
+        with bound(Binding(call)):
+            return multiply(vectors)
+
+    return product
+
+
+class _RuleWalk(Walk):
+    """Visits only the modules with a user's rule, and gives each the product at its output."""
+
+    curvature: CurvatureGraph
+
+    def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
+        edges = [site.output.edge for site in self.plan.sites.get(op, ())]
+        return {edge.slot: _block(self.curvature, edge, "a module's output") for edge in edges}
+
+    def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
+        return {}
+
+    def from_rule(self, site: Site, quantity: Any) -> Any:
+        return _rebound(site.call, quantity)
+
+    def seed(self, edge: Edge, quantity: Any) -> None:
+        self.curvature.cuts[edge] = Term([edge], lambda parts: {edge: quantity(parts[edge])})
+
+
+class MatrixProduct(CurvatureExtension):
+    """Base class of the extensions that write a function, which stays usable after the pass.
+
+    The function holds the graph, and copies of the parameters in it, until it is deleted or
+    replaced. It multiplies by that one parameter's diagonal block.
+    """
+
+    #: Whether the model's own curvature is added, by differentiating twice.
+    whole_hessian = False
+
+    def further_terms(self, objective: Objective) -> list[Term]:
+        return []
+
+    def _loss_term(self, loss: Loss, backward: BackwardPass) -> Term:
+        edge, stated = loss.edges[0], self.rule_result(loss)
+        if stated is not None:
+            backward.retained.add(loss.call)
+            multiply, weight = _rebound(loss.call, stated), loss.weight.reshape(())
+            return Term([edge], lambda parts: {edge: multiply(parts[edge]) * weight})
+        return Term(loss.edges, (self.closed_form(loss) or loss.second_derivative()).multiply)
+
+    def start(self, backward: BackwardPass) -> None:
+        objective, models = self.objective(backward), backward.models
+        terms = [self._loss_term(loss, backward) for loss in objective.losses]
+        state = [x for root in models.roots for x in (*root.parameters(), *root.buffers())]
+        gradients = objective.gradients() if self.whole_hessian else None
+        curvature = CurvatureGraph(
+            backward.graph, terms + self.further_terms(objective), gradients, state
+        )
+        backward.keep_graph()
+        ruled = self._follow_rules(backward, curvature) if self._module_exts else []
+        for leaf in objective.leaves:
+            if leaf not in ruled:
+                backward.publish(
+                    self, leaf, _block(curvature, Edge(leaf, 0), f"'{backward.wanted[leaf]}'")
+                )
+        for root in models.roots:
+            _discard_with(root, self.savefield)
+
+    def _follow_rules(self, backward: BackwardPass, curvature: CurvatureGraph) -> list[Operation]:
+        objective = self.objective(backward)
+        loss_calls = {loss.call for loss in objective.losses}
+
+        def rule_for(call: Call) -> Any:
+            return None if call in loss_calls else self._module_exts.get(type(call.module))
+
+        plan = Plan(backward.models, objective.placement, backward.wanted, rule_for, True, False)
+        sites = {leaf: site for site in plan.all_sites() for leaf in site.leaves.values()}
+        reused = [
+            leaf for leaf in sites if plan.arrivals[leaf] > 1 or leaf in plan.unserved_leaves()
+        ]
+        moved = [
+            s
+            for s in plan.all_sites()
+            if (s.layout and s.layout.axis) or s.output.shape != s.output.edge.shape
+        ]
+        if reused or moved:
+            what = listed(backward.wanted[leaf] for leaf in reused) or backward.models.describe(
+                moved[0].call.module
+            )
+            raise UnsupportedError(
+                f"A rule of {type(self).__name__} can serve one batch-first use only, and not "
+                f"{what}. Remove the rule, so that autograd serves the module."
+            )
+
+        def publish(leaf: Operation, uses: list[Any]) -> None:
+            for multiply in uses:
+                product = _rebound(sites[leaf].call, multiply)
+                backward.publish(
+                    self, leaf, BlockProduct(product, leaf.shapes[0], backward.wanted[leaf])
+                )
+            backward.settle(leaf)
+
+        walk = _RuleWalk(plan, self, publish)
+        walk.curvature = curvature
+        backward.retained.update(site.call for site in plan.all_sites())
+        backward.expect(plan.leaves)
+        backward.follow(walk)
+        return plan.leaves
+
+
+_watched: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _discard_with(root: nn.Module, savefield: str) -> None:
+    """A product's graph refers to its parameter, a cycle that the collector cannot see into."""
+    if savefield not in _watched.setdefault(root, set()):
+        _watched[root].add(savefield)
+        weakref.finalize(root, _discard, list(map(weakref.ref, root.parameters())), savefield)
+
+
+def _discard(parameters: list[weakref.ref[nn.Parameter]], savefield: str) -> None:
+    for reference in parameters:
+        if (parameter := reference()) is not None:
+            parameter.__dict__.pop(savefield, None)
+
+
+class GGNMP(MatrixProduct):
+    """Writes `ggnmp`, the product with the parameter's block of the Gauss-Newton matrix."""
+
+    def __init__(self, savefield: str = "ggnmp") -> None:
+        super().__init__(savefield)
+
+
+class HMP(MatrixProduct):
+    """Writes `hmp`, the product with the parameter's block of the Hessian."""
+
+    whole_hessian = True
+
+    def __init__(self, savefield: str = "hmp") -> None:
+        super().__init__(savefield)
+
+
+class PCHMP(MatrixProduct):
+    """Writes `pchmp`, the product with the parameter's block of the positive-curvature Hessian.
+
+    Args:
+        savefield: The attribute of each parameter that receives the result.
+        modify: What happens to the negative curvature of an activation: "clip" drops it, and
+            "abs" flips its sign.
+    """
+
+    def __init__(self, savefield: str = "pchmp", modify: str = "clip") -> None:
+        if modify not in ("clip", "abs"):
+            raise _UnknownModification(f'modify must be "clip" or "abs", not {modify!r}.')
+        super().__init__(savefield)
+        self.modify = modify
+
+    def get_modification(self) -> str:
+        return self.modify
+
+    def further_terms(self, objective: Objective) -> list[Term]:
+        change = MODIFICATIONS[f"pch-{self.modify}"]
+        terms = Residuals(objective, "PCHMP", "GGNMP or HMP").terms
+        return [Term(term.keys, term.modified(change).multiply) for term in terms]
+
+
+class _UnknownModification(ValueError, KeyError):
+    """BackPACK raises `KeyError` for this."""
