@@ -143,7 +143,7 @@ def check(
 def _default_rtol(parameters: Sequence[Tensor]) -> float:
     if any(torch.is_autocast_enabled(p.device.type) for p in parameters):
         return _HALF_RTOL
-    return max(_DEFAULT_RTOL.get(p.element_size(), _HALF_RTOL) for p in parameters)
+    return max(_DEFAULT_RTOL.get(p.dtype.itemsize, _HALF_RTOL) for p in parameters)
 
 
 def _run_extensions(

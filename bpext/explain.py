@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -102,8 +103,18 @@ def _rows(model: nn.Module, latest: dict[int, diagnostics.Record]) -> Iterator[S
         if not uses:
             state = "unused" if parameter.requires_grad else "frozen"
             yield name, "-", "-", "-", "; ".join([state, *notes])
-        for number, use in enumerate(uses, 1):
+        for numbers, use in _numbered(uses):
             samples = "shared by all" if use.layout is None else use.layout.describe(use.shape)
-            count = [f"use {number} of {len(uses)}"] if len(uses) > 1 else []
+            count = [f"{numbers} of {len(uses)}"] if len(uses) > 1 else []
             yield name, use.operation, samples, use.rule, "; ".join(count + notes)
             notes = []
+
+
+def _numbered(uses: Sequence[diagnostics.Use]) -> Iterator[tuple[str, diagnostics.Use]]:
+    """A long run of equal uses, such as a recurrent layer's steps, shares one row."""
+    for use, run in itertools.groupby(enumerate(uses, 1), key=lambda item: item[1]):
+        numbers = [number for number, _ in run]
+        if len(numbers) > 3:
+            yield f"uses {numbers[0]}-{numbers[-1]}", use
+        else:
+            yield from ((f"use {number}", use) for number in numbers)

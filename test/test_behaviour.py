@@ -131,6 +131,20 @@ def test_tensor_and_module_backward_hooks_count(device, x):
     assert_exact(model, lambda m: m(x))
 
 
+def test_a_hook_on_a_node_sees_the_weight_gradient(model, x):
+    def weight_gradient(block):
+        model.zero_grad()
+        output = model(x[:, 0])
+        output.grad_fn.register_hook(lambda grads, _: tuple(2 * grad for grad in grads))
+        with block:
+            loss_of(output).backward()
+        return model[3].weight.grad
+
+    expected = weight_gradient(contextlib.nullcontext())
+    extend(model)
+    assert_close(weight_gradient(everything()), expected)
+
+
 @pytest.mark.parametrize("prepend", [False, True])
 def test_forward_hooks_that_change_values_count(model, x, prepend):
     def add_hooks(model):
@@ -302,6 +316,58 @@ def test_a_padding_index_that_is_set_later(device):
     assert_exact(layer, lambda m: m(torch.tensor([[0, 2], [2, 1]], device=device)))
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_kernel_and_options_that_are_assigned_later(device, x, kind):
+    layer = kind(1, 1, 1)
+    layer.weight, layer.stride = nn.Parameter(torch.randn(1, 1, 2, 3)), (2, 2)
+    layer.padding = (1, 1) if layer.transposed else 1
+    assert_exact(layer.to(device).double(), lambda m: m(x[:, None]))
+
+
+def test_running_statistics_that_are_updated_before_backward(device, x):
+    def run(layer):
+        layer.reset_running_stats()
+        output = layer.eval()(x)
+        layer.train()(x + 2)
+        layer.eval()
+        return output
+
+    assert_exact(nn.InstanceNorm1d(2, affine=True, track_running_stats=True).to(x), run)
+
+
+def test_one_parameter_as_weight_and_bias(x):
+    layer = nn.LayerNorm(3).to(x)
+    layer.bias = layer.weight
+    assert_exact(layer, lambda m: m(x))
+
+
+@pytest.mark.parametrize("view", [lambda weight: weight, torch.t])
+def test_a_layer_applied_to_its_own_weight(x, view):
+    assert_exact(nn.Linear(3, 3).to(x), lambda m: m(view(m.weight)))
+
+
+def test_a_later_pre_hook_that_uses_the_parameters(x):
+    layer = extend(nn.Linear(3, 3).to(x))
+    layer.register_forward_pre_hook(lambda m, args: (args[0] @ m.weight + m.bias,))
+    assert_exact(layer, lambda m: m(x))
+
+
+@pytest.mark.parametrize("how", ["plain", "checkpointed", "offloaded"])
+def test_an_input_that_is_changed_in_place_after_the_call(x, how):
+    def block(layer):
+        hidden = x.sin()
+        output = layer(hidden)  # Autograd saves the padded copy, and so does not object.
+        return output * hidden.mul_(2)
+
+    def run(layer):
+        if how == "checkpointed":
+            return checkpoint(block, layer, use_reentrant=False)
+        with torch.autograd.graph.save_on_cpu() if how == "offloaded" else contextlib.nullcontext():
+            return block(layer)
+
+    assert_exact(nn.Conv1d(2, 2, 3, padding=1, padding_mode="reflect").to(x), run)
+
+
 def test_other_forward_passes_before_backward(model, x, gradients):
     extend(model)(x[:2])
     loss = loss_of(model(x))
@@ -458,6 +524,17 @@ def test_variance_keeps_two_digits_under_a_large_mean(device, make, shape, other
         torch.testing.assert_close(parameter.variance.double(), expected, rtol=1e-2, atol=0)
 
 
+def test_an_outlier_costs_grad_and_variance_no_digits(device):
+    layer = extend(nn.Linear(8, 8).to(device))
+    x, cotangent = torch.randn(2, 4096, 12, 8, device=device)
+    cotangent[0] *= 1e4
+    gradients = cotangent.double().mT @ x.double()
+    with backpack(Variance()):
+        layer(x).backward(cotangent)
+    assert_close(layer.weight.grad, gradients.sum(0))
+    assert_close(layer.weight.variance, gradients.var(0, correction=0))
+
+
 # State
 
 
@@ -556,6 +633,13 @@ def test_an_exception_leaks_nothing_and_the_next_step_is_right(watched, x, place
     assert not alive()
     assert_first_order(model, gradients)
     assert_close(model[4].weight.grad, gradients["4.weight"].sum(0))
+
+
+def test_a_replaced_argument_that_is_changed_in_place_is_freed(watched, x):
+    model, alive = watched
+    model[1].register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+    model(x.clone())
+    assert not alive()
 
 
 def test_an_interrupted_forward_pass_does_no_harm(model, x, gradients):

@@ -1,5 +1,7 @@
 """`extension_hook` runs once for each module, when the results of its parameters are final."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -109,6 +111,12 @@ def test_it_sees_the_first_call_and_leaves_nothing_on_the_module(model, x):
     assert torch.equal(seen["input"], x) and torch.equal(seen["output"], expected)
     assert seen["child"] is model[2].output and torch.equal(seen["hidden"], expected.relu())
     assert not hasattr(model[0], "input0") and not hasattr(model[0], "output")
+
+
+def test_it_may_copy_the_module(model, x):
+    copies = []
+    backward(extend(model[0])(x), lambda module: copies.append(copy.deepcopy(module)), BatchGrad())
+    assert torch.equal(copies[0](x), model[0](x)) and not hasattr(copies[0], "input0")
 
 
 def test_a_hook_that_is_no_function_is_refused():

@@ -58,6 +58,11 @@ def test_explain_lists_each_use_and_the_idle_parameters():
     assert len(row(explain(model.layer), "weight")) == 2
 
 
+def test_explain_gives_many_equal_uses_one_row():
+    (line,) = row(explain(nn.Sequential(*[nn.Linear(3, 3)] * 5), torch.randn(2, 3)), "0.weight")
+    assert "uses 1-5 of 5; tied to 1.weight" in line
+
+
 def test_explain_takes_example_inputs_and_shows_the_warnings():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     table = explain(model, input=torch.randn(4, 3))
@@ -149,7 +154,7 @@ def test_check_evaluates_a_users_statistic_on_the_loop(model, batch):
 def test_check_takes_a_reference_for_an_unknown_quantity(model, batch):
     own = FirstOrderBackpropExtension("own", {nn.Linear: BiasRule(torch.clone)}, "SILENT")
     problem = model.eval(), F.cross_entropy, *batch, own
-    with pytest.raises(bpext.UnsupportedError, match='references={"own"'):
+    with pytest.raises(bpext.UnsupportedError, match=r'references=\{"own"'):
         check(*problem)
     output = model(batch[0])
     gradients = per_sample_gradients(model, output, F.cross_entropy(output, batch[1]))
@@ -202,6 +207,12 @@ def test_check_leaves_out_a_penalty_as_the_results_do(model, batch):
 
     with pytest.warns(bpext.OutsideGradientWarning):
         assert check(model, loss, *batch)
+
+
+@pytest.mark.parametrize("tool", [explain, lambda model, x: check(model, torch.sum, x)])
+def test_the_tools_do_not_initialise_lazy_layers(tool):
+    with pytest.raises(bpext.UsageError, match="Call it once first"):
+        tool(nn.LazyLinear(2), torch.randn(2, 3))
 
 
 def test_check_says_when_it_has_no_loop():

@@ -145,6 +145,19 @@ def test_a_module_extension_sees_the_tensors_of_its_call(x, use, reads):
     assert_first_order(model, gradients, ["grad_batch", "variance"])
 
 
+@pytest.mark.parametrize("use", ["plain", "keyword"])
+def test_a_rule_sees_the_arguments_that_a_later_pre_hook_made(x, use):
+    def replace(module, args, kwargs):
+        kwargs.update({key: value * module.weight for key, value in kwargs.items()})
+        return tuple(value * module.weight for value in args) or args, kwargs
+
+    model = extend(Net(USES[use], dropout=0.5))
+    model.scale.register_forward_pre_hook(replace, with_kwargs=True)
+    gradients = loop(model, x)
+    run(model, x, with_rule(Rule(FORMULAS["output"])))
+    assert_first_order(model, gradients, ["grad_batch"])
+
+
 def test_a_rule_wins_in_its_own_extension_and_leaves_grad_alone(x):
     model = Net()
     gradients = loop(model, x)
@@ -261,6 +274,19 @@ def test_a_wrong_result_of_a_grad_sampler_names_it(x, spoil):
 
     with pytest.raises(bpext.RuleError, match="`broken`"):
         run(Net(), x, Variance())
+
+
+def test_a_grad_sampler_gets_one_dtype_under_autocast():
+    @bpext.register_grad_sampler(nn.Linear)
+    def sampler(module, activations, backprops):
+        return {module.weight: backprops.mT @ activations[0]}
+
+    model, x = extend(nn.Linear(3, 2, bias=False)), torch.randn(4, 4, 3)
+    with torch.autocast("cpu"):
+        loss = model(x).sum()
+    with backpack(BatchGrad()):
+        loss.backward()
+    assert_close(model.weight.grad_batch, x.double().sum(1, keepdim=True).expand(4, 2, 3))
 
 
 def test_a_grad_sampler_for_a_module_with_children_and_parameters(x):

@@ -77,6 +77,10 @@ class _BoundBuffers(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         return self.binding.value(name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module that is made meanwhile gets ordinary buffers."""
+        return dict, (list(self.items()),)
+
 
 @contextmanager
 def bound(binding: Binding) -> Iterator[None]:
@@ -94,13 +98,13 @@ def bound(binding: Binding) -> Iterator[None]:
 
 
 @functools.cache
-def _parameter_order(module_type: type[nn.Module]) -> dict[str, int]:
-    return {name: i for i, name in enumerate(inspect.signature(module_type.forward).parameters)}
+def _parameter_order(forward: Callable[..., Any]) -> dict[str, int]:
+    return {name: i for i, name in enumerate(inspect.signature(forward).parameters)}
 
 
 def argument_keys(call: Call) -> list[int | str]:
     """Positional arguments, then keyword arguments in the order of `forward`'s signature."""
-    order = _parameter_order(type(call.module)) if len(call.kwargs) > 1 else {}
+    order = _parameter_order(type(call.module).forward) if len(call.kwargs) > 1 else {}
     keywords = sorted(call.kwargs, key=lambda name: order.get(name, len(order)))
     return [*range(len(call.args or ())), *keywords]
 

@@ -109,7 +109,9 @@ class Call:
     @property
     def stock(self) -> bool:
         """Whether the module is one of torch's own, and still describes what this call computed."""
-        return self.settings is not None and self.settings == settings_of(self.module)
+        if self.settings is None or self.settings != settings_of(self.module):
+            return False
+        return all(x.is_intact() for x in self.args or () if isinstance(x, kept.Hooked))
 
     @property
     def alive(self) -> bool:
@@ -131,6 +133,8 @@ def settings_of(module: nn.Module) -> list[Any]:
     """The options and tensors that a stock layer's rule reads. They can change between calls."""
     state = module.__dict__
     options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
+    if not module.training:  # Running statistics are read then, and updated in place otherwise.
+        options += [kept.version_of(x) for x in module._buffers.values() if x is not None]
     tensors = [*module._parameters.values(), *module._buffers.values(), *options]
     return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
 
@@ -143,7 +147,7 @@ class Mark(NamedTuple):
     """
 
     call: Call
-    index: int
+    index: int  # type: ignore[assignment]
     slot: int
     shape: torch.Size
     address: int

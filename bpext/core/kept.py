@@ -12,7 +12,7 @@ from torch import Tensor
 from bpext.core import internals
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
@@ -24,6 +24,10 @@ class Kept:
     def get(self) -> Tensor | None:
         raise NotImplementedError
 
+    def is_intact(self) -> bool:
+        """Whether `get` would return the tensor. Unlike `get`, this never replays a checkpoint."""
+        return self.get() is not None
+
 
 class Weak(Kept):
     """Available for as long as something else, usually a node, holds the tensor."""
@@ -31,11 +35,11 @@ class Weak(Kept):
     __slots__ = ("reference", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.reference, self.version = weakref.ref(tensor), _version(tensor)
+        self.reference, self.version = weakref.ref(tensor), version_of(tensor)
 
     def get(self) -> Tensor | None:
         tensor = self.reference()
-        return tensor if tensor is not None and _version(tensor) == self.version else None
+        return tensor if tensor is not None and version_of(tensor) == self.version else None
 
 
 class Strong(Kept):
@@ -44,11 +48,11 @@ class Strong(Kept):
     __slots__ = ("alias", "version", "witness")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.witness, self.version = tensor.detach(), _version(tensor)
+        self.witness, self.version = tensor.detach(), version_of(tensor)
         self.alias = internals.unlinked_alias(tensor) if tensor.requires_grad else self.witness
 
     def get(self) -> Tensor | None:
-        return self.alias if _version(self.witness) == self.version else None
+        return self.alias if version_of(self.witness) == self.version else None
 
 
 class _Save(torch.autograd.Function):
@@ -61,14 +65,21 @@ class _Save(torch.autograd.Function):
 class Hooked(Kept):
     """Saved through the active saved-tensor hooks, so that checkpointing still frees it."""
 
-    __slots__ = ("node",)
+    __slots__ = ("node", "version", "witness")
     _TRIGGER = torch.empty(0, device="cpu", requires_grad=True)
 
     def __init__(self, tensor: Tensor) -> None:
-        self.node = _Save.apply(self._TRIGGER, tensor).grad_fn
+        # A hook may keep the very tensor that it is given, so give it an alias, as `Strong` does.
+        self.node = _Save.apply(self._TRIGGER, internals.unlinked_alias(tensor)).grad_fn
+        # Autograd checks no version under hooks. This shares the counter, but not the memory.
+        self.witness, self.version = tensor.detach(), version_of(tensor)
+        self.witness.data = self.witness.new_empty(0)
+
+    def is_intact(self) -> bool:
+        return version_of(self.witness) == self.version
 
     def get(self) -> Tensor | None:
-        return internals.function_tensors(self.node)[0]
+        return internals.function_tensors(self.node)[0] if self.is_intact() else None
 
 
 class Lost(NamedTuple):
@@ -88,7 +99,8 @@ def is_ordinary(tensor: Tensor) -> bool:
 def keep(value: Any, holder: Callable[[Tensor], Kept]) -> Any:
     """Return a stand-in for an argument, which `restore` turns back."""
     if isinstance(value, Tensor):
-        return holder(value) if is_ordinary(value) else Weak(value)
+        saveable = holder is not Hooked or not value.is_inference()
+        return (holder if saveable else Strong)(value) if is_ordinary(value) else Weak(value)
     if isinstance(value, _HARMLESS):
         return value
     if isinstance(value, tuple | list):

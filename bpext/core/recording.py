@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ from bpext.core.calls import (
     settings_of,
     tensors_in,
 )
+from bpext.core.graph import COPIES, PERMUTATIONS, RESHAPES, SPLITS, kind_of
 from bpext.core.samples.layout import Layout, from_owners
 
 
@@ -31,6 +31,7 @@ class _Open(NamedTuple):
     call: Call
     frame_id: int
     args: tuple[Any, ...]
+    keywords: list[int]
 
 
 class _Thread(threading.local):
@@ -46,7 +47,6 @@ disabled: list[object] = []
 PASSING = "_bpext_passing"
 
 
-@functools.cache
 def is_stock(module_type: type) -> bool:
     return module_type.__module__.startswith("torch.nn.modules.")
 
@@ -79,7 +79,7 @@ def enter(
         call.outermost = True
     _keep_arguments(call, module, args, kwargs)
     call.start = internals.next_sequence_number()
-    open_calls.append(_Open(call, id(frame), args))
+    open_calls.append(_Open(call, id(frame), args, [*map(id, kwargs.values())]))
 
 
 def _is_caller(frame_id: int, frame: FrameType) -> bool:
@@ -111,7 +111,7 @@ def _keep_arguments(
     holder = (kept.Hooked if hooked else kept.Strong) if strongly else kept.Weak
     call.args = tuple([kept.keep(value, holder) for value in args])
     call.kwargs = {key: kept.keep(value, holder) for key, value in kwargs.items()}
-    named = [*enumerate(args), *kwargs.items()]
+    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
     tensors = [(key, x) for key, x in named if isinstance(x, Tensor) and kept.is_ordinary(x)]
     call.arguments = [_argument(key, tensor) for key, tensor in tensors]
     if not tensors:
@@ -163,12 +163,13 @@ def leave(
         call._held = None
         if open_calls:
             open_calls[-1].call.stored = True
-    if args is not entry.args:  # A later pre-hook has replaced the arguments.
-        _keep_arguments(call, module, args, kwargs)
-    if unaltered and not kwargs and is_stock(type(module)) and not _is_patched(module):
-        call.settings = settings_of(module)
     leaves = [output] if isinstance(output, Tensor) else list(leaves_in(output))
     outputs = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
+    if args is not entry.args or [*map(id, kwargs.values())] != entry.keywords:
+        _replace_arguments(call, args, kwargs, outputs)
+    ordinary = unaltered and not kwargs and is_stock(type(module)) and not _is_patched(module)
+    if ordinary and not (module._parameters and _takes_own_parameter(call)):
+        call.settings = settings_of(module)
     if disabled:
         _mark_disabled(call, module, outputs)
         return
@@ -186,6 +187,32 @@ def leave(
             _mark(call, index, tensor)
 
 
+def _replace_arguments(
+    call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: list[Tensor]
+) -> None:
+    """Record the arguments that a later pre-hook has made. Its operations are not the call's."""
+    nodes = [x.grad_fn for x in tensors_in((args, kwargs)) if x.grad_fn is not None]
+    if any(x.grad_fn in nodes for x in outputs):
+        # They were changed in place, or passed through, and no longer show what `forward` got.
+        call.args, call.kwargs, call.arguments = None, {}, []
+        return
+    random_state = call.random_state
+    _keep_arguments(call, call.module, args, kwargs)
+    call.random_state = random_state
+    made = filter(call.spans, map(internals.sequence_number, nodes))
+    call.start = max(made, default=call.start - 1) + 1
+
+
+def _takes_own_parameter(call: Call) -> bool:
+    """Whether the input is one of the layer's parameters: a use that its rule does not know."""
+    node = call.arguments[0].node if call.arguments else None
+    while node is not None and kind_of(type(node)) in _REARRANGEMENTS:  # type: ignore[arg-type]
+        node = node.next_functions[0][0]
+    leaf = getattr(node, "variable", None)
+    return leaf is not None and any(leaf is p for p in call.module._parameters.values())
+
+
+_REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from bpext.core import internals
+from bpext.core.calls import Call
 from bpext.core.graph import Edge, Graph, Operation
 
 
@@ -48,6 +49,13 @@ class _Courier(torch.autograd.Function):
         return None, *totals
 
 
+def _has_users_hook(node: internals.Node) -> bool:
+    """A node does not list its hooks, but the handle of a new one leads to them all."""
+    with node.register_hook(_has_users_hook) as handle:
+        hooks = [hook for hook in handle.hooks_dict_ref().values() if hook is not _has_users_hook]
+    return any(not isinstance(getattr(hook, "__self__", None), Call) for hook in hooks)
+
+
 class Withheld:
     """Parameters whose gradient is the sum of per-sample gradients that are computed anyway.
 
@@ -66,11 +74,20 @@ class Withheld:
             self._streams.add(torch.cuda.current_stream(total.device))
 
     def other_inputs(self, graph: Graph, sinks: Iterable[Operation]) -> tuple[GradientEdge, ...]:
-        """Inputs for the engine that make it run every node, except for the withheld leaves."""
+        """Inputs for the engine that make it run every node, except for the withheld leaves.
+
+        A leaf is given back to autograd if a user's hook on a node is to see its gradient.
+        """
+        readers = {
+            op: leaves
+            for op in graph.order
+            if (leaves := self.leaves.intersection(e.op.rearranged_leaf for e in op.inputs if e))
+        }
+        for op, leaves in readers.items():
+            if _has_users_hook(op.node):
+                self.leaves -= leaves
         needed = {op for op in sinks if op not in self.leaves}
-        for op in graph.order:
-            if not op.source and any(e and e.op.rearranged_leaf in self.leaves for e in op.inputs):
-                needed.add(op)
+        needed.update(op for op in readers if not op.source)
         return tuple(GradientEdge(op.node, 0) for op in needed)
 
     def deliver_with(self, root: internals.Node, cleanup: ExitStack) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from bpext.context import backpack
 from bpext.core import diagnostics
 from bpext.core.binding import replaying
+from bpext.errors import UsageError
 
 
 @contextmanager
@@ -20,6 +22,8 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
 
     Blocks that follow one another therefore draw the same random numbers.
     """
+    if any(is_lazy(tensor) for one in modules for tensor in (*one.parameters(), *one.buffers())):
+        raise UsageError("The model has lazy layers that are not initialised. Call it once first.")
     with ExitStack() as stack:
         stack.enter_context(backpack())
         stack.enter_context(torch.enable_grad())

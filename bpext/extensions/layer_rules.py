@@ -14,6 +14,7 @@ from bpext.core.derivatives.convnd import ConvNDDerivatives
 from bpext.core.derivatives.embedding import EmbeddingDerivatives
 from bpext.core.derivatives.linear import LinearDerivatives
 from bpext.core.forms import Dense
+from bpext.core.forms.base import widen
 from bpext.errors import RuleError
 from bpext.extensions.mat_to_mat_jac_base import MatToJacMat
 from bpext.extensions.module_extension import ModuleExtension
@@ -73,7 +74,10 @@ class GradSamplerRule(ModuleExtension):
         assert binding is not None
         count = len(binding.call.args or ()) or len(binding.call.kwargs)
         activations = [getattr(module, f"input{index}") for index in range(count)]
-        results = self.sampler(module, activations, g_out[0])
+        backprops = g_out[0]
+        if binding.call.autocast is not None:  # Otherwise the two would differ in dtype.
+            activations, backprops = [*map(_widened, activations)], _widened(backprops)
+        results = self.sampler(module, activations, backprops)
         if not isinstance(results, Mapping):
             raise RuleError(f"{self.name} must return a dict from parameters to tensors.")
         for name, parameter in module.named_parameters():
@@ -85,6 +89,10 @@ class GradSamplerRule(ModuleExtension):
                         f"{type(module).__name__}. Add a tensor [N, *shape], or freeze it."
                     )
                 binding.deliver(parameter, Dense(result[None]))
+
+
+def _widened(value: Any) -> Any:
+    return widen(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 #: Rules for every built-in extension, and those for the first-order ones only.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from bpext.core.binding import binding_of
+from bpext.core.forms import Form, add_uses
 from bpext.errors import UsageError
 
 if TYPE_CHECKING:
@@ -89,10 +90,17 @@ class ModuleExtension:
                     "rule for it."
                 )
         arguments = extension, module, g_inp, g_out, quantity
+        names: dict[nn.Parameter, list[str]] = {}  # One parameter may go by several.
         for name in self.params:
             parameter = getattr(module, name, None)
             if parameter is not None and binding.wants(parameter):
-                binding.deliver(parameter, self.parameter_result(name, *arguments))
+                names.setdefault(parameter, []).append(name)
+        for parameter, aliases in names.items():
+            uses = [self.parameter_result(name, *arguments) for name in aliases]
+            are_forms = isinstance(uses[0], Form)
+            binding.deliver(
+                parameter, add_uses(uses) if are_forms else extension.merged(aliases[0], uses)
+            )
         if binding.input_keys:
             result = self.backpropagate(*arguments)
             for key in binding.input_keys:

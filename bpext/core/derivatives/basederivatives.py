@@ -59,7 +59,7 @@ def _replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
     inputs = [module.input0]
     while hasattr(module, f"input{len(inputs)}"):
         inputs.append(getattr(module, f"input{len(inputs)}"))
-    with torch.enable_grad(), replaying(module, binding and binding.call):
+    with torch.enable_grad(), replaying(module, binding.call if binding else None):
         if parameter is not None:
             return getattr(module, parameter), module.forward(*inputs)
         varied = inputs[0].detach().requires_grad_()

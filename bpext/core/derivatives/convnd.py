@@ -23,7 +23,7 @@ class ConvNDDerivatives(FormDerivatives):
             return per_channel(cotangent)
         if _pads_first(module):
             mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-            inputs = F.pad(inputs, module._reversed_padding_repeated_twice, mode)
+            inputs = F.pad(inputs, _pads(module), mode)
         geometry = _geometry(module, inputs.shape, cotangent.shape)
         grads, images = cotangent.by_sample(), cotangent.matching(inputs)
         return Convolution(grads, images, module.weight.shape, geometry)
@@ -39,37 +39,52 @@ class ConvNDDerivatives(FormDerivatives):
         return pulled.unflatten(0, mat.shape[:2])
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
-        return len(input_shape) == len(module.kernel_size) + 2
+        return bool(len(input_shape) == module.weight.ndim)
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True
 
 
+def _option(module: Any, name: str) -> list[int]:
+    """One entry for each spatial axis. An option that was assigned later may be a bare number."""
+    value = getattr(module, name)
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (module.weight.ndim - 2) if len(values) == 1 else values
+
+
+def _spans(module: Any) -> list[int]:
+    """The distance from the kernel's first element to its last, along each axis."""
+    kernel = module.weight.shape[2:]
+    return [gap * (size - 1) for gap, size in zip(_option(module, "dilation"), kernel)]
+
+
+def _pads(module: Any) -> list[int]:
+    """The padding on both sides of each axis, last axis first, as `F.pad` takes it."""
+    if module.padding_mode != "zeros":
+        return list(module._reversed_padding_repeated_twice)
+    if isinstance(module.padding, str):
+        totals = [span if module.padding == "same" else 0 for span in _spans(module)]
+    else:
+        totals = [2 * pad for pad in _option(module, "padding")]
+    return [pad for total in reversed(totals) for pad in (total // 2, total - total // 2)]
+
+
 def _pads_first(module: Any) -> bool:
     """Whether the padding is more than the kernel can do: not zeros, or unequal on two sides."""
-    pads = module._reversed_padding_repeated_twice
-    return module.padding_mode != "zeros" or (module.padding == "same" and pads[::2] != pads[1::2])
+    pads = _pads(module)
+    return module.padding_mode != "zeros" or pads[::2] != pads[1::2]
 
 
 def _geometry(module: Any, input_shape: Sequence[int], output_shape: Sequence[int]) -> Geometry:
-    zeros = [0] * len(module.kernel_size)
-    padding = module.padding
-    if _pads_first(module):
-        padding = zeros
-    elif isinstance(padding, str):
-        padding = module._reversed_padding_repeated_twice[::-2]
-    extra = zeros
+    stride, dilation = _option(module, "stride"), _option(module, "dilation")
+    extra = [0] * len(stride)
+    padding = extra if _pads_first(module) else _pads(module)[::-2]
     if module.transposed:  # `output_size` may have overridden the module's own output padding.
-        options = module.stride, padding, module.dilation, module.kernel_size
+        axes = zip(output_shape[2:], input_shape[2:], stride, padding, _spans(module))
         extra = [
-            out - ((size - 1) * stride - 2 * pad + gap * (kernel - 1) + 1)
-            for out, size, stride, pad, gap, kernel in zip(
-                output_shape[2:], input_shape[2:], *options
-            )
+            out - (size - 1) * step + 2 * pad - span - 1 for out, size, step, pad, span in axes
         ]
-    return Geometry(
-        module.stride, padding, module.dilation, module.transposed, extra, module.groups
-    )
+    return Geometry(stride, padding, dilation, module.transposed, extra, module.groups)
 
 
 @contextmanager

@@ -84,8 +84,8 @@ class BatchNormNdDerivatives(_ChannelwiseDerivatives):
     """With batch statistics, the per-sample gradients are each sample's share of the total."""
 
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        running = (None, None) if module.training else (module.running_mean, module.running_var)
-        return by_batch(inputs, *running, module.eps)
+        mean = None if module.training else module.running_mean
+        return by_batch(inputs, mean, module.running_var, module.eps)
 
     def hessian_is_zero(self, module: Any) -> bool:
         return not module.training and module.running_mean is not None

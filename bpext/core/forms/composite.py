@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence, Set
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def _kind(form: Form) -> Hashable:
     return type(form) if isinstance(form, Dense | Rows) else id(form)
 
 
-def _join(alike: Sequence) -> Form:  # type: ignore[type-arg]
+def _join(alike: Sequence[Any]) -> Form:
     first = alike[0]
     if len(alike) == 1:
         return first

@@ -65,8 +65,8 @@ class _Stream:
             self.found[Need.SQUARED_NORMS] = like.new_zeros(count)
         if Need.DOTS in needs:
             self.found[Need.DOTS] = like.new_zeros(count, count)
-        # With the variance, both sums are taken around the first sample. That bounds the
-        # cancellation by N, however large the mean is.
+        # With the variance, both sums are taken around the mean of the first tile. That bounds
+        # the cancellation by the number of tiles, however large the mean is.
         self.centre = like.new_empty(self.shape) if Need.VARIANCE in needs else None
         self.sums = like.new_empty(self.shape) if needs & {Need.TOTAL, Need.VARIANCE} else None
         squared = needs & {Need.SUM_OF_SQUARES, Need.VARIANCE}
@@ -120,9 +120,11 @@ class _Stream:
                 torch.mul(tile, tile, out=place)
         if self.centre is not None:
             if first:
-                self.centre[rows] = tile[0]
+                torch.sum(tile, 0, out=self.centre[rows]).div_(len(tile))
             tile = torch.sub(tile, self.centre[rows], out=scratch)
-        if self.sums is not None:
+        if self.sums is not None and self.centre is not None and first:
+            self.sums[rows] = 0
+        elif self.sums is not None:
             _add_samples(self.sums[rows], tile, first)
         if self.squares is not None:
             _add_samples(self.squares[rows], torch.mul(tile, tile, out=scratch), first)
