@@ -10,10 +10,11 @@ from typing import NamedTuple
 from torch import nn
 
 from bpext.core import kinds
-from bpext.core.derivatives.operations import uses_batch_statistics
+from bpext.core.calls import Call
 from bpext.core.graph import Operation, upstream
 from bpext.core.plan import Meeting, Plan
 from bpext.core.samples.layout import Layout
+from bpext.core.samples.transfer import uses_batch_statistics
 from bpext.errors import (
     BatchNormWarning,
     OutsideGradientWarning,
@@ -45,49 +46,43 @@ def mixing_batch_norms(plan: Plan) -> list[str]:
     """The layers that normalise with statistics over several samples."""
     found = []
     for op, layouts in plan.placement.packed.items():
-        if op.kind in kinds.BATCH_NORMS and uses_batch_statistics(op):
-            if any(layout.axis != 1 and layout.samples > 1 for layout in layouts.values()):
-                call = plan.graph.enclosing_call(op)
-                name = None if call is None else plan.models.module_names.get(call.module)
-                found.append(name or (op.label if call is None else type(call.module).__name__))
+        if op.kind not in kinds.BATCH_NORMS or not uses_batch_statistics(op):
+            continue
+        if any(layout.axis != 1 and len(layout.present()) > 1 for layout in layouts.values()):
+            call = plan.graph.enclosing_call(op)
+            name = None if call is None else plan.models.module_names.get(call.module)
+            found.append(name or (op.label if call is None else type(call.module).__name__))
     return found[::-1]
 
 
 def warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     """At most one warning of each kind."""
     if layers := mixing_batch_norms(plan):
-        yield (
-            BatchNormWarning,
-            (
-                f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the samples. "
-                "The results are each sample's share of the gradient, and not the gradient of its own "
-                "loss. For that, call `.eval()` on the layer or use GroupNorm."
-            ),
+        message = (
+            f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the "
+            "samples. The results are each sample's share of the gradient, and not the gradient "
+            "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
+        yield BatchNormWarning, message
     if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
-        yield (
-            OutsideGradientWarning,
-            (
-                f"A gradient that belongs to no sample, such as that of a weight penalty or a gradient "
-                f"penalty, reaches {listed(names)}. It is in `.grad`, but the results leave it out. To "
-                "keep the two apart, backpropagate it outside the `backpack` block."
-            ),
+        message = (
+            "A gradient that belongs to no sample, such as that of a weight penalty or a gradient "
+            f"penalty, reaches {listed(names)}. It is in `.grad`, but the results leave it out. "
+            "To keep the two apart, backpropagate it outside the `backpack` block."
         )
+        yield OutsideGradientWarning, message
     if slow := _slow_operations(plan):
         op = slow[0]
         names = names_below(plan, (m.edge.op for one in slow for m in plan.meetings[one]))
-        cause = (
-            "has no fast rule" if op in plan.placement.packed else "lies before samples are mixed"
+        packed = op in plan.placement.packed
+        cause = "has no fast rule" if packed else "lies before samples are mixed"
+        others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
+        message = (
+            f"{plan.models.locate(op)} {cause}, so it{others} runs once for each sample to serve "
+            f"{listed(names)}. The results are exact. For speed, give the layer a rule with "
+            "`register_grad_sampler`, or freeze these parameters."
         )
-        others = f", like {len(slow) - 1} other operations," if len(slow) > 1 else ""
-        yield (
-            SlowPathWarning,
-            (
-                f"{plan.models.locate(op)} {cause}, so it{others} runs once for each sample to serve "
-                f"{listed(names)}. The results are exact. For speed, give the layer a rule with "
-                "`register_grad_sampler`, or freeze these parameters."
-            ),
-        )
+        yield SlowPathWarning, message
 
 
 def _runs_per_sample(meeting: Meeting) -> bool:
@@ -110,16 +105,36 @@ def _slow_operations(plan: Plan) -> list[Operation]:
         return slow
     # Shared operations on parameters alone, such as a parametrization, are in order. Those that
     # work on the batch are not.
-    on_batch = [edge.op for edge in placement.mixed]
-    for call, outputs in plan.graph.calls.items():
-        op = next(iter(outputs.values())).edge.op
-        if call.stock and call.arguments and op in placement.shared and call.origin:
-            first = call.arguments[0]
-            looks_up = isinstance(call.module, nn.Embedding)
-            if not looks_up and len(first.shape) > 1 and first.shape[0] in placement.shared[op]:
-                on_batch.append(op)
-    mixed = upstream(on_batch)
-    return slow + [op for op in heavy if op in mixed]
+    defining = {
+        origin
+        for origin, outputs in plan.models.origins.items()
+        if not any(
+            output.edge.op in placement.shared for output in outputs.values() if output.shape
+        )
+    }
+    readers = [
+        output.edge.op
+        for call, outputs in plan.graph.calls.items()
+        for output in outputs.values()
+        if output.edge.op in placement.shared and call.origin in defining and _reads_the_batch(call)
+    ]
+    # The warning about a penalty already says how to avoid what it costs.
+    penalised = upstream(edge.op for edge in placement.left_out)
+    on_batch = upstream(edge.op for edge in placement.mixed) | plan.graph.leading_to(readers)
+    return slow + [op for op in heavy if op in on_batch and op not in penalised]
+
+
+def _reads_the_batch(call: Call) -> bool:
+    origin = call.origin
+    if origin is None or not origin.declared or origin.takes_positions:
+        return False
+    first = call.arguments[0] if call.stock and call.arguments else None
+    if first is None or len(first.shape) < 2:
+        return False
+    # Relative positions [T, T] look like a batch of tokens, but little else looks like the input.
+    alike = any(base.shape == first.shape for base in origin.footprints)
+    prepared = alike and first.node is None and not isinstance(call.module, nn.Embedding)
+    return prepared or call.reads_input is not None
 
 
 class Use(NamedTuple):

@@ -16,10 +16,11 @@ from torch import Tensor
 from bpext.core import kinds
 from bpext.core.derivatives import embedding, nodes, normalization, recurrent
 from bpext.core.forms import Convolution, Dense, Form, Product, Rows
+from bpext.core.forms.base import widen
 from bpext.core.graph import Operation
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout, from_owners, reshaped
-from bpext.core.samples.transfer import is_bilinear_layer
+from bpext.core.samples.transfer import is_bilinear_layer, uses_batch_statistics
 
 Cotangents = Mapping[int, Cotangent]
 
@@ -53,6 +54,8 @@ def find_rule(op: Operation, index: int, layouts: Mapping[int, Layout] | None) -
         if index < left:
             return _MATMUL_BIAS
         return _MATMUL if layouts is None or from_end == 1 + index - left else None
+    if kind == "Mv" and on_rows and index == 1:
+        return _MATRIX_VECTOR
     if kind == "Convolution" and on_rows and index:
         return _CONVOLUTION if index == 1 else _CHANNEL_BIAS
     if kind in kinds.NORMS and index and _keeps_samples_apart(op, layout):
@@ -76,7 +79,9 @@ def _shape(op: Operation, index: int) -> tuple[int, ...]:
 
 def _matmul(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form | None:
     left, names, scale = nodes.matmul_factors(op)
-    cotangent = cotangents[0] if scale == 1 else cotangents[0].times(scale)
+    cotangent = cotangents[0]
+    if scale != 1:
+        cotangent = Cotangent(widen(cotangent.tensor) * scale, cotangent.layout)
     is_right = index > left
     other = op.tensor(names[0] if is_right else names[1])
     if other.is_complex():
@@ -97,6 +102,16 @@ def _matmul_bias(op: Operation, index: int, cotangents: Cotangents, memo: dict[s
     return Dense(values if scale == 1 else values * scale)
 
 
+def _matrix_vector(
+    op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]
+) -> Form | None:
+    cotangent, matrix = cotangents[0], op.tensor("self")
+    if matrix.is_complex() or matrix.layout is not torch.strided:
+        return None
+    grads = widen(cotangent.by_sample())
+    return Dense(torch.einsum("vnt,nti->vni", grads, cotangent.matching(matrix).to(grads.dtype)))
+
+
 def _convolution(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form:
     cotangent = cotangents[0]
     inputs = cotangent.matching(op.tensor("input"))
@@ -113,10 +128,6 @@ def _keeps_samples_apart(op: Operation, layout: Layout | None) -> bool:
     if op.kind in kinds.LAYER_NORMS:
         return layout.axis < len(op.shapes[0]) - len(op.option("normalized_shape"))
     return layout.axis == 0 if op.kind == "NativeGroupNorm" else True
-
-
-def uses_batch_statistics(op: Operation) -> bool:
-    return bool(getattr(op.node, "_saved_training", op.kind == "BatchNormWithUpdate"))
 
 
 def _norm(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form:
@@ -226,6 +237,7 @@ def _repeat(cotangent: Cotangent, shape: tuple[int, ...]) -> Form | None:
 
 _MATMUL = Rule("matmul", _matmul, True)
 _MATMUL_BIAS = Rule("bias", _matmul_bias, True)
+_MATRIX_VECTOR = Rule("matmul", _matrix_vector)
 _CONVOLUTION = Rule("convolution", _convolution, True)
 _CHANNEL_BIAS = Rule("bias", _channel_bias, True)
 _NORM = Rule("normalisation", _norm, True)

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Mapping
 
+import torch
 from torch import nn
 
 from bpext.core import kinds
 from bpext.core.calls import Origin
 from bpext.core.graph import Edge, Graph, Operation, Output, upstream
 from bpext.core.models import Models
+from bpext.core.samples import lineage
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.ownership import Ownership
+from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.sweep import Anchor, Placement, sweep
 from bpext.errors import SampleLayoutError, listed
 
@@ -38,7 +41,7 @@ def place_samples(graph: Graph, models: Models, scope: Container[Operation]) -> 
         inside = (finder for finder in finders if finder.origin.spans(edge.op.sequence))
         return next((finder.ownership().owned.get(edge) for finder in inside), None)
 
-    placement = sweep(graph, scope, anchors, owner)
+    placement = sweep(graph, scope, anchors, owner, recorded_by_backward(graph, models.origins))
     if placement.left_out:
         for finder in finders:
             finder.check_coverage(placement, models)
@@ -70,18 +73,14 @@ class _Finder:
         if self.primary:
             self.samples = next(iter(self.primary.values())).samples
             return {}
-        sizes = {
-            index: shape[axis]
-            for index, shape in enumerate(origin.output_shapes)
-            if (axis := origin.axis(shape)) is not None
-        }
+        sizes = self._sample_counts()
         if not sizes:
             return {}
         first = next((i for i, size in sizes.items() if size == origin.samples), next(iter(sizes)))
         if origin.packed:
             first = next(iter(origin.packed))
             self.samples = origin.packed[first].samples
-        elif sizes[first] != origin.samples:
+        elif sizes[first] != origin.samples or self._may_be_features(first):
             reached = first if first in self.outputs else next(iter(self.outputs), None)
             if self._is_folded(reached, sizes[first]):
                 return {}
@@ -101,6 +100,29 @@ class _Finder:
                     self.primary[edge] = layout
         return found
 
+    def _sample_counts(self) -> dict[int, int]:
+        """The length along `batch_dim` of each output that can hold samples."""
+        origin = self.origin
+        edges = {index: output.edge for index, output in self.outputs.items()}
+        sizes = {
+            index: shape[axis]
+            for index, shape in enumerate(origin.output_shapes)
+            if (axis := origin.axis(shape)) is not None
+        }
+        if len(sizes) > 1:
+            learned = {i for i, edge in edges.items() if lineage.of_parameters_alone(edge.op)}
+            sizes = {i: size for i, size in sizes.items() if i not in learned} or sizes
+        if origin.samples is not None and origin.samples not in sizes.values():
+            losses = {i for i, edge in edges.items() if lineage.of_scalars_alone(edge)}
+            batches = origin.float_batches
+            sizes = {i: size for i, size in sizes.items() if i not in losses or size in batches}
+        return sizes
+
+    def _may_be_features(self, index: int) -> bool:
+        """Whether `batch_dim` names the last axis of a matrix, as in time-major folded logits."""
+        shape = self.origin.output_shapes[index]
+        return len(shape) == 2 and self.origin.axis(shape) == 1
+
     def _layout(self, index: int, first: bool, size: int | None) -> Layout | None:
         origin, output = self.origin, self.outputs[index]
         if index in origin.packed:
@@ -109,6 +131,8 @@ class _Finder:
             return None
         if not first and (owned := self.ownership().owned.get(output.edge)):
             return owned
+        if not first and lineage.is_batch_statistic(output.edge, self.ownership().owned):
+            return None
         axis = origin.axis(origin.output_shapes[index])
         if size != self.samples or axis is None or size is None:
             return None
@@ -136,10 +160,24 @@ class _Finder:
                     f"{self._name} got {samples} samples and returned {rows} rows, and it is "
                     f"ambiguous which rows belong to which sample. {_WAY_OUT}"
                 )
-        layout = ownership.owned.get(self.outputs[index].edge)
-        if layout is not None:
-            ownership.add_input(samples)
-        return layout is not None
+        output = self.outputs[index]
+        layout = ownership.owned.get(output.edge)
+        layout = layout and reshaped(layout, output.edge.shape, output.shape)
+        if layout is None or self._input_is_time_major(layout, output.shape):
+            return False
+        if layout.axis == self.origin.axis(torch.Size(output.shape)) and rows == samples:
+            return False
+        ownership.add_input(samples)
+        return True
+
+    def _input_is_time_major(self, layout: Layout, shape: tuple[int, ...]) -> bool:
+        """Whether the input's `batch_dim` holds something else than the output's, such as time."""
+        axis = self.origin.axis(torch.Size(shape))
+        if axis is None or (axis == len(shape) - 1 and layout.axis != axis):
+            return False
+        if len(layout.present()) > 1:
+            return layout.axis != axis
+        return any(shape[axis] in base.shape[1:] for base in self.origin.footprints)
 
     def ownership(self) -> Ownership:
         """Who owns the tensors inside the call. Few passes need to ask."""

@@ -98,13 +98,13 @@ def from_owners(samples: int, axis: int, owners: Sequence[int]) -> Layout:
     return Layout(samples, axis, 1, owners)
 
 
-def whole(samples: int, owner: int, shape: Sequence[int]) -> Layout | None:
+def whole(samples: int, owner: int, shape: Sequence[int], axis: int = 0) -> Layout | None:
     """The layout of a tensor that belongs to a single sample, or to `NOBODY`."""
     if not shape:
         return None
-    if samples == 1 and owner == 0 and shape[0]:
-        return Layout(1, 0, shape[0])
-    return Layout(samples, 0, 1, (owner,) * shape[0])
+    if samples == 1 and owner == 0 and shape[axis]:
+        return Layout(1, axis, shape[axis])
+    return Layout(samples, axis, 1, (owner,) * shape[axis])
 
 
 def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
@@ -128,7 +128,7 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
 def completed(layout: Layout) -> Layout:
     """Give back the rows of a plain batch that happened to get no gradient."""
     owners = layout.owners
-    if owners is None or len(owners) != layout.samples or not layout.present():
+    if owners is None or len(owners) != layout.samples or len(layout.present()) < 2:
         return layout
     in_place = all(owner in (index, NOBODY) for index, owner in enumerate(owners))
     return Layout(layout.samples, layout.axis) if in_place else layout

@@ -7,8 +7,9 @@ only a loss or folded logits, and losses on tensors that are no output.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from bpext.core import kinds
@@ -16,7 +17,8 @@ from bpext.core.calls import Footprint, Origin
 from bpext.core.graph import RESHAPES, Edge, Graph, Operation, upstream
 from bpext.core.kept import is_ordinary
 from bpext.core.samples import probe, transfer
-from bpext.core.samples.layout import Layout, reshaped, whole
+from bpext.core.samples.layout import Layout, completed, layouts_of, reshaped, whole
+from bpext.core.samples.lineage import of_parameters_alone
 
 Owned = dict[Edge, Layout]
 _DATA_OPERANDS = ("indices", "input", "mat1", "mat2", "self", "other", "i1")
@@ -31,25 +33,55 @@ def follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
         if not known or not slots or len({layout.samples for _, layout in known.values()}) > 1:
             continue
-        found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
-        found = found or probe.output_layouts(op, known)
+        found = _of_one_sample(op, known) or {
+            slot: layout for slot in slots if (layout := _by_rule(op, slot, known))
+        }
+        measured = found or probe.output_layouts(op, known)
+        found = _by_trial(op, known) if measured is None else measured
         owned.update({Edge(op, slot): found[slot] for slot in slots if slot in found})
     return owned
 
 
+def _of_one_sample(op: Operation, known: probe.Placed) -> dict[int, Layout]:
+    """What is computed from one sample alone is that sample's, as in a loop over the batch."""
+    layouts = [layout for _, layout in known.values()]
+    samples, owners = layouts[0].samples, set().union(*(x.present() for x in layouts))
+    if len(owners) != 1 or (samples > 1 and op.kind in kinds.MOVEMENTS | {"CopySlices"}):
+        return {}
+    (owner,) = owners
+    return {slot: x for slot, shape in enumerate(op.shapes) if (x := whole(samples, owner, shape))}
+
+
+def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layout]:
+    """The known layout on each axis of an output that has its length."""
+    edge, layout = next(iter(known.values()))
+    for axis, size in enumerate(op.shapes[slot]):
+        if size == edge.shape[layout.axis]:
+            yield layout.on_axis(axis)
+
+
 def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
     """The output layout from which the backward rule arrives at the known ones."""
-    (edge, layout), shape = next(iter(known.values())), op.shapes[slot]
-    if layout.samples == 1:
-        return whole(1, 0, shape)
     if op.kind in RESHAPES:
-        return reshaped(layout, edge.shape, shape)
-    for axis, size in enumerate(shape):
-        if size == edge.shape[layout.axis]:
-            implied = transfer.by_rule(op, slot, layout.on_axis(axis))
-            if implied and all(implied[index] == given for index, (_, given) in known.items()):
-                return layout.on_axis(axis)
+        return reshaped(known[0][1], known[0][0].shape, op.shapes[slot])
+    for layout in _same_owners(op, slot, known):
+        implied = transfer.by_rule(op, slot, layout)
+        if implied and all(implied[index] == given for index, (_, given) in known.items()):
+            return layout
     return None
+
+
+def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
+    """The same by measuring backwards, for an operation that cannot be measured forwards."""
+    found = {}
+    for slot in range(len(op.shapes)):
+        dtype = Edge(op, slot).dtype
+        for layout in _same_owners(op, slot, known) if dtype.is_floating_point else ():
+            implied = probe.input_choices(op, {slot: layout})
+            if all(given in map(completed, implied[index]) for index, (_, given) in known.items()):
+                found[slot] = layout
+                break
+    return found
 
 
 class Ownership:
@@ -67,12 +99,15 @@ class Ownership:
             if not op.rearranged_leaf and origin.spans(op.sequence)
         ]
         self.ambiguous = False
+        # They read a part of the input that is no whole batch, so no shape of theirs is a hint.
+        self._on_pieces: set[Operation] = set()
         self.owned: Owned = follow(self.ops, seeds)
 
     def add_input(self, samples: int, guess: bool = True) -> None:
         """Follow the model's input, and with `guess` also data that was computed from it."""
         if samples == 1:
-            edges = [Edge(op, slot) for op in self.ops for slot in range(len(op.shapes))]
+            ops = [op for op in self.ops if not of_parameters_alone(op)]
+            edges = [Edge(op, slot) for op in ops for slot in range(len(op.shapes))]
             self.owned = {e: layout for e in edges if (layout := whole(1, 0, e.shape))}
             return
         if samples == self.origin.samples:
@@ -87,10 +122,15 @@ class Ownership:
                 yield edge, Layout(samples, origin.batch_dim % len(edge.shape))
         for call, outputs in graph.calls.items():
             if call.origin is origin and call.reads_input and 0 in outputs:
-                layout, output = self._layout_of_view(*call.reads_input), outputs[0]
-                if layout and _keeps_axis(call.module, layout, call.reads_input[1], output.shape):
-                    if layout := reshaped(layout, output.shape, output.edge.shape):
-                        yield output.edge, layout
+                (base, view), output = call.reads_input, outputs[0]
+                layout = self._layout_of_view(base, view)
+                kept = layout and _keeps_axis(call.module, layout, view, output.shape)
+                if (
+                    layout
+                    and kept
+                    and (layout := reshaped(layout, output.shape, output.edge.shape))
+                ):
+                    yield output.edge, layout
         for op in self.ops:
             if op.kind in kinds.LAYERS or op.kind == "Mul":
                 yield from self._saved_views_of_input(op)
@@ -102,18 +142,38 @@ class Ownership:
             saved = op.tensor(name) if hasattr(type(op.node), f"_raw_saved_{name}") else None
             if not isinstance(saved, Tensor) or not is_ordinary(saved):
                 continue
-            for whole_input in self.origin.footprints:
-                if whole_input.storage() is saved.untyped_storage():
-                    layout, shape = (
-                        self._layout_of_view(whole_input, Footprint.of(saved)),
-                        op.shapes[0],
-                    )
-                    fits = layout and shape[layout.axis : layout.axis + 1] == (
-                        saved.shape[layout.axis],
-                    )
-                    aligned = op.kind != "Mul" or saved.ndim == len(shape)
-                    if layout and fits and aligned and _starts_here(op, layout):
-                        yield Edge(op, 0), layout
+            for base in self.origin.footprints:
+                if base.storage() is saved.untyped_storage() and (
+                    layout := self._layout_after(op, base, saved)
+                ):
+                    yield Edge(op, 0), layout
+
+    def _layout_after(self, op: Operation, base: Footprint, view: Tensor) -> Layout | None:
+        """The layout of the output of an operation that reads a view of the model's input."""
+        layout, shape = self._layout_of_view(base, Footprint.of(view)), op.shapes[0]
+        if layout is None:
+            self._on_pieces.add(op)
+            layout = self._layout_of_piece(base, view)
+        if layout is None:
+            return None
+        if len(present := layout.present()) == 1:
+            return whole(layout.samples, present.pop(), shape)
+        fits = shape[layout.axis : layout.axis + 1] == (view.shape[layout.axis],)
+        aligned = op.kind != "Mul" or view.ndim == len(shape)
+        return layout if fits and aligned and _starts_here(op, layout) else None
+
+    def _layout_of_piece(self, base: Footprint, view: Tensor) -> Layout | None:
+        """The layout of any other view of the input, such as one of some of its samples."""
+        dim = self.origin.batch_dim % len(base.shape)
+        samples, step = base.shape[dim], base.stride[dim]
+        # Where the input starts in its memory is known only if it fills that memory.
+        fills = math.prod(base.shape) * view.element_size() == view.untyped_storage().nbytes()
+        if not fills or not step or not view.numel():
+            return None
+        places = torch.tensor(view.storage_offset(), device="cpu")
+        for size, stride in zip(view.shape, view.stride()):
+            places = places[..., None] + torch.arange(size, device="cpu") * stride
+        return next(iter(layouts_of(places // step % samples, samples)), None)
 
     def _layout_of_view(self, base: Footprint, view: Footprint) -> Layout | None:
         dim = self.origin.batch_dim % len(base.shape)
@@ -135,7 +195,8 @@ class Ownership:
         """
         touched = {edge.op for edge in self.owned}
         settled = upstream(touched) | self.graph.leading_to(touched)
-        trials = []
+        settled |= self.graph.leading_to(self._on_pieces)
+        trials: list[Owned] = []
         for op in self.ops:
             if op not in settled and len(trials) < _MOST_SOURCES:
                 layouts = [x for x in _candidates(op, samples) if _starts_here(op, x)]
@@ -149,10 +210,13 @@ class Ownership:
             if Edge(op, 0) not in self.owned and any(e and e.op.rearranged_leaf for e in op.inputs)
         ]
 
-        def merit(trial: Owned) -> tuple[int, bool]:
-            reach = max((i for i, edge in enumerate(weighted) if edge in trial), default=-1)
+        def reach(owned: Container[Edge]) -> int:
+            return max((i for i, edge in enumerate(weighted) if edge in owned), default=-1)
+
+        def merit(trial: Owned) -> tuple[int, int, bool]:
             new = trial.keys() - self.owned.keys()
-            return reach, any(trial[edge].is_plain(edge.shape) for edge in new)
+            plain = any(trial[edge].is_plain(edge.shape) for edge in new)
+            return reach(trial), reach(self._unmixed(trial)), plain
 
         best = max(trials, key=merit)
         for rival in trials:
@@ -161,6 +225,13 @@ class Ownership:
                 self.ambiguous = True
                 return None
         return best
+
+    def _unmixed(self, owned: Owned) -> set[Edge]:
+        """The owned tensors into which nothing went that several samples had a part in."""
+        reached = self.graph.leading_to(edge.op for edge in owned)
+        placed = {edge.op for edge in owned}
+        mixed = self.graph.leading_to(reached - placed)
+        return {edge for edge in owned if edge.op not in mixed}
 
 
 def _candidates(op: Operation, samples: int) -> Iterator[Layout]:

@@ -17,27 +17,31 @@ from torch import Tensor
 
 from bpext.core.derivatives import nodes
 from bpext.core.graph import Edge, Operation
-from bpext.core.samples.layout import NOBODY, Layout, from_owners
+from bpext.core.samples.layout import NOBODY, Layout, completed, from_owners
 
 Placed = Mapping[int, tuple[Edge, Layout]]
 
 
-def input_layouts(op: Operation, outputs: Mapping[int, Layout]) -> list[Layout | None]:
-    """The layout of each input's gradient, given those of the outputs' by slot."""
+def input_choices(op: Operation, outputs: Mapping[int, Layout]) -> list[list[Layout]]:
+    """The layouts that fit each input's gradient, likeliest first, given the outputs' by slot."""
     wanted = [i for i, edge in enumerate(op.inputs) if edge and not edge.op.rearranged_leaf]
     given = {slot: (Edge(op, slot), layout) for slot, layout in outputs.items()}
     found = _measure(given, lambda grads: nodes.pull(op, grads, wanted)) if wanted else {}
-    return [found.get(index) for index in range(len(op.inputs))]
+    return [found.get(index, []) for index in range(len(op.inputs))]
 
 
-def output_layouts(op: Operation, inputs: Placed) -> dict[int, Layout]:
-    """The layout of each output whose slices depend on one sample each, by slot."""
-    return _measure(inputs, lambda tangents: nodes.push(op, tangents, thorough=False))
+def output_layouts(op: Operation, inputs: Placed) -> dict[int, Layout] | None:
+    """The layout of each output whose slices depend on one sample each, by slot.
+
+    Returns `None` if the operation has no forward derivative to measure.
+    """
+    found = _measure(inputs, lambda tangents: nodes.push(op, tangents, thorough=False))
+    return {slot: fitting[0] for slot, fitting in found.items() if fitting} if found else None
 
 
 def _measure(
     given: Placed, run: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
-) -> dict[int, Layout]:
+) -> dict[int, list[Layout]]:
     first = next(iter(given.values()))[1]
     count = first.samples
     runs = next(runs for runs in itertools.count(1) if math.comb(runs, (runs + 1) // 2) >= count)
@@ -66,8 +70,7 @@ def _measure(
             for axis, patterns in enumerate(bits.tolist() for bits in axes)
             if all(pattern in owner_of for pattern in patterns)
         ]
-        if fitting:
-            found[key] = max(fitting, key=lambda layout: _plausibility(layout, first))
+        found[key] = sorted(fitting, key=lambda layout: _plausibility(layout, first), reverse=True)
     return found
 
 
@@ -82,8 +85,5 @@ def _nonzero_slices(result: Tensor) -> list[Tensor]:
     return [nonzero.any(axes) if axes else nonzero for axes in others]
 
 
-def _plausibility(layout: Layout, given: Layout) -> tuple[bool, bool, bool]:
-    """Several axes fit a sparse gradient; the likeliest agrees with the tensor's other uses."""
-    owners = layout.owners or ()
-    in_place = all(owner in (index, NOBODY) for index, owner in enumerate(owners))
-    return layout.owners is None, in_place, layout.axis == given.axis
+def _plausibility(layout: Layout, given: Layout) -> tuple[bool, bool]:
+    return completed(layout).owners is None, layout.axis == given.axis

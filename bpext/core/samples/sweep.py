@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bpext.core.graph import Edge, Graph, Operation
-from bpext.core.samples import probe, transfer
-from bpext.core.samples.layout import NOBODY, Layout, completed, merge, whole
+from bpext.core.samples import lineage, penalties
+from bpext.core.samples.choices import Choices, agreed, input_choices, preferred
+from bpext.core.samples.layout import NOBODY, Layout
 
 
 class Anchor(NamedTuple):
@@ -65,97 +66,94 @@ class Placement:
         return op in self.packed or op in self.shared
 
 
-def input_layouts(op: Operation, outputs: Mapping[int, Layout]) -> list[Layout | None]:
-    """The layouts that `op` implies for its inputs: by rule if there is one, else measured."""
-    key = tuple(outputs.items())
-    if key not in op.transfers:
-        op.transfers[key] = _input_layouts(op, outputs)
-    found: list[Layout | None] = op.transfers[key]
-    return found
-
-
-def _input_layouts(op: Operation, outputs: Mapping[int, Layout]) -> list[Layout | None]:
-    first = next(iter(outputs.values()))
-    if first.samples == 1:
-        return [_all_of(edge, 1, 0) for edge in op.inputs]
-    by_slot = [transfer.by_rule(op, slot, layout) for slot, layout in outputs.items()]
-    known = [layouts for layouts in by_slot if layouts is not None]
-    found = known[0] if len(known) == len(by_slot) else probe.input_layouts(op, outputs)
-    for other in known[1:] if len(known) == len(by_slot) else ():
-        found = [a and b and e and merge(a, b, e.shape) for a, b, e in zip(found, other, op.inputs)]
-    if first.owners is not None:
-        # Whatever an operation does inside one sample, it cannot mix it with another.
-        present = set().union(*(layout.present() for layout in outputs.values()))
-        if len(present) <= 1:
-            owner = max(present, default=NOBODY)
-            found = [x or _all_of(edge, first.samples, owner) for x, edge in zip(found, op.inputs)]
-    return found
-
-
-def _all_of(edge: Edge | None, samples: int, owner: int) -> Layout | None:
-    return None if edge is None or edge.op.rearranged_leaf else whole(samples, owner, edge.shape)
-
-
 class _Sweep:
     def __init__(
-        self, anchors: Mapping[Edge, Anchor], owner: Callable[[Edge], Layout | None]
+        self,
+        graph: Graph,
+        anchors: Mapping[Edge, Anchor],
+        owner: Callable[[Edge], Layout | None],
+        penalty: Container[Operation],
     ) -> None:
-        self.anchors, self.owner = anchors, owner
+        self.graph, self.anchors, self.owner, self.penalty = graph, anchors, owner, penalty
         self.placement = Placement()
-        # What the consumers visited so far say about each slot. `None` means shared.
-        self.claims: dict[Operation, dict[int, Layout | None]] = {}
+        # The layouts of each slot that all consumers visited so far agree on.
+        self.claims: dict[Operation, dict[int, Choices]] = {}
         self.sizes: dict[Operation, set[int]] = {}
         self.outside: dict[Operation, dict[int, list[tuple[Operation | None, int]]]] = {}
         self.contested: set[Edge] = set()
+        # Tensors that a gradient penalty reads, and what only they were computed from.
+        self.penalised: set[Edge] = set()
 
-    def claim(self, edge: Edge, layout: Layout | None, sizes: set[int]) -> None:
+    def claim(self, edge: Edge, choices: Choices, sizes: set[int]) -> None:
         claims = self.claims.setdefault(edge.op, {})
         self.sizes.setdefault(edge.op, set()).update(sizes)
         if edge.slot in claims:
             earlier = claims[edge.slot]
-            merged = earlier and layout and merge(earlier, layout, edge.shape)
-            if merged is None and (earlier or layout):
+            both = agreed(earlier, choices, edge.shape)
+            if not both and (earlier or choices):
                 self.contested.add(edge)
-            layout = merged
-        claims[edge.slot] = layout
+            choices = both
+        claims[edge.slot] = choices
 
     def from_outside(self, edge: Edge, consumer: Operation | None, index: int) -> None:
+        if consumer is not None and consumer in self.penalty:
+            if penalties.sends_nothing(self.graph, consumer, index):
+                return
+            # Whatever else arrives at an output counts for its samples, by their definition.
+            if edge not in self.anchors or penalties.differentiates_a_derivative(consumer):
+                self.penalised.add(edge)
+                return
         self.outside.setdefault(edge.op, {}).setdefault(edge.slot, []).append((consumer, index))
 
     def visit(self, op: Operation) -> None:
         placement, outside = self.placement, self.outside.pop(op, {})
+        slots = range(len(op.shapes)) if self.penalised else ()
+        penalised = [Edge(op, slot) for slot in slots if Edge(op, slot) in self.penalised]
         if op.leaf is not None:
             if op in self.claims:
                 placement.shared[op] = self.sizes[op]
-            if outside:
+            if outside or penalised:
                 placement.left_out.append(Edge(op, 0))
             return
         owned = self._settle(op, outside)
         claims = self.claims.pop(op, None)
         if claims is None:
             for index, edge in enumerate(op.inputs):
-                if edge is not None:
+                if edge is not None and (outside or op in self.penalty):
                     self.from_outside(edge, op, index)
+                elif edge is not None and penalised:
+                    self.penalised.add(edge)
             return
         sizes = self.sizes[op]
-        layouts = {slot: completed(layout) for slot, layout in claims.items() if layout}
-        if len(layouts) == len(claims) and len(sizes) == 1 and not op.source:
-            placement.packed[op] = layouts
-            handed = placement.handed[op] = input_layouts(op, layouts)
-            for slot in outside:
-                if slot in layouts and (
-                    slot in owned or NOBODY not in (layouts[slot].owners or ())
-                ):
-                    placement.frontier[Edge(op, slot)] = layouts[slot]
-                else:
-                    placement.left_out.append(Edge(op, slot))
+        if all(claims.values()) and len(sizes) == 1 and not op.source and not penalised:
+            handed = self._note_packed(op, claims, outside, owned)
         else:
+            # The real gradient here is of no use: it includes the penalty's, or mixes samples.
             placement.shared[op] = sizes
-            handed = [None] * len(op.inputs)
+            placement.left_out += penalised
             self._note_shared(op, claims, outside, owned)
-        for edge, layout in zip(op.inputs, handed):
+            handed = [[] for _ in op.inputs]
+        for edge, choices in zip(op.inputs, handed):
             if edge is not None:
-                self.claim(edge, layout, sizes)
+                self.claim(edge, choices, sizes)
+
+    def _note_packed(
+        self,
+        op: Operation,
+        claims: Mapping[int, Choices],
+        outside: Collection[int],
+        owned: Container[int],
+    ) -> list[Choices]:
+        placement = self.placement
+        layouts = placement.packed[op] = {s: preferred(op, s, claim) for s, claim in claims.items()}
+        for slot in outside:
+            if slot in layouts and (slot in owned or NOBODY not in (layouts[slot].owners or ())):
+                placement.frontier[Edge(op, slot)] = layouts[slot]
+            else:
+                placement.left_out.append(Edge(op, slot))
+        handed = input_choices(op, layouts, {} if outside else claims)
+        placement.handed[op] = [choices[0] if choices else None for choices in handed]
+        return handed
 
     def _settle(self, op: Operation, outside: Collection[int]) -> dict[int, Layout]:
         """Apply anchors, and return who owns the slots that get a gradient from outside."""
@@ -164,23 +162,26 @@ class _Sweep:
             edge, claims = Edge(op, slot), self.claims.get(op, {})
             anchor = self.anchors.get(edge)
             if anchor is not None and self._holds(anchor, edge):
-                self.claims.setdefault(op, {})[slot] = owned[slot] = anchor.layout
+                self.claims.setdefault(op, {})[slot], owned[slot] = [anchor.layout], anchor.layout
                 others = self.sizes[op] if len(claims) > 1 else set()
                 self.sizes[op] = {anchor.layout.samples} | others
             elif slot in outside and not op.source:
                 layout = self.owner(edge) or (anchor and anchor.layout)
                 if layout and self.sizes.get(op, {layout.samples}) == {layout.samples}:
                     owned[slot] = layout
-                    self.claim(edge, layout, {layout.samples})
+                    self.claim(edge, [layout], {layout.samples})
         return owned
 
     def _holds(self, anchor: Anchor, edge: Edge) -> bool:
         claims = self.claims.get(edge.op, {})
         if edge.slot not in claims:
             return True
-        if anchor.over_packed or claims[edge.slot] is not None:
+        if anchor.over_packed or claims[edge.slot]:
             return anchor.over_packed
-        return anchor.over_shared and self.sizes[edge.op] == {anchor.layout.samples}
+        if not anchor.over_shared or self.sizes[edge.op] != {anchor.layout.samples}:
+            return False
+        packed = self.placement.packed
+        return edge in self.contested or not lineage.is_broadcast(self.graph, edge.op, packed)
 
     def _note_shared(
         self,
@@ -205,6 +206,7 @@ def sweep(
     scope: Container[Operation],
     anchors: Mapping[Edge, Anchor],
     owner: Callable[[Edge], Layout | None] = lambda edge: None,
+    penalty: Container[Operation] = (),
 ) -> Placement:
     """Place the samples in the operations of `scope`.
 
@@ -213,8 +215,9 @@ def sweep(
         scope: The operations that lead to a parameter of interest.
         anchors: The tensors whose layout is given.
         owner: Tells the layout of any other tensor that receives a gradient from outside.
+        penalty: Operations whose gradients belong to no sample, wherever they arrive.
     """
-    state = _Sweep(anchors, owner)
+    state = _Sweep(graph, anchors, owner, penalty)
     for index, root in enumerate(graph.roots):
         state.from_outside(root, None, index)
     for op in graph.order:

@@ -147,7 +147,7 @@ def _split(op: Operation, slot: int, layout: Layout) -> Inputs:
 def _select(op: Operation, slot: int, layout: Layout) -> Inputs:
     shape = _first_shape(op)
     (dim,) = _axes(op, "dim", len(shape))
-    if layout.owners is not None and len(present := layout.present()) == 1:
+    if len(present := set(layout.owners or ())) == 1:
         # A loop over the batch: the index is what tells this sample from the others.
         index = slot if op.kind == "Unbind" else op.option("index")
         owner = Layout(layout.samples, 0, 1, tuple(present))
@@ -192,7 +192,9 @@ def _cat(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     full = op.shapes[0]
     shapes = [op.input_shape(index) for index in range(len(op.inputs))]
     if layout.axis not in _axes(op, "dim", len(full)):
-        return [layout if shape and len(shape) == len(full) else None for shape in shapes]
+        size = full[layout.axis : layout.axis + 1]
+        fits = [shape and shape[layout.axis : layout.axis + 1] == size for shape in shapes]
+        return [layout if fit else None for fit in fits]
     if any(shape is None or len(shape) != len(full) for shape in shapes):
         return None
     owners, found, start = layout.owner_list(full[layout.axis]), [], 0
@@ -265,7 +267,13 @@ def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
     """Batch statistics are taken as transparent, which gives each sample's share."""
     if layout.axis == 1:  # Instance normalisation makes a channel of each (sample, channel).
         return [layout, layout.on_axis(0), layout.on_axis(0)]
+    if NOBODY in (layout.owners or ()) and uses_batch_statistics(op):
+        return [None]  # The statistics pass a gradient to rows that have no owner to take it.
     return [layout]
+
+
+def uses_batch_statistics(op: Operation) -> bool:
+    return bool(getattr(op.node, "_saved_training", op.kind == "BatchNormWithUpdate"))
 
 
 @_rule("GridSampler2D GridSampler3D")
@@ -282,7 +290,7 @@ def _matmul(op: Operation, slot: int, layout: Layout) -> Inputs:
     from_end = len(op.shapes[0]) - layout.axis
     if op.kind in ("Mv", "Addmv"):
         from_end = 2
-    factors = {1: [None, layout], 2: [layout, None], 3: [layout, layout]}[from_end]
+    factors = [None if from_end == 1 else layout, None if from_end == 2 else layout]
     return [_unbroadcast(op, 0, layout), *factors] if len(op.inputs) == 3 else factors
 
 

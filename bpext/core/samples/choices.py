@@ -1,0 +1,92 @@
+"""The layouts that an operation implies for its inputs.
+
+A sparse gradient fits several: one number of one sample lies in a row and in a column. Only the
+tensor's other uses tell which of them keeps all samples apart, so all are passed on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from bpext.core.graph import Edge, Operation
+from bpext.core.samples import probe, transfer
+from bpext.core.samples.layout import NOBODY, Layout, completed, merge, whole
+
+#: Layouts that all hold for one tensor, the preferred one first. A shared tensor has none.
+Choices = list[Layout]
+
+
+def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
+    """The layouts of the sum of two gradients."""
+    if first == second:
+        return first
+    return _one_for_each_axis([x for a in first for b in second if (x := merge(a, b, shape))])
+
+
+def preferred(op: Operation, slot: int, choices: Choices) -> Layout:
+    """The layout of an output that suits the rules for `op` best."""
+    layout, shape = choices[0], op.shapes[slot]
+    if op.kind == "MkldnnRnnLayer" and len(present := layout.present()) == 1:
+        return whole(layout.samples, present.pop(), shape, len(shape) - 2) or layout
+    return completed(layout)
+
+
+def input_choices(
+    op: Operation, outputs: Mapping[int, Layout], others: Mapping[int, Choices]
+) -> list[Choices]:
+    """By rule if there is one, else measured. `others` are more layouts that the outputs have."""
+    first = next(iter(outputs.values()))
+    if first.samples == 1:
+        return [_all_of(edge, 1, 0) for edge in op.inputs]
+    by_slot = [_by_rule(op, slot, x, others.get(slot, [])) for slot, x in outputs.items()]
+    known = [found for found in by_slot if found is not None]
+    if len(known) == len(by_slot):
+        found = known[0]
+        for more in known[1:]:
+            found = [agreed(a, b, e.shape) if e else [] for a, b, e in zip(found, more, op.inputs)]
+    else:
+        key = tuple(outputs.items())
+        if key not in op.transfers:
+            op.transfers[key] = probe.input_choices(op, outputs)
+        found = op.transfers[key]
+    if first.owners is not None:
+        # Whatever an operation does inside one sample, it cannot mix it with another.
+        present = set().union(*(layout.present() for layout in outputs.values()))
+        if len(present) <= 1:
+            owner = max(present, default=NOBODY)
+            alone = [_all_of(edge, first.samples, owner) for edge in op.inputs]
+            found = [
+                sorted(_one_for_each_axis(a + b), key=lambda layout: layout.axis)
+                for a, b in zip(found, alone)
+            ]
+    return found
+
+
+def _by_rule(op: Operation, slot: int, layout: Layout, others: Choices) -> list[Choices] | None:
+    implied = transfer.by_rule(op, slot, layout)
+    if implied is None:
+        return None
+    found = [[] if one is None else [one] for one in implied]
+    more = [other for other in others if other != layout]
+    if layout.owners is not None and len(present := layout.present()) == 1:
+        owner, shape = present.pop(), op.shapes[slot]
+        more += [x for a in range(len(shape)) if (x := whole(layout.samples, owner, shape, a))]
+    for other in more:
+        for choices, one in zip(found, transfer.by_rule(op, slot, other) or ()):
+            choices += [] if one is None else [one]
+    return [_one_for_each_axis(choices) for choices in found] if more else found
+
+
+def _one_for_each_axis(layouts: Choices) -> Choices:
+    """Of those on one axis, keep the one that leaves most slices to other samples."""
+    best: dict[int, Layout] = {}
+    for layout in layouts:
+        rival = best.setdefault(layout.axis, layout)
+        if rival.owners and (layout.owners or ()).count(NOBODY) > rival.owners.count(NOBODY):
+            best[layout.axis] = layout
+    return list(best.values())
+
+
+def _all_of(edge: Edge | None, samples: int, owner: int) -> Choices:
+    layout = None if edge is None or edge.op.rearranged_leaf else whole(samples, owner, edge.shape)
+    return [] if layout is None else [layout]

@@ -1,0 +1,67 @@
+"""Recognise tensors that hold no samples, even if an axis is as long as the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from torch import nn
+
+from bpext.core import kinds
+from bpext.core.graph import PERMUTATIONS, RESHAPES, Edge, Graph, Operation
+
+_KEEP_EVERY_AXIS = kinds.ELEMENTWISE | RESHAPES | PERMUTATIONS
+# A deeper chain is no penalty and no learned scale, and a search from each link would be slow.
+_MOST_STEPS = 16
+
+
+def of_parameters_alone(op: Operation) -> bool:
+    """Whether `op` is an elementwise function of parameters, and has only their axes."""
+    unseen = [op]
+    for _ in range(_MOST_STEPS):
+        op = unseen.pop()
+        if (source := op.rearranged_leaf) is not None:
+            if not isinstance(source.leaf, nn.Parameter):
+                return False
+        elif op.kind in kinds.ELEMENTWISE and any(e and e.shape == op.shapes[0] for e in op.inputs):
+            unseen += [edge.op for edge in op.inputs if edge is not None]
+        else:
+            return False
+        if not unseen:
+            return True
+    return False
+
+
+def of_scalars_alone(edge: Edge) -> bool:
+    """Whether `edge` is a loss, or a few, that got an axis after the samples were reduced."""
+    unseen = {edge}
+    while unseen:
+        edge = unseen.pop()
+        if len(edge.shape) > 1 or edge.op.kind not in _KEEP_EVERY_AXIS | {"Stack", "Cat"}:
+            return False
+        unseen.update(before for before in edge.op.inputs if before and before.shape)
+    return True
+
+
+def is_batch_statistic(edge: Edge, owned: Container[Edge]) -> bool:
+    """Whether `edge`, which no sample owns, comes of reducing a tensor that they do own."""
+    for _ in range(_MOST_STEPS):
+        inputs = [before for before in edge.op.inputs if before and before.shape]
+        if edge.op.kind in kinds.REDUCTIONS and inputs and inputs[0] in owned:
+            return True
+        if len(inputs) != 1 or edge.op.kind not in _KEEP_EVERY_AXIS | kinds.REDUCTIONS:
+            return False
+        (edge,) = inputs
+    return False
+
+
+def is_broadcast(graph: Graph, op: Operation, packed: Container[Operation]) -> bool:
+    """Whether the output of `op` meets the samples only by being broadcast over them."""
+    unseen = [op]
+    for _ in range(_MOST_STEPS):
+        for reader, _index in graph.consumers[unseen.pop()]:
+            if reader.kind not in _KEEP_EVERY_AXIS | {"Expand", "Repeat"}:
+                return False
+            unseen += [] if reader in packed else [reader]
+        if not unseen:
+            return True
+    return False
