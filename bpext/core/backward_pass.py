@@ -104,9 +104,12 @@ class BackwardPass:
         propagates: bool = False,
         generic: bool = True,
     ) -> Plan:
-        """Make a plan, and check it. Its warnings are given before the pass starts."""
-        placement = self.placement if placement is None else placement
-        plan = Plan(self.models, placement, self.wanted, rule_for, propagates, generic)
+        """Make a plan, and check it. Its warnings are given before the pass starts.
+
+        A quantity is seeded where a `placement` of its own begins, or else made by a loss's rule.
+        """
+        from_losses, placement = propagates and placement is None, placement or self.placement
+        plan = Plan(self.models, placement, self.wanted, rule_for, propagates, generic, from_losses)
         diagnostics.check_batch_sizes(plan)
         for category, message in diagnostics.warnings_for(plan):
             self.warn(category, message)

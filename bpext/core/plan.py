@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,6 +63,7 @@ class Plan:
         rule_for: Gives the `ModuleExtension` for a call, if there is one.
         propagates: The walk carries its own quantity, and not the real gradient.
         generic: Uses that no `ModuleExtension` serves are served through autograd.
+        from_losses: The rules of loss modules make the first quantity, in place of seeds.
 
     Attributes:
         crossings: The inputs to which each operation must pass the quantity on.
@@ -77,7 +78,9 @@ class Plan:
         rule_for: Callable[[Call], Any],
         propagates: bool,
         generic: bool = True,
+        from_losses: bool = False,
     ) -> None:
+        self.from_losses = from_losses
         self.models, self.graph, self.placement = models, models.graph, placement
         self.wanted, self.propagates, self.generic = wanted, propagates, generic
         self.sites: dict[Operation, list[Site]] = {}
@@ -180,7 +183,7 @@ class Plan:
     def _schedule(self, sites: list[Site]) -> None:
         placement, live = self.placement, self._live(sites)
         for site in sites:
-            site.inputs = [(argument, edge) for argument, edge in site.inputs if edge.op in live]
+            site.inputs = [pair for pair in site.inputs if self._leads_on(pair[1], live)]
             if site.leaves or site.inputs:
                 for op in {output.edge.op for output in site.outputs.values()}:
                     self.sites.setdefault(op, []).append(site)
@@ -190,13 +193,19 @@ class Plan:
         for op in self.graph.order:
             inputs = live.get(op, ())
             onward = [index for index, edge in inputs if edge.op not in placement.shared]
-            if onward and self.propagates and op not in placement.shared:
+            # A user's extension starts at the losses, which lie above all that is placed.
+            inside = op in placement.packed or (self.from_losses and op not in placement.shared)
+            if onward and self.propagates and inside:
                 self.crossings[op] = onward
             if self.generic and (op in placement.packed or op in self.arrivals):
                 for index, edge in inputs:
                     if edge.op in placement.shared:
                         self.meetings.setdefault(op, []).append(self._meeting(op, index, edge))
                         self.arrivals[edge.op] += 1
+
+    def _leads_on(self, edge: Edge, live: Container[Operation]) -> bool:
+        """Without autograd's help, a rule backpropagates to whatever needs a gradient."""
+        return edge.op in live or (not self.generic and edge.op in self.placement)
 
     def _live(self, sites: list[Site]) -> dict[Operation, list[tuple[int, Edge]]]:
         """The operations from which something wanted is reached, with the inputs that lead on."""
@@ -216,7 +225,7 @@ class Plan:
                 and (op not in shared or edge.op in shared)
             ]
             serves = any(
-                site.leaves or any(edge.op in live for _, edge in site.inputs)
+                site.leaves or any(self._leads_on(edge, live) for _, edge in site.inputs)
                 for site in at.get(op, ())
             )
             if inputs or serves or (self.generic and op in self.wanted and op in shared):

@@ -47,7 +47,7 @@ class SiteRun:
     def run(self, grads: dict[int, Tensor | None], quantity: Any) -> None:
         walk, site = self.walk, self.site
         propagates, call = walk.plan.propagates, site.call
-        starts = propagates and quantity is None and walk.starts_at_losses
+        starts = propagates and quantity is None and walk.plan.from_losses
         if (
             starts
             or quantity is not None
