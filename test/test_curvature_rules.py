@@ -79,7 +79,7 @@ def test_rule_that_returns_the_wrong_shape_is_named():
         def backpropagate(self, ext, module, g_inp, g_out, columns):
             return columns[0]
 
-    with pytest.raises(bpext.RuleError, match="Wrong.backpropagate"):
+    with pytest.raises(bpext.RuleError, match=r"Wrong\.backpropagate"):
         chain(Square).run(with_rule(ext.DiagGGNExact(), Square, Wrong()))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -104,7 +105,8 @@ class _AveragedWalk(Walk):
         return found
 
     def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
-        ((slot, matrix),), (index,) = quantities.items(), self.plan.crossings[op]
+        ((slot, matrix),), indices = quantities.items(), self.plan.crossings[op]
+        index = indices[0]  # Any others are the same tensor again, as in x * x.
         output, source = Edge(op, slot), op.inputs[index]
         assert source is not None
         outs, ins = self.places(output), self.places(source)
@@ -115,8 +117,8 @@ class _AveragedWalk(Walk):
         if op.kind in RESHAPES and torch.equal(outs, ins):
             return {index: matrix}
         if op.kind in kinds.ELEMENTWISE and output.shape == source.shape:
-            slopes = nodes.pull(op, {slot: output.zeros() + 1}, [index])[index]
-            slopes = self.features(source, slopes[None])[0]
+            parts = nodes.pull(op, {slot: output.zeros() + 1}, indices)
+            slopes = self.features(source, torch.stack(list(parts.values()))).sum(0)
             return {index: matrix * (slopes.T @ slopes / len(slopes))}
         if op.kind.startswith("MaxPool") and ins[0, -1] == ins.shape[1] - 1:
             return {index: _across_selection(matrix, _pooled_places(op, len(ins)), ins.shape[1])}
@@ -125,11 +127,11 @@ class _AveragedWalk(Walk):
             """[V, N, D_out] to [V, N, D_in]."""
             columns = rows.new_zeros(len(rows), outs.numel())
             columns[:, outs] = rows
-            pulled = nodes.pull_columns(op, {slot: columns.view(-1, *output.shape)}, [index])
-            return self.features(source, pulled[index])
+            pulled = nodes.pull_columns(op, {slot: columns.view(-1, *output.shape)}, indices)
+            return self.features(source, functools.reduce(torch.add, pulled.values()))
 
         count = len(outs)
-        if op.kind in _SAME_FOR_ALL_SAMPLES or "AvgPool" in op.kind:
+        if (op.kind in _SAME_FOR_ALL_SAMPLES and len(indices) == 1) or "AvgPool" in op.kind:
             # One Jacobian serves every sample, so the batch axis can carry the matrix's rows.
             for _ in range(2):
                 padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % count))
@@ -169,13 +171,14 @@ def _check_chain(who: str, plan: Plan) -> None:
             f"{who} serves parameters that are used once, by a batch-first Linear or convolution, "
             f"but not {listed(models.names[leaf] for leaf in unserved)}. Freeze them, or use KFLR."
         )
-    readers = Counter(op.inputs[i] for op, indices in plan.crossings.items() for i in indices)
+    sources = {op: {op.inputs[i] for i in indices} for op, indices in plan.crossings.items()}
+    readers = Counter(edge for edges in sources.values() for edge in edges)
     readers.update(edge for site in plan.all_sites() for _, edge in site.inputs)
     by_op = Counter(edge.op for edge in readers.elements() if edge is not None)
     for op in plan.steps:
         layouts = plan.placement.packed.get(op, {})
         ragged = not layouts or any(layout.owners is not None for layout in layouts.values())
-        if ragged or by_op[op] > 1 or len(plan.crossings.get(op, ())) > 1:
+        if ragged or by_op[op] > 1 or len(sources.get(op, ())) > 1:
             raise UnsupportedError(
                 f"{who} needs a chain of layers, but the graph branches or moves samples about at "
                 f"{models.locate(op)}. Use KFLR or KFAC."
