@@ -92,7 +92,8 @@ def check(
     Both runs draw the same dropout masks. `.grad`, results, buffers and the random streams stay
     as they were. Use a small batch: the loop holds a gradient for each sample, and takes a
     backward pass for each sample, for each output of a sample (the Gauss-Newton matrix, which is
-    split at the model's outputs), or for each number of a parameter (the Hessian).
+    split at the model's outputs), or for each number of a parameter (the Hessian). The loop
+    tells the samples by shape, so choose a batch size that no other axis of the outputs has.
 
     Args:
         model: Any model. It need not be extended, unless its `batch_dim` is not 0.

@@ -195,6 +195,15 @@ def test_check_follows_batch_dim_and_a_final_state():
     assert check(model, lambda out: out[0].sin().sum() + out[1].square().sum(), x, *first_order())
 
 
+def test_check_takes_the_samples_from_the_output_of_a_time_major_model():
+    class LastStep(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0][-1]
+
+    model = nn.Sequential(LastStep(3, 2)).double()
+    assert check(model, lambda out: out.sin().sum(), torch.randn(5, 3, 3).double())
+
+
 def test_check_is_not_misled_by_gradients_that_are_only_rounding():
     model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     model = nn.Sequential(model, nn.Linear(4, 1), nn.Softmax(1))

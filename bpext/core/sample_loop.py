@@ -89,6 +89,9 @@ class SampleLoop:
         found = {id(x): x for x in tensors_in(outputs) if x.grad_fn is not None}.values()
         inputs = tensors_in((problem.args, problem.kwargs))
         self.samples = next(filter(None, map(problem.length, [*inputs, *found])), 1)
+        lengths = list(filter(None, map(problem.length, found)))
+        if lengths and lengths[0] > 1 and all(length % self.samples for length in lengths):
+            self.samples = lengths[0]  # No output is a fold of the input's axis.
         self.anchors = [x for x in found if problem.length(x) == self.samples]
         self.loss = problem.loss_of(outputs)
 
