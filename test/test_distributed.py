@@ -29,6 +29,7 @@ from test.test_accumulate import (
     snapshot,
     split,
 )
+from test.test_accumulate_curvature import EXACT, assert_same_results, made, single_pass
 
 MEAN, SUM = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="sum")
 SCENARIOS = {}
@@ -76,6 +77,29 @@ def accumulate_over_ranks(rank, problem=masked_tokens, loss=MEAN, cut=1, wrap=Fa
     both = [None, None]
     distributed.all_gather_object(both, [getattr(p, "variance", None) for p in model.parameters()])
     assert all(a is b or torch.equal(a, b) for a, b in zip(*both))
+
+
+@scenario(uneven={"cut": 3}, empty={"cut": 0})
+def accumulate_curvature_over_ranks(rank, cut):
+    (model, x, y), active = masked_tokens(), made(EXACT)
+    twin = single_pass(model, MEAN, x, y, active)
+    accumulate(model, MEAN, shard(split(x, y), rank, cut), *active, group=world())
+    assert_same_results(model, twin, active)
+
+
+@scenario(plain={}, static_graph={"static_graph": True}, unused={"find_unused_parameters": True})
+def ddp_steps_with_curvature(rank, **options):
+    (model, x, y), active = classification(), made(EXACT)
+    x, y, loss = x[:10], y[:10], extend(nn.CrossEntropyLoss())
+    twin = single_pass(model, MEAN, x, y, active)
+    ddp = DistributedDataParallel(extend(model), **options)
+    for _ in range(3):
+        ddp.zero_grad()
+        with backpack(*active):
+            loss(ddp(shard(x, rank, 5)), shard(y, rank, 5)).backward()
+        merge_ranks(ddp, *active)
+        assert_same_results(model, twin, active)
+        reference.assert_results(model, {"grad": {n: p.grad for n, p in twin.named_parameters()}})
 
 
 @scenario()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ class Summed(MergeRule):
     """The rule for a result that is a sum over the samples."""
 
     def merge(self, parts: Sequence[Part]) -> Tensor:
-        return sum((part.result for part in parts[1:]), parts[0].result)
+        return functools.reduce(added, (part.result for part in parts))
 
 
 class Concatenated(MergeRule):
@@ -96,6 +97,13 @@ class Unmergeable(MergeRule):
 
     def merge(self, parts: Sequence[Part]) -> Any:
         raise UnsupportedError(self.obstacle)
+
+
+def added(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of two tensors, either of which may be sparse."""
+    # Dense plus sparse works in this order only, and repeated indices would pile up.
+    total = second + first if first.is_sparse else first + second
+    return total.coalesce() if total.is_sparse else total
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from bpext.context import backpack
 from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
 from bpext.extensions.backprop_extension import BackpropExtension
-from bpext.extensions.merging import Part, Summed
+from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
 from bpext.study.batches import call_model, pairs, progress_bar
@@ -106,11 +106,6 @@ _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 class _Gradient(Summed):
     """The rule for `.grad`, which is sparse for some embeddings."""
-
-    def merge(self, parts: Sequence[Part]) -> Tensor:
-        # Dense plus sparse works in this order only, and repeated indices would pile up.
-        total = super().merge(sorted(parts, key=lambda part: part.result.is_sparse))
-        return total.coalesce() if total.is_sparse else total
 
     def finish(self, result: Tensor, parameter: Tensor) -> Tensor:
         result = result.to(getattr(parameter, "grad_dtype", None) or parameter.dtype)

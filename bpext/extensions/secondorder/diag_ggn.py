@@ -11,6 +11,7 @@ from bpext.core.forms import Form, Need, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import Edge, Operation
 from bpext.core.plan import Plan
+from bpext.extensions.merging import Concatenated, MergeRule, Summed
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ class DiagGGN(ColumnStatistic):
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         return Squares(self.need, Edge(leaf, 0).dtype)
+
+    def merge_rule(self) -> MergeRule:
+        return Concatenated(power=1) if self.need is Need.SAMPLE_SQUARES else Summed(power=1)
 
     def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
         if self.need is Need.SAMPLE_SQUARES:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.kronecker import EXPAND, REDUCE, Factors
-from bpext.core.forms import Convolution, Form, Need, summarize
+from bpext.core.forms import Convolution, Form, Need, Product, Rows, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import Edge, Operation
 from bpext.core.plan import Plan
@@ -18,9 +19,11 @@ from bpext.extensions.curvature import (
     ExpectationApproximation,
     LossHessianStrategy,
 )
+from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
-from bpext.extensions.secondorder import averaged
+from bpext.extensions.secondorder import averaged, padding
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+from bpext.extensions.secondorder.merge_rules import PADDED, Approximation, FactorByFactor
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
@@ -39,14 +42,14 @@ class _FactorSums(Reducer):
         self.exact_up_to = LARGEST_FACTOR if is_bias else SMALL_BLOCK
         self.sums: Tensor | None = None
         self.inputs: tuple[Tensor, float] | None = None
-        self.inputs_first, self.kind = False, ""
+        self.inputs_first, self.counts_padding, self.kind = False, False, ""
 
     def add(self, form: Form, sign: float | Tensor) -> None:
         uses = kronecker.uses_with_factors(form)
         if uses is not None:
             self.kind = self.extension.approximation or kronecker.default_approximation(uses)
             if self.inputs is None:
-                self.inputs = kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
+                self.inputs = self._input_factor(uses)
                 self.inputs_first = kronecker.inputs_come_first(uses[0])
                 if isinstance(uses[0], Convolution) and uses[0].geometry.transposed:
                     averaged.warn_of_transposition(self.backward, self.leaf)
@@ -56,6 +59,14 @@ class _FactorSums(Reducer):
             self._include(self._outer_sum(dense(form).reshape(-1, form.numel)))
         else:
             self._include(summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten())
+
+    def _input_factor(self, uses: Sequence[Product | Convolution | Rows]) -> tuple[Tensor, float]:
+        places = self.backward.record.uses.get(id(self.leaf.leaf), [])
+        if padding.is_padded(places):
+            if found := padding.input_factor(uses, places, self.kind, LARGEST_FACTOR):
+                return found
+            self.counts_padding = True
+        return kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
 
     def _outer_sum(self, rows: Tensor) -> Tensor:
         """A layer's weight and bias often have the same rows, whose product is then taken once."""
@@ -84,7 +95,8 @@ class _FactorSums(Reducer):
         else:
             inputs, count = self.inputs[0].to(dtype), self.inputs[1]
             pair = [inputs, outputs] if self.inputs_first else [outputs, inputs]
-            factors = Factors(pair, 0 if self.inputs_first else 1, count)
+            kind = PADDED if self.counts_padding else self.kind
+            factors = Approximation(pair, 0 if self.inputs_first else 1, count, kind)
             sides = " x ".join(f"{len(f)}{' (sparse)' * f.is_sparse}" for f in factors)
             text = f"Kronecker factors {sides}, {self.kind}"
         self.backward.note(self.leaf, f"{self.extension.savefield}: {text}")
@@ -170,6 +182,15 @@ class HBP(ColumnStatistic):
         if key not in backward.shared:
             backward.shared[key] = _is_bias(plan)
         return _FactorSums(self, backward, leaf, leaf in backward.shared[key])
+
+    def merge_rule(self) -> MergeRule:
+        rule = FactorByFactor()
+        if self.backprop_strategy != BackpropStrategy.SQRT:
+            rule.obstacle = (
+                "it averages over the batch at every layer, so the factors for all samples do not "
+                "follow from those of the batches. Use KFLR or KFAC."
+            )
+        return rule
 
     def start(self, backward: BackwardPass) -> None:
         if self.backprop_strategy == BackpropStrategy.SQRT:

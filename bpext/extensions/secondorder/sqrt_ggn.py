@@ -12,7 +12,9 @@ from bpext.core import memory
 from bpext.core.forms import Form, Need, summarize
 from bpext.core.graph import Edge, Operation
 from bpext.core.plan import Plan
+from bpext.extensions.merging import MergeRule
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+from bpext.extensions.secondorder.merge_rules import SideBySide
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
@@ -51,6 +53,9 @@ class SqrtGGN(ColumnStatistic):
 
     def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
         backward.require_memory(self, plan, copies=columns)
+
+    def merge_rule(self) -> MergeRule:
+        return SideBySide()
 
     def add_uses(self, existing: Any, other: Any) -> Any:
         return existing + other
