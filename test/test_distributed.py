@@ -208,6 +208,8 @@ def merged_noise_scale_under_a_scaled_mean_is_that_of_one_pass(rank):
     for parameter in model.parameters():
         parameter.grad /= 8
     remove_scale(ddp, *extensions, scale=8)
+    with pytest.raises(bpext.UsageError, match="Call `merge_ranks`"):
+        gradient_noise_scale(ddp)
     merge_ranks(ddp, *extensions)
     assert gradient_noise_scale(ddp) == pytest.approx(gradient_noise_scale(twin), rel=1e-9)
 

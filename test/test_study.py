@@ -127,6 +127,22 @@ def test_missing_or_mismatched_results_are_refused():
         signal_to_noise(model)
 
 
+def test_gradients_that_were_not_cleared_are_refused():
+    (model, x, y), loss = problem(), nn.MSELoss()
+    step(model, loss, x, y)
+    expected = gradient_noise_scale(model)
+    with backpack(BatchL2Grad()):
+        loss(model(x), y).backward()
+    with pytest.raises(UsageError, match="added to earlier gradients"):
+        gradient_noise_scale(model)
+    accumulate(model, loss, [(x, y)], BatchL2Grad())
+    assert gradient_noise_scale(model) == pytest.approx(expected, rel=1e-9)
+    model.zero_grad(set_to_none=False)
+    with backpack(BatchL2Grad()):
+        loss(model(x), y).backward()
+    assert gradient_noise_scale(model) == pytest.approx(expected, rel=1e-9)
+
+
 def test_a_partly_extended_model_has_no_whole_norm():
     model, x, _ = problem()
     extend(model[2])

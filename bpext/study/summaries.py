@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from bpext.errors import UsageError, listed
-from bpext.extensions.firstorder.gradients import measured_with_variance
-from bpext.study.passes import unwrapped
+from bpext.extensions.firstorder import circumstances
+from bpext.study.passes import data_parallel_in, merged_fields, unwrapped
 
 
 class NoiseScale(NamedTuple):
@@ -101,9 +101,25 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     return found
 
 
+def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
+    if any(circumstances.of(model).uncleared):
+        raise UsageError(
+            f"{caller} needs `.grad` of the last pass alone, but that pass added to earlier "
+            "gradients. Call `zero_grad` before it, or run all the batches through `accumulate`."
+        )
+    wrapper = data_parallel_in(model)
+    shared = wrapper is not None and wrapper.process_group.size() > 1
+    if shared and "batch_l2" not in merged_fields(unwrapped(model, caller)):
+        raise UsageError(
+            f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
+            f"before {caller}, or pass `model.module` for a step under `no_sync`."
+        )
+
+
 def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
     parameters, found, stale = _measured(model, caller), {}, []
-    current = any(module in measured_with_variance for module in model.modules())
+    _refuse_foreign_gradients(model, caller)
+    current = "variance" in circumstances.of(model).fields
     for name, parameter in parameters.items():
         squares = vars(parameter)["batch_l2"]
         variance = vars(parameter).get("variance") if current else None

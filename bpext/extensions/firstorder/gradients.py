@@ -5,24 +5,21 @@ Throughout, g_n is sample n's part of `.grad`. A loss that takes the mean puts i
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from bpext.core.forms import Need
 from bpext.core.graph import Operation
 from bpext.core.plan import Plan
+from bpext.extensions.firstorder import circumstances
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
-
-#: The models whose last `batch_l2` came with a `variance`. In others, that is of an older pass.
-measured_with_variance: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class BatchGrad(GradientStatistic):
@@ -67,10 +64,7 @@ class BatchL2Grad(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
-        if any(type(extension) is Variance for extension in backward.extensions):
-            measured_with_variance.update(backward.models.roots)
-        else:
-            measured_with_variance.difference_update(backward.models.roots)
+        circumstances.note(backward)
 
 
 class SumGradSquared(GradientStatistic):
