@@ -3,7 +3,8 @@ BIN := .venv/bin
 # The versions that the figures in the manual were measured with.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs bench
+.PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -23,3 +24,9 @@ lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy bpext
+
+docs: .venv/installed-docs
+	$(BIN)/sphinx-build -q -W --keep-going -E docs_src docs_src/_build
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks

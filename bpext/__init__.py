@@ -24,6 +24,15 @@ from bpext.explain import explain
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
+from bpext.study import (
+    NoiseScale,
+    accumulate,
+    gradient_noise_scale,
+    merge_ranks,
+    per_sample_norms,
+    remove_scale,
+    signal_to_noise,
+)
 
 __version__ = "0.1.0"
 
@@ -34,6 +43,7 @@ __all__ = [
     "CheckReport",
     "FlatLossWarning",
     "MissingRuleWarning",
+    "NoiseScale",
     "OutsideGradientWarning",
     "ResultTooLargeError",
     "RuleError",
@@ -44,6 +54,7 @@ __all__ = [
     "UncoveredLossWarning",
     "UnsupportedError",
     "UsageError",
+    "accumulate",
     "backpack",
     "call_for_per_sample_grads",
     "check",
@@ -51,9 +62,14 @@ __all__ = [
     "explain",
     "extend",
     "extensions",
+    "gradient_noise_scale",
     "mark_samples",
     "memory_cleanup",
+    "merge_ranks",
+    "per_sample_norms",
     "register_derivatives",
     "register_grad_sampler",
+    "remove_scale",
+    "signal_to_noise",
     "unextend",
 ]

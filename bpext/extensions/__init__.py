@@ -11,6 +11,7 @@ from bpext.extensions.firstorder import (
     Variance,
 )
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+from bpext.extensions.merging import Concatenated, MergeRule, Part, Summed, Unmergeable
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.saved_quantities import SavedQuantities
 from bpext.extensions.secondorder import (
@@ -47,16 +48,21 @@ __all__ = [
     "BatchGrad",
     "BatchL2Grad",
     "ClippedGrad",
+    "Concatenated",
     "DiagGGNExact",
     "DiagGGNMC",
     "DiagHessian",
     "GradientStatistic",
+    "MergeRule",
     "ModuleExtension",
     "Need",
+    "Part",
     "PerSampleGradients",
     "SavedQuantities",
     "SqrtGGNExact",
     "SqrtGGNMC",
     "SumGradSquared",
+    "Summed",
+    "Unmergeable",
     "Variance",
 ]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import Convolution, Form, Product, Rows, Sum, costs
+from bpext.core.forms.matmul import gram
 from bpext.core.forms.statistics import slices
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
@@ -44,7 +45,7 @@ def sparse_diagonal(values: Tensor) -> Tensor:
 def outer_sum(rows: Tensor, largest: int) -> Tensor:
     """The sum of the outer products of the rows [..., D]; its diagonal if D exceeds `largest`."""
     rows = rows.flatten(0, -2)
-    return rows.T @ rows if rows.shape[1] <= largest else rows.square().sum(0)
+    return gram(rows) if rows.shape[1] <= largest else rows.square().sum(0)
 
 
 def as_factor(sums: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ def input_factor(
     layers = [use for use in uses if not isinstance(use, Rows)]
     count = first.samples
     groups = first.geometry.groups if isinstance(first, Convolution) else 1
-    filled = sum(use.positions for use in layers)
+    filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
     if approximation == REDUCE:
         totals = [torch.cat([block.sum(1) for block in _inputs(use)]) for use in layers]
         means = sum(totals[1:], totals[0]) / torch.as_tensor(filled).clamp(min=1).reshape(-1, 1, 1)
@@ -125,7 +126,7 @@ def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
 
 def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float]:
     """An embedding's inputs are one-hot, so that their outer products are counts."""
-    size, real = use.shape[0], torch.ones_like(use.indices, dtype=use.like.dtype)
+    size, real = use.shape[0], use.real_positions(use.positions).to(use.like.dtype)
     if approximation == EXPAND or use.positions == 1:
         terms = float(real.sum())
         counts = real.new_zeros(size).index_add_(0, use.indices.flatten(), real.flatten())

@@ -22,9 +22,10 @@ def lookup_form(
     scale_by_frequency: bool = False,
 ) -> Form:
     """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
-    row = (1,) * (len(shape) - 1)
-    if padding_idx is not None and padding_idx >= 0:
-        cotangent = cotangent.times((indices != padding_idx).view(*indices.shape, *row))
+    row, padded = (1,) * (len(shape) - 1), padding_idx is not None and padding_idx >= 0
+    real = indices != (padding_idx if padded else -1)
+    if padded:
+        cotangent = cotangent.times(real.view(*indices.shape, *row))
     if scale_by_frequency:
         # The count is that of the whole batch, as in the gradient that the samples add up to.
         flat = indices.flatten().long()
@@ -33,10 +34,16 @@ def lookup_form(
         cotangent = cotangent.times(1 / counts[indices].view(*indices.shape, *row).to(dtype))
     if not indices.ndim:
         cotangent, indices = Cotangent(cotangent.tensor[:, :, None], None), indices[None]
+        real = real[None]
     axis = 0 if cotangent.layout is None else cotangent.layout.axis
     places = cotangent.matching(indices, axis).flatten(1)
     size = (len(cotangent.tensor), *places.shape, math.prod(shape[1:]))
-    return Rows(cotangent.by_sample(axis).reshape(size), places, shape)
+    return Rows(
+        cotangent.by_sample(axis).reshape(size),
+        places,
+        shape,
+        cotangent.matching(real, axis).flatten(1),
+    )
 
 
 class EmbeddingDerivatives(FormDerivatives):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bpext.core.derivatives.basederivatives import FormDerivatives, Grads, Subsampling
 from bpext.core.forms import Dense, Form, Product
+from bpext.core.forms.matmul import matmul
 from bpext.core.samples.cotangent import Cotangent
 
 
@@ -29,7 +30,7 @@ class LinearDerivatives(FormDerivatives):
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
     ) -> Tensor:
         weight: Tensor = module.weight
-        return mat.to(weight.dtype) @ weight
+        return matmul(mat.to(weight.dtype), weight)
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > 1

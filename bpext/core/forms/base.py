@@ -50,6 +50,8 @@ class Form(ABC):
     """
 
     splits_rows = False
+    #: For forms with positions: which of them, [N, T], are more than padding. `None` means all.
+    real: Tensor | None = None
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples, self.like = columns, samples, like
@@ -80,6 +82,11 @@ class Form(ABC):
     def cheap_blocks(self) -> bool:
         """Whether adding up explicit blocks costs less than `weighted_sum`."""
         return True
+
+    def real_positions(self, positions: int) -> Tensor:
+        """`real`, spelled out."""
+        every = self.like.new_ones(self.samples, positions, dtype=torch.bool)
+        return every if self.real is None else self.real
 
     def least_samples(self) -> int:
         """How many samples a block needs in order to keep every thread busy."""

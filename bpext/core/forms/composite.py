@@ -41,10 +41,13 @@ def _join(alike: Sequence[Any]) -> Form:
     if isinstance(first, Dense):
         return Dense(functools.reduce(torch.add, (form.values for form in alike)))
     grads = torch.cat([form.grads for form in alike], 2)
+    real = None
+    if any(form.real is not None for form in alike):
+        real = torch.cat([form.real_positions(form.positions) for form in alike], 1)
     if isinstance(first, Rows):
-        return Rows(grads, torch.cat([form.indices for form in alike], 1), first.shape)
+        return Rows(grads, torch.cat([form.indices for form in alike], 1), first.shape, real)
     inputs = torch.cat([form.inputs for form in alike], 1)
-    return Product(grads, inputs, first.flipped, first.shape)
+    return Product(grads, inputs, first.flipped, first.shape, real)
 
 
 class Sum(Form):

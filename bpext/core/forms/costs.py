@@ -49,3 +49,13 @@ def patches_are_cheaper(positions: int, d_out: int) -> bool:
     result. So the smaller of the two, patches or gradient, is the one to move.
     """
     return 4 * positions <= d_out
+
+
+def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
+    """Whether a matrix product repays oneDNN's set-up and its copy of one operand."""
+    return rows * inner * columns >= 2**21 and min(rows, inner, columns) >= 2 * SWEEP
+
+
+def symmetric_strips(rows: int, width: int) -> int:
+    """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
+    return max(1, min(width // 128, 6)) if rows >= 32 * SWEEP else 1

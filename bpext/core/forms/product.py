@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
+from bpext.core.forms.matmul import batched_matmul, matmul
 from bpext.core.forms.statistics import dense, slices, summarize_in_blocks
 
 # The mean square less the squared mean keeps three float32 digits down to this ratio.
@@ -24,6 +25,7 @@ class Product(Form):
         inputs: [N, T, I].
         flipped: The matrix is [I, O] and not [O, I].
         shape: Any shape that the matrix is viewed as.
+        real: [N, T], false at positions that only pad a ragged batch.
     """
 
     def __init__(
@@ -32,7 +34,9 @@ class Product(Form):
         inputs: Tensor,
         flipped: bool = False,
         shape: Sequence[int] | None = None,
+        real: Tensor | None = None,
     ) -> None:
+        self.real = real
         self.grads, self.inputs = widen_alike(grads, inputs)
         self.flipped = flipped
         columns, samples, self.positions, d_out = grads.shape
@@ -53,7 +57,10 @@ class Product(Form):
         left, right = left[samples, :, rows].mT, right[samples]
         count, height = left.shape[:2]
         out = None if out is None else out.view(count, height, self.matrix[1])
-        result = (torch.mul if self.positions == 1 else torch.bmm)(left, right, out=out)
+        if self.positions == 1:
+            result = torch.mul(left, right, out=out)
+        else:
+            result = batched_matmul(left, right, out)
         return result.reshape(count, *(self.shape if rows == ALL else (height, *self.shape[1:])))
 
     def select(self, samples: Tensor) -> Form:
@@ -96,7 +103,7 @@ class Product(Form):
             return grads.square().sum((1, 2)) * inputs.square().sum((1, 2))
         at_once = costs.block_numbers(grads.device) // max(self.positions**2, 1)
         pieces = [
-            ((grads[part] @ grads[part].mT) * (inputs[part] @ inputs[part].mT)).sum((1, 2))
+            (_position_gram(grads[part]) * _position_gram(inputs[part])).sum((1, 2))
             for part in slices(self.samples, at_once)
         ]
         return torch.cat(pieces).clamp(min=0)
@@ -108,7 +115,7 @@ class Product(Form):
         pieces = []
         for part in slices(count, at_once):
             rows = slice(part.start * positions, part.stop * positions)
-            pairs = (grads[rows] @ grads.T) * (inputs[rows] @ inputs.T)
+            pairs = matmul(grads[rows], grads.T) * matmul(inputs[rows], inputs.T)
             size = (part.stop - part.start, positions, count, positions)
             pieces.append(pairs.view(size).sum((1, 3)))
         return torch.cat(pieces)
@@ -151,7 +158,7 @@ class Product(Form):
         return variance.div_(count)
 
     def reshaped(self, shape: Sequence[int]) -> Form:
-        return Product(self.grads, self.inputs, self.flipped, shape)
+        return Product(self.grads, self.inputs, self.flipped, shape, self.real)
 
     def permuted(self, order: Sequence[int]) -> Form | None:
         if (same_order := super().permuted(order)) is not None:
@@ -162,11 +169,16 @@ class Product(Form):
         rows = math.prod(self.shape[axis] for axis in axes[:cut])
         if moved != axes[cut:] + axes[:cut] or rows != self.matrix[0]:
             return None
-        return Product(self.grads, self.inputs, not self.flipped, [self.shape[a] for a in order])
+        shape = [self.shape[axis] for axis in order]
+        return Product(self.grads, self.inputs, not self.flipped, shape, self.real)
+
+
+def _position_gram(factor: Tensor) -> Tensor:
+    return batched_matmul(factor, factor.mT)
 
 
 def contract_positions(left: Tensor, right: Tensor) -> Tensor:
     """Return the sum over n and t of the outer products of left[n, t] and right[n, t]."""
     if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
         left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
-    return left.flatten(0, 1).T @ right.flatten(0, 1)
+    return matmul(left.flatten(0, 1).T, right.flatten(0, 1))

@@ -19,11 +19,15 @@ class Rows(Form):
         grads: [V, N, T, D], where D is the size of a row.
         indices: [N, T], none negative.
         shape: The table's shape.
+        real: [N, T], false at positions that are padding.
     """
 
     splits_rows = True
 
-    def __init__(self, grads: Tensor, indices: Tensor, shape: Sequence[int]) -> None:
+    def __init__(
+        self, grads: Tensor, indices: Tensor, shape: Sequence[int], real: Tensor | None = None
+    ) -> None:
+        self.real = real
         self.grads, self.indices = widen(grads), indices.long()
         columns, samples, self.positions, self.width = grads.shape
         super().__init__(columns, samples, shape, self.grads)

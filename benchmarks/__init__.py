@@ -1,0 +1,1 @@
+"""What a step costs with bpext and with its peers. Run `make bench`."""
