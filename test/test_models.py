@@ -52,6 +52,47 @@ def test_order_batch_size_and_length_change_between_steps(name):
         zoo.compare_step(CASES[name], model, plain, CASES[name].data(*size))
 
 
+MIXING = {"centred_over_batch", "attention_across_samples", "mixup", "contrastive"}
+MIXING |= {"running_sum_over_batch", "triangle_over_batch", "sparse_adjacency"}
+PLAIN = [
+    name
+    for name, case in CASES.items()
+    if case.terms is zoo.score_output and case.extend is bpext.extend and name not in MIXING
+]
+
+
+def _hiding_the_samples(name, fold, prepare):
+    """A case whose model returns only its loss, or folded rows."""
+    case = CASES[name]
+
+    def terms(m, x, *rest):
+        return score(m.core(prepare(x), *rest))
+
+    def forward(m, x, *rest):
+        return m.core(prepare(x), *rest).reshape(-1, 1) if fold else terms(m, x, *rest).sum()
+
+    def objective(m, *inputs):
+        return score(m(*inputs)) if fold else m(*inputs)
+
+    return Case(lambda: Net(forward, core=case.build()), case.data, terms, objective, slow=True)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.parametrize("name", [name for name in PLAIN if name != "graphs_in_one_node_list"])
+def test_samples_are_followed_from_the_input(name, fold):
+    zoo.compare(_hiding_the_samples(name, fold, lambda x: x), 3, 5)
+
+
+@pytest.mark.parametrize(("samples", "length"), [(D, D), (2, 4)])
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.parametrize("name", PLAIN)
+def test_samples_in_a_copy_of_the_input_are_right_or_refused(name, fold, samples, length):
+    try:
+        zoo.compare(_hiding_the_samples(name, fold, torch.clone), samples, length)
+    except bpext.SampleLayoutError as error:
+        assert "mark_samples" in str(error)
+
+
 def test_matrix_over_samples_that_starts_as_the_identity():
     def forward(m, x, mixing):
         return m.b(mixing @ m.a(x))

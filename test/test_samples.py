@@ -11,8 +11,8 @@ from bpext.core import kinds
 from bpext.core.graph import Edge, Graph
 from bpext.core.samples import transfer
 from bpext.core.samples.choices import input_choices
+from bpext.core.samples.following import follow
 from bpext.core.samples.layout import NOBODY, Layout, from_owners, merge, reshaped
-from bpext.core.samples.ownership import follow
 
 
 def _axis(r, x):

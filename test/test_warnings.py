@@ -180,3 +180,36 @@ def test_two_batch_sizes_are_refused():
 def test_sequence_first_layer_asks_for_batch_dim():
     model = bpext.extend(nn.GRU(D, D))
     refused(bpext.SampleLayoutError, "batch_dim=1", model, model(torch.randn(3, 3, D))[0].sum())
+
+
+@pytest.mark.parametrize("length", [3, 5])
+@pytest.mark.parametrize("arrange", [lambda h: h.transpose(0, 1), lambda h: h.flatten(0, 1)])
+def test_parts_that_disagree_without_their_model_are_refused(arrange, length):
+    model = bpext.extend(Net(lambda m, x: m.b(arrange(m.a(x))), a=linear(), b=linear()))
+    loss = model.forward(torch.randn(3, length, D)).sum()
+    refused(bpext.SampleLayoutError, r"model\(x\)", model, loss)
+
+
+def test_loop_over_a_copy_of_a_square_input_is_not_guessed():
+    model = bpext.extend(Net(lambda m, x: sum(m.a(row).sum() for row in x * 2), a=linear()))
+    refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(3, 3, D)))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_micro_batches_of_a_copy_of_a_square_input_are_not_guessed(autocast):
+    def forward(m, x):
+        return sum(m.a(part).sum() for part in (x if autocast else x * 2).split(2))
+
+    model = bpext.extend(Net(forward, a=linear()))
+    with torch.autocast("cpu", enabled=autocast):
+        loss = model(torch.randn(D, D, D))
+    refused(bpext.SampleLayoutError, "mark_samples", model, loss)
+
+
+def test_nested_tensors_are_refused():
+    def forward(m, x):
+        rows = torch.nested.as_nested_tensor(list(m.a(x)), layout=torch.jagged)
+        return rows.sin().to_padded_tensor(0.0)
+
+    model = bpext.extend(Net(forward, a=linear()))
+    refused(bpext.UnsupportedError, "nested tensor", model, model(torch.randn(2, 3, D)).sum())

@@ -594,7 +594,7 @@ def forward_called_directly_with_positions(m, x):
 
 @case(terms=lambda m, x: score(m.forward(x)))
 def forward_called_directly_with_transposes(m, x):
-    return m.b(m.a(x.transpose(0, 1)).transpose(0, 1).tanh())
+    return m.b(m.a(x.transpose(0, 1)).tanh().mean(0))
 
 
 def _token_losses(logits, y):
@@ -895,3 +895,24 @@ def output_changed_in_place(m, x):
 def sparse_adjacency(m, x):
     adjacency = (torch.eye(len(x)) + torch.eye(len(x)).roll(1, 0)).to(x.dtype).to_sparse()
     return m.b(torch.sparse.mm(adjacency, adjacency @ m.a(x)))
+
+
+@case(terms=lambda m, x: score(m(x)[1]))
+def later_output_in_an_order_of_its_own(m, x):
+    h = m.a(x).flip(0)
+    return m.b(h), h * 2
+
+
+def _state_and_output_terms(m, x):
+    state, output = m(x)
+    return score(state, 1) + score(output)
+
+
+@case(terms=_state_and_output_terms, core=lambda: nn.GRU(D, D, D, batch_first=True))
+def state_before_output(m, x):
+    return m.core(x)[::-1]
+
+
+@case(tokens, lambda m, x: score(m(m.a.weight.new_ones(1, D), x)), table=_table)
+def one_condition_comes_first(m, condition, x):
+    return m.b(m.table(x) + m.a(condition))

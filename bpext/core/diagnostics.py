@@ -116,7 +116,9 @@ def _slow_operations(plan: Plan) -> list[Operation]:
         output.edge.op
         for call, outputs in plan.graph.calls.items()
         for output in outputs.values()
-        if output.edge.op in placement.shared and call.origin in defining and _reads_the_batch(call)
+        if call.origin in defining
+        and call.origin.samples in placement.shared.get(output.edge.op, ())
+        and _reads_the_batch(call)
     ]
     # The warning about a penalty already says how to avoid what it costs.
     penalised = upstream(edge.op for edge in placement.left_out)

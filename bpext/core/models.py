@@ -70,6 +70,11 @@ class Models:
         for op in self.graph.order:
             if op.kind == "Function":
                 _refuse_function(op.node._forward_cls)
+            elif op.kind.startswith("Nested"):
+                raise UnsupportedError(
+                    f"{self.locate(op)} works on a nested tensor, whose samples cannot be "
+                    "followed. Pad the batch and mask it, or use a PackedSequence."
+                )
         for call in self.graph.calls:
             if getattr(call.module, "_is_replica", False):
                 raise UnsupportedError(_PARALLEL.format("DataParallel"))

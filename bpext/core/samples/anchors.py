@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Container, Mapping
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from bpext.core import kinds
 from bpext.core.calls import Origin
-from bpext.core.graph import Edge, Graph, Operation, Output, upstream
+from bpext.core.graph import RESHAPES, Edge, Graph, Operation, Output, upstream
 from bpext.core.models import Models
 from bpext.core.samples import lineage
 from bpext.core.samples.layout import Layout, reshaped
@@ -45,7 +46,48 @@ def place_samples(graph: Graph, models: Models, scope: Container[Operation]) -> 
     if placement.left_out:
         for finder in finders:
             finder.check_coverage(placement, models)
+    _check_parts_agree([finder for finder in finders if not finder.origin.declared], placement)
     return placement
+
+
+def _check_parts_agree(parts: list[_Finder], placement: Placement) -> None:
+    """Without a call of the model, its last part defines the samples. The first must not object."""
+    anchored = [
+        (part, edge, layout)
+        for part in parts
+        for edge, layout in part.primary.items()
+        if layout.samples > 1 and not part.origin.takes_positions and edge.op in placement
+    ]
+    if len(anchored) < 2 or any(part.graph.stated for part in parts):
+        return
+    (first, edge, own), (last, end, theirs) = anchored[0], anchored[-1]
+    if (found := placement.layout(edge)) is not None:
+        # A matrix of logits after time-major layers is in order; a whole sequence could be either.
+        objects = found.axis != own.axis and len(end.shape) > 2
+    else:
+        subdivided = theirs.samples > own.samples and theirs.samples % own.samples == 0
+        objects = subdivided and not lineage.is_broadcast(first.graph, edge.op, placement.packed)
+    if objects:
+        raise SampleLayoutError(
+            f"Parts of an extended model were called without the model, and its first "
+            f"({first.name}) and last ({last.name}) disagree on where the samples lie. Call "
+            "`model(x)` and not `model.forward(x)`, or state the samples with "
+            "`bpext.mark_samples(tensor, dim)`."
+        )
+
+
+def _merges_an_axis(output: Output, size: int) -> bool:
+    """Whether the output's rows were folded from several axes, one of which has this size."""
+    edge = output.edge
+    while edge.op.kind in RESHAPES and (before := edge.op.inputs[0]) is not None:
+        edge = before
+        for count in range(2, len(edge.shape) + 1):
+            if (
+                math.prod(edge.shape[:count]) == output.shape[0] != size
+                and size in edge.shape[:count]
+            ):
+                return True
+    return False
 
 
 class _Finder:
@@ -76,7 +118,7 @@ class _Finder:
         sizes = self._sample_counts()
         if not sizes:
             return {}
-        first = next((i for i, size in sizes.items() if size == origin.samples), next(iter(sizes)))
+        first = self._first_output(sizes)
         if origin.packed:
             first = next(iter(origin.packed))
             self.samples = origin.packed[first].samples
@@ -86,7 +128,7 @@ class _Finder:
                 return {}
             self.samples, self._ownership = sizes[first], None
         if not self.samples:
-            raise SampleLayoutError(f"{self._name} got an empty batch. Skip it, or fill it.")
+            raise SampleLayoutError(f"{self.name} got an empty batch. Skip it, or fill it.")
         found = {}
         for index in sorted(self.outputs, key=lambda index: index != first):
             edge = self.outputs[index].edge
@@ -118,6 +160,23 @@ class _Finder:
             sizes = {i: size for i, size in sizes.items() if i not in losses or size in batches}
         return sizes
 
+    def _first_output(self, sizes: Mapping[int, int]) -> int:
+        """The output that defines the samples: the first that agrees with the input."""
+        origin = self.origin
+        fitting = [index for index, size in sizes.items() if size == origin.samples]
+        if len(fitting) < 2 or origin.output_shapes[fitting[0]].count(sizes[fitting[0]]) < 2:
+            return next(iter(fitting or sizes))
+        # A recurrent state [layers, N, D] can have as many layers as there are samples.
+        ownership = Ownership(self.graph, origin, {})
+        ownership.add_input(sizes[fitting[0]], guess=False)
+        layouts = {i: ownership.of_output(self.outputs[i]) for i in fitting if i in self.outputs}
+        along = [
+            index
+            for index, layout in layouts.items()
+            if layout and layout.axis == origin.axis(origin.output_shapes[index])
+        ]
+        return (along or fitting)[0]
+
     def _may_be_features(self, index: int) -> bool:
         """Whether `batch_dim` names the last axis of a matrix, as in time-major folded logits."""
         shape = self.origin.output_shapes[index]
@@ -129,12 +188,17 @@ class _Finder:
             return origin.packed[index]
         if not output.shape:
             return None
-        if not first and (owned := self.ownership().owned.get(output.edge)):
-            return owned
-        if not first and lineage.is_batch_statistic(output.edge, self.ownership().owned):
-            return None
         axis = origin.axis(origin.output_shapes[index])
-        if size != self.samples or axis is None or size is None:
+        fits = size == self.samples
+        if not first:
+            ownership = self.ownership()
+            followed = ownership.of_output(output)
+            # Along `batch_dim` the output's own order counts, even if the model sorted the batch.
+            if followed and not (fits and followed.axis == axis and len(followed.present()) > 1):
+                return ownership.owned[output.edge]
+            if not followed and lineage.is_batch_statistic(output.edge, ownership.owned):
+                return None
+        if not fits or axis is None or size is None:
             return None
         layout = Layout(size, axis)
         if output.shape == output.edge.shape:
@@ -146,29 +210,36 @@ class _Finder:
         samples = self.origin.samples
         if not samples:
             return False
-        if index is None:
-            return rows not in self.origin.float_batches
-        if samples == 1:
-            return rows not in self.origin.float_batches
+        if index is None or samples == 1:
+            return rows not in self._batch_sizes()
         ownership = self._ownership = Ownership(self.graph, self.origin, {})
         ownership.add_input(samples, guess=False)
-        doubtful = not ownership.owned and rows % samples == 0
-        if doubtful and rows not in self.origin.float_batches:
+        output = self.outputs[index]
+        doubtful = rows % samples == 0 and rows not in self._batch_sizes()
+        merges = doubtful and _merges_an_axis(output, samples)
+        if doubtful and output.edge not in ownership.owned and (merges or not ownership.owned):
             ownership.add_input(samples)
-            if ownership.ambiguous:
+            if output.edge not in ownership.owned and (merges or ownership.ambiguous):
                 raise SampleLayoutError(
-                    f"{self._name} got {samples} samples and returned {rows} rows, and it is "
+                    f"{self.name} got {samples} samples and returned {rows} rows, and it is "
                     f"ambiguous which rows belong to which sample. {_WAY_OUT}"
                 )
-        output = self.outputs[index]
-        layout = ownership.owned.get(output.edge)
-        layout = layout and reshaped(layout, output.edge.shape, output.shape)
+        layout = ownership.of_output(output)
         if layout is None or self._input_is_time_major(layout, output.shape):
             return False
         if layout.axis == self.origin.axis(torch.Size(output.shape)) and rows == samples:
             return False
         ownership.add_input(samples)
         return True
+
+    def _batch_sizes(self) -> set[int]:
+        """Those of all inputs that could be the batch. Labels, which may be folded, could not."""
+        origin = self.origin
+        calls = (call for call in self.graph.calls if call.outermost and call.origin is origin)
+        shapes = [argument.shape for call in calls for argument in call.arguments]
+        matrices = [shape for shape in shapes if len(shape) > 1 and shape[-1] > 1]
+        axes = [(shape, origin.axis(shape)) for shape in matrices]
+        return origin.float_batches | {shape[axis] for shape, axis in axes if axis is not None}
 
     def _input_is_time_major(self, layout: Layout, shape: tuple[int, ...]) -> bool:
         """Whether the input's `batch_dim` holds something else than the output's, such as time."""
@@ -216,7 +287,7 @@ class _Finder:
                 "cannot be followed from the input"
             )
             raise SampleLayoutError(
-                f"Cannot tell the samples of {listed(sorted(names))} in {self._name}: {cause}. "
+                f"Cannot tell the samples of {listed(sorted(names))} in {self.name}: {cause}. "
                 f"{_WAY_OUT}"
             )
 
@@ -228,10 +299,10 @@ class _Finder:
         rank = len(origin.output_shapes[0]) if origin.output_shapes else 0
         if rank == 3 and origin.batch_dim == 0 and not module.batch_first:
             raise SampleLayoutError(
-                f"{self._name} has batch_first=False, so axis 0 of its output holds time steps and "
+                f"{self.name} has batch_first=False, so axis 0 of its output holds time steps and "
                 "not samples. Pass batch_dim=1 to `extend`, or extend the whole model."
             )
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return type(self.origin.module()).__name__

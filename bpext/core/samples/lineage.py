@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
 from torch import nn
@@ -58,10 +59,13 @@ def is_broadcast(graph: Graph, op: Operation, packed: Container[Operation]) -> b
     """Whether the output of `op` meets the samples only by being broadcast over them."""
     unseen = [op]
     for _ in range(_MOST_STEPS):
-        for reader, _index in graph.consumers[unseen.pop()]:
+        for reader, index in graph.consumers[unseen.pop()]:
             if reader.kind not in _KEEP_EVERY_AXIS | {"Expand", "Repeat"}:
                 return False
-            unseen += [] if reader in packed else [reader]
+            if reader not in packed:
+                unseen.append(reader)
+            elif math.prod(reader.shapes[0]) == math.prod(reader.input_shape(index) or ()):
+                return False
         if not unseen:
             return True
     return False

@@ -7,81 +7,21 @@ only a loss or folded logits, and losses on tensors that are no output.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from bpext.core import kinds
 from bpext.core.calls import Footprint, Origin
-from bpext.core.graph import RESHAPES, Edge, Graph, Operation, upstream
+from bpext.core.graph import Edge, Graph, Operation, Output
 from bpext.core.kept import is_ordinary
-from bpext.core.samples import probe, transfer
-from bpext.core.samples.layout import Layout, completed, layouts_of, reshaped, whole
+from bpext.core.samples.following import Owned, follow, starts_here
+from bpext.core.samples.hypotheses import Hypotheses
+from bpext.core.samples.layout import Layout, layouts_of, reshaped, whole
 from bpext.core.samples.lineage import of_parameters_alone
 
-Owned = dict[Edge, Layout]
 _DATA_OPERANDS = ("indices", "input", "mat1", "mat2", "self", "other", "i1")
-_MOST_SOURCES = 8
-
-
-def follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
-    """Extend `seeds` over `ops`, in forward order, for as long as samples stay apart."""
-    owned = dict(seeds)
-    for op in ops:
-        known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
-        slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
-        if not known or not slots or len({layout.samples for _, layout in known.values()}) > 1:
-            continue
-        found = _of_one_sample(op, known) or {
-            slot: layout for slot in slots if (layout := _by_rule(op, slot, known))
-        }
-        measured = found or probe.output_layouts(op, known)
-        found = _by_trial(op, known) if measured is None else measured
-        owned.update({Edge(op, slot): found[slot] for slot in slots if slot in found})
-    return owned
-
-
-def _of_one_sample(op: Operation, known: probe.Placed) -> dict[int, Layout]:
-    """What is computed from one sample alone is that sample's, as in a loop over the batch."""
-    layouts = [layout for _, layout in known.values()]
-    samples, owners = layouts[0].samples, set().union(*(x.present() for x in layouts))
-    if len(owners) != 1 or (samples > 1 and op.kind in kinds.MOVEMENTS | {"CopySlices"}):
-        return {}
-    (owner,) = owners
-    return {slot: x for slot, shape in enumerate(op.shapes) if (x := whole(samples, owner, shape))}
-
-
-def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layout]:
-    """The known layout on each axis of an output that has its length."""
-    edge, layout = next(iter(known.values()))
-    for axis, size in enumerate(op.shapes[slot]):
-        if size == edge.shape[layout.axis]:
-            yield layout.on_axis(axis)
-
-
-def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
-    """The output layout from which the backward rule arrives at the known ones."""
-    if op.kind in RESHAPES:
-        return reshaped(known[0][1], known[0][0].shape, op.shapes[slot])
-    for layout in _same_owners(op, slot, known):
-        implied = transfer.by_rule(op, slot, layout)
-        if implied and all(implied[index] == given for index, (_, given) in known.items()):
-            return layout
-    return None
-
-
-def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
-    """The same by measuring backwards, for an operation that cannot be measured forwards."""
-    found = {}
-    for slot in range(len(op.shapes)):
-        dtype = Edge(op, slot).dtype
-        for layout in _same_owners(op, slot, known) if dtype.is_floating_point else ():
-            implied = probe.input_choices(op, {slot: layout})
-            if all(given in map(completed, implied[index]) for index, (_, given) in known.items()):
-                found[slot] = layout
-                break
-    return found
 
 
 class Ownership:
@@ -112,8 +52,18 @@ class Ownership:
             return
         if samples == self.origin.samples:
             self.owned = follow(self.ops, dict(self._views_of_input(samples)) | self.owned)
-        while guess and (best := self._best_hypothesis(samples)):
-            self.owned = best
+        if guess:
+            square = any(base.shape.count(samples) > 1 for base in self.origin.footprints)
+            search = Hypotheses(self.graph, self.ops, samples, square)
+            self.owned = search.extend(self.owned, self._on_pieces)
+            self.ambiguous = search.ambiguous
+
+    def of_output(self, output: Output) -> Layout | None:
+        """The layout of an output in the shape that the module returned."""
+        layout = self.owned.get(output.edge)
+        if layout is None or output.shape == output.edge.shape:
+            return layout
+        return reshaped(layout, output.edge.shape, output.shape)
 
     def _views_of_input(self, samples: int) -> Iterator[tuple[Edge, Layout]]:
         origin, graph = self.origin, self.graph
@@ -124,6 +74,8 @@ class Ownership:
             if call.origin is origin and call.reads_input and 0 in outputs:
                 (base, view), output = call.reads_input, outputs[0]
                 layout = self._layout_of_view(base, view)
+                if layout is None:
+                    self._on_pieces |= graph.region(call)
                 kept = layout and _keeps_axis(call.module, layout, view, output.shape)
                 if (
                     layout
@@ -160,7 +112,7 @@ class Ownership:
             return whole(layout.samples, present.pop(), shape)
         fits = shape[layout.axis : layout.axis + 1] == (view.shape[layout.axis],)
         aligned = op.kind != "Mul" or view.ndim == len(shape)
-        return layout if fits and aligned and _starts_here(op, layout) else None
+        return layout if fits and aligned and starts_here(op, layout) else None
 
     def _layout_of_piece(self, base: Footprint, view: Tensor) -> Layout | None:
         """The layout of any other view of the input, such as one of some of its samples."""
@@ -186,70 +138,6 @@ class Ownership:
                 if exact or (folded and size % (samples * inner) == 0):
                     return Layout(samples, axis, inner)
         return None
-
-    def _best_hypothesis(self, samples: int) -> Owned | None:
-        """Try each way in which data of unknown layout could hold the samples.
-
-        The right way keeps them apart up to the last parameter. If two ways do, the answer would
-        be a guess, and there is none.
-        """
-        touched = {edge.op for edge in self.owned}
-        settled = upstream(touched) | self.graph.leading_to(touched)
-        settled |= self.graph.leading_to(self._on_pieces)
-        trials: list[Owned] = []
-        for op in self.ops:
-            if op not in settled and len(trials) < _MOST_SOURCES:
-                layouts = [x for x in _candidates(op, samples) if _starts_here(op, x)]
-                trials += [follow(self.ops, self.owned | {Edge(op, 0): x}) for x in layouts]
-                settled |= self.graph.leading_to([op] if layouts else [])
-        if not trials:
-            return None
-        weighted = [
-            Edge(op, 0)
-            for op in self.ops
-            if Edge(op, 0) not in self.owned and any(e and e.op.rearranged_leaf for e in op.inputs)
-        ]
-
-        def reach(owned: Container[Edge]) -> int:
-            return max((i for i, edge in enumerate(weighted) if edge in owned), default=-1)
-
-        def merit(trial: Owned) -> tuple[int, int, bool]:
-            new = trial.keys() - self.owned.keys()
-            plain = any(trial[edge].is_plain(edge.shape) for edge in new)
-            return reach(trial), reach(self._unmixed(trial)), plain
-
-        best = max(trials, key=merit)
-        for rival in trials:
-            common = rival.keys() & best.keys()
-            if merit(rival) == merit(best) and any(rival[edge] != best[edge] for edge in common):
-                self.ambiguous = True
-                return None
-        return best
-
-    def _unmixed(self, owned: Owned) -> set[Edge]:
-        """The owned tensors into which nothing went that several samples had a part in."""
-        reached = self.graph.leading_to(edge.op for edge in owned)
-        placed = {edge.op for edge in owned}
-        mixed = self.graph.leading_to(reached - placed)
-        return {edge for edge in owned if edge.op not in mixed}
-
-
-def _candidates(op: Operation, samples: int) -> Iterator[Layout]:
-    for axis, size in enumerate(op.shapes[0] if op.shapes else ()):
-        if size and size % samples == 0:
-            yield from {Layout(samples, axis, 1), Layout(samples, axis, size // samples)}
-
-
-def _starts_here(op: Operation, layout: Layout) -> bool:
-    """Whether samples with this layout can only have come from an input without a gradient."""
-    implied = transfer.by_rule(op, 0, layout)
-    if implied is None:
-        return (
-            op.kind == "Function"
-            and layout.axis == 0
-            and not any(edge and not edge.op.rearranged_leaf for edge in op.inputs)
-        )
-    return not any(implied)
 
 
 def _keeps_axis(module: nn.Module, layout: Layout, view: Footprint, shape: tuple[int, ...]) -> bool:
