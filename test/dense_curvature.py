@@ -144,7 +144,7 @@ def gates():
         hidden = m.a(x)
         gated = m.b(hidden) * m.c(hidden).sigmoid()
         scaled = gated * hidden.mean(1, keepdim=True).tanh() * m.scale
-        return (scaled / (2 + m.d(hidden).cos())).transpose(1, 2)
+        return (scaled / (2 + m.d(hidden).cos()) / (2 + hidden[..., :1].sin())).transpose(1, 2)
 
     parts = {name: nn.Linear(C, C) for name in "abcd"}
     return Problem(Net(body, scale=weight(C), **parts), randn(N, N, C))

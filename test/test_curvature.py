@@ -97,6 +97,33 @@ def test_hessian_diagonal_of_reused_and_transformed_parameters():
     assert_results(model, expected)
 
 
+def _gate_in_place(m, hidden):
+    return m.b(hidden).mul_(hidden.sigmoid())
+
+
+UNALIGNED = {
+    "modulus": lambda m, hidden: torch.fft.fft(m.b(hidden)).abs(),
+    "product": lambda m, hidden: (torch.fft.fft(m.b(hidden)) * torch.fft.fft(hidden)).abs(),
+    "broadcast": lambda m, hidden: torch.lerp(m.b(hidden), hidden, hidden[..., :1].sigmoid()),
+    "in_place_on_view": _gate_in_place,
+}
+
+
+@pytest.mark.parametrize("name", UNALIGNED)
+def test_elementwise_operation_without_a_term_for_each_element(name):
+    def make():
+        parts = {key: nn.Linear(3, C) for key in "ab"}
+        return Problem(Net(lambda m, x: UNALIGNED[name](m, m.a(x)), **parts), randn(N, 2, 3))
+
+    problem = build(make)
+    dense = Dense(problem)
+    with pytest.warns(bpext.SlowPathWarning):
+        model = problem.run(ext.BatchDiagHessian())
+    assert_results(model, {"diag_h_batch": dense.diagonals(dense.hessian, batch=True)})
+    with pytest.raises(bpext.UnsupportedError, match="in the way"):
+        problem.run(ext.PCHMP())
+
+
 @pytest.mark.parametrize(
     ("extension", "instead"), [(ext.DiagHessian, "DiagGGNExact"), (ext.PCHMP, "GGNMP")]
 )
@@ -161,6 +188,18 @@ def without_second_derivative(kind):
 def test_gauss_newton_product_needs_no_second_derivative(kind):
     problem = build(lambda: without_second_derivative(kind))
     assert_blocks(problem.run(ext.GGNMP()), "ggnmp", Dense(problem).ggn)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hessian_product_through_hardsigmoid(inplace):
+    def make():
+        act = nn.Hardsigmoid(inplace)
+        model = Net(lambda m, x: m.b(act(m.a(x))).mean(1), a=nn.Linear(2, 2), b=nn.Linear(2, C))
+        return Problem(model, 5 * randn(N, 2, 2))
+
+    # The model is piecewise linear in each parameter, so the two matrices have equal blocks.
+    problem = build(make)
+    assert_blocks(problem.run(ext.HMP()), "hmp", Dense(problem).ggn)
 
 
 def test_hessian_product_refuses_by_name():

@@ -39,6 +39,18 @@ def rows(out):
     return out.movedim(1, 2).reshape(-1, C)
 
 
+def part_and_total(module, out):
+    part = F.cross_entropy(out, LABELS)
+    return {"part": part, "total": 2 * part + out.pow(4).mean()}
+
+
+def change_after_keywords(losses, out):
+    losses[0].reduction = "sum"
+    value = losses[0](out, target=LABELS)
+    losses[0].reduction = "mean"
+    return value
+
+
 CE = nn.CrossEntropyLoss
 OBJECTIVES = {
     "weights": ([CE(CLASS_WEIGHTS)], of(LABELS)),
@@ -78,6 +90,28 @@ OBJECTIVES = {
         [Wrapped(lambda m, out: m.inner(out, LABELS) + out.pow(4).mean(), CE())],
         lambda ls, out: ls[0](out),
     ),
+    "row_by_row": (
+        [CE()],
+        lambda ls, out: sum(ls[0](out[n, :, 0], LABELS[n, 0]) for n in range(N)),
+    ),
+    "scalars": (
+        [nn.BCEWithLogitsLoss()],
+        lambda ls, out: sum(ls[0](out[n, 0, 1], SOFT[n, 0, 1]) for n in range(N)),
+    ),
+    "two_outputs": (
+        [Wrapped(lambda m, out: (F.cross_entropy(out, LABELS), out.pow(4).mean()))],
+        lambda ls, out: sum(ls[0](out)),
+    ),
+    "part_and_total": ([Wrapped(part_and_total)], lambda ls, out: ls[0](out)["total"]),
+    "part_and_total_both_used": (
+        [Wrapped(part_and_total)],
+        lambda ls, out: sum(ls[0](out).values()),
+    ),
+    "nested_predictions": (
+        [Wrapped(lambda m, outs: F.cross_entropy(outs["all"], LABELS) + outs["first"].exp().sum())],
+        lambda ls, out: ls[0]({"all": out, "first": out[:, 0]}),
+    ),
+    "changed_after_keywords": ([CE()], change_after_keywords),
     "squared_rows": (
         [Wrapped(lambda m, out: m.inner(out, LABELS).square().sum(), CE(reduction="none"))],
         lambda ls, out: ls[0](out),
@@ -118,6 +152,46 @@ def test_sampled_curvature_converges(name):
     exact = Dense(problem).ggn("a.weight").diag()
     found = problem.run(ext.DiagGGNMC(3000)).a.weight.diag_ggn_mc.flatten()
     assert (found - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_squeezed_prediction_of_a_single_sample(inside):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
+    model = Net(lambda m, x: m.layers(x).squeeze() if inside else m.layers(x), layers=layers)
+    problem = Problem(
+        model, randn(1, 2), [nn.MSELoss()], lambda ls, out: ls[0](out.squeeze(), SOFT[0, 0, 0])
+    )
+    dense, model = Dense(problem), problem.run(ext.DiagGGNExact(), ext.DiagHessian())
+    expected = {
+        "diag_ggn_exact": dense.diagonals(dense.ggn),
+        "diag_h": dense.diagonals(dense.hessian),
+    }
+    assert_results(model, expected)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rate = nn.Parameter(randn())
+
+    def forward(self, out, labels):
+        return F.cross_entropy(out * self.rate.exp(), labels)
+
+
+class TemperedLoss(Tempered, nn.modules.loss._Loss):
+    pass
+
+
+@pytest.mark.parametrize("loss", [Tempered, TemperedLoss])
+def test_loss_with_a_parameter(loss):
+    torch.manual_seed(0)
+    problem = problem_with([loss()], of(LABELS))
+    with pytest.warns(bpext.UncoveredLossWarning, match="own parameters.*rate"):
+        model = problem.run(ext.BatchDiagHessian(), ext.GGNMP())
+    dense = Dense(problem)
+    assert_results(model, {"diag_h_batch": dense.diagonals(dense.hessian, batch=True)})
+    assert_blocks(model, "ggnmp", dense.ggn)
 
 
 def test_folded_logits_give_the_same_columns():

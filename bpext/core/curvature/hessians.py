@@ -220,6 +220,8 @@ class Categorical(Hessian):
 
     def roots(self, layouts: Mapping[Any, Layout], compact: bool) -> list[Columns]:
         layout = layouts[self.key]
+        if layout.axis == self.class_axis:  # One sample owns all the classes, and so all positions.
+            layout = Layout(1, 0)
         layout = layout.on_axis(layout.axis - (layout.axis > self.class_axis))
         signs = [1.0] if self.is_convex() else [1.0, -1.0]
         return [self._root(layout, compact, sign) for sign in signs]

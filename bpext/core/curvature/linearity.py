@@ -18,9 +18,16 @@ _PIECEWISE_LINEAR = (
 )
 
 
+def effective_kind(op: Operation) -> str:
+    """The kind of `op`, also if it ran in place on a view."""
+    return in_place_kind(op) if op.kind == "CopySlices" else op.kind
+
+
 def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
     """The pairs of inputs with a second derivative, or `None` if it might be any."""
-    kind = in_place_kind(op) if op.kind == "CopySlices" else op.kind
+    kind = effective_kind(op)
+    if kind in ("Abs", "Sgn") and any(edge and edge.dtype.is_complex for edge in op.inputs):
+        return None
     if kind in _PIECEWISE_LINEAR or kinds.spatial_axes(kind):
         return []
     if kind in kinds.MATMULS:

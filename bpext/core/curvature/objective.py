@@ -14,7 +14,7 @@ from bpext.core.calls import Call
 from bpext.core.curvature.linearity import may_be_curved
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.derivatives import nodes
-from bpext.core.graph import Edge, Operation, Output, upstream
+from bpext.core.graph import RESHAPES, Edge, Operation, Output, upstream
 from bpext.core.recording import is_loss_type, is_plain_container, is_stock
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.ownership import follow
@@ -34,12 +34,13 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Loss:
-    """One call of an extended loss.
+    """One output of a call of an extended loss.
 
     Attributes:
         inputs: Its arguments that depend on a wanted parameter, by their key.
         ops: Its operations, in backward order.
         weight: The gradient at its output.
+        whole: The call has no other output that counts.
     """
 
     call: Call
@@ -47,6 +48,13 @@ class Loss:
     inputs: dict[int | str, Edge]
     ops: list[Operation]
     weight: Tensor
+    whole: bool
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether `inputs` are the very tensors that the module was called with."""
+        shapes = {argument.key: tuple(argument.shape) for argument in self.call.arguments}
+        return all(shapes.get(key) == tuple(edge.shape) for key, edge in self.inputs.items())
 
     @property
     def edges(self) -> list[Edge]:
@@ -66,7 +74,9 @@ class Objective:
             raise UsageError(
                 f"{who} needs the Hessian of the loss, but the backward pass goes through no "
                 "extended loss. Compute it with a module, as in "
-                "`loss_fn = extend(nn.CrossEntropyLoss())`, and not with torch.nn.functional."
+                "`loss_fn = extend(nn.CrossEntropyLoss())`, and not with torch.nn.functional. A "
+                "module with trainable layers counts as a model, unless its class derives "
+                "from `torch.nn.modules.loss._Loss`."
             )
         self.losses = self._weigh(calls)
         self.edges = list(dict.fromkeys(edge for loss in self.losses for edge in loss.edges))
@@ -81,24 +91,72 @@ class Objective:
         objective: Objective = backward.shared[cls]
         return objective
 
-    def _output(self, call: Call) -> Output:
-        outputs = self.graph.calls[call]
-        return outputs[min(outputs)]
+    def _outputs(self, call: Call) -> list[Output]:
+        """Those that are used outside the call, unlike the parts that it reports beside a total."""
+        graph = self.graph
+        outputs = list({output.edge: output for output in graph.calls[call].values()}.values())
+        if len(outputs) == 1:
+            return outputs
+        return [
+            output
+            for output in outputs
+            if call.spans(output.edge.op.sequence)
+            and (
+                output.edge in graph.roots
+                or any(not call.spans(op.sequence) for op, _ in graph.consumers[output.edge.op])
+            )
+        ]
+
+    def _ends(self, calls: Collection[Call]) -> set[Operation]:
+        return {output.edge.op for call in calls for output in self._outputs(call)}
+
+    @functools.cached_property
+    def _model_outputs(self) -> set[Operation]:
+        learnable = {call.origin for call in self.graph.calls if self._is_learnable_loss(call)}
+        origins = self.backward.models.origins
+        return {out.edge.op for one in origins.keys() - learnable for out in origins[one].values()}
+
+    def _is_learnable_loss(self, call: Call) -> bool:
+        """Whether a call has parameters, such as a temperature, and yet only scores a model."""
+        origins, module = self.backward.models.origins, call.module
+        if not call.outermost or call.origin is None or call.origin not in origins:
+            return False
+        if not is_loss_type(module):
+            scalar = not any(output.shape for output in self._outputs(call))
+            if module._modules or is_stock(type(module)) or not (scalar and call.origin.declared):
+                return False
+        earlier = upstream(self._ends([call]))
+        others = (origins[one].values() for one in origins if one is not call.origin)
+        return any(output.edge.op in earlier for outputs in others for output in outputs)
+
+    def _arguments(self, call: Call) -> dict[int | str, Edge]:
+        """The tensors that a call reads, also predictions inside a list or a dictionary."""
+        graph = self.graph
+        edges = {arg.key: graph.edge(arg.node, arg.slot) for arg in call.arguments}
+        if not is_stock(type(call.module)):
+            region = {op for op in graph.region(call) if call.spans(op.sequence)}
+            predicted = graph.leading_to(self._model_outputs) - region
+            for edge in [edge for op in self._ordered(region) for edge in op.inputs]:
+                if edge and edge.op in predicted and edge not in edges.values():
+                    edges[f"nested {len(edges)}"] = edge
+        return {key: edge for key, edge in edges.items() if edge and edge.op in self.backward.scope}
 
     def _inputs(self, call: Call) -> dict[int | str, Edge]:
-        edges = {arg.key: self.graph.edge(arg.node, arg.slot) for arg in call.arguments}
-        return {key: edge for key, edge in edges.items() if edge and edge.op in self.backward.scope}
+        return {key: _with_axes(edge)[-1] for key, edge in self._arguments(call).items()}
 
     def _is_candidate(self, call: Call) -> bool:
         module = call.module
         if call.origin is None or not (is_loss_type(module) or not is_stock(type(module))):
             return False
         if not is_loss_type(module):
-            if is_plain_container(module) or len(self.graph.calls[call]) > 1:
+            outputs = self._outputs(call)
+            may_be_unreduced = call.outermost and call.origin.declared and len(outputs) == 1
+            if is_plain_container(module) or not outputs:
                 return False
-            if not (call.outermost and call.origin.declared) and self._output(call).shape:
+            if not may_be_unreduced and any(output.shape for output in outputs):
                 return False
-            if any(id(parameter) in self.graph.leaves for parameter in module.parameters()):
+            trains = any(id(parameter) in self.graph.leaves for parameter in module.parameters())
+            if trains and not self._is_learnable_loss(call):
                 return False
         return bool(self._inputs(call))
 
@@ -112,21 +170,18 @@ class Objective:
                     chosen.append(call)
         # A module that feeds a loss, or a model, is a part of what is being differentiated.
         feeding = upstream(edge.op for call in chosen for edge in self._inputs(call).values())
-        later = upstream(
-            out.edge.op for outs in self.backward.models.origins.values() for out in outs.values()
-        )
+        later = upstream(self._model_outputs)
         return [
             call
             for call in chosen
-            if self._output(call).edge.op not in feeding
-            and not (call.outermost and self._output(call).edge.op in later)
+            if (ends := self._ends([call])).isdisjoint(feeding)
+            and not (call.outermost and ends & later)
         ]
 
     def _only_adds_up(self, outer: Call, inner: list[Call]) -> bool:
         """Whether `outer` is a linear combination of the losses inside it, and nothing more."""
-        ends = {self._output(call).edge.op for call in inner}
-        start = self._output(outer).edge.op
-        around = set() if start in ends else upstream([start], stop=ends)
+        ends = self._ends(inner)
+        around = upstream(self._ends([outer]) - ends, stop=ends)
         if any(edge.op in around for edge in self._inputs(outer).values()):
             return False
         return self._first_curved(around, ends) is None
@@ -146,7 +201,8 @@ class Objective:
 
     def _weigh(self, calls: list[Call]) -> list[Loss]:
         graph, request = self.graph, self.backward.request
-        outputs = [self._output(call).edge for call in calls]
+        terms = [(call, output) for call in calls for output in self._outputs(call)]
+        outputs = [output.edge for _, output in terms]
         ends = {edge.op for edge in outputs}
         self._around = upstream((root.op for root in graph.roots if root.op not in ends), stop=ends)
         if (curved := self._first_curved(self._around, ends)) is not None:
@@ -161,11 +217,17 @@ class Objective:
         between = graph.leading_to(ends) & self._around
         weights = nodes.pull_through(self._ordered(between), seeds, outputs, nodes.pull)
         losses = []
-        for call, edge in zip(calls, outputs):
-            inputs = self._inputs(call)
-            ops = graph.region(call) & graph.leading_to(e.op for e in inputs.values())
+        for call, output in terms:
+            inputs, edge = self._inputs(call), output.edge
+            picks = {e.op for one in self._arguments(call).values() for e in _with_axes(one)[:-1]}
+            ops = (graph.region(call) | picks) & graph.leading_to(e.op for e in inputs.values())
+            if not (whole := len(self._outputs(call)) == 1):
+                ops &= upstream([edge.op])
+                read = {source for op in ops for source in op.inputs}
+                inputs = {key: source for key, source in inputs.items() if source in read}
             weight = weights[edge] if edge in weights else edge.zeros()
-            losses.append(Loss(call, self._output(call), inputs, self._ordered(ops), weight))
+            if inputs:
+                losses.append(Loss(call, output, inputs, self._ordered(ops), weight, whole))
         return losses
 
     def _ordered(self, ops: Collection[Operation]) -> list[Operation]:
@@ -180,8 +242,16 @@ class Objective:
         names = [name for leaf, name in backward.wanted.items() if leaf in bypass]
         if not names:
             return
+        own = {id(parameter) for loss in self.losses for parameter in loss.call.module.parameters()}
+        if all(id(leaf.leaf) in own for leaf in backward.wanted if leaf in bypass):
+            backward.warn(
+                UncoveredLossWarning,
+                f"The loss's own parameters ({listed(names)}) get `.grad`, but no curvature. To "
+                "get it, apply them in the model, ahead of the loss.",
+            )
+            return
         calls = [call for call in self.graph.calls if call.origin in backward.models.origins]
-        if any(self._output(call).edge.op in bypass for call in calls):
+        if any(out.edge.op in bypass for call in calls for out in self.graph.calls[call].values()):
             backward.warn(
                 UncoveredLossWarning,
                 f"Part of the objective, such as a penalty on the outputs, reaches {listed(names)} "
@@ -241,6 +311,15 @@ class Objective:
                     f"of {edge.op.label}. Give each loss its own backward pass."
                 )
         return placement
+
+
+def _with_axes(edge: Edge) -> list[Edge]:
+    """The way from a scalar, which has no axis for samples, to the tensor it was picked from."""
+    way = [edge]
+    while not edge.shape and (edge.op.kind in RESHAPES or edge.op.kind in ("Select", "Unbind")):
+        assert edge.op.inputs[0] is not None
+        way.append(edge := edge.op.inputs[0])
+    return way
 
 
 def _contains(outer: Call, inner: Call) -> bool:

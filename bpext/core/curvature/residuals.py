@@ -10,10 +10,10 @@ from torch import Tensor
 
 from bpext.core import kinds
 from bpext.core.curvature.hessians import Elementwise, Hessian
-from bpext.core.curvature.linearity import curved_pairs
+from bpext.core.curvature.linearity import curved_pairs, effective_kind
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
-from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE, SecondDerivative
+from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE, SecondDerivative, eigenterms
 from bpext.core.derivatives import nodes
 from bpext.core.forms.base import widen
 from bpext.core.graph import Edge, Operation, upstream
@@ -39,6 +39,8 @@ class Residuals:
         who: The extension, for messages.
         instead: The extension to recommend if an operation is in the way.
         skipped: Operations whose curvature a user's rule accounts for.
+        serves_entangled: The caller handles `entangled`, so an elementwise operation whose inputs
+            do not line up can be left to it.
 
     Attributes:
         terms: The curvature of the activations, each with respect to its inputs.
@@ -47,10 +49,15 @@ class Residuals:
     """
 
     def __init__(
-        self, objective: Objective, who: str, instead: str, skipped: Collection[Operation] = ()
+        self,
+        objective: Objective,
+        who: str,
+        instead: str,
+        skipped: Collection[Operation] = (),
+        serves_entangled: bool = True,
     ) -> None:
         self.objective, self.graph, self.placement = objective, objective.graph, objective.placement
-        self.who, self.instead = who, instead
+        self.who, self.instead, self.serves_entangled = who, instead, serves_entangled
         self.ops = [op for op in self.graph.order if op in objective.below and op.leaf is None]
         self._position = {op: position for position, op in enumerate(self.ops)}
         # The wanted parameters that each operation was computed from, as bits.
@@ -141,13 +148,17 @@ class Residuals:
         seeds = {edge: grad for edge, grad in grads.items() if edge.op is op}
         if not seeds:
             return []
-        if op.kind == "Mul" and len(activation.ops) == 1 and len(arguments) == 2:
+        real = not any(edge.dtype.is_complex for edge in arguments)
+        binary = real and len(activation.ops) == 1 and len(arguments) == 2
+        if binary and op.kind == "Mul":
             # a b = ((a + b)^2 - (a - b)^2) / 4, whatever is broadcast.
             half, shapes = widen(seeds[Edge(op, 0)]) / 2, {edge: edge.shape for edge in arguments}
             return [
                 Elementwise(half * sign, dict(zip(arguments, (1.0, sign))), shapes)
                 for sign in (1.0, -1.0)
             ]
+        if binary and op.kind == "Div" and arguments[0].shape != arguments[1].shape:
+            return _broadcast_quotient(op, widen(seeds[Edge(op, 0)]), arguments)
         # The kind decides, and not the values, so that a model is not refused only now and then.
         may_pass = op.kind not in kinds.LAYERS and "Softmax" not in op.kind
         terms = (
@@ -155,6 +166,10 @@ class Residuals:
             if may_pass
             else None
         )
+        if terms is None and self.serves_entangled and effective_kind(op) in kinds.ELEMENTWISE:
+            for edge in arguments:
+                self._entangled |= self._bits[edge.op]
+            return []
         if terms is None:
             backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
             names = [name for leaf, name in backward.wanted.items() if leaf in below]
@@ -192,3 +207,13 @@ class Residuals:
             rows = curvature.multiply(edge, units.view(-1, *like.shape))
             pieces.append((rows.reshape(units.shape) * units).sum(1))
         return torch.cat(pieces).view(like.shape)
+
+
+def _broadcast_quotient(op: Operation, grad: Tensor, arguments: list[Edge]) -> list[Elementwise]:
+    """The terms of a / b, one for each element of the result."""
+    if getattr(op.node, "_saved_rounding_mode", None) is not None:
+        return []
+    above, below = widen(op.tensor("self")), widen(op.tensor("other"))
+    mixed = -grad / below.square()
+    entries = torch.zeros_like(mixed), mixed, mixed, -2 * mixed * above / below
+    return eigenterms(torch.stack(entries, -1).unflatten(-1, (2, 2)), arguments)

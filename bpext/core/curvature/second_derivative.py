@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from bpext.core import memory
-from bpext.core.curvature.hessians import Elementwise, Given, Parts, fixed, ranks, safe_sqrt
+from bpext.core.curvature.hessians import (
+    Elementwise,
+    Given,
+    Hessian,
+    Parts,
+    fixed,
+    ranks,
+    safe_sqrt,
+)
+from bpext.core.curvature.linearity import effective_kind
 from bpext.core.derivatives import nodes
 from bpext.core.forms.base import widen
 from bpext.core.forms.statistics import slices
@@ -62,6 +71,8 @@ class SecondDerivative:
     def as_elementwise(self) -> list[Elementwise] | None:
         """The matrix as terms for single elements, if no two elements interact."""
         edges = self.arguments
+        if any(edge.dtype.is_complex for edge in edges):
+            return None  # The real and the imaginary part of an element interact.
         noise = self._noise()
         product = self.multiply(noise)
         if not any(part.any() for part in product.values()):
@@ -74,15 +85,10 @@ class SecondDerivative:
             product, {edge: torch.stack(parts).sum(0) for edge, parts in terms.items()}
         ):
             return None
-        shapes = {edge: edge.shape for edge in edges}
         if len(edges) == 1:
-            return [Elementwise(rows[0][edges[0]][0], {edges[0]: 1.0}, shapes)]
+            return [Elementwise(rows[0][edges[0]][0], {edges[0]: 1.0}, {edges[0]: edges[0].shape})]
         blocks = torch.stack([torch.stack([row[b][0] for b in edges], -1) for row in rows], -1)
-        values, vectors = _eigh(blocks)
-        return [
-            Elementwise(values[..., k], dict(zip(edges, vectors[..., k].unbind(-1))), shapes)
-            for k in range(len(edges))
-        ]
+        return eigenterms(blocks, edges)
 
     def as_blocks(self, layouts: Mapping[Edge, Layout], what: str) -> Given | None:
         """The matrix as one dense block for each sample, if no two samples interact."""
@@ -111,7 +117,11 @@ class SecondDerivative:
             roots = (vectors * safe_sqrt(values * sign)[:, None]).movedim(-1, 0)
             groups.append(fixed({edge: roots[:, *place] for edge, place in places.items()}, sign))
         hessian = Given(groups, layouts)
-        return hessian if self._agree(self.multiply(noise), hessian.multiply(noise)) else None
+        return hessian if self.equals(hessian) else None
+
+    def equals(self, hessian: Hessian) -> bool:
+        noise = self._noise()
+        return self._agree(self.multiply(noise), hessian.multiply(noise))
 
     def _noise(self) -> dict[Edge, Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -129,6 +139,16 @@ class SecondDerivative:
         return not bool(error > min(precision ** (2 / 3), 0.02) * 4 * scale)
 
 
+def eigenterms(blocks: Tensor, edges: Sequence[Edge]) -> list[Elementwise]:
+    """Split a matrix [..., K, K] for each element of K tensors into K terms."""
+    values, vectors = _eigh(blocks)
+    shapes = {edge: edge.shape for edge in edges}
+    return [
+        Elementwise(values[..., k], dict(zip(edges, vectors[..., k].unbind(-1))), shapes)
+        for k in range(len(edges))
+    ]
+
+
 def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues within rounding of zero are zero, so that a convex loss stays convex."""
     values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
@@ -138,6 +158,11 @@ def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
+    if effective_kind(op) == "Hardsigmoid":
+        # PyTorch cannot differentiate this step, but its slopes are constant between the kinks.
+        with torch.no_grad():
+            slopes = nodes.pull(op, {0: torch.ones_like(grads[0])}, [0])[0]
+        return {0: grads[0] * slopes}
     results = nodes.pull(op, grads, list(wanted))
     known = {grad.grad_fn for grad in grads.values()}
     for result in results.values():

@@ -202,7 +202,7 @@ def start(extension: CurvatureExtension, backward: BackwardPass, curv_type: str)
             if site.inputs
             for op in backward.graph.region(site.call)
         }
-        for term in Residuals(objective, who, "KFRA", ruled).terms:
+        for term in Residuals(objective, who, "KFRA", ruled, serves_entangled=False).terms:
             (edge,) = term.keys
             summed = walk.features(edge, term.scale[None])[0].sum(0)
             walk.residuals[edge] = MODIFICATIONS[curv_type](summed)

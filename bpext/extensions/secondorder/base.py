@@ -96,15 +96,16 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         """The loss's Hessian, by the edges of its inputs, if a formula gives it."""
         rule, call = self.rule_for(loss.call), loss.call
         derivatives = getattr(rule, "derivatives", None)
-        unaltered = call.stock or (call.kwargs and "forward" not in call.module.__dict__)
-        if not isinstance(derivatives, losses.ClosedFormLoss) or not unaltered:
+        if not isinstance(derivatives, losses.ClosedFormLoss) or not (call.stock or call.kwargs):
             return None
-        if len(loss.edges) < len(loss.inputs):
+        if len(loss.edges) < len(loss.inputs) or not (loss.is_direct and loss.whole):
             return None
         keys = argument_keys(call)
         varied = {keys.index(key): edge for key, edge in loss.inputs.items()}
         with bound(Binding(call)):
-            return derivatives.hessian(call.module, loss.weight.reshape(loss.output.shape), varied)
+            found = derivatives.hessian(call.module, loss.weight.reshape(loss.output.shape), varied)
+        # A call with keywords keeps no record of the module's options, which may have changed.
+        return found if found and (call.stock or loss.second_derivative().equals(found)) else None
 
     def loss_hessians(self, objective: Objective) -> list[tuple[Loss, Hessian]]:
         return [
@@ -123,7 +124,8 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             )
         layout = layouts[loss.edges[0]]
         on_classes = isinstance(closed, Categorical) and layout.axis == closed.class_axis
-        if layout.samples > 1 and (on_classes or len(set(layouts.values())) > 1):
+        present = set().union(*(one.present() for one in layouts.values()))
+        if len(present) > 1 and (on_classes or len(set(layouts.values())) > 1):
             raise SampleLayoutError(
                 f"{type(loss.call.module).__name__} couples different samples: they lie along its "
                 "class axis, or differ between its inputs. Correct the input's axes or `batch_dim`."
@@ -190,7 +192,7 @@ def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:
 
 
 def _require_plain(loss: Loss, rule: ModuleExtension) -> None:
-    if loss.weight.numel() != 1 or len(loss.edges) != 1:
+    if loss.weight.numel() != 1 or len(loss.edges) != 1 or not (loss.whole and loss.is_direct):
         raise UnsupportedError(
             f"{rule.name} can serve a scalar loss of one prediction only. Reduce the loss and "
             "detach its target, or remove the rule, so that autograd gives the Hessian."

@@ -218,7 +218,7 @@ class PCHMP(MatrixProduct):
 
     def further_terms(self, objective: Objective) -> list[Term]:
         change = MODIFICATIONS[f"pch-{self.modify}"]
-        terms = Residuals(objective, "PCHMP", "GGNMP or HMP").terms
+        terms = Residuals(objective, "PCHMP", "GGNMP or HMP", serves_entangled=False).terms
         return [Term(term.keys, term.modified(change).multiply) for term in terms]
 
 
