@@ -12,9 +12,8 @@ from sklearn.datasets import load_digits
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bpext import backpack, extend
+from bpext import accumulate, backpack, extend, gradient_noise_scale, merge_ranks
 from bpext.extensions import BatchL2Grad, Variance
-from bpext.study import accumulate, gradient_noise_scale, merge_ranks
 
 if "RANK" in os.environ:
     distributed.init_process_group("gloo")

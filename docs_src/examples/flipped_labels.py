@@ -13,9 +13,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from bpext import extend, plot
+from bpext import accumulate, extend, per_sample_norms, plot
 from bpext.extensions import BatchL2Grad
-from bpext.study import accumulate, per_sample_norms
 
 FLIPPED = 90
 

@@ -14,9 +14,8 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from bpext import backpack, extend, plot
+from bpext import accumulate, backpack, extend, gradient_noise_scale, plot, signal_to_noise
 from bpext.extensions import BatchL2Grad, Variance
-from bpext.study import accumulate, gradient_noise_scale, signal_to_noise
 
 STEPS, BATCH_SIZE = 300, 256
 
