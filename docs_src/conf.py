@@ -14,7 +14,6 @@ myst_heading_anchors = 3
 default_role = "code"  # The docstrings put code between single backticks.
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 add_module_names = False
 napoleon_use_ivar = True
