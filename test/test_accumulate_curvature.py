@@ -136,11 +136,17 @@ def test_factors_of_an_expert_average_over_its_real_rows(approximation):
     reference.assert_close(model.layer.weight.kflr[1], rows.T @ rows / len(rows))
 
 
-def test_factors_that_count_padding_are_refused():
-    model = TokenExpert(nn.Embedding(9, C), lambda tokens: tokens[:, 0].long())
-    data = split(randn(N, T, D), torch.randint(C, (N,)))
-    with pytest.raises(bpext.UnsupportedError, match="different numbers of rows"):
-        accumulate(model, nn.CrossEntropyLoss(), data, KFLR())
+@pytest.mark.parametrize("approximation", ["expand", "reduce"])
+@pytest.mark.parametrize("kind", ["embedding", "convolution"])
+def test_factors_of_other_experts_do_not_count_padding(kind, approximation):
+    if kind == "embedding":
+        model = TokenExpert(nn.Embedding(9, C), lambda tokens: tokens[:, 0].long())
+    else:
+        layer = nn.Sequential(nn.Conv1d(1, C, D - 1), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+        model = TokenExpert(layer, lambda tokens: tokens[:, None])
+    check(
+        model, nn.CrossEntropyLoss(), randn(N, T, D), torch.randint(C, (N,)), [KFLR(approximation)]
+    )
 
 
 @pytest.mark.parametrize("approximation", [None, "expand", "reduce"])
@@ -221,5 +227,5 @@ def test_a_plain_list_from_a_users_rule_is_refused():
     (_, x, y), extension = classification(), KFLR()
     extension.set_module_extension(nn.Linear, Rule(["weight"]), overwrite=True)
     model = nn.Linear(D, C, bias=False).double()
-    with pytest.raises(bpext.RuleError, match="mean_index"):
+    with pytest.raises(bpext.RuleError, match="as_mean"):
         accumulate(model, nn.CrossEntropyLoss(), split(x, y), extension)

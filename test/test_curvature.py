@@ -364,3 +364,38 @@ def test_store_is_empty_after_a_failed_pass():
     assert len(extension.saved_quantities) == 0
     dense = Dense(problem)
     assert_results(problem.run(extension), {"diag_ggn_exact": dense.diagonals(dense.ggn)})
+
+
+def test_operations_whose_batched_or_second_derivative_is_treacherous():
+    def body(m, x):
+        return -torch.cdist(m.a(x).logcumsumexp(-1), m.centres)
+
+    problem = build(
+        lambda: Problem(Net(body, a=nn.Linear(2, 2), centres=problems.weight(7, 2)), randn(N, 2))
+    )
+    with pytest.warns(bpext.SlowPathWarning, match="Cdist"):
+        dense, model = Dense(problem), problem.run(ext.DiagGGNExact(), ext.GGNMP())
+    assert_results(model, {"diag_ggn_exact": dense.diagonals(dense.ggn)})
+    assert_blocks(model, "ggnmp", dense.ggn)
+
+
+def test_selective_checkpointing():
+    checkpointing = torch.utils.checkpoint
+
+    def contexts():
+        return checkpointing.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    def block(m, hidden):
+        return m.b(m.a(hidden).tanh().cummax(1).values)
+
+    def body(m, x):
+        return checkpointing.checkpoint(
+            block, m, m.lift(x), use_reentrant=False, context_fn=contexts
+        )
+
+    torch.manual_seed(0)
+    parts = {"lift": nn.Linear(2, 4), "a": nn.Linear(4, 4), "b": nn.Linear(4, C)}
+    problem = Problem(Net(body, **parts), randn(N, 2))
+    dense = Dense(Problem(Net(lambda m, x: block(m, m.lift(x)), **parts), problem.x))
+    model = problem.run(ext.DiagGGNExact(), ext.BatchGrad())
+    assert_results(model, {"diag_ggn_exact": dense.diagonals(dense.ggn)})

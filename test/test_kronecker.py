@@ -52,6 +52,17 @@ def test_single_sample(extension):
     assert_exact(problem, extension())
 
 
+@pytest.mark.parametrize("mode", ["zeros", "circular", "reflect"])
+def test_batch_average_crosses_every_padding_mode(mode):
+    def model():
+        convolution = nn.Conv1d(2, 2, 3, padding=1, padding_mode=mode)
+        return nn.Sequential(nn.Linear(4, 6), nn.Unflatten(1, (2, 3)), convolution)
+
+    assert_exact(
+        build(lambda: regression(model(), randn(4, 4))), ext.KFRA(), ["0.weight", "2.bias"]
+    )
+
+
 def expand_settings():
     def by_matmul(m, x):
         return x @ m.matrix

@@ -350,3 +350,16 @@ def test_misuse_of_call_for_per_sample_grads(x):
     call_for_per_sample_grads(model)(x).sum().backward()
     with pytest.raises(RuntimeError, match="still has a `grad_sample`"):
         call_for_per_sample_grads(model)
+
+
+def test_rule_steps_aside_for_a_layer_that_is_fed_its_own_parameter(monkeypatch):
+    class Fed(nn.Linear):
+        pass
+
+    monkeypatch.setitem(bpext.extensions.layer_rules.GRAD_SAMPLERS, Fed, None)
+    bpext.register_grad_sampler(Fed)(lambda m, xs, g: {m.weight: g[:, :, None] * xs[0][:, None]})
+    layer = Fed(3, 3, bias=False).double()
+    expected = torch.autograd.functional.jacobian(lambda w: (w @ w.T).sin().sum(1), layer.weight)
+    with bpext.backpack(bpext.extensions.BatchGrad()):
+        bpext.extend(layer)(layer.weight).sin().sum().backward()
+    torch.testing.assert_close(layer.weight.grad_batch, expected)

@@ -184,6 +184,7 @@ class BackwardPass:
         self._remove_results()
         with ExitStack() as cleanup:
             cleanup.callback(self._release)
+            cleanup.enter_context(internals.one_recomputation(fresh=True))
             try:
                 return self._run(cleanup)
             except BaseException:
@@ -192,14 +193,14 @@ class BackwardPass:
 
     def _run(self, cleanup: ExitStack) -> Any:
         request = self.request
-        with self._own_work(), internals.one_recomputation():
+        with self._own_work():
             for extension in self.extensions if self.wanted else ():
                 extension.start(self)
         self._give_warnings()
         self._choose_withheld()
         self._install_hooks(cleanup)
         results = self._run_engine(cleanup)
-        with self._own_work(), internals.one_recomputation():
+        with self._own_work():
             for action in self._endings:
                 action()
             if self._module_hook is not None:
@@ -254,7 +255,7 @@ class BackwardPass:
         for walk in self._walks:
             for entry in walk.plan.entries:
                 if entry.consumer is None:
-                    with self._own_work(), internals.one_recomputation():
+                    with self._own_work():
                         walk.enter(entry, self.request.root_grad(entry.number, entry.edge))
                 else:
                     hook = functools.partial(self._enter, walk, entry)

@@ -95,7 +95,9 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device) if grad is None else grad
         for grad, meta in zip(grads, output_metadata(node))
     ]
-    returned = node.apply(*filled)
+    # DDP's marker is an identity that also starts communication, which must happen only once.
+    is_marker = node._forward_cls.__name__ == "_DDPSink"
+    returned = (None, *filled) if is_marker else node.apply(*filled)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
     return [None if target is None else next(needed) for target, _ in node.next_functions]
@@ -177,10 +179,14 @@ _READS_OUTSIDE_BACKWARD = checkpoint.GraphExecGroup()
 
 
 @contextmanager
-def one_recomputation() -> Iterator[None]:
-    """Outside a backward pass, recompute a checkpointed block once and not for every read."""
+def one_recomputation(fresh: bool = False) -> Iterator[None]:
+    """Recompute a checkpointed block once for all reads, the real pass's included.
+
+    A pass asks for a `fresh` group, since autograd's own reads use up what was recomputed.
+    """
     previous = _C._get_graph_exec_group()
-    _C._set_graph_exec_group(_READS_OUTSIDE_BACKWARD)
+    own = checkpoint.GraphExecGroup() if fresh else _READS_OUTSIDE_BACKWARD
+    _C._set_graph_exec_group(previous or own)
     try:
         yield
     finally:
@@ -190,6 +196,22 @@ def one_recomputation() -> Iterator[None]:
 def unlinked_alias(tensor: Tensor) -> Tensor:
     """Share memory and history with `tensor` but hold no reference to it, as a view would."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+# Kernels
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+def onednn_is_on() -> bool:
+    return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled)
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` in float32 on the CPU. `weight` or its transpose must be contiguous."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
 
 
 # Modules

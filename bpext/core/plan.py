@@ -116,6 +116,11 @@ class Plan:
         region = graph.region(call)
         reads = [(op, e.op.rearranged_leaf) for op in region for e in op.inputs if e is not None]
         owned = {id(parameter) for parameter in rule.parameters_of(module)}
+        fed = (graph.edge(argument.node, argument.slot) for argument in call.arguments)
+        if any(
+            edge and (leaf := edge.op.rearranged_leaf) and id(leaf.leaf) in owned for edge in fed
+        ):
+            return None  # As the module's input, a parameter has a use that its rule does not know.
         uses = [
             (op, leaf)
             for op, leaf in reads

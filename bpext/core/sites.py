@@ -151,7 +151,9 @@ class SiteRun:
     def _input_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
         """The real gradients at the positional inputs, found ahead of autograd."""
         site, graph = self.site, self.walk.plan.graph
-        arguments = [a for a in site.call.arguments if isinstance(a.key, int)]
+        arguments = [
+            a for a in site.call.arguments if isinstance(a.key, int)
+        ] or site.call.arguments
         grad = grads[min(grads)]
         if site.rule.optional or not site.rule.reads_input_grads or len(grads) > 1 or grad is None:
             return (None,) * len(arguments)

@@ -35,9 +35,6 @@ class Walk:
     quantity from tensor to tensor in the extension's `saved_quantities`.
     """
 
-    #: Whether the rules of loss modules make the first quantity, in place of seeds.
-    starts_at_losses = False
-
     def __init__(self, plan: Plan, extension: BackpropExtension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
         self.store = extension.saved_quantities

@@ -158,16 +158,7 @@ class BackpropExtension(ABC):
         plan = backward.plan(self.rule_for, propagates=propagates, generic=False)
         self.check_subsampling(plan)
         self._apply_fail_mode(backward, plan)
-
-        def finish(leaf: Operation, uses: list[Any]) -> None:
-            if uses:
-                backward.publish(self, leaf, self.merged(backward.wanted[leaf], uses))
-            backward.settle(leaf)
-
-        walk = Walk(plan, self, finish)
-        walk.starts_at_losses = True
-        backward.expect(plan.leaves)
-        backward.follow(walk)
+        backward.follow(Walk(plan, self, backward.publisher(self, plan)))
 
     def merged(self, name: str, results: Sequence[Any]) -> Any:
         """One result from those of all uses of the parameter `name`."""

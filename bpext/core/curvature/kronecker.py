@@ -9,7 +9,7 @@ products over the positions.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,19 +21,21 @@ from bpext.core.forms.statistics import slices
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 
 
-class Factors(list[Tensor]):
-    """Matrices whose Kronecker product, left to right, approximates a flattened block.
+_MEAN = "_bpext_mean_of"
 
-    Attributes:
-        mean_index: Which of them is a mean over the inputs, if one is. The others are sums.
-        mean_count: The number of terms in that mean.
+
+def as_mean(factor: Tensor, count: float, approximation: str = EXPAND) -> Tensor:
+    """Note that `factor` is a mean of `count` terms, which merging batches needs to know.
+
+    The other factors are sums. The note is on the tensor, so that a result stays a plain list.
     """
+    factor.__dict__[_MEAN] = count, approximation
+    return factor
 
-    def __init__(
-        self, factors: Iterable[Tensor] = (), mean_index: int | None = None, mean_count: float = 0
-    ) -> None:
-        super().__init__(factors)
-        self.mean_index, self.mean_count = mean_index, mean_count
+
+def mean_of(factor: Tensor) -> tuple[float, str] | None:
+    """The count and the approximation that `as_mean` noted."""
+    return factor.__dict__.get(_MEAN)
 
 
 def sparse_diagonal(values: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ def lookup_form(
     scale_by_frequency: bool = False,
 ) -> Form:
     """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
-    row, padded = (1,) * (len(shape) - 1), padding_idx is not None and padding_idx >= 0
-    real = indices != (padding_idx if padded else -1)
-    if padded:
+    row, padding_idx = (1,) * (len(shape) - 1), -1 if padding_idx is None else padding_idx
+    real = indices != padding_idx
+    if padding_idx >= 0:
         cotangent = cotangent.times(real.view(*indices.shape, *row))
     if scale_by_frequency:
         # The count is that of the whole batch, as in the gradient that the samples add up to.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bpext.core import internals, kinds
 from bpext.core.forms import Geometry
+from bpext.core.forms.matmul import matmul
 from bpext.core.graph import PERMUTATIONS, RESHAPES, Edge, Operation
 from bpext.core.samples.transfer import permutation
 
@@ -91,7 +92,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
         return {0: _input(op, 0).zeros(count) if result is None else result}
-    if count > 4 and first[0].numel() <= _SMALL and op.kind not in ("Function", "MkldnnRnnLayer"):
+    if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
         try:
             with internals.quiet_vmap():
                 return dict(torch.vmap(lambda one: _pull_by_node(op, one, wanted))(dict(grads)))
@@ -104,6 +105,12 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if count == 1:
         return {index: grad[None] for index, grad in columns[0].items()}
     return {index: torch.stack([column[index] for column in columns]) for index in wanted}
+
+
+def _can_be_batched(kind: str) -> bool:
+    """vmap is trusted with common operations only: over `cdist` it is wrong, without an error."""
+    common = kind in kinds.MATMULS or kind in kinds.NORMS or "Softmax" in kind
+    return common or kinds.is_light(kind) or kind in ("WeightNormInterface", "Convolution")
 
 
 def _pull_directly(
@@ -131,7 +138,7 @@ def _pull_directly(
         left, (_, name), scale = matmul_factors(op)
         right = op.tensor(name)
         if right.layout is torch.strided:
-            pulled = grad.to(right.dtype) @ right.T
+            pulled = matmul(grad.to(right.dtype), right.T)
             return {left: pulled if scale == 1 else pulled * scale}
     return None
 
@@ -175,7 +182,8 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
     slots = slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
     try:
         with torch.enable_grad():
-            dummies = {slot: Edge(op, slot).zeros().requires_grad_() for slot in slots}
+            # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
+            dummies = {slot: Edge(op, slot).zeros().add_(1).requires_grad_() for slot in slots}
             pulled = pull(op, dummies, list(tangents))
             linear = [index for index in tangents if pulled[index].requires_grad]
             outputs = tuple(pulled[index] for index in linear)

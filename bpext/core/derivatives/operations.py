@@ -90,9 +90,11 @@ def _matmul(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, A
     axis = other.ndim - (2 if is_right else 1)
     grads, inputs = cotangent.by_sample(axis), cotangent.matching(other, axis)
     if other.ndim == 2:
-        return Product(grads, inputs, flipped=is_right)
+        return Product(grads, inputs, is_right, real=cotangent.real())
     if len(other) == 1:
-        return Product(grads[:, :, :, 0], inputs[:, :, 0], is_right, _shape(op, index))
+        return Product(
+            grads[:, :, :, 0], inputs[:, :, 0], is_right, _shape(op, index), cotangent.real()
+        )
     values = torch.einsum("vntbo,ntbi->vnboi", grads, inputs.to(grads.dtype))
     return Dense(values.mT if is_right else values)
 
@@ -115,7 +117,10 @@ def _matrix_vector(
 def _convolution(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form:
     cotangent = cotangents[0]
     inputs = cotangent.matching(op.tensor("input"))
-    return Convolution(cotangent.by_sample(), inputs, _shape(op, index), nodes.geometry_of(op))
+    real = cotangent.real(math.prod(cotangent.shape[2:]))
+    return Convolution(
+        cotangent.by_sample(), inputs, _shape(op, index), nodes.geometry_of(op), real
+    )
 
 
 def _channel_bias(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form:
@@ -184,7 +189,8 @@ def _bag(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]
     count, offsets = grads.shape[1], op.tensor("offsets").long()
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(offsets, places, right=True) - 1
-    weights = ((indices != op.option("padding_idx")) & (bags < count)).to(grads.dtype)
+    real = (indices != op.option("padding_idx")) & (bags < count)
+    weights = real.to(grads.dtype)
     bags = bags.clamp(max=count - 1)
     if op.option("mode") == 1:
         weights = weights / weights.new_zeros(count).index_add(0, bags, weights).clamp(min=1)[bags]
@@ -192,13 +198,20 @@ def _bag(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]
         weights = weights * given
     owners = layout.owner_tensor([count], bags.device)[bags].tolist()
     spread = Cotangent(grads[:, bags] * weights[:, None], from_owners(layout.samples, 0, owners))
-    return Rows(spread.by_sample(), spread.matching(indices), _shape(op, index))
+    return Rows(
+        spread.by_sample(), spread.matching(indices), _shape(op, index), spread.matching(real)
+    )
 
 
 def _bilinear(op: Operation, index: int, cotangents: Cotangents, memo: dict[str, Any]) -> Form:
     cotangent = cotangents[0]
     pairs = (op.tensor("i1")[:, :, None] * op.tensor("i3")[:, None]).flatten(1)
-    return Product(cotangent.by_sample(), cotangent.matching(pairs), shape=_shape(op, index))
+    return Product(
+        cotangent.by_sample(),
+        cotangent.matching(pairs),
+        shape=_shape(op, index),
+        real=cotangent.real(),
+    )
 
 
 def _broadcast(

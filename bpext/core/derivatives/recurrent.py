@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.forms.base import widen
+from bpext.core.forms.matmul import matmul
 from bpext.core.graph import Operation
 from bpext.core.samples.cotangent import Cotangent
 
@@ -31,10 +32,11 @@ def lstm_form(
         gates, inputs, hidden = _gate_gradients(op, grads)
         cotangent = Cotangent(gates, layout.on_axis(1))
         memo["gates"] = cotangent.by_sample(1).flatten(2, 3)
+        memo["real"] = cotangent.real(len(inputs))
         memo["operands"] = [cotangent.matching(x, 1).flatten(1, 2) for x in (inputs, hidden)]
     if index > 2:
         return Dense(memo["gates"].sum(2))
-    return Product(memo["gates"], memo["operands"][index - 1])
+    return Product(memo["gates"], memo["operands"][index - 1], real=memo["real"])
 
 
 def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,7 +53,7 @@ def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor,
     first_hidden, first_cell = first_hidden.view(1, batch, width), first_cell.view(batch, width)
     reverse = op.option("reverse")
     hidden = torch.cat([outputs[1:], first_hidden] if reverse else [first_hidden, outputs[:-1]])
-    gates = torch.addmm(inputs.flatten(0, 1) @ w_input.T, hidden.flatten(0, 1), w_hidden.T)
+    gates = matmul(inputs, w_input.T) + matmul(hidden, w_hidden.T)
     if op.option("has_biases"):
         gates = gates + (op.tensor("weight2") + op.tensor("weight3"))
     enter, forget, update, leave = gates.view(steps, batch, 4, width).unbind(2)
@@ -76,5 +78,5 @@ def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor,
         d_gates[step] = (torch.stack([d_cell, d_cell, d_cell, d_hidden], 2) * slope[step]).flatten(
             2
         )
-        d_hidden, d_cell = d_gates[step] @ w_hidden, d_cell * forget[step]
+        d_hidden, d_cell = matmul(d_gates[step], w_hidden), d_cell * forget[step]
     return torch.stack(d_gates, 1), inputs, hidden

@@ -56,8 +56,14 @@ class Convolution(Form):
     """
 
     def __init__(
-        self, grads: Tensor, inputs: Tensor, shape: Sequence[int], geometry: Geometry
+        self,
+        grads: Tensor,
+        inputs: Tensor,
+        shape: Sequence[int],
+        geometry: Geometry,
+        real: Tensor | None = None,
     ) -> None:
+        self.real = real
         self.grads, self.inputs = widen_alike(grads, inputs)
         self.geometry = geometry
         self.positions = grads.shape[2] * math.prod(grads.shape[4:])

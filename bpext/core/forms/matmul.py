@@ -8,10 +8,6 @@ from torch import Tensor
 from bpext.core import internals
 from bpext.core.forms import costs
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
-
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     """Whether the product of the last two axes should go to oneDNN.
@@ -23,8 +19,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
         and left.is_cpu
         and left.dtype is right.dtype is torch.float32
         and not torch.is_grad_enabled()
-        and _HAS_ONEDNN
-        and torch.backends.mkldnn.enabled
+        and internals.onednn_is_on()
         and not internals.inside_func_transform()
     )
 
@@ -36,9 +31,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous() if right.stride(1) == 1 else right.T.contiguous().T
-    return torch.ops.mkldnn._linear_pointwise.default(rows, right.T, None, "none", [], "").view(
-        *left.shape[:-1], right.shape[1]
-    )
+    return internals.onednn_linear(rows, right.T).view(*left.shape[:-1], right.shape[1])
 
 
 def batched_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

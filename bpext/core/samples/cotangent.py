@@ -49,6 +49,13 @@ class Cotangent(NamedTuple):
         split = self.layout.by_sample(values, axis)
         return split.movedim((axis, axis + 1), (0, 1)) if axis else split
 
+    def real(self, each: int = 1) -> Tensor | None:
+        """Which of `by_sample`'s slices are no padding, as [N, K * each]; `None` if all."""
+        if self.layout is None or self.layout.owners is None:
+            return None
+        present = self.tensor.new_ones(len(self.layout.owners), dtype=torch.bool)
+        return self.layout.by_sample(present, 0).repeat_interleave(each, 1)
+
     def times(self, factor: Tensor) -> Cotangent:
         return Cotangent(widen(self.tensor) * factor, self.layout)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from bpext.core import kinds, memory
 from bpext.core.curvature import kronecker
-from bpext.core.curvature.kronecker import Factors
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.residuals import Residuals
 from bpext.core.derivatives import nodes
@@ -63,17 +62,35 @@ class _LayerFactors(ModuleExtension):
         size = module.out_channels, len(matrix) // module.out_channels
         return matrix.reshape(*size, *size)
 
-    def bias(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> Factors:
-        return Factors([self._by_position(module, matrix).sum((1, 3)).to(module.bias.dtype)])
+    def bias(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> list[Tensor]:
+        return [self._by_position(module, matrix).sum((1, 3)).to(module.bias.dtype)]
 
-    def weight(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> Factors:
+    def weight(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> list[Tensor]:
         uses = [self.derivatives.param_form("weight", module, g_inp, g_out, g_out[0][None])]
         approximation = kronecker.default_approximation(uses)
-        inputs, count = kronecker.input_factor(uses, approximation, module.weight.numel())
+        inputs, _ = kronecker.input_factor(uses, approximation, module.weight.numel())
         blocks = self._by_position(module, matrix)
         expand = approximation == kronecker.EXPAND
         outputs = blocks.diagonal(dim1=1, dim2=3).sum(2) if expand else blocks.sum((1, 3))
-        return Factors([factor.to(module.weight.dtype) for factor in (outputs, inputs)], 1, count)
+        return [factor.to(module.weight.dtype) for factor in (outputs, inputs)]
+
+    def backpropagate(
+        self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor
+    ) -> Tensor:
+        def pull(rows: Tensor) -> Tensor:
+            columns = rows.view(len(rows), *g_out[0].shape)
+            pulled: Tensor = self.derivatives.jac_t_mat_prod(module, g_inp, g_out, columns)
+            return pulled.flatten(2)
+
+        return _across_one_jacobian(matrix, pull, len(g_out[0]))
+
+
+def _across_one_jacobian(matrix: Tensor, pull: Callable[[Tensor], Tensor], samples: int) -> Tensor:
+    """If one Jacobian serves every sample, the batch axis can carry the matrix's rows."""
+    for _ in range(2):
+        padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % samples)).contiguous()
+        matrix = pull(padded.unflatten(0, (-1, samples))).flatten(0, 1)[: len(matrix)].T
+    return matrix
 
 
 def rule_from(module: type[nn.Module], rule: Any) -> ModuleExtension | None:
@@ -132,11 +149,7 @@ class _AveragedWalk(Walk):
 
         count = len(outs)
         if (op.kind in _SAME_FOR_ALL_SAMPLES and len(indices) == 1) or "AvgPool" in op.kind:
-            # One Jacobian serves every sample, so the batch axis can carry the matrix's rows.
-            for _ in range(2):
-                padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % count))
-                matrix = pull(padded.unflatten(0, (-1, count))).flatten(0, 1)[: len(matrix)].T
-            return {index: matrix}
+            return {index: _across_one_jacobian(matrix, pull, count)}
         size = 3 * count * max(ins.shape[1], len(matrix)) ** 2 * matrix.element_size()
         memory.require(size, matrix.device, f"KFRA across {op.label}", way_out)
         half = pull(matrix[:, None].expand(-1, count, -1))

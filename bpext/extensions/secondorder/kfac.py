@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from bpext.core.curvature import kronecker
-from bpext.core.curvature.kronecker import EXPAND, REDUCE, Factors
-from bpext.core.forms import Convolution, Form, Need, Product, Rows, summarize
+from bpext.core.curvature.kronecker import EXPAND, REDUCE
+from bpext.core.forms import Convolution, Form, Need, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import Edge, Operation
 from bpext.core.plan import Plan
@@ -21,9 +20,9 @@ from bpext.extensions.curvature import (
 )
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
-from bpext.extensions.secondorder import averaged, padding
+from bpext.extensions.secondorder import averaged
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
-from bpext.extensions.secondorder.merge_rules import PADDED, Approximation, FactorByFactor
+from bpext.extensions.secondorder.merge_rules import FactorByFactor
 
 if TYPE_CHECKING:
     from bpext.core.backward_pass import BackwardPass
@@ -42,14 +41,14 @@ class _FactorSums(Reducer):
         self.exact_up_to = LARGEST_FACTOR if is_bias else SMALL_BLOCK
         self.sums: Tensor | None = None
         self.inputs: tuple[Tensor, float] | None = None
-        self.inputs_first, self.counts_padding, self.kind = False, False, ""
+        self.inputs_first, self.kind = False, ""
 
     def add(self, form: Form, sign: float | Tensor) -> None:
         uses = kronecker.uses_with_factors(form)
         if uses is not None:
             self.kind = self.extension.approximation or kronecker.default_approximation(uses)
             if self.inputs is None:
-                self.inputs = self._input_factor(uses)
+                self.inputs = kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
                 self.inputs_first = kronecker.inputs_come_first(uses[0])
                 if isinstance(uses[0], Convolution) and uses[0].geometry.transposed:
                     averaged.warn_of_transposition(self.backward, self.leaf)
@@ -59,14 +58,6 @@ class _FactorSums(Reducer):
             self._include(self._outer_sum(dense(form).reshape(-1, form.numel)))
         else:
             self._include(summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten())
-
-    def _input_factor(self, uses: Sequence[Product | Convolution | Rows]) -> tuple[Tensor, float]:
-        places = self.backward.record.uses.get(id(self.leaf.leaf), [])
-        if padding.is_padded(places):
-            if found := padding.input_factor(uses, places, self.kind, LARGEST_FACTOR):
-                return found
-            self.counts_padding = True
-        return kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
 
     def _outer_sum(self, rows: Tensor) -> Tensor:
         """A layer's weight and bias often have the same rows, whose product is then taken once."""
@@ -86,17 +77,16 @@ class _FactorSums(Reducer):
     def _include(self, part: Tensor) -> None:
         self.sums = part if self.sums is None else self.sums + part
 
-    def result(self) -> Factors:
+    def result(self) -> list[Tensor]:
         assert self.sums is not None
         dtype = Edge(self.leaf, 0).dtype
         outputs = kronecker.as_factor(self.sums).to(dtype)
         if self.inputs is None:
-            factors, text = Factors([outputs]), "diagonal" if outputs.is_sparse else "exact block"
+            factors, text = [outputs], "diagonal" if outputs.is_sparse else "exact block"
         else:
             inputs, count = self.inputs[0].to(dtype), self.inputs[1]
-            pair = [inputs, outputs] if self.inputs_first else [outputs, inputs]
-            kind = PADDED if self.counts_padding else self.kind
-            factors = Approximation(pair, 0 if self.inputs_first else 1, count, kind)
+            kronecker.as_mean(inputs, count, self.kind)
+            factors = [inputs, outputs] if self.inputs_first else [outputs, inputs]
             sides = " x ".join(f"{len(f)}{' (sparse)' * f.is_sparse}" for f in factors)
             text = f"Kronecker factors {sides}, {self.kind}"
         self.backward.note(self.leaf, f"{self.extension.savefield}: {text}")

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.kronecker import EXPAND, Factors
+from bpext.core.curvature.kronecker import EXPAND, as_mean, mean_of
 from bpext.errors import RuleError, UnsupportedError
 from bpext.extensions.merging import Concatenated, MergeRule, Part, added, scaled
-
-#: The kind of a mean that counts the padding up to the batch's longest sample.
-PADDED = "padded"
 
 
 class SideBySide(Concatenated):
@@ -32,31 +29,16 @@ class SideBySide(Concatenated):
         return merged
 
 
-class Approximation(Factors):
-    """Factors that know how they treat positions, which decides what `mean_count` counts."""
-
-    def __init__(
-        self,
-        factors: Iterable[Tensor] = (),
-        mean_index: int | None = None,
-        mean_count: float = 0,
-        kind: str = EXPAND,
-    ) -> None:
-        super().__init__(factors, mean_index, mean_count)
-        self.kind = kind
+Factors = Sequence[Tensor]
 
 
-def _kind(factors: Factors) -> str:
-    return factors.kind if isinstance(factors, Approximation) else EXPAND
+def _like(old: Factors, factors: Iterable[Tensor]) -> list[Tensor]:
+    pairs = zip(factors, map(mean_of, old))
+    return [factor if mean is None else as_mean(factor, *mean) for factor, mean in pairs]
 
 
-def _like(old: Factors, factors: Iterable[Tensor], count: float | None = None) -> Factors:
-    count = old.mean_count if count is None else count
-    return Approximation(factors, old.mean_index, count, _kind(old))
-
-
-def _structure(factors: Factors) -> tuple[Any, ...]:
-    return [len(factor) for factor in factors], factors.mean_index, _kind(factors)
+def _structure(factors: Factors) -> list[tuple[int, Any]]:
+    return [(len(factor), (mean := mean_of(factor)) and mean[1]) for factor in factors]
 
 
 class FactorByFactor(MergeRule):
@@ -66,41 +48,39 @@ class FactorByFactor(MergeRule):
         super().__init__(power=1)
 
     def rescale(self, result: Any, factor: float) -> Factors:
-        if not isinstance(result, Factors) or len(result) - (result.mean_index is not None) != 1:
+        if not isinstance(result, list) or list(map(mean_of, result)).count(None) != 1:
             raise RuleError(
                 "A rule gave Kronecker factors that do not say which of them follows the loss. "
-                "Return `Factors([B, A], mean_index=1, mean_count=N)` or `Factors([B])`, from "
+                "Return `[B, as_mean(A, N)]` or `[B]`, with `as_mean` from "
                 "bpext.core.curvature.kronecker."
             )
-        mean = result.mean_index
-        return _like(result, [scaled(x, 1 if i == mean else factor) for i, x in enumerate(result)])
+        return _like(result, [scaled(x, 1 if mean_of(x) else factor) for x in result])
 
     def merge(self, parts: Sequence[Part]) -> Factors:
         results: list[Factors] = [part.result for part in parts]
-        first = results[0]
-        if len(results) > 1 and any(_kind(result) == PADDED for result in results):
-            raise UnsupportedError(
-                "The samples give an embedding, a convolution or a fused layer different numbers "
-                "of rows, so its Kronecker factors depend on the batch and cannot be merged. Use "
-                "DiagGGNExact, or freeze that layer."
-            )
-        if any(_structure(result) != _structure(first) for result in results):
+        if any(_structure(result) != _structure(results[0]) for result in results):
             raise UnsupportedError(
                 "A parameter is used differently from batch to batch, so its Kronecker factors "
                 "differ in kind and cannot be merged. Use DiagGGNExact, or freeze that parameter."
             )
-        count = sum(result.mean_count for result in results)
-        shares = [result.mean_count / (count or 1) for result in results]
-        merged = []
-        for index, factors in enumerate(zip(*results)):
-            terms = map(scaled, factors, shares) if index == first.mean_index else factors
-            merged.append(functools.reduce(added, terms))
-        return _like(first, merged, count)
+        return [_merged(factors) for factors in zip(*results)]
 
     def absent(self, like: Factors, samples: int) -> Factors:
-        # "expand" averages over the rows that reached the layer, and the others over all samples.
-        by_rows = like.mean_index is None or _kind(like) == EXPAND
-        return _like(like, map(torch.zeros_like, like), 0 if by_rows else samples)
+        zeros = [torch.zeros_like(factor) for factor in like]
+        for zero, mean in zip(zeros, map(mean_of, like)):
+            if mean is not None:
+                # "expand" averages over the rows that reached the layer, the others over samples.
+                as_mean(zero, 0 if mean[1] == EXPAND else samples, mean[1])
+        return zeros
 
     def finish(self, result: Factors, parameter: Tensor) -> Factors:
         return _like(result, [factor.to(parameter.dtype) for factor in result])
+
+
+def _merged(factors: Factors) -> Tensor:
+    means = [mean for mean in map(mean_of, factors) if mean is not None]
+    if not means:
+        return functools.reduce(added, factors)
+    total = sum(count for count, _ in means)
+    terms = (scaled(factor, count / (total or 1)) for factor, (count, _) in zip(factors, means))
+    return as_mean(functools.reduce(added, terms), total, means[0][1])
