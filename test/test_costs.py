@@ -29,6 +29,7 @@ CHOICES = [
     "patches_are_cheaper",
     "may_look_at_values",
     "is_worth_a_kernel",
+    "sweep_one_by_one",
 ]
 
 
@@ -102,7 +103,7 @@ def test_each_choice_either_way(name, block, dtype, monkeypatch):
 @pytest.mark.parametrize("onednn", [False, True])
 def test_symmetric_product_in_strips(onednn, monkeypatch):
     monkeypatch.setattr(internals, "_HAS_ONEDNN", onednn and internals._HAS_ONEDNN)
-    factor = torch.randn(300, 401, generator=torch.Generator().manual_seed(0))
+    factor = torch.randn(1100, 401, generator=torch.Generator().manual_seed(0))
     assert costs.symmetric_strips(*factor.shape) > 1
     with torch.no_grad():
         assert_close(gram(factor), factor.double().T @ factor.double())

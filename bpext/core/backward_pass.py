@@ -289,6 +289,7 @@ class BackwardPass:
             extension.discard(self.models.parameters)
 
     def _release(self) -> None:
+        memory.release_idle()
         for extension in self.extensions:
             extension.saved_quantities.clear()
         for call in self.graph.calls:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import re
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -52,8 +53,29 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     require(size, like.device, f"A per-sample tensor of shape {list(shape)}")
     if like.device.type != "cpu" or size < _WORTH_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return like.new_empty(shape)
-    # Filling fresh memory is bound by page faults, and a huge page replaces 512 of them.
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=like.dtype).view(tuple(shape))
+    # Filling fresh memory is bound by page faults: a huge page replaces 512 of them, and memory
+    # from the last step needs none.
+    try:
+        pages = _idle[size].pop()
+    except LookupError:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    lease = memoryview(pages)
+    weakref.finalize(lease, _take_back, pages).atexit = False
+    return torch.frombuffer(lease, dtype=like.dtype).view(tuple(shape))
+
+
+#: The memory of results that are gone, by size. The system may reclaim it at any time.
+_idle: dict[int, list[mmap.mmap]] = {}
+
+
+def _take_back(pages: mmap.mmap) -> None:
+    with suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_FREE)
+        _idle.setdefault(len(pages), []).append(pages)
+
+
+def release_idle() -> None:
+    """Give up the memory that a pass has not reused."""
+    _idle.clear()

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import Convolution, Form, Product, Rows, Sum, costs
+from bpext.core.forms.base import slices
 from bpext.core.forms.matmul import gram
-from bpext.core.forms.statistics import slices
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 
@@ -46,7 +46,9 @@ def sparse_diagonal(values: Tensor) -> Tensor:
 
 def outer_sum(rows: Tensor, largest: int) -> Tensor:
     """The sum of the outer products of the rows [..., D]; its diagonal if D exceeds `largest`."""
-    rows = rows.flatten(0, -2)
+    # The order of the rows does not matter, and that of memory needs no copy.
+    leading = sorted(range(rows.ndim - 1), key=rows.stride, reverse=True)
+    rows = rows.permute(*leading, -1).flatten(0, -2)
     return gram(rows) if rows.shape[1] <= largest else rows.square().sum(0)
 
 
@@ -105,7 +107,7 @@ def input_factor(
         terms = float(
             count if approximation == SUMMED else torch.as_tensor(filled).expand(count).sum()
         )
-    return as_factor(sums / (max(terms, 1) * groups)), terms
+    return as_factor(sums.div_(max(terms, 1) * groups)), terms
 
 
 def _total(parts: Iterator[Tensor]) -> Tensor:
@@ -123,7 +125,7 @@ def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
     width = use.inputs.shape[2] * use.numel // (use.shape[0] * use.shape[1])
     budget = max(4 * costs.block_numbers(use.like.device), width * width)
     for part in slices(use.samples, budget // max(use.positions * width, 1)):
-        yield use.patches(part).unflatten(2, (use.geometry.groups, -1))
+        yield use.patches(part, innermost="samples").unflatten(2, (use.geometry.groups, -1))
 
 
 def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float]:

@@ -19,8 +19,7 @@ from bpext.core.curvature.hessians import (
 )
 from bpext.core.curvature.linearity import effective_kind
 from bpext.core.derivatives import nodes
-from bpext.core.forms.base import widen
-from bpext.core.forms.statistics import slices
+from bpext.core.forms.base import slices, widen
 from bpext.core.graph import Edge, Graph, Operation
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -66,6 +66,10 @@ class Form(ABC):
 
         `out` is contiguous memory of the result's shape, which a form may use or ignore.
         """
+
+    def tiles(self, column: int, samples: slice, rows: slice, out: Tensor) -> Iterator[Tensor]:
+        """Yield `block` in consecutive ranges of samples, where putting them together is a copy."""
+        yield self.block(column, samples, rows, out)
 
     @abstractmethod
     def select(self, samples: Tensor) -> Form:
@@ -147,3 +151,9 @@ class Dense(Form):
 
     def permuted(self, order: Sequence[int]) -> Form:
         return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))
+
+
+def slices(length: int, most: int) -> list[slice]:
+    """Cut `range(length)` into nearly equal pieces of at most `most`."""
+    step = math.ceil(length / math.ceil(length / max(most, 1))) if length else 1
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ class Convolution(Form):
         return self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
 
     def least_samples(self) -> int:
-        return torch.get_num_threads()
+        return costs.samples_for_threads(self.like.device)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         if self.geometry.transposed or self.geometry.groups > 1 or needs == {Need.TOTAL}:
@@ -108,23 +109,43 @@ class Convolution(Form):
             if not costs.gram_is_cheaper(self.positions, d_in, d_out):
                 return {}
             # Norms do not depend on the order within a patch, and this order copies fastest.
-            patches = self.patches(ALL, channels_last=True)
+            patches = self.patches(ALL, innermost="channels")
             return {Need.SQUARED_NORMS: Product(grads, patches).gram_norms()}
-        return summarize(Product(grads, self.patches(ALL), shape=self.shape), needs)
+        return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
+
+    def _gathered_patches(self) -> Tensor:
+        """`patches` for a small feature map, whose rows are too short to be copied in runs."""
+        count, images, channels, *space = self.inputs.shape
+        area = math.prod(space)
+        if images != 1:
+            return self.patches(ALL)
+        # The patches of an image of numbers say where each entry comes from; 0 is the padding.
+        numbers = torch.arange(1, area + 1, device=self.inputs.device).view(1, 1, 1, *space)
+        plan = copy.copy(self)
+        plan.inputs = numbers
+        places = plan.patches(ALL)[0].T.reshape(1, -1)
+        planes = F.pad(self.inputs.reshape(count * channels, area), [1, 0])
+        return planes.gather(1, places.expand(len(planes), -1)).view(count, -1, self.positions).mT
 
     def grads_by_position(self) -> Tensor:
         """The output gradients as [V, N, T, O]."""
         return rearrange(self.grads, "v n k o ... -> v n (k ...) o")
 
-    def patches(self, samples: slice, channels_last: bool = False) -> Tensor:
-        """The inputs that feed each output position, as [N, T, C * kernel elements]."""
+    def patches(self, samples: slice, innermost: str = "positions") -> Tensor:
+        """The inputs that feed each output position, as [N, T, C * kernel elements].
+
+        Copying is fast along what is `innermost` in memory: "positions", "samples", or "channels",
+        which also orders each patch with its channels last.
+        """
         images = self.inputs[samples]
         count, kernel = len(images), self.shape[2:]
         spatial = len(kernel)
         images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
         flat_pads = [pad for pair in reversed(pads) for pad in pair]
-        if channels_last:
-            windows = F.pad(images.movedim(1, -1), [0, 0, *flat_pads]).contiguous().movedim(-1, 1)
+        if innermost != "positions":
+            last = 1 if innermost == "channels" else 0
+            padded = F.pad(images.movedim(last, -1).contiguous(), [0, 0, *flat_pads])
+            windows = padded.movedim(-1, last)
         else:
             windows = F.pad(images, flat_pads) if any(flat_pads) else images
         for axis, (size, step, gap) in enumerate(zip(kernel, stride, self.geometry.dilation)):
@@ -132,12 +153,15 @@ class Convolution(Form):
         if self.geometry.transposed:
             windows = windows.flip(list(range(-spatial, 0)))
         width = images.shape[1] * math.prod(kernel)
-        if channels_last:
+        if innermost == "channels":
             return windows.movedim(1, -1).reshape(count, self.positions, width)
         # Positions go last in memory, since they are what is contiguous in the input.
         space = list(range(2, 2 + spatial))
         by_image = windows.movedim(space, list(range(-spatial, 0))).unflatten(0, (count, -1))
-        return by_image.movedim(1, 2 + spatial).reshape(count, width, self.positions).mT
+        by_feature = by_image.movedim(1, 2 + spatial)
+        if innermost == "samples":
+            return by_feature.movedim(0, -1).reshape(width, self.positions, count).permute(2, 1, 0)
+        return by_feature.reshape(count, width, self.positions).mT
 
     def _as_direct_convolution(
         self, images: Tensor

@@ -23,6 +23,19 @@ def may_look_at_values(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def samples_for_threads(device: torch.device) -> int:
+    """A batched product gives each thread whole samples."""
+    return torch.get_num_threads() if device.type == "cpu" else 1
+
+
+def sweep_one_by_one(numbers: int, device: torch.device) -> bool:
+    """Add samples to a running sum in turn, against a reduction, which costs two sweeps.
+
+    It pays once a sample is large enough to hide the cost of a call.
+    """
+    return device.type == "cpu" and numbers >= 2**15
+
+
 def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
     """Norms from two T x T Gram matrices, against writing and sweeping explicit gradients.
 
@@ -58,4 +71,4 @@ def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
 
 def symmetric_strips(rows: int, width: int) -> int:
     """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
-    return max(1, min(width // 128, 6)) if rows >= 32 * SWEEP else 1
+    return max(1, min(width // 128, 6)) if rows >= 128 * SWEEP else 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -29,21 +31,29 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     rows = left.reshape(-1, left.shape[-1]) if left.numel() else left
     if rows.ndim != 2 or not suits_onednn(rows, right):
         return left @ right
-    if not (right.is_contiguous() or right.T.is_contiguous()):
-        right = right.contiguous() if right.stride(1) == 1 else right.T.contiguous().T
-    return internals.onednn_linear(rows, right.T).view(*left.shape[:-1], right.shape[1])
+    return _onednn_product(rows, right).view(*left.shape[:-1], right.shape[1])
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    weight = right.T
+    if not (right.is_contiguous() or weight.is_contiguous()):
+        weight = right.contiguous().T if right.stride(1) == 1 else weight.contiguous()
+    if not left.is_contiguous():
+        left = left[None].contiguous()[0]  # A matrix is transposed by one thread, a batch by all.
+    return internals.onednn_linear(left, weight)
+
+
+def one_by_one(left: Tensor, right: Tensor) -> Iterator[Tensor]:
+    """Yield each product of a batch that `suits_onednn`, as [1, M, N]."""
+    return (_onednn_product(one, other)[None] for one, other in zip(left.unbind(), right.unbind()))
 
 
 def batched_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Multiply [B, M, K] by [B, K, N]. The result may or may not be written into `out`."""
     if not len(left) or not suits_onednn(left, right):
         return torch.bmm(left, right, out=out)
-    if len(left) == 1:
-        return matmul(left[0], right[0])[None]
-    out = left.new_empty(len(left), left.shape[1], right.shape[2]) if out is None else out
-    for place, one, other in zip(out, left, right):
-        place.copy_(matmul(one, other))
-    return out
+    products = list(one_by_one(left, right))
+    return products[0] if len(products) == 1 else torch.cat(products, out=out)
 
 
 def gram(rows: Tensor) -> Tensor:
@@ -51,11 +61,11 @@ def gram(rows: Tensor) -> Tensor:
     width, strips = rows.shape[1], costs.symmetric_strips(*rows.shape)
     if strips == 1 or torch.is_grad_enabled():
         return matmul(rows.T, rows)
-    by_feature, result = rows.T.contiguous(), rows.new_empty(width, width)
+    by_feature, result = rows.T[None].contiguous()[0], rows.new_empty(width, width)
     step = -(-width // strips)
     for start in range(0, width, step):
         stop = min(start + step, width)
         strip = matmul(by_feature[:stop], by_feature[start:stop].T)
         result[:stop, start:stop] = strip
-        result[start:stop, :start] = strip[:start].T
+        result[None, start:stop, :start] = strip[None, :start].mT
     return result

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
-from bpext.core.forms.matmul import batched_matmul, matmul
-from bpext.core.forms.statistics import dense, slices, summarize_in_blocks
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen_alike
+from bpext.core.forms.matmul import batched_matmul, matmul, one_by_one, suits_onednn
+from bpext.core.forms.statistics import dense, summarize_in_blocks
 
 # The mean square less the squared mean keeps three float32 digits down to this ratio.
 _CANCELLED = 2e-3
@@ -63,6 +63,13 @@ class Product(Form):
             result = batched_matmul(left, right, out)
         return result.reshape(count, *(self.shape if rows == ALL else (height, *self.shape[1:])))
 
+    def tiles(self, column: int, samples: slice, rows: slice, out: Tensor) -> Iterator[Tensor]:
+        left, right = self.sides(column)
+        left, right = left[samples, :, rows].mT, right[samples]
+        if suits_onednn(left, right):
+            return one_by_one(left, right)
+        return super().tiles(column, samples, rows, out)
+
     def select(self, samples: Tensor) -> Form:
         return Product(self.grads[:, samples], self.inputs[samples], self.flipped, self.shape)
 
@@ -78,7 +85,8 @@ class Product(Form):
         return costs.total_from_blocks(self.positions)
 
     def least_samples(self) -> int:
-        return torch.get_num_threads()
+        left, right = self.sides()
+        return 1 if suits_onednn(left.mT, right) else costs.samples_for_threads(self.like.device)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         found: Summary = {}

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, Form, Need, Summary, widen
-from bpext.core.forms.statistics import slices
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen
 
 
 class Rows(Form):

@@ -68,11 +68,12 @@ class _LayerFactors(ModuleExtension):
     def weight(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> list[Tensor]:
         uses = [self.derivatives.param_form("weight", module, g_inp, g_out, g_out[0][None])]
         approximation = kronecker.default_approximation(uses)
-        inputs, _ = kronecker.input_factor(uses, approximation, module.weight.numel())
+        inputs, count = kronecker.input_factor(uses, approximation, module.weight.numel())
         blocks = self._by_position(module, matrix)
         expand = approximation == kronecker.EXPAND
         outputs = blocks.diagonal(dim1=1, dim2=3).sum(2) if expand else blocks.sum((1, 3))
-        return [factor.to(module.weight.dtype) for factor in (outputs, inputs)]
+        dtype = module.weight.dtype
+        return [outputs.to(dtype), kronecker.as_mean(inputs.to(dtype), count, approximation)]
 
     def backpropagate(
         self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor
