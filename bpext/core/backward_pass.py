@@ -183,6 +183,7 @@ class BackwardPass:
         """Run the engine with the extensions, and return what it returns."""
         self._remove_results()
         with ExitStack() as cleanup:
+            cleanup.enter_context(memory.recycling())
             cleanup.callback(self._release)
             cleanup.enter_context(internals.one_recomputation(fresh=True))
             try:
@@ -289,7 +290,6 @@ class BackwardPass:
             extension.discard(self.models.parameters)
 
     def _release(self) -> None:
-        memory.release_idle()
         for extension in self.extensions:
             extension.saved_quantities.clear()
         for call in self.graph.calls:

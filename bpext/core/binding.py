@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from bpext.core import kept, recording
 from bpext.core.calls import MARKS, Call, tensors_in
+from bpext.core.graph import Operation
 
 
 class Binding:
@@ -26,6 +26,7 @@ class Binding:
         wants: Tells whether a parameter is to get a result.
         deliver: Takes a parameter and its result from this call.
         arrange: Puts the samples of an argument (by its key) or of the output (`None`) first.
+        operation: The one that made the output, whose saved tensors a rule may read.
     """
 
     def __init__(self, call: Call) -> None:
@@ -33,6 +34,7 @@ class Binding:
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
         self.starts = False
+        self.operation: Operation | None = None
         self.wants: Callable[[Tensor], bool] = lambda parameter: False
         self.deliver: Callable[[Tensor, Any], None] = lambda parameter, result: None
         self.arrange: Callable[[int | str | None, Any], Any] = lambda key, value: value
@@ -41,8 +43,9 @@ class Binding:
     def offers(self, name: str) -> bool:
         if name == "output":
             return name not in self.call.module._modules  # BERT has a child of that name.
-        count = len(self.call.args or ()) + len(self.call.kwargs)
-        return bool(re.fullmatch(r"input\d+", name)) and int(name[5:]) < count
+        if not name.startswith("input") or not name[5:].isdecimal():
+            return False
+        return int(name[5:]) < len(self.call.args or ()) + len(self.call.kwargs)
 
     def value(self, name: str) -> Any:
         if name not in self._values:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import mmap
 import re
+import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -55,9 +56,11 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_empty(shape)
     # Filling fresh memory is bound by page faults: a huge page replaces 512 of them, and memory
     # from the last step needs none.
-    try:
-        pages = _idle[size].pop()
-    except LookupError:
+    with _lock:
+        pages = _idle[size].pop() if _idle.get(size) else None
+    if pages is not None:
+        _reused.add(id(pages))
+    else:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -68,6 +71,8 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
 
 #: The memory of results that are gone, by size. The system may reclaim it at any time.
 _idle: dict[int, list[mmap.mmap]] = {}
+_reused: set[int] = set()
+_lock = threading.RLock()
 
 
 def _take_back(pages: mmap.mmap) -> None:
@@ -76,6 +81,16 @@ def _take_back(pages: mmap.mmap) -> None:
         _idle.setdefault(len(pages), []).append(pages)
 
 
-def release_idle() -> None:
-    """Give up the memory that a pass has not reused."""
-    _idle.clear()
+@contextmanager
+def recycling() -> Iterator[None]:
+    """Around a pass: afterwards, give up the memory that was idle before and has stayed so."""
+    waiting = {id(pages) for group in list(_idle.values()) for pages in group}
+    _reused.clear()
+    try:
+        yield
+    finally:
+        unused = waiting - _reused
+        with _lock:
+            for size in list(_idle):
+                if left := [pages for pages in _idle.pop(size) if id(pages) not in unused]:
+                    _idle.setdefault(size, []).extend(left)

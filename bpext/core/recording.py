@@ -167,8 +167,8 @@ def leave(
     outputs = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
     if args is not entry.args or [*map(id, kwargs.values())] != entry.keywords:
         _replace_arguments(call, args, kwargs, outputs)
-    ordinary = unaltered and not kwargs and is_stock(type(module)) and not _is_patched(module)
-    if ordinary and not (module._parameters and _takes_own_parameter(call)):
+    has_rule = is_stock(type(module)) and (module._parameters or is_loss_type(module))
+    if has_rule and unaltered and not (kwargs or _is_patched(module) or _takes_own_parameter(call)):
         call.settings = settings_of(module)
     if disabled:
         _mark_disabled(call, module, outputs)

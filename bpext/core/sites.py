@@ -48,13 +48,11 @@ class SiteRun:
         walk, site = self.walk, self.site
         propagates, call = walk.plan.propagates, site.call
         starts = propagates and quantity is None and walk.plan.from_losses
-        if (
-            starts
-            or quantity is not None
-            or (not propagates and any(g is not None for g in grads.values()))
-        ):
+        has_gradient = not propagates and any(grad is not None for grad in grads.values())
+        if starts or quantity is not None or has_gradient:
             binding = Binding(call)
             binding.starts = starts and (is_loss_type(call.module) or not site.leaves)
+            binding.operation = site.output.edge.op
             binding.wants = lambda parameter: id(parameter) in site.leaves
             binding.deliver, binding.arrange = self._deliver, self._arrange
             binding.output_key = Address(site.output.address, None)

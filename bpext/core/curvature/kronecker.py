@@ -125,7 +125,9 @@ def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
     width = use.inputs.shape[2] * use.numel // (use.shape[0] * use.shape[1])
     budget = max(4 * costs.block_numbers(use.like.device), width * width)
     for part in slices(use.samples, budget // max(use.positions * width, 1)):
-        yield use.patches(part, innermost="samples").unflatten(2, (use.geometry.groups, -1))
+        yield use.patches(use.inputs[part], innermost="samples").unflatten(
+            2, (use.geometry.groups, -1)
+        )
 
 
 def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bpext.core.binding import binding_of
 from bpext.core.derivatives.basederivatives import FormDerivatives
 from bpext.core.forms import Dense, Form
 from bpext.core.forms.base import widen
@@ -42,15 +43,42 @@ def by_batch(inputs: Tensor, mean: Tensor | None, variance: Tensor | None, eps: 
     return F.batch_norm(inputs, mean.to(inputs.dtype), variance.to(inputs.dtype), eps=eps)
 
 
+def _weight_in_one_sweep(grads: Tensor, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Form:
+    """The weight's form, for `grads` [V, N, C, *space] and statistics that broadcast to [N, C].
+
+    BatchNorm's kernel gives it without any temporary, if each (sample, channel) is a channel.
+    """
+    size = inputs.shape[:2]
+    mean, rstd = (x.to(inputs.dtype).expand(size).flatten().contiguous() for x in (mean, rstd))
+    planes, ones = inputs.view(1, len(mean), -1), torch.ones_like(mean)
+    backward, only_weight = torch.ops.aten.native_batch_norm_backward.default, [False, True, False]
+    sums = [
+        backward(grad.view_as(planes), planes, ones, None, None, mean, rstd, True, 0, only_weight)[
+            1
+        ]
+        for grad in grads
+    ]
+    return Dense(torch.stack(sums).view(-1, *size))
+
+
 class _ChannelwiseDerivatives(FormDerivatives):
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         """What the weight multiplies."""
         raise NotImplementedError
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        if param_str == "weight":
-            cotangent = cotangent.times(self.scaled(module, widen(inputs)))
-        return self.summed(module, cotangent)
+        if param_str != "weight":
+            return self.summed(module, cotangent)
+        grads, inputs = cotangent.tensor, widen(inputs)
+        alike = grads.dtype is inputs.dtype and grads.is_contiguous() and inputs.is_contiguous()
+        fusable = alike and inputs.ndim > 2 and inputs.numel() and not torch.is_grad_enabled()
+        if fusable and (moments := self.moments(module, inputs)) is not None:
+            return _weight_in_one_sweep(grads, inputs, *moments)
+        return self.summed(module, cotangent.times(self.scaled(module, inputs)))
+
+    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The mean and the reciprocal deviation of each (sample, channel), if they are at hand."""
+        return None
 
     def summed(self, module: Any, cotangent: Cotangent) -> Form:
         return per_channel(cotangent)
@@ -79,6 +107,15 @@ class GroupNormDerivatives(_ChannelwiseDerivatives):
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return torch.group_norm(inputs, module.num_groups, eps=module.eps)
 
+    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        binding = binding_of(module)
+        op = None if binding is None else binding.operation
+        if op is None or op.kind != "NativeGroupNorm" or not inputs.is_set_to(op.tensor("input")):
+            return None
+        each = inputs.shape[1] // module.num_groups
+        mean, rstd = (op.tensor(name).repeat_interleave(each, 1) for name in ("result1", "result2"))
+        return mean, rstd
+
 
 class BatchNormNdDerivatives(_ChannelwiseDerivatives):
     """With batch statistics, the per-sample gradients are each sample's share of the total."""
@@ -86,6 +123,11 @@ class BatchNormNdDerivatives(_ChannelwiseDerivatives):
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         mean = None if module.training else module.running_mean
         return by_batch(inputs, mean, module.running_var, module.eps)
+
+    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        if module.training or module.running_mean is None:
+            return None
+        return module.running_mean, (widen(module.running_var) + module.eps).rsqrt()
 
     def hessian_is_zero(self, module: Any) -> bool:
         return not module.training and module.running_mean is not None

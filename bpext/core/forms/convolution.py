@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -82,6 +81,9 @@ class Convolution(Form):
         kernels = self.geometry.weight_gradient(grads, inputs, self.shape, count)
         return kernels.reshape(count, *self.shape)
 
+    def _is_plain(self) -> bool:
+        return not self.geometry.transposed and self.geometry.groups == 1
+
     def select(self, samples: Tensor) -> Form:
         return Convolution(self.grads[:, samples], self.inputs[samples], self.shape, self.geometry)
 
@@ -99,7 +101,7 @@ class Convolution(Form):
         return costs.samples_for_threads(self.like.device)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        if self.geometry.transposed or self.geometry.groups > 1 or needs == {Need.TOTAL}:
+        if not self._is_plain() or needs == {Need.TOTAL}:
             return {}
         d_out, d_in = self.shape[0], self.numel // self.shape[0]
         if not costs.patches_are_cheaper(self.positions, d_out):
@@ -109,7 +111,7 @@ class Convolution(Form):
             if not costs.gram_is_cheaper(self.positions, d_in, d_out):
                 return {}
             # Norms do not depend on the order within a patch, and this order copies fastest.
-            patches = self.patches(ALL, innermost="channels")
+            patches = self.patches(self.inputs, innermost="channels")
             return {Need.SQUARED_NORMS: Product(grads, patches).gram_norms()}
         return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
 
@@ -118,12 +120,10 @@ class Convolution(Form):
         count, images, channels, *space = self.inputs.shape
         area = math.prod(space)
         if images != 1:
-            return self.patches(ALL)
+            return self.patches(self.inputs)
         # The patches of an image of numbers say where each entry comes from; 0 is the padding.
         numbers = torch.arange(1, area + 1, device=self.inputs.device).view(1, 1, 1, *space)
-        plan = copy.copy(self)
-        plan.inputs = numbers
-        places = plan.patches(ALL)[0].T.reshape(1, -1)
+        places = self.patches(numbers)[0].T.reshape(1, -1)
         planes = F.pad(self.inputs.reshape(count * channels, area), [1, 0])
         return planes.gather(1, places.expand(len(planes), -1)).view(count, -1, self.positions).mT
 
@@ -131,13 +131,12 @@ class Convolution(Form):
         """The output gradients as [V, N, T, O]."""
         return rearrange(self.grads, "v n k o ... -> v n (k ...) o")
 
-    def patches(self, samples: slice, innermost: str = "positions") -> Tensor:
-        """The inputs that feed each output position, as [N, T, C * kernel elements].
+    def patches(self, images: Tensor, innermost: str = "positions") -> Tensor:
+        """What of `images` [N, K, C, *space] feeds each output position, as [N, T, C * kernel].
 
         Copying is fast along what is `innermost` in memory: "positions", "samples", or "channels",
         which also orders each patch with its channels last.
         """
-        images = self.inputs[samples]
         count, kernel = len(images), self.shape[2:]
         spatial = len(kernel)
         images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))

@@ -50,6 +50,11 @@ def pairwise_gram_is_cheaper(samples: int, positions: int, d_in: int, d_out: int
     return samples * positions * positions * (d_in + d_out) < explicit
 
 
+def explicit_is_worth_keeping(gradient: int, factors: int) -> bool:
+    """Keep a sample's explicit gradient for later, against its factors and a second product."""
+    return gradient <= 3 * factors
+
+
 def total_from_blocks(positions: int) -> bool:
     """Sweep blocks that exist anyway, against one more product over all positions."""
     return positions > SWEEP

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from bpext.core.forms import Form, Need
+from bpext.core.forms import Convolution, Dense, Form, Need, Product, costs
 from bpext.core.graph import Operation
 from bpext.core.plan import Plan
 from bpext.errors import RuleError, SampleLayoutError
@@ -43,7 +44,16 @@ class ClippedGrad(GradientStatistic):
 
     def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
         """No sample can be clipped before its last parameter is in, so keep the form until then."""
-        return gradients.form, gradients[Need.SQUARED_NORMS]
+        explicit = Need.DENSE in self.needs_of(gradients.form)
+        form = Dense(gradients[Need.DENSE]) if explicit else gradients.form
+        return form, gradients[Need.SQUARED_NORMS]
+
+    def needs_of(self, form: Form) -> Collection[Need]:
+        if isinstance(form, Product | Convolution):
+            factors = (form.grads.numel() + form.inputs.numel()) // form.samples
+            if costs.explicit_is_worth_keeping(form.numel, factors):
+                return (*self.needs, Need.DENSE)
+        return self.needs
 
     def merge_rule(self) -> MergeRule:
         return Summed(power=None)

@@ -76,6 +76,10 @@ class GradientStatistic(FirstOrderBackpropExtension):
     def evaluate(self, gradients: PerSampleGradients) -> Any:
         """Return one parameter's result. A floating-point tensor is cast to its dtype."""
 
+    def needs_of(self, form: Form) -> Collection[Need]:
+        """`needs`, for a statistic that chooses by the parameter."""
+        return self.needs
+
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
         own = super().get_module_extension(module)
         return own or GRAD_SAMPLERS.get(module) or DERIVATIVE_RULES.get(module)
@@ -126,9 +130,12 @@ def _finish(
     given = [use for use in uses if not isinstance(use, Form)]
     whole = None
     if forms:
-        needs = {need for one in members if one.get_subsampling() is None for need in one.needs}
+        form = add_uses(forms)
+        needs = {
+            need for one in members if one.get_subsampling() is None for need in one.needs_of(form)
+        }
         supplies = leaf in backward.withheld.leaves and leaf not in backward.withheld.totals
-        whole = PerSampleGradients(add_uses(forms), needs | {Need.TOTAL} if supplies else needs)
+        whole = PerSampleGradients(form, needs | {Need.TOTAL} if supplies else needs)
     for member in members:
         gradients, indices = whole, member.get_subsampling()
         if whole is not None and indices is not None:
