@@ -36,9 +36,15 @@ def intercept_engine(replacement: Engine) -> Callable[[], None]:
     autograd: Any = torch.autograd
     original = autograd._engine_run_backward
     if "torch._dynamo" in sys.modules:
-        replacement = torch.compiler.disable(replacement)
+        replacement = _never_compiled(replacement)
     autograd._engine_run_backward = replacement
     return functools.partial(setattr, autograd, "_engine_run_backward", original)
+
+
+@functools.cache
+def _never_compiled(function: Engine) -> Engine:
+    disabled: Engine = torch.compiler.disable(function)
+    return disabled
 
 
 def inside_backward() -> bool:
