@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.context import backpack
+from bpext.core.curvature.functional import as_module
 from bpext.core.forms import Dense
 from bpext.core.sample_loop import Problem, SampleLoop
 from bpext.core.trial import without_trace
@@ -98,7 +99,8 @@ def check(
     Args:
         model: Any model. It need not be extended, unless its `batch_dim` is not 0.
         loss: Called as `loss(outputs, targets)`, or as `loss(outputs)` if `targets` is `None`.
-            For curvature it is a loss module, or calls one that is extended.
+            For curvature it is a module or one of torch's functional losses, or calls a loss
+            module that is extended.
         inputs: The model's argument, a tuple of its arguments, or a mapping of its keywords.
         targets: Passed to `loss`.
         *extensions: What to check, with the rules that they hold. By default `BatchGrad()`.
@@ -114,6 +116,7 @@ def check(
     check_extensions(extensions, "check")
     if not callable(loss):
         raise TypeError(f"check needs a loss module or function, not {loss!r}.")
+    loss = as_module(loss)
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not named:
         raise UsageError("The model has no trainable parameter to check. Unfreeze one.")

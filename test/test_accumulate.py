@@ -1,6 +1,7 @@
 """`accumulate` against one pass of plain autograd over all the data."""
 
 import copy
+import functools
 import gc
 import sys
 
@@ -183,6 +184,43 @@ def masked_mean(outputs, y):
 def test_own_loss_with_its_normalizer(loss, normalizer, clip):
     model, x, y = masked_tokens()
     check(model, loss, x, y, clip, normalizer=normalizer)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "sum"}, {"weight": CLASS_WEIGHTS, "label_smoothing": 0.1}]
+)
+def test_functional_cross_entropy_needs_no_normalizer(options):
+    model, x, y = masked_tokens()
+    loss = functools.partial(F.cross_entropy, **options) if options else F.cross_entropy
+    check(model, loss, x, y)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.mse_loss,
+        F.l1_loss,
+        F.smooth_l1_loss,
+        functools.partial(F.huber_loss, delta=0.3),
+        F.binary_cross_entropy_with_logits,
+        F.poisson_nll_loss,
+        F.soft_margin_loss,
+        F.multilabel_soft_margin_loss,
+        functools.partial(F.kl_div, reduction="batchmean"),
+    ],
+)
+def test_other_functional_losses_need_no_normalizer(loss):
+    check(mlp(), loss, randn(N, D), randn(N, C).sigmoid())
+
+
+def test_functional_loss_gives_curvature():
+    model, x, y = masked_tokens()
+    twin, loss = extend(copy.deepcopy(model)), extend(nn.CrossEntropyLoss())
+    with backpack(bpext.extensions.DiagGGNExact()):
+        loss(twin(x), y).backward()
+    accumulate(model, F.cross_entropy, split(x, y), bpext.extensions.DiagGGNExact())
+    for found, expected in zip(model.parameters(), twin.parameters()):
+        torch.testing.assert_close(found.diag_ggn_exact, expected.diag_ggn_exact)
 
 
 def test_sequences_of_different_lengths_equal_one_padded_batch():
@@ -454,7 +492,9 @@ def test_extensions_are_refused_before_any_work(extensions, message):
 @pytest.mark.parametrize(
     ("loss", "normalizer", "message"),
     [
-        (F.cross_entropy, None, "how cross_entropy reduces.*normalizer"),
+        (F.cosine_similarity, None, "how cosine_similarity reduces.*normalizer"),
+        (functools.partial(F.mse_loss, weight=torch.ones(C)), None, "how partial reduces"),
+        (functools.partial(F.mse_loss, reduction="none"), None, "no gradient"),
         (Doubled(), None, "how Doubled reduces"),
         (nn.MSELoss(reduction="none"), None, 'reduction="none"'),
         (nn.MSELoss(), "sum", "Leave `normalizer` out"),

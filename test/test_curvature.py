@@ -157,10 +157,10 @@ def test_products_are_exact_with_batch_statistics():
 
 
 @pytest.mark.parametrize(
-    "extension", [ext.DiagGGNExact, ext.SqrtGGNMC, ext.DiagHessian, ext.KFAC, ext.KFRA]
+    "extension", [ext.DiagGGNExact, ext.SqrtGGNMC, ext.DiagHessian, ext.KFAC, ext.KFRA, ext.PCHMP]
 )
 def test_batch_statistics_are_refused_elsewhere(extension):
-    with pytest.raises(bpext.UnsupportedError, match="BatchNorm '1'"):
+    with pytest.raises(bpext.UnsupportedError, match=r"BatchNorm '1'.*`\.eval\(\)`"):
         build(batch_norm_problem).run(extension())
 
 

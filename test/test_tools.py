@@ -228,3 +228,7 @@ def test_check_says_when_it_has_no_loop():
     model = WithLoss(lambda loss, logits: loss.square())
     with pytest.raises(bpext.UnsupportedError, match="neither the sum nor the mean"):
         check(model, lambda out: out, (torch.randn(4, 2, 3).double(), torch.randint(3, (4, 2))))
+
+
+def test_check_takes_a_functional_loss_for_curvature(model, batch):
+    assert check(model, F.cross_entropy, *batch, extensions.DiagGGNExact())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from bpext.context import backpack
+from bpext.core.curvature.functional import as_module
 from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.merging import Summed
@@ -40,7 +41,8 @@ def accumulate(
 
     Args:
         model: The model. One that is not extended is extended for this call.
-        loss: One of torch's losses, or any function of (outputs, targets) with `normalizer`.
+        loss: One of torch's losses, as a module or from `torch.nn.functional`. Or any function of
+            (outputs, targets), with `normalizer`.
         batches: Any iterable of (inputs, targets). Inputs in a tuple or a list are positional
             arguments, and those in a mapping are keywords.
         *extensions: Instances of extensions that have a merge rule.
@@ -56,6 +58,7 @@ def accumulate(
     """
     ranks = Ranks(group)
     with ranks.together():
+        loss = as_module(loss) if normalizer is None else loss
         run = _Run(_local_model(model, group), loss, extensions, forward, normalizer)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import kinds
+from bpext.core import diagnostics, kinds
 from bpext.core.curvature.hessians import Elementwise, Hessian
 from bpext.core.curvature.linearity import curved_pairs, effective_kind
 from bpext.core.curvature.objective import Objective
@@ -17,8 +17,18 @@ from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE, SecondDeriva
 from bpext.core.derivatives import nodes
 from bpext.core.forms.base import widen
 from bpext.core.graph import Edge, Operation, upstream
+from bpext.core.plan import Plan
 from bpext.core.recording import is_plain_container
 from bpext.errors import UnsupportedError, listed
+
+
+def refuse_batch_statistics(plan: Plan, who: str) -> None:
+    if layers := diagnostics.mixing_batch_norms(plan):
+        raise UnsupportedError(
+            f"{who} needs independent samples, but BatchNorm {listed(layers)} mixes them with the "
+            "statistics of the batch. Call `.eval()` on it, or use GGNMP or HMP, which are exact "
+            "with it."
+        )
 
 
 class Activation(NamedTuple):
@@ -172,6 +182,10 @@ class Residuals:
             return []
         if terms is None:
             backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
+            if op.kind in kinds.BATCH_NORMS:
+                models, wanted = backward.models, backward.wanted
+                plan = Plan(models, self.placement, wanted, lambda call: None, True, False)
+                refuse_batch_statistics(plan, self.who)
             names = [name for leaf, name in backward.wanted.items() if leaf in below]
             raise UnsupportedError(
                 f"{self.who} cannot reach {listed(names)}: {backward.models.locate(op)} is in the "

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core import diagnostics
 from bpext.core.binding import Binding, argument_keys, bound
 from bpext.core.calls import Call
 from bpext.core.curvature.hessians import Categorical, Elementwise, Given, Hessian, fixed
 from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.curvature.residuals import refuse_batch_statistics
 from bpext.core.derivatives import losses
 from bpext.core.derivatives.basederivatives import BaseLossDerivatives
 from bpext.core.forms.base import widen
@@ -23,7 +23,6 @@ from bpext.errors import (
     RuleError,
     SampleLayoutError,
     UnsupportedError,
-    listed,
 )
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule
@@ -73,12 +72,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             return self.rule_for(call) if reached and call not in loss_calls else None
 
         plan = backward.plan(rule_for, objective.placement, propagates=True, generic=generic)
-        if layers := diagnostics.mixing_batch_norms(plan):
-            raise UnsupportedError(
-                f"{type(self).__name__} needs independent samples, but BatchNorm {listed(layers)} "
-                "mixes them with the statistics of the batch. Call `.eval()` on it, or use GGNMP "
-                "or HMP, which are exact with it."
-            )
+        refuse_batch_statistics(plan, type(self).__name__)
         return plan
 
     def rule_result(self, loss: Loss) -> Any:
