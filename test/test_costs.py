@@ -122,3 +122,19 @@ def test_choices_follow_the_sizes():
     assert costs.gram_is_cheaper(16, 2304, 256) and not costs.gram_is_cheaper(1024, 288, 32)
     assert costs.block_numbers(torch.device("cuda")) > costs.block_numbers(torch.device("cpu"))
     assert not costs.may_look_at_values(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("need", [Need.SQUARED_NORMS, Need.DOTS])
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.parametrize("block", [64, 2**20])
+def test_norms_keep_their_digits_where_positions_cancel(monkeypatch, need, differentiable, block):
+    """As for attention keys with a large offset: their gradients sum to zero over positions."""
+    monkeypatch.setattr(costs, "CPU_BLOCK", block)
+    grads, inputs = torch.randn(2, N, T, 64)
+    grads -= grads.mean(1, keepdim=True)
+    inputs[[1, 4]] += 1000
+    expected = EXPECTED[need](grads.double().mT @ inputs.double())
+    with torch.set_grad_enabled(differentiable):
+        found = summarize(Product(grads[None], inputs.requires_grad_()), {need})[need]
+    assert found.requires_grad == differentiable
+    torch.testing.assert_close(found.double(), expected, rtol=1e-3, atol=1)

@@ -13,7 +13,7 @@ from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen_alike
 from bpext.core.forms.matmul import batched_matmul, matmul, one_by_one, suits_onednn
 from bpext.core.forms.statistics import dense, summarize_in_blocks
 
-# The mean square less the squared mean keeps three float32 digits down to this ratio.
+# A sum that cancels keeps three float32 digits down to this fraction of its terms.
 _CANCELLED = 2e-3
 
 
@@ -96,7 +96,9 @@ class Product(Form):
         if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(
             self.samples, self.positions, *self.matrix
         ):
-            found[Need.DOTS] = self._dots()
+            dots = self._dots()
+            if not self._cancels(dots.diagonal()):
+                found[Need.DOTS] = dots
         blocks_anyway = needs - found.keys() - {Need.SQUARED_NORMS, Need.TOTAL}
         if Need.SQUARED_NORMS in needs and (
             single or (not blocks_anyway and costs.gram_is_cheaper(self.positions, *self.matrix))
@@ -105,16 +107,32 @@ class Product(Form):
         return found
 
     def gram_norms(self) -> Tensor:
-        """The squared norms in O(T^2) memory, with no explicit gradient."""
+        """The squared norms in O(T^2) memory, with no explicit gradient unless digits are lost."""
         grads, inputs = self.grads[0], self.inputs
         if self.positions == 1:
             return grads.square().sum((1, 2)) * inputs.square().sum((1, 2))
         at_once = costs.block_numbers(grads.device) // max(self.positions**2, 1)
-        pieces = [
-            (_position_gram(grads[part]) * _position_gram(inputs[part])).sum((1, 2))
-            for part in slices(self.samples, at_once)
-        ]
+        pieces = []
+        for part in slices(self.samples, at_once):
+            pairs = _position_gram(grads[part]) * _position_gram(inputs[part])
+            norms = pairs.sum((1, 2))
+            if costs.may_look_at_values(grads.device):
+                # Where a sample's positions cancel each other, squaring them first loses twice
+                # the digits that its explicit gradient does.
+                lost = norms < _CANCELLED * pairs.diagonal(dim1=1, dim2=2).sum(1)
+                if lost.any():
+                    chosen = self.select(lost.nonzero()[:, 0] + part.start)
+                    again = summarize_in_blocks(chosen, {Need.SQUARED_NORMS})
+                    norms = norms.masked_scatter(lost, again[Need.SQUARED_NORMS])
+            pieces.append(norms)
         return torch.cat(pieces).clamp(min=0)
+
+    def _cancels(self, norms: Tensor) -> bool:
+        """Whether any of these squared norms, from Gram matrices, is known to have lost digits."""
+        if self.positions == 1 or not costs.may_look_at_values(norms.device):
+            return False
+        grads, inputs = (torch.linalg.vector_norm(x, dim=2) for x in (self.grads[0], self.inputs))
+        return bool((norms < _CANCELLED * (grads * inputs).square().sum(1)).any())
 
     def _dots(self) -> Tensor:
         grads, inputs = self.grads[0].flatten(0, 1), self.inputs.flatten(0, 1)
