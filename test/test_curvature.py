@@ -192,6 +192,9 @@ def test_gauss_newton_product_needs_no_second_derivative(kind):
 
 @pytest.mark.parametrize("inplace", [False, True])
 def test_hessian_product_through_hardsigmoid(inplace):
+    if inplace and torch.__version__ < "2.14":
+        pytest.skip("this torch does not tell which operation ran in place on a view")
+
     def make():
         act = nn.Hardsigmoid(inplace)
         model = Net(lambda m, x: m.b(act(m.a(x))).mean(1), a=nn.Linear(2, 2), b=nn.Linear(2, C))

@@ -115,8 +115,10 @@ def test_a_python_function_answers_in_the_order_of_its_edges():
 def test_in_place_operation_on_a_view_can_be_unwrapped():
     x = leaf(3).clone()
     x[1:].tanh_()
-    assert internals.wrapped_node(x.grad_fn).name() == "TanhBackward0"
-    assert len(internals.saved_slots(x.grad_fn)) == 1
+    assert internals.is_opaque(x.grad_fn) == (torch.__version__ < "2.14")
+    if not internals.is_opaque(x.grad_fn):
+        assert internals.wrapped_node(x.grad_fn).name() == "TanhBackward0"
+        assert len(internals.saved_slots(x.grad_fn)) == 1
 
 
 def test_negative_options_keep_their_sign():

@@ -143,7 +143,9 @@ def make(kind, draw, device, dtype=torch.float64):
     if kind == "embedding":
         return layer, torch.randint(layer.num_embeddings, shape, device=device)
     x = torch.randn(shape, device=device, dtype=dtype)
-    if x.ndim in (4, 5) and draw(FLAG):
+    # torch 2.13 crashes on a channels-last GroupNorm if, as in the reference, x gets no gradient.
+    crashes = isinstance(layer, nn.GroupNorm) and torch.__version__ < "2.14"
+    if x.ndim in (4, 5) and draw(FLAG) and not crashes:
         layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
         x = x.contiguous(memory_format=layout)
         if layer.weight.ndim == x.ndim:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -87,6 +87,11 @@ def wrapped_node(node: Node) -> Node | None:
     return getattr(node, "_wrapped_node", None)
 
 
+def is_opaque(node: Node) -> bool:
+    """Before torch 2.14, a `CopySlices` node shows neither its operation nor what that saved."""
+    return type(node).__name__ == "CopySlices" and wrapped_node(node) is None
+
+
 def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Run one node without hooks and without freeing what it saved.
 
@@ -95,7 +100,8 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
     """
     _make_rereadable(node)
     if not is_python_function(node):
-        results = node(*grads)
+        with _in_group(checkpoint.GraphExecGroup()) if is_opaque(node) else nullcontext():
+            results = node(*grads)
         return list(results) if isinstance(results, tuple) else [results]
     filled = [
         torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device) if grad is None else grad
@@ -184,15 +190,19 @@ def _make_rereadable(node: Node) -> None:
 _READS_OUTSIDE_BACKWARD = checkpoint.GraphExecGroup()
 
 
-@contextmanager
-def one_recomputation(fresh: bool = False) -> Iterator[None]:
+def one_recomputation(fresh: bool = False) -> AbstractContextManager[None]:
     """Recompute a checkpointed block once for all reads, the real pass's included.
 
     A pass asks for a `fresh` group, since autograd's own reads use up what was recomputed.
     """
-    previous = _C._get_graph_exec_group()
     own = checkpoint.GraphExecGroup() if fresh else _READS_OUTSIDE_BACKWARD
-    _C._set_graph_exec_group(previous or own)
+    return _in_group(_C._get_graph_exec_group() or own)
+
+
+@contextmanager
+def _in_group(group: Any) -> Iterator[None]:
+    previous = _C._get_graph_exec_group()
+    _C._set_graph_exec_group(group)
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bpext.core.calls import Call
 from bpext.core.curvature.linearity import may_be_curved
-from bpext.core.curvature.second_derivative import SecondDerivative
+from bpext.core.curvature.second_derivative import SecondDerivative, is_flat
 from bpext.core.derivatives import nodes
 from bpext.core.graph import RESHAPES, Edge, Operation, Output, upstream
 from bpext.core.recording import is_loss_type, is_plain_container, is_stock
@@ -191,11 +191,8 @@ class Objective:
         for op in self.graph.order:
             varied = [i for i, edge in enumerate(op.inputs) if edge and edge.op in dependent]
             if op in ops and may_be_curved(op, varied):
-                seeds = {
-                    Edge(op, slot): Edge(op, slot).zeros() + 1 for slot in range(len(op.shapes))
-                }
                 edges = {edge for edge in op.inputs if edge and edge.op in dependent}
-                if SecondDerivative([op], seeds, list(edges)).as_elementwise() != []:
+                if not is_flat(op, list(edges)):
                     return op
         return None
 

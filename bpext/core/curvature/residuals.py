@@ -8,12 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import diagnostics, kinds
+from bpext.core import diagnostics, internals, kinds
 from bpext.core.curvature.hessians import Elementwise, Hessian
 from bpext.core.curvature.linearity import curved_pairs, effective_kind
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
-from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE, SecondDerivative, eigenterms
+from bpext.core.curvature.second_derivative import (
+    COLUMNS_AT_ONCE,
+    SecondDerivative,
+    eigenterms,
+    is_flat,
+)
 from bpext.core.derivatives import nodes
 from bpext.core.forms.base import widen
 from bpext.core.graph import Edge, Operation, upstream
@@ -95,6 +100,8 @@ class Residuals:
         """The per-sample inputs in which `op` is curved. Shared ones entangle their parameters."""
         count, packed = range(len(op.inputs)), self.placement.packed
         pairs = curved_pairs(op)
+        if internals.is_opaque(op.node) and is_flat(op, list({e for e in op.inputs if e})):
+            return []
         found: dict[Edge, None] = {}
         for pair in [(a, b) for a in count for b in count if a <= b] if pairs is None else pairs:
             if common := self._reaching(op, pair[0]) & self._reaching(op, pair[1]):
@@ -176,7 +183,8 @@ class Residuals:
             if may_pass
             else None
         )
-        if terms is None and self.serves_entangled and effective_kind(op) in kinds.ELEMENTWISE:
+        elementwise = effective_kind(op) in kinds.ELEMENTWISE or internals.is_opaque(op.node)
+        if terms is None and self.serves_entangled and elementwise:
             for edge in arguments:
                 self._entangled |= self._bits[edge.op]
             return []

@@ -148,6 +148,16 @@ def eigenterms(blocks: Tensor, edges: Sequence[Edge]) -> list[Elementwise]:
     ]
 
 
+def is_flat(op: Operation, arguments: Sequence[Edge]) -> bool:
+    """Whether `op` has no second derivative here. Seeds of one would miss a softmax's."""
+    generator = torch.Generator().manual_seed(0)
+    edges = [Edge(op, slot) for slot in range(len(op.shapes))]
+    seeds = {
+        e: torch.rand(e.shape, generator=generator, device="cpu").to(e.zeros(0)) for e in edges
+    }
+    return SecondDerivative([op], seeds, arguments).as_elementwise() == []
+
+
 def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues within rounding of zero are zero, so that a convex loss stays convex."""
     values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
