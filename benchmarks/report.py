@@ -15,6 +15,7 @@ from benchmarks.workloads import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
 MANUAL = Path(__file__).parents[1] / "docs_src"
+HEADLINE = ("BatchGrad", "BatchL2Grad", "Variance", "DiagGGNMC")
 Results = dict[str, Any]
 
 
@@ -75,12 +76,19 @@ def _speed_cell(cell: dict[str, float | None]) -> str:
     return f"**{cell['bpext']:.2f}**" + (f" ({peer[0]:.2f}, {peer[1]})" if peer else "")
 
 
+def _headline_cell(cell: dict[str, float | None]) -> str:
+    peer = _best_peer(cell)
+    return f"**{cell['bpext']:.1f}**" + (f" ({peer[0]:.1f})" if peer else "")
+
+
 def _sections(results: Results) -> dict[str, str]:
     found = {"machine": results["machine"] + ".\n"}
     found["misses"] = "".join(f"- {miss}\n" for miss in misses(results)) or "None.\n"
     if "speed" in results:
         rows = ([q, *map(_speed_cell, row.values())] for q, row in results["speed"].items())
         found["speed"] = _table(["", *WORKLOADS], rows)
+        rows = ([q, *map(_headline_cell, results["speed"][q].values())] for q in HEADLINE)
+        found["headline"] = _table(["", *WORKLOADS], rows)
     for part in {"libraries", "memory"} & results.keys():
         rows = ([name, *row.values()] for name, row in results[part].items())
         found[part] = _table(["", "BatchL2Grad", "Variance"], rows)
@@ -97,13 +105,13 @@ def _sections(results: Results) -> dict[str, str]:
 
 
 def write(results: Results) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->` in the manual's page."""
-    page = MANUAL / "performance.md"
-    text = page.read_text()
-    for name, section in _sections(results).items():
-        pattern = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        text = re.sub(pattern, f"\n{section}\n", text)
-    page.write_text(text)
+    """Replace what stands between `<!-- name -->` and `<!-- end -->` in the manual and README."""
+    for page in (MANUAL / "performance.md", MANUAL.with_name("README.md")):
+        text = page.read_text()
+        for name, section in _sections(results).items():
+            pattern = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+            text = re.sub(pattern, f"\n{section}\n", text, count=1)
+        page.write_text(text)
     if "speed" in results:
         _chart(results["speed"], MANUAL / "pictures" / "speed.png")
 
