@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bpext.core import internals, memory
+from bpext.core import memory
 from bpext.core.forms import Convolution, Geometry, Need, Product, Rows, add_uses, costs, summarize
 from bpext.core.forms.matmul import gram
 from test.reference import STATISTICS, assert_close
@@ -29,7 +29,9 @@ CHOICES = [
     "patches_are_cheaper",
     "may_look_at_values",
     "is_worth_a_kernel",
-    "sweep_one_by_one",
+    "all_patches_at_once",
+    "lanes_are_affordable",
+    "blas_is_slow",
 ]
 
 
@@ -102,7 +104,7 @@ def test_each_choice_either_way(name, block, dtype, monkeypatch):
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_symmetric_product_in_strips(onednn, monkeypatch):
-    monkeypatch.setattr(internals, "_HAS_ONEDNN", onednn and internals._HAS_ONEDNN)
+    monkeypatch.setattr(costs, "blas_is_slow", lambda device: onednn)
     factor = torch.randn(1100, 401, generator=torch.Generator().manual_seed(0))
     assert costs.symmetric_strips(*factor.shape) > 1
     with torch.no_grad():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, Set
@@ -10,7 +11,10 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
+from bpext.core.forms import costs
+
 ALL = slice(None)
+LONGEST_NORM = 4096
 
 
 class Need(enum.Enum):
@@ -41,6 +45,17 @@ def widen_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first.to(dtype), second.to(dtype)
 
 
+def squared_norms(rows: Tensor) -> Tensor:
+    """Those of a matrix's rows.
+
+    The norm kernel needs no temporary, but loses digits on a long row and has no derivative at 0.
+    """
+    if rows.shape[1] > LONGEST_NORM or rows.stride(1) != 1 or torch.is_grad_enabled():
+        return rows.square().sum(1)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.square_()
+
+
 class Form(ABC):
     """The gradients of one tensor of shape `shape`, for each of `columns` and `samples`.
 
@@ -67,9 +82,19 @@ class Form(ABC):
         `out` is contiguous memory of the result's shape, which a form may use or ignore.
         """
 
-    def tiles(self, column: int, samples: slice, rows: slice, out: Tensor) -> Iterator[Tensor]:
-        """Yield `block` in consecutive ranges of samples, where putting them together is a copy."""
-        yield self.block(column, samples, rows, out)
+    def tile_size(self) -> tuple[int, int]:
+        """How many samples are best made at once, and how many numbers at most."""
+        budget = costs.block_numbers(self.like.device)
+        return max(budget // self.numel, 1), budget
+
+    def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Yield `block` for each range of `at_once` samples and, within that, for each column.
+
+        `outs` has the `out` of each. A form overrides this to prepare its factors only once.
+        """
+        places = itertools.product(ranges(self.samples, at_once), range(self.columns))
+        for (samples, column), out in zip(places, outs):
+            yield self.block(column, samples, rows, out)
 
     @abstractmethod
     def select(self, samples: Tensor) -> Form:
@@ -91,10 +116,6 @@ class Form(ABC):
         """`real`, spelled out."""
         every = self.like.new_ones(self.samples, positions, dtype=torch.bool)
         return every if self.real is None else self.real
-
-    def least_samples(self) -> int:
-        """How many samples a block needs in order to keep every thread busy."""
-        return 1
 
     def reshaped(self, shape: Sequence[int]) -> Form | None:
         """Return the same numbers in another shape, if the structure survives that."""
@@ -144,7 +165,7 @@ class Dense(Form):
         if need is Need.VARIANCE:
             return (values[0] - values[0].mean(0)).square().mean(0)
         flat = values.reshape(self.samples, self.numel)
-        return flat @ flat.T if need is Need.DOTS else flat.square().sum(1)
+        return flat @ flat.T if need is Need.DOTS else squared_norms(flat)
 
     def reshaped(self, shape: Sequence[int]) -> Form:
         return Dense(self.values.reshape(self.columns, self.samples, *shape))
@@ -156,4 +177,9 @@ class Dense(Form):
 def slices(length: int, most: int) -> list[slice]:
     """Cut `range(length)` into nearly equal pieces of at most `most`."""
     step = math.ceil(length / math.ceil(length / max(most, 1))) if length else 1
+    return ranges(length, step)
+
+
+def ranges(length: int, step: int) -> list[slice]:
+    """Cut `range(length)` into pieces of `step`, and what is left."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]

@@ -15,6 +15,7 @@ from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
 from bpext.core.forms.product import Product
 from bpext.core.forms.statistics import summarize
+from bpext.core.forms.windowed import Windowed
 
 
 @dataclass(frozen=True)
@@ -97,23 +98,27 @@ class Convolution(Form):
                 inputs = inputs * weights
         return self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
 
-    def least_samples(self) -> int:
-        return costs.samples_for_threads(self.like.device)
+    def tile_size(self) -> tuple[int, int]:
+        at_once, budget = super().tile_size()
+        return max(at_once, costs.threads(self.like.device)), budget
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        if not self._is_plain() or needs == {Need.TOTAL}:
+        d_out, positions = self.shape[0], self.positions
+        if not (self._is_plain() and positions) or needs == {Need.TOTAL}:
             return {}
-        d_out, d_in = self.shape[0], self.numel // self.shape[0]
-        if not costs.patches_are_cheaper(self.positions, d_out):
+        if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, self.like.device):
             return {}
-        grads = self.grads_by_position()
-        if needs <= {Need.SQUARED_NORMS, Need.TOTAL}:
-            if not costs.gram_is_cheaper(self.positions, d_in, d_out):
-                return {}
-            # Norms do not depend on the order within a patch, and this order copies fastest.
-            patches = self.patches(self.inputs, innermost="channels")
-            return {Need.SQUARED_NORMS: Product(grads, patches).gram_norms()}
-        return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
+        grads, at_once = self.grads_by_position(), costs.all_patches_at_once(positions, d_out)
+        by_sample = bool(needs & {Need.DENSE, Need.SAMPLE_SQUARES})
+        if by_sample and at_once:
+            return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
+        # Patches copy fastest with their channels last, and a statistic is put in order only once.
+        windows = self._windows(self.inputs, last=1).movedim(1, -1).unflatten(0, (self.samples, -1))
+        form = Windowed(grads, windows, self.shape[2:], channels_last=not by_sample)
+        found = summarize(form.product() if at_once else form, needs)
+        for need in () if by_sample else found.keys() - {Need.SQUARED_NORMS, Need.DOTS}:
+            found[need] = _channels_first(found[need])
+        return found
 
     def _gathered_patches(self) -> Tensor:
         """`patches` for a small feature map, whose rows are too short to be copied in runs."""
@@ -134,33 +139,27 @@ class Convolution(Form):
     def patches(self, images: Tensor, innermost: str = "positions") -> Tensor:
         """What of `images` [N, K, C, *space] feeds each output position, as [N, T, C * kernel].
 
-        Copying is fast along what is `innermost` in memory: "positions", "samples", or "channels",
-        which also orders each patch with its channels last.
+        Copying is fast along what is `innermost` in memory: "positions" or "samples".
         """
-        count, kernel = len(images), self.shape[2:]
-        spatial = len(kernel)
-        images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
-        flat_pads = [pad for pair in reversed(pads) for pad in pair]
-        if innermost != "positions":
-            last = 1 if innermost == "channels" else 0
-            padded = F.pad(images.movedim(last, -1).contiguous(), [0, 0, *flat_pads])
-            windows = padded.movedim(-1, last)
-        else:
-            windows = F.pad(images, flat_pads) if any(flat_pads) else images
-        for axis, (size, step, gap) in enumerate(zip(kernel, stride, self.geometry.dilation)):
-            windows = windows.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
-        if self.geometry.transposed:
-            windows = windows.flip(list(range(-spatial, 0)))
-        width = images.shape[1] * math.prod(kernel)
-        if innermost == "channels":
-            return windows.movedim(1, -1).reshape(count, self.positions, width)
-        # Positions go last in memory, since they are what is contiguous in the input.
+        count, spatial = len(images), len(self.shape) - 2
+        windows = self._windows(images, last=0 if innermost == "samples" else None)
+        width = images.shape[2] * math.prod(self.shape[2:])
         space = list(range(2, 2 + spatial))
         by_image = windows.movedim(space, list(range(-spatial, 0))).unflatten(0, (count, -1))
         by_feature = by_image.movedim(1, 2 + spatial)
         if innermost == "samples":
             return by_feature.movedim(0, -1).reshape(width, self.positions, count).permute(2, 1, 0)
         return by_feature.reshape(count, width, self.positions).mT
+
+    def _windows(self, images: Tensor, last: int | None) -> Tensor:
+        """The patches as a view [N * K, C, *positions, *kernel], with axis `last` contiguous."""
+        kernel = self.shape[2:]
+        images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
+        windows = _padded(images, pads, last)
+        for axis, (size, step, gap) in enumerate(zip(kernel, stride, self.geometry.dilation)):
+            windows = windows.unfold(2 + axis, gap * (size - 1) + 1, step)
+            windows = windows[..., ::gap] if gap > 1 else windows
+        return windows.flip(list(range(-len(kernel), 0))) if self.geometry.transposed else windows
 
     def _as_direct_convolution(
         self, images: Tensor
@@ -175,3 +174,25 @@ class Convolution(Form):
         options = zip(self.shape[2:], geometry.dilation, geometry.padding, geometry.output_padding)
         pads = [(d * (k - 1) - p, d * (k - 1) - p + extra) for k, d, p, extra in options]
         return spread, [1] * len(space), pads
+
+
+def _padded(images: Tensor, pads: list[tuple[int, int]], last: int | None) -> Tensor:
+    """Pad the spatial axes with zeros, and put the axis `last` innermost in memory."""
+    flat_pads = [pad for pair in reversed(pads) for pad in pair]
+    if last is None:
+        return F.pad(images, flat_pads) if any(flat_pads) else images
+    moved = images.movedim(last, -1)
+    if min(flat_pads) < 0 or not any(flat_pads):
+        moved = moved.contiguous()
+        return (F.pad(moved, [0, 0, *flat_pads]) if any(flat_pads) else moved).movedim(-1, last)
+    space = list(zip(images.shape[2:], pads))
+    padded = moved.new_zeros(
+        len(moved), *(size + sum(pair) for size, pair in space), moved.shape[-1]
+    )
+    padded[(ALL, *(slice(before, before + size) for size, (before, _) in space))] = moved
+    return padded.movedim(-1, last)
+
+
+def _channels_first(kernels: Tensor) -> Tensor:
+    """Turn [O, *kernel, C] into [O, C, *kernel], with the strides of a new tensor."""
+    return kernels.movedim(-1, 1).clone(memory_format=torch.contiguous_format)

@@ -6,6 +6,9 @@ cache is bound by memory traffic, and costs `SWEEP` of them for each number.
 
 from __future__ import annotations
 
+import functools
+import re
+
 import torch
 
 SWEEP = 8
@@ -23,17 +26,39 @@ def may_look_at_values(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def samples_for_threads(device: torch.device) -> int:
-    """A batched product gives each thread whole samples."""
+def blas_is_slow(device: torch.device) -> bool:
+    """Whether PyTorch's own matrix product is well behind oneDNN's kernels.
+
+    It calls MKL, which is the faster of the two on Intel's processors and half as fast on AMD's.
+    """
+    return device.type == "cpu" and _mkl_runs_on_amd()
+
+
+@functools.cache
+def _mkl_runs_on_amd() -> bool:
+    name = str(torch.cpu.get_capabilities().get("cpu_name", ""))
+    return torch.backends.mkl.is_available() and re.search("AMD|EPYC|Ryzen", name) is not None
+
+
+def threads(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" else 1
 
 
-def sweep_one_by_one(numbers: int, device: torch.device) -> bool:
-    """Add samples to a running sum in turn, against a reduction, which costs two sweeps.
+def product_tile(numbers: int, device: torch.device, inputs: int = 1) -> tuple[int, int]:
+    """The samples and the most numbers in a tile that one batched product makes.
 
-    It pays once a sample is large enough to hide the cost of a call.
+    Each thread gets whole samples, and on a CPU few enough numbers for its own cache. `inputs` is
+    how many numbers have to be copied for a sample first.
     """
-    return device.type == "cpu" and numbers >= 2**15
+    count, block = threads(device), block_numbers(device)
+    budget = count * block // 8 if device.type == "cpu" else block
+    fitting = min(budget // numbers, block // inputs)
+    return max(fitting // count, 1) * count, budget
+
+
+def lanes_are_affordable(tile: int, device: torch.device) -> bool:
+    """Keep running sums for each sample of a tile, against one that they take turns at."""
+    return tile <= block_numbers(device) * (threads(device) // 8 + 1)
 
 
 def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
@@ -60,13 +85,22 @@ def total_from_blocks(positions: int) -> bool:
     return positions > SWEEP
 
 
-def patches_are_cheaper(positions: int, d_out: int) -> bool:
+def patches_are_cheaper(positions: int, d_in: int, d_out: int, device: torch.device) -> bool:
     """Copy a convolution's patches and multiply, against the library's own kernel.
 
     The kernel, given one group for each sample, needs no copy of the input but rearranges its
-    result. So the smaller of the two, patches or gradient, is the one to move.
+    result. It wins if there is little to do with a copied number, or if one sample's patches
+    outgrow the cache. Beside a slow product, it loses only if its result is much the larger.
     """
-    return 4 * positions <= d_out
+    if blas_is_slow(device):
+        return 4 * positions <= d_out
+    fits = positions * d_in <= 2 * block_numbers(device)
+    return all_patches_at_once(positions, d_out) or (fits and d_out >= 2 * SWEEP)
+
+
+def all_patches_at_once(positions: int, d_out: int) -> bool:
+    """Copy the whole batch's patches, so that a gradient can be made a few rows at a time."""
+    return 2 * positions <= d_out
 
 
 def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,13 +12,10 @@ from bpext.core.forms import costs
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """Whether the product of the last two axes should go to oneDNN.
-
-    PyTorch's own float32 product calls MKL, which leaves half of an AMD processor unused.
-    """
+    """Whether the product of the last two axes should go to oneDNN."""
     return (
-        costs.is_worth_a_kernel(left.shape[-2], *right.shape[-2:])
-        and left.is_cpu
+        costs.blas_is_slow(left.device)
+        and costs.is_worth_a_kernel(left.shape[-2], *right.shape[-2:])
         and left.dtype is right.dtype is torch.float32
         and not torch.is_grad_enabled()
         and internals.onednn_is_on()
@@ -28,8 +25,10 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply [..., K] by the matrix [K, N]."""
-    rows = left.reshape(-1, left.shape[-1]) if left.numel() else left
-    if rows.ndim != 2 or not suits_onednn(rows, right):
+    if not costs.blas_is_slow(left.device) or not left.numel():
+        return left @ right
+    rows = left.reshape(-1, left.shape[-1])
+    if not suits_onednn(rows, right):
         return left @ right
     return _onednn_product(rows, right).view(*left.shape[:-1], right.shape[1])
 
@@ -43,17 +42,21 @@ def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
     return internals.onednn_linear(left, weight)
 
 
-def one_by_one(left: Tensor, right: Tensor) -> Iterator[Tensor]:
-    """Yield each product of a batch that `suits_onednn`, as [1, M, N]."""
-    return (_onednn_product(one, other)[None] for one, other in zip(left.unbind(), right.unbind()))
+def _one_by_one(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    products = [_onednn_product(*pair)[None] for pair in zip(left.unbind(), right.unbind())]
+    return products[0] if len(products) == 1 else torch.cat(products, out=out)
+
+
+def multiplier(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
+    """Choose a function like `torch.bmm` for batches like these. It may ignore its `out`."""
+    if left.shape[2] == 1:
+        return torch.mul
+    return _one_by_one if len(left) and suits_onednn(left, right) else torch.bmm
 
 
 def batched_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Multiply [B, M, K] by [B, K, N]. The result may or may not be written into `out`."""
-    if not len(left) or not suits_onednn(left, right):
-        return torch.bmm(left, right, out=out)
-    products = list(one_by_one(left, right))
-    return products[0] if len(products) == 1 else torch.cat(products, out=out)
+    return multiplier(left, right)(left, right, out=out)
 
 
 def gram(rows: Tensor) -> Tensor:

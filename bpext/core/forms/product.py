@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence, Set
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen_alike
-from bpext.core.forms.matmul import batched_matmul, matmul, one_by_one, suits_onednn
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices, squared_norms, widen_alike
+from bpext.core.forms.matmul import batched_matmul, matmul, multiplier, suits_onednn
 from bpext.core.forms.statistics import dense, summarize_in_blocks
 
 # A sum that cancels keeps three float32 digits down to this fraction of its terms.
@@ -57,18 +58,24 @@ class Product(Form):
         left, right = left[samples, :, rows].mT, right[samples]
         count, height = left.shape[:2]
         out = None if out is None else out.view(count, height, self.matrix[1])
-        if self.positions == 1:
-            result = torch.mul(left, right, out=out)
-        else:
-            result = batched_matmul(left, right, out)
+        result = batched_matmul(left, right, out)
         return result.reshape(count, *(self.shape if rows == ALL else (height, *self.shape[1:])))
 
-    def tiles(self, column: int, samples: slice, rows: slice, out: Tensor) -> Iterator[Tensor]:
-        left, right = self.sides(column)
-        left, right = left[samples, :, rows].mT, right[samples]
-        if suits_onednn(left, right):
-            return one_by_one(left, right)
-        return super().tiles(column, samples, rows, out)
+    def tile_size(self) -> tuple[int, int]:
+        left, right = self.sides()
+        if suits_onednn(left.mT, right):  # It multiplies one pair at a time.
+            return 1, costs.block_numbers(left.device)
+        return costs.product_tile(self.numel, left.device)
+
+    def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
+        sides = [self.sides(column) for column in range(self.columns)]
+        pairs = [zip(a[:, :, rows].mT.split(at_once), b.split(at_once)) for a, b in sides]
+        multiply = multiplier(sides[0][0][:, :, rows].mT, sides[0][1])
+        for (left, right), out in zip(itertools.chain(*zip(*pairs)), outs):
+            matrix = left.shape[0], left.shape[1], self.matrix[1]
+            place = out if out.shape == matrix else out.view(matrix)
+            tile = multiply(left, right, out=place)
+            yield out if tile is place else tile
 
     def select(self, samples: Tensor) -> Form:
         return Product(self.grads[:, samples], self.inputs[samples], self.flipped, self.shape)
@@ -83,10 +90,6 @@ class Product(Form):
 
     def cheap_blocks(self) -> bool:
         return costs.total_from_blocks(self.positions)
-
-    def least_samples(self) -> int:
-        left, right = self.sides()
-        return 1 if suits_onednn(left.mT, right) else costs.samples_for_threads(self.like.device)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         found: Summary = {}
@@ -110,7 +113,7 @@ class Product(Form):
         """The squared norms in O(T^2) memory, with no explicit gradient unless digits are lost."""
         grads, inputs = self.grads[0], self.inputs
         if self.positions == 1:
-            return grads.square().sum((1, 2)) * inputs.square().sum((1, 2))
+            return squared_norms(grads[:, 0]) * squared_norms(inputs[:, 0])
         at_once = costs.block_numbers(grads.device) // max(self.positions**2, 1)
         pieces = []
         for part in slices(self.samples, at_once):

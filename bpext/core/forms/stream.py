@@ -10,7 +10,8 @@ from torch import Tensor
 
 from bpext.core import memory
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices
+from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, ranges, slices
+from bpext.core.forms.moments import Moments
 
 
 class Stream:
@@ -29,112 +30,75 @@ class Stream:
             self.norms = like.new_zeros(count)
         if Need.DOTS in needs:
             self.dots = like.new_zeros(count, count)
-        # For the variance, these two hold the running mean and the squares around it (Welford).
+        # For the variance, these two hold the mean and the squares around it.
         self.centred = Need.VARIANCE in needs
         if self.centred or Need.TOTAL in needs:
-            self.sums = like.new_zeros(self.shape)
+            self.sums = like.new_empty(self.shape)
         if self.centred or Need.SUM_OF_SQUARES in needs:
-            self.squares = like.new_zeros(self.shape)
+            self.squares = like.new_empty(self.shape)
 
-    def _tiling(self) -> tuple[list[slice], list[slice]]:
-        form, budget = self.form, costs.block_numbers(self.form.like.device)
-        at_once = max(budget // form.numel, form.least_samples())
+    def _tiling(self) -> tuple[int, list[slice]]:
+        """The number of samples in a tile, and the ranges of rows."""
+        form = self.form
+        at_once, budget = form.tile_size()
         if self.dots is not None:
-            at_once = form.samples
-        rows = budget * self.shape[0] // (min(at_once, form.samples) * form.numel)
+            at_once, budget = form.samples, costs.block_numbers(form.like.device)
+        at_once = min(at_once, form.samples)
+        rows = budget * self.shape[0] // (at_once * form.numel)
         # Whole samples are contiguous in a dense result, so they can be written in place.
         whole = rows >= self.shape[0] or not form.splits_rows
         whole = whole or (self.dense is not None and self.dots is None)
-        return slices(form.samples, at_once), [ALL] if whole else slices(self.shape[0], rows)
+        return at_once, [ALL] if whole else slices(self.shape[0], rows)
 
     def run(self) -> Summary:
-        sample_ranges, row_ranges = self._tiling()
+        at_once, row_ranges = self._tiling()
         heights = [len(range(self.shape[0])[rows]) for rows in row_ranges]
-        largest = (sample_ranges[0].stop, heights[0], *self.shape[1:])
-        memory.require(math.prod(largest) * 8, self.form.like.device, "A block of gradients")
-        buffer = self.form.like.new_empty(math.prod(largest))
+        largest = at_once * heights[0] * math.prod(self.shape[1:])
+        memory.require(largest * 8, self.form.like.device, "A block of gradients")
+        buffer = self.form.like.new_empty(largest)
         for rows, height in zip(row_ranges, heights):
-            running = [x if x is None else x[rows] for x in (self.sums, self.squares)]
-            for samples in sample_ranges:
-                size = (samples.stop - samples.start, height, *self.shape[1:])
-                scratch = buffer[: math.prod(size)].view(size)
-                for column in range(self.form.columns):
-                    self._visit(column, samples, rows, scratch, *running)
+            size = (at_once, height, *self.shape[1:])
+            self._sweep(rows, buffer[: math.prod(size)].view(size))
         return self._finish()
 
-    def _visit(
-        self,
-        column: int,
-        samples: slice,
-        rows: slice,
-        scratch: Tensor,
-        sums: Tensor | None,
-        squares: Tensor | None,
-    ) -> None:
-        place = None if self.dense is None else self.dense[column, samples, rows]
-        out = place if place is not None and rows == ALL else scratch
-        if self.dots is None:
-            tiles = self.form.tiles(column, samples, rows, out)
-        else:
-            tiles = iter([self.form.block(column, samples, rows, out)])
-        start = samples.start
-        for tile in tiles:
-            tile = tile.reshape(len(tile), *scratch.shape[1:])
-            part = slice(start, start + len(tile))
-            if (
-                self.dense is not None
-                and tile.data_ptr() != self.dense[column, part, rows].data_ptr()
-            ):
-                self.dense[column, part, rows] = tile
-            self._by_sample(tile, column, part, rows)
-            if not costs.sweep_one_by_one(tile[0].numel(), tile.device):
-                self._add_tile(tile, scratch[: len(tile)], start, sums, squares)
-            elif sums is not None or squares is not None:
-                self._add_samples(tile, scratch[0], start, sums, squares)
-            start = part.stop
-
-    def _by_sample(self, tile: Tensor, column: int, samples: slice, rows: slice) -> None:
+    def _sweep(self, rows: slice, scratch: Tensor) -> None:
+        """Visit these rows of every sample and column, in tiles of the shape of `scratch`."""
+        form, at_once = self.form, len(scratch)
+        places = [(c, part) for part in ranges(form.samples, at_once) for c in range(form.columns)]
+        in_place = self.dense is not None and rows == ALL
+        last = scratch[: places[-1][1].stop - places[-1][1].start]
+        outs = [last if part.stop == form.samples else scratch for _, part in places]
+        if self.dense is not None and in_place:
+            outs = [self.dense[place] for place in places]
+        moments = self._moments(scratch)
+        norms = []
+        for (column, samples), out, tile in zip(places, outs, form.tiles(at_once, rows, outs)):
+            if tile is not out:
+                tile = tile.reshape(out.shape)
+            if self.dense is not None and not (in_place and tile.data_ptr() == out.data_ptr()):
+                self.dense[column, samples, rows] = tile
+            if self.norms is not None:
+                norms.append(_norms_of_pieces(tile))
+            if self.dots is not None:
+                self.dots.addmm_(tile.flatten(1), tile.flatten(1).T)
+            if self.sample_squares is not None:
+                if column:
+                    self.sample_squares[samples, rows].addcmul_(tile, tile)
+                else:
+                    torch.mul(tile, tile, out=self.sample_squares[samples, rows])
+            if moments is not None:
+                moments.add(tile)
         if self.norms is not None:
-            self.norms[samples].add_(_squared_norms(tile.flatten(1)))
-        if self.dots is not None:
-            self.dots.addmm_(tile.flatten(1), tile.flatten(1).T)
-        if self.sample_squares is not None:
-            place = self.sample_squares[samples, rows]
-            if column:
-                place.addcmul_(tile, tile)
-            else:
-                torch.mul(tile, tile, out=place)
+            self.norms += torch.cat(norms).square_().sum(1)
+        if moments is not None:
+            moments.merge_into(*(x if x is None else x[rows] for x in (self.sums, self.squares)))
 
-    def _add_samples(
-        self, tile: Tensor, scratch: Tensor, seen: int, sums: Tensor | None, squares: Tensor | None
-    ) -> None:
-        for count, sample in enumerate(tile.unbind(), seen + 1):
-            if self.centred:
-                assert sums is not None and squares is not None
-                step = torch.sub(sample, sums, out=scratch)
-                sums.add_(step, alpha=1 / count)
-                squares.addcmul_(step, step, value=1 - 1 / count)
-                continue
-            if sums is not None:
-                sums.add_(sample)
-            if squares is not None:
-                squares.addcmul_(sample, sample)
-
-    def _add_tile(
-        self, tile: Tensor, scratch: Tensor, seen: int, sums: Tensor | None, squares: Tensor | None
-    ) -> None:
-        if self.centred:
-            assert sums is not None and squares is not None
-            mean, share = tile.mean(0), len(tile) / (seen + len(tile))
-            squares += torch.sub(tile, mean, out=scratch).square_().sum(0)
-            step = mean.sub_(sums)
-            sums.add_(step, alpha=share)
-            squares.addcmul_(step, step, value=seen * share)
-            return
-        if sums is not None:
-            sums += tile.sum(0)
-        if squares is not None:
-            squares += torch.mul(tile, tile, out=scratch).sum(0)
+    def _moments(self, scratch: Tensor) -> Moments | None:
+        if self.sums is None and self.squares is None:
+            return None
+        affordable = costs.lanes_are_affordable(scratch.numel(), scratch.device)
+        lanes = scratch if affordable else scratch[:1]
+        return Moments(lanes, self.sums is not None, self.squares is not None, self.centred)
 
     def _finish(self) -> Summary:
         count, sums, squares, variance = self.form.samples, self.sums, self.squares, None
@@ -159,11 +123,10 @@ class Stream:
         return {need: x for need, x in found.items() if x is not None and need in self.needs}
 
 
-def _squared_norms(rows: Tensor) -> Tensor:
-    """The norm kernel keeps one running sum, which loses digits on a long row; so cut it."""
-    if len(rows) == 1 and rows.numel() <= costs.CPU_BLOCK:
-        return torch.dot(rows[0], rows[0])
-    piece = math.gcd(rows.shape[1], 4096)
+def _norms_of_pieces(tile: Tensor) -> Tensor:
+    """[samples, pieces]. The norm kernel keeps one running sum, so it gets no long row."""
+    count = tile.shape[0]
+    piece = math.gcd(tile.numel() // count, LONGEST_NORM)
     if piece < 64:
-        return rows.square().sum(1)
-    return torch.linalg.vector_norm(rows.unflatten(1, (-1, piece)), dim=2).square_().sum(1)
+        return tile.reshape(count, -1).square().sum(1, keepdim=True).sqrt_()
+    return torch.linalg.vector_norm(tile.reshape(count, -1, piece), dim=2)

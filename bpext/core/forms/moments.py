@@ -1,0 +1,85 @@
+"""Running sums over samples, element by element."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+class Moments:
+    """Sums and sums of squares of the tiles [lanes, ...] that are added to it.
+
+    Each lane has sums of its own until the end. A tile's sample was made by one thread, and this
+    way it is read by that thread too, from its cache.
+
+    Args:
+        scratch: Memory of a full tile's shape. Only the last tile may be shorter.
+        sums: Whether the sum is wanted.
+        squares: Whether the sum of squares is wanted.
+        centred: Take the squares around the mean, by Welford's method. It needs the other two.
+    """
+
+    def __init__(self, scratch: Tensor, sums: bool, squares: bool, centred: bool) -> None:
+        self.scratch, self.centred, self.lanes = scratch, centred, len(scratch)
+        self.sums = scratch.new_empty(scratch.shape) if sums else None
+        self.squares = scratch.new_empty(scratch.shape) if squares else None
+        self.seen = 0
+
+    def add(self, tile: Tensor) -> None:
+        sums, squares, scratch, count = self.sums, self.squares, self.scratch, tile.shape[0]
+        if count > self.lanes:
+            for part in tile.split(self.lanes):
+                self.add(part)
+            return
+        if count < self.lanes:
+            sums, squares = (x if x is None else x[:count] for x in (sums, squares))
+            scratch = scratch[:count]
+        turn, self.seen = self.seen // self.lanes + 1, self.seen + count
+        if turn == 1:
+            self._begin(tile)
+        elif self.centred:
+            assert sums is not None and squares is not None
+            step = torch.sub(tile, sums, out=scratch)
+            sums.add_(step, alpha=1 / turn)
+            squares.addcmul_(step, step, value=1 - 1 / turn)
+        else:
+            if sums is not None:
+                sums.add_(tile)
+            if squares is not None:
+                squares.addcmul_(tile, tile)
+
+    def _begin(self, tile: Tensor) -> None:
+        if self.sums is not None:
+            self.sums.copy_(tile)
+        if self.squares is not None:
+            if self.centred:
+                self.squares.zero_()
+            else:
+                torch.mul(tile, tile, out=self.squares)
+
+    def merge_into(self, sums: Tensor | None, squares: Tensor | None) -> None:
+        """Add the lanes up. With `centred`, `sums` gets the mean."""
+        if self.sums is not None:
+            assert sums is not None
+            _add_lanes(self.sums, sums)
+        if self.centred:
+            assert sums is not None and self.sums is not None and self.squares is not None
+            turns, longer = divmod(self.seen, self.lanes)
+            if longer:
+                sums.mul_(turns / self.seen).add_(self.sums[:longer].sum(0), alpha=1 / self.seen)
+            else:
+                sums.div_(self.lanes)
+            offsets = self.sums.sub_(sums)
+            self.squares.addcmul_(offsets, offsets, value=turns)
+            if longer:
+                self.squares[:longer].addcmul_(offsets[:longer], offsets[:longer])
+        if self.squares is not None:
+            assert squares is not None
+            _add_lanes(self.squares, squares)
+
+
+def _add_lanes(lanes: Tensor, out: Tensor) -> None:
+    if len(lanes) == 2:  # A reduction first clears its result, and is slow over so short an axis.
+        torch.add(lanes[0], lanes[1], out=out)
+    else:
+        torch.sum(lanes, 0, out=out)
