@@ -32,6 +32,7 @@ CHOICES = [
     "all_patches_at_once",
     "lanes_are_affordable",
     "blas_is_slow",
+    "plain_squares_are_likely_to_do",
 ]
 
 
@@ -140,3 +141,17 @@ def test_norms_keep_their_digits_where_positions_cancel(monkeypatch, need, diffe
         found = summarize(Product(grads[None], inputs.requires_grad_()), {need})[need]
     assert found.requires_grad == differentiable
     torch.testing.assert_close(found.double(), expected, rtol=1e-3, atol=1)
+
+
+@pytest.mark.parametrize("samples", [3, 16, 37])
+@pytest.mark.parametrize("offset", [0, 1, 30, 1000])
+@pytest.mark.parametrize("block", [64, 2**20])
+def test_variance_keeps_its_digits_beside_a_large_mean(monkeypatch, samples, offset, block):
+    monkeypatch.setattr(costs, "CPU_BLOCK", block)
+    # Whole numbers make every gradient exact in float32, so that only the variance can be off.
+    grads, inputs = torch.randint(-3, 4, (2, samples, T, 8)).float()
+    grads[:, 0], inputs[:, 0] = offset, 1
+    expected = EXPECTED[Need.VARIANCE](grads.double().mT @ inputs.double())
+    with torch.no_grad():
+        found = summarize(Product(grads[None], inputs), {Need.VARIANCE})[Need.VARIANCE]
+    torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)

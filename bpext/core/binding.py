@@ -26,6 +26,7 @@ class Binding:
         wants: Tells whether a parameter is to get a result.
         deliver: Takes a parameter and its result from this call.
         arrange: Puts the samples of an argument (by its key) or of the output (`None`) first.
+        output_shape: That of the first output, with the samples first, if it is known.
         operation: The one that made the output, whose saved tensors a rule may read.
     """
 
@@ -34,6 +35,7 @@ class Binding:
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
         self.starts = False
+        self.output_shape: Sequence[int] | None = None
         self.operation: Operation | None = None
         self.wants: Callable[[Tensor], bool] = lambda parameter: False
         self.deliver: Callable[[Tensor, Any], None] = lambda parameter, result: None

@@ -18,7 +18,7 @@ RESHAPES = frozenset(["View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueez
 PERMUTATIONS = frozenset(["T", "Transpose", "Permute"])
 SPLITS = frozenset(["Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes"])
 COPIES = frozenset(["Alias", "Clone", "ToCopy"])
-_REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
+REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
 
 
 @functools.cache
@@ -150,7 +150,7 @@ class Graph:
         self.order = self._sorted()
         self.leaves = {id(op.leaf): op for op in self.order if op.leaf is not None}
         for op in reversed(self.order):
-            if op.kind in _REARRANGEMENTS and op.inputs[0] is not None:
+            if op.kind in REARRANGEMENTS and op.inputs[0] is not None:
                 op.source = op.inputs[0].op.rearranged_leaf
         self._read_metadata()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class Site:
     leaves: dict[int, Operation]
     inputs: list[tuple[Argument, Edge]] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def output(self) -> Output:
         return self.outputs[min(self.outputs)]
 
@@ -132,9 +133,8 @@ class Plan:
             return None
         self._served.update(uses)
         if self.propagates and rule.propagates:
-            keys = [key for key in argument_keys(call) if isinstance(key, int)] or argument_keys(
-                call
-            )[:1]
+            keys = argument_keys(call)
+            keys = [key for key in keys if isinstance(key, int)] or keys[:1]
             for argument in call.arguments:
                 edge = graph.edge(argument.node, argument.slot)
                 if edge is None or argument.key not in keys or edge.op.rearranged_leaf:

@@ -23,7 +23,7 @@ from bpext.core.calls import (
     settings_of,
     tensors_in,
 )
-from bpext.core.graph import COPIES, PERMUTATIONS, RESHAPES, SPLITS, kind_of
+from bpext.core.graph import REARRANGEMENTS, kind_of
 from bpext.core.samples.layout import Layout, from_owners
 
 
@@ -206,13 +206,12 @@ def _replace_arguments(
 def _takes_own_parameter(call: Call) -> bool:
     """Whether the input is one of the layer's parameters: a use that its rule does not know."""
     node = call.arguments[0].node if call.arguments else None
-    while node is not None and kind_of(type(node)) in _REARRANGEMENTS:  # type: ignore[arg-type]
+    while node is not None and kind_of(type(node)) in REARRANGEMENTS:  # type: ignore[arg-type]
         node = node.next_functions[0][0]
     leaf = getattr(node, "variable", None)
     return leaf is not None and any(leaf is p for p in call.module._parameters.values())
 
 
-_REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 

@@ -53,6 +53,9 @@ class SiteRun:
             binding = Binding(call)
             binding.starts = starts and (is_loss_type(call.module) or not site.leaves)
             binding.operation = site.output.edge.op
+            if 0 in site.outputs:
+                shape, axis = site.output.shape, self.axis
+                binding.output_shape = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
             binding.wants = lambda parameter: id(parameter) in site.leaves
             binding.deliver, binding.arrange = self._deliver, self._arrange
             binding.output_key = Address(site.output.address, None)
@@ -96,7 +99,11 @@ class SiteRun:
 
     def _axis_of(self, key: int | str | None, shape: Sequence[int]) -> int:
         """The axis that holds the samples of an argument, or of the output."""
-        if key is None or (self.site.layout and self.site.layout.samples == 1):
+        if (
+            key is None
+            or self.site.rule.optional
+            or (self.site.layout and self.site.layout.samples == 1)
+        ):
             return self.axis
         if (layout := self._layout_of(key)) is not None:
             return layout.axis
@@ -140,7 +147,7 @@ class SiteRun:
         for index, grad in grads.items():
             output = self.site.outputs[index]
             if grad is not None:
-                grad = grad.reshape(output.shape)
+                grad = grad if grad.shape == output.shape else grad.reshape(output.shape)
                 layout = self.walk.plan.placement.layout(output.edge)
                 axis = self.axis if output is self.site.output or not layout else layout.axis
                 found[index] = grad.movedim(axis, 0) if axis else grad
@@ -149,9 +156,8 @@ class SiteRun:
     def _input_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
         """The real gradients at the positional inputs, found ahead of autograd."""
         site, graph = self.site, self.walk.plan.graph
-        arguments = [
-            a for a in site.call.arguments if isinstance(a.key, int)
-        ] or site.call.arguments
+        arguments = [a for a in site.call.arguments if isinstance(a.key, int)]
+        arguments = arguments or site.call.arguments
         grad = grads[min(grads)]
         if site.rule.optional or not site.rule.reads_input_grads or len(grads) > 1 or grad is None:
             return (None,) * len(arguments)

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.binding import binding_of, replaying
+from bpext.core.binding import binding_of
+from bpext.core.derivatives.replay import pulled, pushed, replay
 from bpext.core.forms import Dense, Form, Need, summarize
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
@@ -48,40 +49,13 @@ def _reduced(shape: Sequence[int], subsampling: Subsampling) -> tuple[int, ...]:
 
 
 def _output_shape(module: Any, g_out: Grads | None) -> Sequence[int]:
-    """The gradient has the output's shape, and reading it spares a replay."""
-    shape: Sequence[int] = (g_out[0] if g_out and g_out[0] is not None else module.output).shape
-    return shape
-
-
-def _replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
-    """Run the module again; return the input or parameter that is varied, and the output."""
+    """`module.output` is the last resort, since reading it may run the module again."""
     binding = binding_of(module)
-    inputs = [module.input0]
-    while hasattr(module, f"input{len(inputs)}"):
-        inputs.append(getattr(module, f"input{len(inputs)}"))
-    with torch.enable_grad(), replaying(module, binding.call if binding else None):
-        if parameter is not None:
-            return getattr(module, parameter), module.forward(*inputs)
-        varied = inputs[0].detach().requires_grad_()
-        return varied, module.forward(varied.clone(), *inputs[1:])
-
-
-def _transposed_product(varied: Tensor, output: Tensor, mat: Tensor) -> Tensor:
-    return torch.stack(
-        [
-            torch.autograd.grad(output, varied, column, retain_graph=True, materialize_grads=True)[
-                0
-            ]
-            for column in mat
-        ]
-    )
-
-
-def _product(varied: Tensor, output: Tensor, mat: Tensor) -> Tensor:
-    with torch.enable_grad():
-        dummy = torch.zeros_like(output, requires_grad=True)
-        (pulled,) = torch.autograd.grad(output, varied, dummy, create_graph=True)
-    return _transposed_product(dummy, pulled, mat)
+    if g_out and g_out[0] is not None:
+        return tuple(g_out[0].shape)
+    if binding is not None and binding.output_shape is not None:
+        return binding.output_shape
+    return tuple(module.output.shape)
 
 
 class BaseDerivatives:
@@ -93,7 +67,7 @@ class BaseDerivatives:
         return _with_columns(lambda m: self._jac_mat_prod(module, g_inp, g_out, m), mat, *shapes)
 
     def _jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return _product(*_replay(module), mat)
+        return pushed(*replay(module), mat)
 
     def jac_t_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
@@ -112,8 +86,8 @@ class BaseDerivatives:
     def _jac_t_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
     ) -> Tensor:
-        varied, output = _replay(module)
-        full = _transposed_product(varied, output, spread(mat, 1, subsampling, len(output)))
+        varied, output = replay(module)
+        full = pulled(varied, output, spread(mat, 1, subsampling, len(output)))
         return subsample(full, 1, subsampling)
 
     def has_own_jacobian(self) -> bool:
@@ -136,10 +110,10 @@ class BaseDerivatives:
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, shape, shape)
 
     def _residual_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        varied, output = _replay(module)
+        varied, output = replay(module)
         with torch.enable_grad():
             (grad,) = torch.autograd.grad(output, varied, g_out[0].detach(), create_graph=True)
-        return _transposed_product(varied, grad, mat) if grad.requires_grad else mat * 0
+        return pulled(varied, grad, mat) if grad.requires_grad else mat * 0
 
     def hessian_diagonal(self, module: Any, g_inp: Grads, g_out: Grads) -> Tensor:
         """The diagonal of that matrix, shaped like the input. It includes `g_out[0]`."""
@@ -215,14 +189,12 @@ class BaseParameterDerivatives(BaseDerivatives):
 
     def weight_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
         """Multiply by the weight's Jacobian: [V, *P] to [V, N, *out]."""
-        shapes, product = (
-            (module.weight.shape, _output_shape(module, g_out)),
-            self._weight_jac_mat_prod,
-        )
+        shapes = module.weight.shape, _output_shape(module, g_out)
+        product = self._weight_jac_mat_prod
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, *shapes)
 
     def _weight_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return _product(*_replay(module, "weight"), mat)
+        return pushed(*replay(module, "weight"), mat)
 
     def bias_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
         """Multiply by the bias's Jacobian: [V, *P] to [V, N, *out]."""
@@ -230,7 +202,7 @@ class BaseParameterDerivatives(BaseDerivatives):
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, *shapes)
 
     def _bias_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return _product(*_replay(module, "bias"), mat)
+        return pushed(*replay(module, "bias"), mat)
 
 
 class FormDerivatives(BaseParameterDerivatives):

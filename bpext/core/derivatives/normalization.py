@@ -51,13 +51,9 @@ def _weight_in_one_sweep(grads: Tensor, inputs: Tensor, mean: Tensor, rstd: Tens
     size = inputs.shape[:2]
     mean, rstd = (x.to(inputs.dtype).expand(size).flatten().contiguous() for x in (mean, rstd))
     planes, ones = inputs.view(1, len(mean), -1), torch.ones_like(mean)
-    backward, only_weight = torch.ops.aten.native_batch_norm_backward.default, [False, True, False]
-    sums = [
-        backward(grad.view_as(planes), planes, ones, None, None, mean, rstd, True, 0, only_weight)[
-            1
-        ]
-        for grad in grads
-    ]
+    backward = torch.ops.aten.native_batch_norm_backward.default
+    options = planes, ones, None, None, mean, rstd, True, 0, [False, True, False]
+    sums = [backward(grad.view_as(planes), *options)[1] for grad in grads]
     return Dense(torch.stack(sums).view(-1, *size))
 
 

@@ -41,6 +41,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def widen_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    if first.dtype is second.dtype:
+        return widen(first), widen(second)
     dtype = torch.promote_types(torch.promote_types(first.dtype, second.dtype), torch.float32)
     return first.to(dtype), second.to(dtype)
 

@@ -61,6 +61,11 @@ def lanes_are_affordable(tile: int, device: torch.device) -> bool:
     return tile <= block_numbers(device) * (threads(device) // 8 + 1)
 
 
+def plain_squares_are_likely_to_do(samples: int, device: torch.device) -> bool:
+    """Try the variance as a difference, and check it. A few samples often agree by chance."""
+    return may_look_at_values(device) and samples >= 16
+
+
 def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
     """Norms from two T x T Gram matrices, against writing and sweeping explicit gradients.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import memory
+from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
 from bpext.core.forms.stream import Stream
 
@@ -28,7 +29,8 @@ def summarize(form: Form, needs: Iterable[Need]) -> Summary:
 def summarize_in_blocks(form: Form, needs: Set[Need]) -> Summary:
     """Return everything in `needs` from explicit gradients."""
     if not torch.is_grad_enabled():
-        return Stream(form, needs).run()
+        centred = not costs.plain_squares_are_likely_to_do(form.samples, form.like.device)
+        return Stream(form, needs, centred).run()
     # Autograd would keep every block anyway, and cannot follow a reused buffer.
     size = form.columns * form.samples * form.numel * form.like.element_size()
     memory.require(size, form.like.device, "A differentiable per-sample gradient")

@@ -13,11 +13,18 @@ from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, ranges, slices
 from bpext.core.forms.moments import Moments
 
+# A variance of this share of the mean square loses less than two digits.
+_LEAST_SPREAD = 1 / 32
+
 
 class Stream:
-    """Cuts the gradients into tiles of samples and rows, each small enough to stay in cache."""
+    """Cuts the gradients into tiles of samples and rows, each small enough to stay in cache.
 
-    def __init__(self, form: Form, needs: Set[Need]) -> None:
+    With `centred`, the variance comes from squares around the running mean, at one more sweep.
+    Otherwise it comes from plain squares, and is computed again if those have lost its digits.
+    """
+
+    def __init__(self, form: Form, needs: Set[Need], centred: bool) -> None:
         self.form, self.needs = form, needs
         self.shape = form.shape or (1,)
         like, count = form.like, form.samples
@@ -30,11 +37,11 @@ class Stream:
             self.norms = like.new_zeros(count)
         if Need.DOTS in needs:
             self.dots = like.new_zeros(count, count)
-        # For the variance, these two hold the mean and the squares around it.
-        self.centred = Need.VARIANCE in needs
-        if self.centred or Need.TOTAL in needs:
+        # If centred, these two hold the mean and the squares around it.
+        self.centred = centred and Need.VARIANCE in needs
+        if needs & {Need.VARIANCE, Need.TOTAL}:
             self.sums = like.new_empty(self.shape)
-        if self.centred or Need.SUM_OF_SQUARES in needs:
+        if needs & {Need.VARIANCE, Need.SUM_OF_SQUARES}:
             self.squares = like.new_empty(self.shape)
 
     def _tiling(self) -> tuple[int, list[slice]]:
@@ -100,6 +107,14 @@ class Stream:
         lanes = scratch if affordable else scratch[:1]
         return Moments(lanes, self.sums is not None, self.squares is not None, self.centred)
 
+    def _variance_from(self, sums: Tensor, squares: Tensor) -> Tensor:
+        count = self.form.samples
+        spread = torch.addcmul(squares, sums, sums, value=-1 / count)
+        if torch.sub(spread, squares, alpha=_LEAST_SPREAD).min() >= 0:
+            return spread.div_(count)
+        again = Stream(self.form, {Need.VARIANCE}, centred=True).run()
+        return again[Need.VARIANCE].view(self.shape)
+
     def _finish(self) -> Summary:
         count, sums, squares, variance = self.form.samples, self.sums, self.squares, None
         if self.centred:
@@ -109,6 +124,9 @@ class Stream:
                 squares = torch.addcmul(squares, sums, sums, value=count)
             variance.div_(count)
             sums.mul_(count)
+        elif Need.VARIANCE in self.needs:
+            assert sums is not None and squares is not None
+            variance = self._variance_from(sums, squares)
         shaped = {
             Need.DENSE: self.dense,
             Need.SAMPLE_SQUARES: self.sample_squares,

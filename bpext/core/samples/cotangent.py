@@ -62,6 +62,8 @@ class Cotangent(NamedTuple):
     def summed_to(self, shape: Sequence[int]) -> Tensor:
         """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours."""
         full, columns = self.shape, len(self.tensor)
+        if full[1:] == tuple(shape) and full and self.layout and self.layout.is_leading(full):
+            return widen(self.tensor)
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
         lead, layout = self.tensor.ndim - len(full), self.layout
         axes = [

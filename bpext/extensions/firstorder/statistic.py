@@ -119,8 +119,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
 
 def as_result(value: Any, leaf: Operation) -> Any:
     assert leaf.leaf is not None
-    is_float = isinstance(value, Tensor) and value.is_floating_point()
-    return value.to(leaf.leaf.dtype) if is_float else value
+    differs = isinstance(value, Tensor) and value.dtype is not leaf.leaf.dtype
+    return value.to(leaf.leaf.dtype) if differs and value.is_floating_point() else value
 
 
 def _finish(
