@@ -106,7 +106,7 @@ def test_each_choice_either_way(name, block, dtype, monkeypatch):
 @pytest.mark.parametrize("onednn", [False, True])
 def test_symmetric_product_in_strips(onednn, monkeypatch):
     monkeypatch.setattr(costs, "blas_is_slow", lambda device: onednn)
-    factor = torch.randn(1100, 401, generator=torch.Generator().manual_seed(0))
+    factor = torch.randn(1100, 801, generator=torch.Generator().manual_seed(0))
     assert costs.symmetric_strips(*factor.shape) > 1
     with torch.no_grad():
         assert_close(gram(factor), factor.double().T @ factor.double())

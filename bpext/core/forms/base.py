@@ -165,7 +165,7 @@ class Dense(Form):
         if need is Need.SAMPLE_SQUARES:
             return values.square().sum(0)
         if need is Need.VARIANCE:
-            return (values[0] - values[0].mean(0)).square().mean(0)
+            return (values[0] - values[0].mean(0)).square_().mean(0)
         flat = values.reshape(self.samples, self.numel)
         return flat @ flat.T if need is Need.DOTS else squared_norms(flat)
 

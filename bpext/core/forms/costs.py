@@ -115,4 +115,4 @@ def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
 
 def symmetric_strips(rows: int, width: int) -> int:
     """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
-    return max(1, min(width // 128, 6)) if rows >= 128 * SWEEP else 1
+    return max(1, min(width // 256, 4)) if rows >= 128 * SWEEP else 1

@@ -64,7 +64,9 @@ def gram(rows: Tensor) -> Tensor:
     width, strips = rows.shape[1], costs.symmetric_strips(*rows.shape)
     if strips == 1 or torch.is_grad_enabled():
         return matmul(rows.T, rows)
-    by_feature, result = rows.T[None].contiguous()[0], rows.new_empty(width, width)
+    by_feature, result = rows.T, rows.new_empty(width, width)
+    if suits_onednn(by_feature, rows):  # It would copy each strip's factors otherwise.
+        by_feature = by_feature[None].contiguous()[0]
     step = -(-width // strips)
     for start in range(0, width, step):
         stop = min(start + step, width)

@@ -83,3 +83,17 @@ def _add_lanes(lanes: Tensor, out: Tensor) -> None:
         torch.add(lanes[0], lanes[1], out=out)
     else:
         torch.sum(lanes, 0, out=out)
+
+
+def subtract_squared_mean(
+    mean_squares: Tensor, total: Tensor, count: int, least: float
+) -> Tensor | None:
+    """Turn the mean squares of `count` samples into their variance, in place.
+
+    Returns a mask of the entries, if any, that have lost their digits: those whose variance is
+    less than `least` times their squared mean.
+    """
+    margin = mean_squares.addcmul_(total, total, value=-(1 + least) / count**2)
+    lost = None if margin.min() >= 0 else ~(margin >= 0)  # An overflow makes NaN.
+    margin.addcmul_(total, total, value=least / count**2)
+    return lost

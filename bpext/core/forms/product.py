@@ -12,6 +12,7 @@ from torch import Tensor
 from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, squared_norms, widen_alike
 from bpext.core.forms.matmul import batched_matmul, matmul, multiplier, suits_onednn
+from bpext.core.forms.moments import subtract_squared_mean
 from bpext.core.forms.statistics import dense, summarize_in_blocks
 
 # A sum that cancels keeps three float32 digits down to this fraction of its terms.
@@ -157,14 +158,15 @@ class Product(Form):
         found: Summary = {}
         if Need.SAMPLE_SQUARES in needs:
             found[Need.SAMPLE_SQUARES] = dense(squares)[0]
-        if needs & {Need.SUM_OF_SQUARES, Need.VARIANCE}:
+        if Need.SUM_OF_SQUARES in needs:
             found[Need.SUM_OF_SQUARES] = squares.weighted_sum()
         if Need.VARIANCE in needs:
-            found[Need.TOTAL] = self.weighted_sum()
-            found[Need.VARIANCE] = self._variance(found[Need.TOTAL], found[Need.SUM_OF_SQUARES])
+            total = found[Need.TOTAL] = self.weighted_sum()
+            found[Need.VARIANCE] = self._variance(total, squares, found.get(Need.SUM_OF_SQUARES))
         return found
 
-    def _variance(self, total: Tensor, squares: Tensor) -> Tensor:
+    def _variance(self, total: Tensor, squares: Product, summed: Tensor | None) -> Tensor:
+        """For one position. `summed` is the sum of `squares`, if that is at hand."""
         count, device = self.samples, total.device
         left, right = (side[:, 0] for side in self.sides())
         if count == 1:
@@ -175,16 +177,16 @@ class Product(Form):
             left, right = left.double(), right.double()
             exact = left.square().T @ right.square() / count - (left.T @ right / count).square()
             return exact.clamp(min=0).to(total.dtype).view(self.shape)
-        variance = torch.addcmul(squares, total, total, value=-1 / count)
-        margin = torch.sub(variance, squares, alpha=_CANCELLED)
-        if not margin.min() >= 0:
+        shares = total.new_full([count], 1 / count)
+        variance = squares.weighted_sum(shares) if summed is None else summed / count
+        if (lost := subtract_squared_mean(variance, total, count, _CANCELLED)) is not None:
             # Only the entries that lost their digits are computed again, from centred values.
-            rows, columns = (margin.view(self.matrix) < 0).nonzero().T
+            rows, columns = lost.view(self.matrix).nonzero().T
             for part in slices(len(rows), costs.block_numbers(device) // count):
                 values = left[:, rows[part]] * right[:, columns[part]]
-                centred = (values - values.mean(0)).square().sum(0)
+                centred = (values - values.mean(0)).square().mean(0)
                 variance.view(self.matrix)[rows[part], columns[part]] = centred
-        return variance.div_(count)
+        return variance
 
     def reshaped(self, shape: Sequence[int]) -> Form:
         return Product(self.grads, self.inputs, self.flipped, shape, self.real)

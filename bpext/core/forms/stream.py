@@ -11,9 +11,9 @@ from torch import Tensor
 from bpext.core import memory
 from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, ranges, slices
-from bpext.core.forms.moments import Moments
+from bpext.core.forms.moments import Moments, subtract_squared_mean
 
-# A variance of this share of the mean square loses less than two digits.
+# A variance of this share of the squared mean loses less than two digits.
 _LEAST_SPREAD = 1 / 32
 
 
@@ -109,9 +109,9 @@ class Stream:
 
     def _variance_from(self, sums: Tensor, squares: Tensor) -> Tensor:
         count = self.form.samples
-        spread = torch.addcmul(squares, sums, sums, value=-1 / count)
-        if torch.sub(spread, squares, alpha=_LEAST_SPREAD).min() >= 0:
-            return spread.div_(count)
+        variance = squares / count if Need.SUM_OF_SQUARES in self.needs else squares.div_(count)
+        if subtract_squared_mean(variance, sums, count, _LEAST_SPREAD) is None:
+            return variance
         again = Stream(self.form, {Need.VARIANCE}, centred=True).run()
         return again[Need.VARIANCE].view(self.shape)
 
