@@ -1,8 +1,10 @@
 """Get more out of one backward pass: per-sample gradients, their statistics, and curvature."""
 
 from bpext import extensions
-from bpext.checking import CheckReport, check
 from bpext.context import backpack, disable
+from bpext.diagnosis.check import check
+from bpext.diagnosis.explain import explain
+from bpext.diagnosis.report import CheckReport
 from bpext.errors import (
     BatchNormWarning,
     BpextError,
@@ -20,7 +22,6 @@ from bpext.errors import (
     UnsupportedError,
     UsageError,
 )
-from bpext.explain import explain
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend

@@ -232,3 +232,12 @@ def test_check_says_when_it_has_no_loop():
 
 def test_check_takes_a_functional_loss_for_curvature(model, batch):
     assert check(model, F.cross_entropy, *batch, extensions.DiagGGNExact())
+
+
+def test_inputs_packed_wrongly_get_a_note_on_how_to_pass_them():
+    model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    with pytest.raises(TypeError, match=r"bpext called `model\(Tensor, Tensor\)`"):
+        bpext.check(model, nn.CrossEntropyLoss(), (x, y), BatchGrad())
+    with pytest.raises(TypeError, match=r"bpext called `model\(tuple\)`"):
+        bpext.explain(model, (x,))
+    assert bpext.check(model, nn.CrossEntropyLoss(), x, y)

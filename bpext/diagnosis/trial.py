@@ -15,6 +15,12 @@ from bpext.core import diagnostics
 from bpext.core.binding import replaying
 from bpext.errors import UsageError
 
+_HOW_TO_PASS = (
+    "If those are not its arguments: `explain(model, *args, **kwargs)` takes them as the model "
+    "does, and `check(model, loss, inputs, targets)` takes one argument, a tuple of several, or a "
+    "dict of keywords, with the targets apart."
+)
+
 
 @contextmanager
 def without_trace(*modules: nn.Module) -> Iterator[None]:
@@ -59,4 +65,9 @@ def call_on_copies(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> An
         # Attention layers test whether their query is their key, so each tensor gets one copy.
         return copies.setdefault(id(value), value.clone()) if type(value) is Tensor else value
 
-    return model(*map(copied, args), **{key: copied(value) for key, value in kwargs.items()})
+    try:
+        return model(*map(copied, args), **{key: copied(value) for key, value in kwargs.items()})
+    except (TypeError, AttributeError) as error:
+        given = [*(type(x).__name__ for x in args), *(f"{key}=..." for key in kwargs)]
+        error.add_note(f"bpext called `model({', '.join(given)})`. {_HOW_TO_PASS}")
+        raise

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.calls import tensors_in
-from bpext.core.trial import call_on_copies, map_tensors
+from bpext.diagnosis.trial import call_on_copies, map_tensors
 from bpext.errors import UnsupportedError
 
 #: One tensor for each trainable parameter.

@@ -13,7 +13,7 @@ from torch import nn
 from bpext.context import backpack
 from bpext.core import diagnostics
 from bpext.core.calls import tensors_in
-from bpext.core.trial import call_on_copies, without_trace
+from bpext.diagnosis.trial import call_on_copies, without_trace
 from bpext.errors import BpextWarning, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.instrument import temporarily_extended, unwrapped

@@ -1,0 +1,186 @@
+"""What each result should be according to the per-sample loop, and how far one is from that."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpext.core.forms import Dense
+from bpext.diagnosis.sample_loop import SampleLoop
+from bpext.errors import UnsupportedError
+from bpext.extensions import firstorder
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+
+#: A function of one parameter's per-sample gradients, or the results by parameter name.
+Reference = Callable[[Tensor], Any] | Mapping[str, Any]
+
+# Some gradients, such as that of an attention layer's key bias, are zero but for rounding. So
+# entries this far below `rtol` times the model's largest count as noise.
+_NOISE = 1e-3
+
+
+class Context(NamedTuple):
+    extension: BackpropExtension
+    loop: SampleLoop
+    names: list[str]
+    rtol: float
+
+    def chosen(self, tensor: Tensor) -> Tensor:
+        indices = self.extension.get_subsampling()
+        return _precise(tensor if indices is None else tensor[indices])
+
+
+class _Expected(NamedTuple):
+    """A value, how far rounding may move it, and what makes a result comparable with it."""
+
+    value: Any
+    noise: float
+    view: Callable[[Any], Any] = lambda result: result
+
+
+Expectation = Callable[[Context], Iterator[_Expected | None]]
+
+_STATISTICS: dict[Any, Callable[[Tensor], Tensor]] = {
+    firstorder.BatchGrad.evaluate: lambda g: g,
+    firstorder.BatchL2Grad.evaluate: lambda g: _flat(g).square().sum(1),
+    firstorder.SumGradSquared.evaluate: lambda g: g.square().sum(0),
+    firstorder.Variance.evaluate: lambda g: g.var(0, correction=0),
+    firstorder.BatchDotGrad.evaluate: lambda g: _flat(g) @ _flat(g).T,
+}
+
+
+def expectation_for(extension: BackpropExtension, reference: Reference | None) -> Expectation:
+    if isinstance(reference, Mapping):
+        return lambda context: _with_floor([reference.get(name) for name in context.names], context)
+    if reference is not None:
+        return functools.partial(_statistic, reference)
+    if isinstance(extension, firstorder.ClippedGrad):
+        return functools.partial(_clipped, extension.max_norm)
+    if isinstance(extension, GradientStatistic):
+        formula = _STATISTICS.get(type(extension).evaluate)
+        own = extension.evaluate
+        return functools.partial(
+            _statistic, formula or (lambda g: own(PerSampleGradients(Dense(g[None]))))
+        )
+    if extension.savefield in _CURVATURE:
+        return _CURVATURE[extension.savefield]
+    raise UnsupportedError(
+        f"`check` has no reference for {type(extension).__name__}. Pass references="
+        f'{{"{extension.savefield}": f}}, where f maps the per-sample gradients [N, *P] of a '
+        "parameter to its result, or is a dict of the results by parameter name. For a sampled "
+        "or factored curvature, check the same rules with DiagGGNExact."
+    )
+
+
+def _statistic(formula: Callable[[Tensor], Any], context: Context) -> Iterator[_Expected]:
+    """Rounding moves a statistic about as far as jitter in the gradients does."""
+    gradients = context.loop.gradients
+    size = _NOISE * context.rtol * max(map(_largest, gradients))
+    for stack in gradients:
+        chosen = context.chosen(stack)
+        jittered = torch.empty_like(chosen).uniform_(-size, size).add_(chosen)
+        value = formula(chosen)
+        moved = zip(_numbers(formula(jittered)), _numbers(value))
+        noise = max((_largest(a - b) for a, b in moved if a.shape == b.shape), default=0.0)
+        yield _Expected(value, noise)
+
+
+def _clipped(max_norm: float, context: Context) -> Iterator[_Expected | None]:
+    gradients = context.loop.gradients
+    squares = [_flat(_precise(stack)).square().sum(1).cpu() for stack in gradients]
+    factors = (max_norm / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
+    totals = [torch.tensordot(factors.to(g), g, 1) for g in map(_precise, gradients)]
+    return _with_floor(totals, context)
+
+
+def _with_floor(values: Sequence[Any], context: Context) -> Iterator[_Expected | None]:
+    numbers = [x for value in values if value is not None for x in _numbers(value)]
+    noise = _NOISE * context.rtol * max(map(_largest, numbers), default=0.0)
+    return (None if value is None else _Expected(value, noise) for value in values)
+
+
+def _per_sample(context: Context, read: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    """Stack `read(H J, J)` over the samples, for each parameter's Jacobian J."""
+    rows = [
+        [read(torch.tensordot(hessian.to(j), j, 1), j) for j in map(_precise, jacobians)]
+        for hessian, jacobians in context.loop.gauss_newton_factors()
+    ]
+    return [context.chosen(torch.stack(column)) for column in zip(*rows)]
+
+
+def _ggn_diagonals(context: Context) -> list[Tensor]:
+    return _per_sample(context, lambda left, right: (left * right).sum(0))
+
+
+def _fingerprint(left: Tensor, right: Tensor) -> Tensor:
+    """The diagonal of left^T right, and its product with a fixed vector."""
+    left, right = _flat(left), _flat(right)
+    vector = torch.arange(right.shape[1]).to(right).cos()
+    return torch.stack([(left * right).sum(0), left.T @ (right @ vector)])
+
+
+def _square_root(context: Context) -> Iterator[_Expected | None]:
+    """A square root is not unique, so compare the matrices that it stands for."""
+
+    def view(root: Tensor) -> Tensor:
+        return torch.stack([_fingerprint(one, one) for one in _precise(root).unbind(1)])
+
+    expected = _with_floor(_per_sample(context, _fingerprint), context)
+    return (one and one._replace(view=view) for one in expected)
+
+
+_CURVATURE: dict[str, Expectation] = {
+    "diag_ggn_exact": lambda c: _with_floor([x.sum(0) for x in _ggn_diagonals(c)], c),
+    "diag_ggn_exact_batch": lambda c: _with_floor(_ggn_diagonals(c), c),
+    "sqrt_ggn_exact": _square_root,
+    "diag_h": lambda c: _with_floor(c.loop.hessian_diagonal, c),
+    "diag_h_batch": lambda c: _with_floor(c.loop.sample_hessian_diagonals, c),
+}
+
+
+def compare(result: Any, expected: _Expected, rtol: float) -> tuple[float, str]:
+    if result is None:
+        return math.inf, "there is no result"
+    found, wanted = _numbers(expected.view(result)), _numbers(expected.value)
+    shapes = [[list(x.shape) for x in side] for side in (found, wanted)]
+    if shapes[0] != shapes[1]:
+        shown = [side[0] if len(side) == 1 else side for side in shapes]
+        return math.inf, f"the shape is {shown[0]}, and not {shown[1]}"
+    worst = 0.0
+    for ours, theirs in zip(found, wanted):
+        difference = _largest(ours.to(theirs) - theirs)
+        if not math.isfinite(difference):
+            return math.inf, "the result or the reference is not finite"
+        if difference:
+            scale = _largest(theirs) + (expected.noise / rtol if rtol else 0)
+            worst = max(worst, difference / scale if scale else math.inf)
+    return worst, ""
+
+
+def _numbers(value: Any) -> list[Tensor]:
+    """The tensors and plain numbers in a result."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _numbers(item)]
+    if isinstance(value, Tensor):
+        return [_precise(value.detach())]
+    return [torch.tensor(value, dtype=torch.float64)]
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, math.inf)) if tensor.numel() else 0.0
