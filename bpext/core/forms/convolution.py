@@ -96,7 +96,8 @@ class Convolution(Form):
                 grads = grads * weights
             else:
                 inputs = inputs * weights
-        return self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
+        total = self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
+        return total.contiguous()  # The kernel follows a channels-last input.
 
     def tile_size(self) -> tuple[int, int]:
         at_once, budget = super().tile_size()
@@ -108,8 +109,10 @@ class Convolution(Form):
             return {}
         if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, self.like.device):
             return {}
-        grads, at_once = self.grads_by_position(), costs.all_patches_at_once(positions, d_out)
-        by_sample = bool(needs & {Need.DENSE, Need.SAMPLE_SQUARES})
+        at_once = costs.all_patches_at_once(positions, d_out)
+        if torch.is_grad_enabled() and not at_once:  # Autograd would keep every tile's patches.
+            return {}
+        grads, by_sample = self.grads_by_position(), bool(needs & {Need.DENSE, Need.SAMPLE_SQUARES})
         if by_sample and at_once:
             return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
         # Patches copy fastest with their channels last, and a statistic is put in order only once.

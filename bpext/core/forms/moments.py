@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -91,9 +93,11 @@ def subtract_squared_mean(
     """Turn the mean squares of `count` samples into their variance, in place.
 
     Returns a mask of the entries, if any, that have lost their digits: those whose variance is
-    less than `least` times their squared mean.
+    less than `least` times their squared mean, and those whose squares have overflowed.
     """
     margin = mean_squares.addcmul_(total, total, value=-(1 + least) / count**2)
-    lost = None if margin.min() >= 0 else ~(margin >= 0)  # An overflow makes NaN.
+    lowest, highest = margin.aminmax()
+    sound = lowest.item() >= 0 and highest.item() < math.inf
+    lost = None if sound else (margin < 0) | ~margin.isfinite()
     margin.addcmul_(total, total, value=least / count**2)
     return lost

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, Form
+from bpext.core.forms.base import ALL, Form, ranges
 from bpext.core.forms.product import Product
 
 
@@ -41,13 +41,18 @@ class Windowed(Form):
     def block(
         self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
     ) -> Tensor:
-        made = self.product(samples).block(column, ALL)
+        chosen = range(self.samples)[samples]
+        parts = [chosen[part] for part in ranges(len(chosen), self.tile_size()[0])]
+        made = torch.cat([self.product(slice(p.start, p.stop)).block(column, ALL) for p in parts])
         return made if self.channels_last else made.movedim(-1, 2).contiguous()
 
     def tile_size(self) -> tuple[int, int]:
         return costs.product_tile(self.numel, self.like.device, self.positions * self.width)
 
     def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
+        if at_once > self.tile_size()[0]:  # Too many patches: `block` copies them in parts.
+            yield from super().tiles(at_once, rows, outs)
+            return
         columns, places = [grads.split(at_once) for grads in self.grads.mT], iter(outs)
         for windows, *by_column in zip(self.windows.split(at_once), *columns):
             count = windows.shape[0]
