@@ -62,7 +62,8 @@ class backpack:
             raise UsageError(
                 "No backward pass in this `backpack` block reached a trainable parameter of an "
                 "extended model, so there are no results. Call `extend(model)` before the forward "
-                "pass, and run that pass outside `disable()` and torch.compile."
+                "pass, and run that pass outside `disable()` and torch.compile. A pass with "
+                "`is_grads_batched` does not count."
             )
 
 

@@ -719,3 +719,10 @@ def test_a_result_that_cannot_fit_is_refused(device, monkeypatch):
     with backpack(BatchL2Grad(), Variance()):
         loss.backward()
     assert layer.weight.batch_l2.tolist() == [16] * 2**10
+
+
+def test_block_whose_only_pass_is_batched_says_that_it_has_no_results():
+    model = extend(nn.Linear(3, 2))
+    output, seeds = model(torch.randn(4, 3)), torch.randn(5, 4, 2)
+    with pytest.raises(bpext.errors.UsageError, match="is_grads_batched"), backpack(BatchGrad()):
+        torch.autograd.grad(output, model.weight, seeds, is_grads_batched=True)

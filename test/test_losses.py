@@ -285,3 +285,42 @@ def test_derivative_objects_of_losses(loss, derivatives, target):
     )
     with pytest.warns(UserWarning, match="scaled"):
         derivatives.sqrt_hessian(loss, (None,), (torch.tensor(2.0),))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("kind", ["hinge", "squared hinge", "multilabel"])
+def test_margin_losses_which_pytorch_cannot_differentiate_twice(kind, reduction):
+    model, x, labels = nn.Linear(4, C).double(), randn(5, 4), torch.tensor([0, 2, 1, 1, 0])
+    power, shares = 1 + (kind == "squared hinge"), randn(5).abs()
+    loss = nn.MultiMarginLoss(power, 0.7, CLASS_WEIGHTS, reduction=reduction)
+    target, scales, margin = labels, CLASS_WEIGHTS[labels], 0.7
+    if kind == "multilabel":
+        loss, scales, margin = nn.MultiLabelMarginLoss(reduction=reduction), 1, 1
+        target = F.pad(labels[:, None], [0, C - 1], value=-1)
+
+    def total(values):
+        return (values * shares).sum() if reduction == "none" else values
+
+    def spelled_out(weight):
+        scores = F.linear(x, weight, model.bias)
+        excess = (margin - scores.gather(1, labels[:, None]) + scores).relu()
+        values = (excess.pow(power) * (1 - F.one_hot(labels, C))).mean(1) * scales
+        return total({"mean": values.mean(), "sum": values.sum(), "none": values}[reduction])
+
+    # The model is linear, so its Gauss-Newton matrix is its Hessian.
+    hessian = torch.autograd.functional.hessian(spelled_out, model.weight).view(4 * C, 4 * C)
+    value, vector = total(extend(loss)(extend(model)(x), target)), randn(C, 4)
+    assert_close(value, spelled_out(model.weight))
+    with backpack(ext.DiagGGNExact(), ext.HMP()):
+        value.backward()
+    assert_close(model.weight.diag_ggn_exact.flatten(), hessian.diag(), scale=1.0)
+    assert_close(model.weight.hmp(vector).flatten(), hessian @ vector.flatten(), scale=1.0)
+
+
+@pytest.mark.parametrize("extension", [ext.DiagGGNExact, ext.GGNMP])
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_curvature_refuses_gradients_scaled_by_frequency(layer, extension):
+    output = extend(layer(5, 2, scale_grad_by_freq=True))(torch.tensor([[0, 0], [0, 1], [2, 1]]))
+    loss = extend(nn.MSELoss())(output, torch.randn_like(output))
+    with pytest.raises(bpext.UnsupportedError, match="scale_grad_by_freq"), backpack(extension()):
+        loss.backward()

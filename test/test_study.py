@@ -205,3 +205,14 @@ def test_importing_needs_no_optional_package():
         "import bpext, bpext.plot, bpext.study"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_noise_scale_refuses_norms_from_an_earlier_pass():
+    model, x, y = problem()
+    extend(model)
+    for extension, inputs in (BatchL2Grad(), x), (Variance(), 0.9 * x):
+        model.zero_grad()
+        with backpack(extension):
+            (model(inputs) - y).square().sum().backward()
+    with pytest.raises(UsageError, match="a later pass"):
+        gradient_noise_scale(model)

@@ -20,7 +20,8 @@ from bpext.core.models import Models
 from bpext.core.module_hook import ModuleHook
 from bpext.core.plan import Plan
 from bpext.core.request import Request, Withheld
-from bpext.core.samples.anchors import place_samples
+from bpext.core.samples.anchors import place_samples, refuse_stray_gradient
+from bpext.core.samples.layout import Layout
 from bpext.core.samples.sweep import Entry, Placement
 from bpext.core.walk import Sink, Walk
 from bpext.errors import warn
@@ -53,7 +54,7 @@ class BackwardPass:
         self.shared: dict[Any, Any] = {}
         self.withheld = Withheld()
         self.retained: set[Call] = set()
-        self.record = diagnostics.new_record()
+        self.record = diagnostics.new_record(request.accumulate)
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._fusing: Plan | None = None
@@ -251,6 +252,10 @@ class BackwardPass:
             *(self._module_hook.first_calls.values() if self._module_hook else ()),
         ]:
             call.pinned = True
+        for edge, layout in self.placement.frontier.items() if self._plans else ():
+            if layout.has_gaps():
+                guard = functools.partial(self._guard, edge, layout)
+                cleanup.callback(edge.op.node.register_prehook(guard).remove)
         for op in steps:
             cleanup.callback(op.node.register_prehook(functools.partial(self._reach, op)).remove)
         for walk in self._walks:
@@ -261,6 +266,9 @@ class BackwardPass:
                 else:
                     hook = functools.partial(self._enter, walk, entry)
                     cleanup.callback(entry.consumer.node.register_hook(hook).remove)
+
+    def _guard(self, edge: Edge, layout: Layout, grads: Sequence[Tensor | None]) -> None:
+        refuse_stray_gradient(self.models, edge, layout, grads[edge.slot])
 
     def _reach(self, op: Operation, grads: Sequence[Tensor | None]) -> None:
         with self._lock, internals.without_autocast():

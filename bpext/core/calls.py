@@ -134,7 +134,7 @@ def settings_of(module: nn.Module) -> list[Any]:
     state = module.__dict__
     options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
     if not module.training:  # Running statistics are read then, and updated in place otherwise.
-        options += [kept.version_of(x) for x in module._buffers.values() if x is not None]
+        options += [internals.version_of(x) for x in module._buffers.values() if x is not None]
     tensors = [*module._parameters.values(), *module._buffers.values(), *options]
     return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
 

@@ -152,6 +152,7 @@ class Record(NamedTuple):
     """What the last pass through a model did, by the `id` of each parameter."""
 
     number: int
+    wrote_grad: bool
     uses: dict[int, list[Use]]
     notes: dict[int, list[str]]
 
@@ -160,8 +161,8 @@ records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionar
 _numbers = itertools.count()
 
 
-def new_record() -> Record:
-    return Record(next(_numbers), {}, {})
+def new_record(wrote_grad: bool) -> Record:
+    return Record(next(_numbers), wrote_grad, {}, {})
 
 
 def uses_of(plan: Plan) -> dict[int, list[Use]]:

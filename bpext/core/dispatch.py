@@ -72,6 +72,8 @@ def _dispatch(
     if internals.inside_func_transform() or not all(x.requires_grad for x in tensors):
         return request.run()
     if any(map(internals.is_wrapped, [*tensors, *(grad for grad in grads if grad is not None)])):
+        if blocks:
+            blocks[-1].passes += 1  # It gives no results, which the block reports if none does.
         return request.run()
     if getattr(_thread, "busy", False) or internals.inside_backward():
         return _run_nested(request)

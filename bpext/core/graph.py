@@ -77,6 +77,14 @@ class Operation:
     def option(self, name: str) -> Any:
         return internals.saved_value(self.node, name)
 
+    def option_or(self, name: str, default: Any) -> Any:
+        """An option that only some variants of the operation have."""
+        return self.option(name) if internals.has_saved(self.node, name) else default
+
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.kind == "Add" and self.option_or("alpha", 1) == 1
+
     def tensor(self, name: str) -> Any:
         return internals.saved_tensor(self.node, name)
 

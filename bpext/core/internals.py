@@ -82,6 +82,12 @@ def is_python_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def function_of(node: Node) -> type:
+    """The `autograd.Function` behind the node of a Python function."""
+    function: type = node._forward_cls
+    return function
+
+
 def wrapped_node(node: Node) -> Node | None:
     """The operation that a `CopySlices` node ran in place on a view."""
     return getattr(node, "_wrapped_node", None)
@@ -108,7 +114,7 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         for grad, meta in zip(grads, output_metadata(node))
     ]
     # DDP's marker is an identity that also starts communication, which must happen only once.
-    is_marker = node._forward_cls.__name__ == "_DDPSink"
+    is_marker = function_of(node).__name__ == "_DDPSink"
     returned = (None, *filled) if is_marker else node.apply(*filled)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
@@ -131,6 +137,15 @@ def quiet_vmap() -> Iterator[None]:
 def saved_value(node: Node, name: str) -> Any:
     """A saved option of the node, such as a stride. Negative integers come back unsigned."""
     return _signed(getattr(node, f"_saved_{name}"))
+
+
+def has_saved(node: Node, name: str) -> bool:
+    """Whether nodes of this type save an option or a tensor of that name."""
+    return hasattr(type(node), f"_saved_{name}")
+
+
+def has_saved_tensor(node: Node, name: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{name}")
 
 
 def _signed(value: Any) -> Any:
@@ -207,6 +222,16 @@ def _in_group(group: Any) -> Iterator[None]:
         yield
     finally:
         _C._set_graph_exec_group(previous)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows whenever the tensor's memory is changed in place."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
 
 
 def unlinked_alias(tensor: Tensor) -> Tensor:

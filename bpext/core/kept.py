@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import internals
-
-
-def version_of(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+from bpext.core.internals import version_of
 
 
 class Kept:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from bpext import hooks
+from bpext.core import internals
 from bpext.core.calls import Origin
 from bpext.core.graph import Graph, Operation, Output
 from bpext.errors import UnsupportedError, UsageError, listed
@@ -69,7 +70,7 @@ class Models:
             )
         for op in self.graph.order:
             if op.kind == "Function":
-                _refuse_function(op.node._forward_cls)
+                _refuse_function(internals.function_of(op.node))
             elif op.kind.startswith("Nested"):
                 raise UnsupportedError(
                     f"{self.locate(op)} works on a nested tensor, whose samples cannot be "

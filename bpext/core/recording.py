@@ -257,7 +257,7 @@ def _mark(call: Call, index: int, tensor: Tensor) -> None:
         call._held = held
     mark = Mark(call, index, tensor.output_nr, tensor.shape, address)
     node.metadata.setdefault(MARKS, []).append(mark)
-    base = tensor._base
+    base = internals.base_of(tensor)
     if not passed_through and base is not None and _merely_reshapes(tensor, base, call):
         node = base.grad_fn
         node.metadata.setdefault(MARKS, []).append(mark._replace(slot=base.output_nr, base=True))
@@ -277,7 +277,7 @@ def _merely_reshapes(view: Tensor, base: Tensor, call: Call) -> bool:
 def _mark_disabled(call: Call, module: nn.Module, outputs: list[Tensor]) -> None:
     if call.outermost and any(p.requires_grad for p in module.parameters()):
         for tensor in outputs:
-            for part in (tensor, tensor._base):
+            for part in (tensor, internals.base_of(tensor)):
                 node: Any = None if part is None else part.grad_fn
                 if node is not None and call.spans(internals.sequence_number(node)):
                     node.metadata[DISABLED] = type(module).__name__

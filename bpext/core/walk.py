@@ -16,6 +16,7 @@ from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import Edge, Operation
 from bpext.core.plan import Meeting, Plan, Site
+from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.sweep import Entry
 from bpext.core.sites import SiteRun
@@ -115,6 +116,7 @@ class Walk:
 
     def enter(self, entry: Entry, grad: Tensor | None) -> None:
         """Take a gradient from outside that goes into a shared tensor."""
+        refuse_stray_gradient(self.plan.models, entry.edge, entry.layout, grad)
         if grad is None:
             self.arrive(entry.edge, None)
         else:

@@ -85,7 +85,7 @@ def accumulate(
 
 def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:
     """DDP's wrapper communicates in each call, and the ranks' numbers of batches may differ."""
-    inner, wrapper = passes.unwrapped(model, "accumulate"), passes.data_parallel_in(model)
+    inner, wrapper = passes.innermost(model, "accumulate"), passes.data_parallel_in(model)
     if passes.data_parallel_in(inner) is not None:
         raise UnsupportedError(
             "A part of the model is wrapped in DistributedDataParallel, which would synchronise "

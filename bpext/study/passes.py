@@ -13,14 +13,14 @@ from bpext.errors import SampleLayoutError
 _merged: weakref.WeakKeyDictionary[nn.Module, tuple[int, set[str]]] = weakref.WeakKeyDictionary()
 
 
-def unwrapped(model: nn.Module, caller: str) -> nn.Module:
+def innermost(model: nn.Module, caller: str) -> nn.Module:
     """The model inside the wrappers of DistributedDataParallel and torch.compile."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} needs the model, an nn.Module, first, but got {model!r}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module, caller)
+        return innermost(model.module, caller)
     compiled = model._modules.get("_orig_mod")
-    return model if compiled is None else unwrapped(compiled, caller)
+    return model if compiled is None else innermost(compiled, caller)
 
 
 def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
@@ -28,14 +28,14 @@ def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | 
     return next((module for module in model.modules() if isinstance(module, wrapper)), None)
 
 
-def _last_record(model: nn.Module) -> diagnostics.Record | None:
+def last_record(model: nn.Module) -> diagnostics.Record | None:
     records = [diagnostics.records[m] for m in model.modules() if m in diagnostics.records]
     return max(records, key=lambda record: record.number, default=None)
 
 
 def last_batch_size(model: nn.Module) -> int:
     """The number of samples in the last pass with extensions."""
-    record = _last_record(model)
+    record = last_record(model)
     uses = [use for uses in record.uses.values() for use in uses] if record else []
     sizes = sorted({use.layout.samples for use in uses if use.layout is not None})
     if len(sizes) != 1:
@@ -50,7 +50,7 @@ def last_batch_size(model: nn.Module) -> int:
 
 def merged_fields(model: nn.Module) -> set[str]:
     """The attributes merged since the last pass. Add to the set to note more."""
-    record = _last_record(model)
+    record = last_record(model)
     number = -1 if record is None else record.number
     if model not in _merged or _merged[model][0] != number:
         _merged[model] = number, set()

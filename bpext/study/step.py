@@ -34,7 +34,7 @@ def merge_ranks(
         weight: The factor of this rank's loss. By default 1 / ranks, with which DDP averages
             `.grad`. Pass 1 for the plain sum of the losses.
     """
-    inner = passes.unwrapped(model, "merge_ranks")
+    inner = passes.innermost(model, "merge_ranks")
     if not (distributed.is_available() and distributed.is_initialized()):
         raise UsageError(
             "merge_ranks needs several processes. Call torch.distributed.init_process_group "
@@ -77,7 +77,7 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
         *extensions: Those of the pass.
         scale: The loss's factor, such as `scaler.get_scale()` before `scaler.update()`.
     """
-    parameters = dict(passes.unwrapped(model, "remove_scale").named_parameters())
+    parameters = dict(passes.innermost(model, "remove_scale").named_parameters())
     check_extensions(extensions, "remove_scale")
     if not (scale := _number("scale", scale)):
         raise ValueError("scale must not be 0, since that cannot be undone.")

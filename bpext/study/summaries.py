@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bpext.errors import UsageError, listed
 from bpext.extensions.firstorder import circumstances
-from bpext.study.passes import data_parallel_in, merged_fields, unwrapped
+from bpext.study.passes import data_parallel_in, innermost, last_record, merged_fields
 
 
 class NoiseScale(NamedTuple):
@@ -76,7 +76,7 @@ def _ratio(above: float, below: float) -> float:
 
 def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     """The parameters that took part, each of which must have `batch_l2` for the same samples."""
-    model = unwrapped(model, caller)
+    model = innermost(model, caller)
     parameters = dict(model.named_parameters())
     found = {n: p for n, p in parameters.items() if vars(p).get("batch_l2") is not None}
     if not found:
@@ -102,14 +102,20 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
 
 
 def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
-    if any(circumstances.of(model).uncleared):
+    measured, last = circumstances.of(model), last_record(model)
+    if last is not None and last.wrote_grad and 0 <= measured.number < last.number:
+        raise UsageError(
+            f"{caller} needs `batch_l2` and `.grad` of one pass, but a later pass without "
+            "BatchL2Grad has written `.grad`. Pass BatchL2Grad() to that one too."
+        )
+    if any(measured.uncleared):
         raise UsageError(
             f"{caller} needs `.grad` of the last pass alone, but that pass added to earlier "
             "gradients. Call `zero_grad` before it, or run all the batches through `accumulate`."
         )
     wrapper = data_parallel_in(model)
     shared = wrapper is not None and wrapper.process_group.size() > 1
-    if shared and "batch_l2" not in merged_fields(unwrapped(model, caller)):
+    if shared and "batch_l2" not in merged_fields(innermost(model, caller)):
         raise UsageError(
             f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
             f"before {caller}, or pass `model.module` for a step under `no_sync`."

@@ -76,12 +76,14 @@ class Objective:
                 "extended loss. Compute it with a module, as in "
                 "`loss_fn = extend(nn.CrossEntropyLoss())`, and not with torch.nn.functional. A "
                 "module with trainable layers counts as a model, unless its class derives "
-                "from `torch.nn.modules.loss._Loss`."
+                "from `torch.nn.modules.loss._Loss`. If the forward pass calls autograd itself, "
+                "run it before the `backpack` block."
             )
         self.losses = self._weigh(calls)
         self.edges = list(dict.fromkeys(edge for loss in self.losses for edge in loss.edges))
         self.below = upstream(edge.op for edge in self.edges) & backward.scope
         self.leaves = [leaf for leaf in backward.wanted if leaf in self.below]
+        self._refuse_rescaled_lookups()
         self._warn_of_bypass()
 
     @classmethod
@@ -229,6 +231,15 @@ class Objective:
 
     def _ordered(self, ops: Collection[Operation]) -> list[Operation]:
         return [op for op in self.graph.order if op in ops]
+
+    def _refuse_rescaled_lookups(self) -> None:
+        for op in self.below:
+            if op.kind.startswith("Embedding") and op.option_or("scale_grad_by_freq", False):
+                raise UnsupportedError(
+                    f"{self.who} needs derivatives, but {self.backward.models.locate(op)} has "
+                    "scale_grad_by_freq=True, which backpropagates something else. Turn that off, "
+                    "or freeze the table."
+                )
 
     def _warn_of_bypass(self) -> None:
         backward = self.backward

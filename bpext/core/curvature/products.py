@@ -72,11 +72,11 @@ class CurvatureGraph:
                     slot.unpack()  # Raises if it was changed since the forward pass.
                     slot.register_hooks(copy, _unchanged)
         copies.clear()
-        return [(tensor, tensor._version) for tensor in state] if recomputes else []
+        return [(tensor, internals.version_of(tensor)) for tensor in state] if recomputes else []
 
     def multiply(self, target: Edge, vectors: Tensor) -> Tensor:
         """The product of `target`'s block with [V, *shape]."""
-        if any(tensor._version != version for tensor, version in self._versions):
+        if any(internals.version_of(tensor) != version for tensor, version in self._versions):
             raise UsageError(
                 "The model has changed since the backward pass, and a checkpointed block would be "
                 "recomputed with the new values. Take the products before the optimiser's step."

@@ -31,8 +31,8 @@ def refuse_batch_statistics(plan: Plan, who: str) -> None:
     if layers := diagnostics.mixing_batch_norms(plan):
         raise UnsupportedError(
             f"{who} needs independent samples, but BatchNorm {listed(layers)} mixes them with the "
-            "statistics of the batch. Call `.eval()` on it, or use GGNMP or HMP, which are exact "
-            "with it."
+            "statistics of the batch. Call `.eval()` on it and let it track running statistics, "
+            "or use GGNMP or HMP, which are exact with it."
         )
 
 
@@ -233,7 +233,7 @@ class Residuals:
 
 def _broadcast_quotient(op: Operation, grad: Tensor, arguments: list[Edge]) -> list[Elementwise]:
     """The terms of a / b, one for each element of the result."""
-    if getattr(op.node, "_saved_rounding_mode", None) is not None:
+    if op.option_or("rounding_mode", None) is not None:
         return []
     above, below = widen(op.tensor("self")), widen(op.tensor("other"))
     mixed = -grad / below.square()

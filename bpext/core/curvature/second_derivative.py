@@ -166,12 +166,34 @@ def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
 
 
+def _over_classes(grad: Tensor, slopes: Tensor) -> Tensor:
+    """Let the gradient of one loss for each row broadcast over the row."""
+    return grad if grad.ndim == slopes.ndim else grad[..., None]
+
+
+def _margin_slopes(op: Operation) -> Tensor:
+    """The gradient of `multi_margin_loss`, whose own backward step has no derivative."""
+    scores, weights = op.tensor("self"), op.tensor("weight")
+    rows, labels = torch.atleast_2d(scores), op.tensor("target").reshape(-1, 1)
+    excess = (op.option("margin") - rows.gather(1, labels) + rows).relu().scatter(1, labels, 0)
+    slopes = 2 * excess if op.option("p") == 2 else (excess > 0).to(rows.dtype)
+    slopes = slopes.scatter(1, labels, -slopes.sum(1, keepdim=True))
+    slopes = slopes if weights is None else slopes * weights[labels]
+    is_mean = op.option("reduction") == 1
+    result: Tensor = slopes / (rows.numel() if is_mean else rows.shape[1])
+    return result.reshape(scores.shape)
+
+
 def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
-    if effective_kind(op) == "Hardsigmoid":
+    kind = effective_kind(op)
+    if kind in ("Hardsigmoid", "MultilabelMarginLoss"):
         # PyTorch cannot differentiate this step, but its slopes are constant between the kinks.
         with torch.no_grad():
             slopes = nodes.pull(op, {0: torch.ones_like(grads[0])}, [0])[0]
-        return {0: grads[0] * slopes}
+        return {0: _over_classes(grads[0], slopes) * slopes}
+    if kind == "MultiMarginLoss":
+        slopes = _margin_slopes(op)
+        return {0: _over_classes(grads[0], slopes) * slopes}
     results = nodes.pull(op, grads, list(wanted))
     known = {grad.grad_fn for grad in grads.values()}
     for result in results.values():
@@ -182,8 +204,9 @@ def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int
                 break
             if type(node).__name__ in ("Error", "NotImplemented"):
                 raise UnsupportedError(
-                    f"PyTorch has no second derivative for {op.label}. Use the Gauss-Newton "
-                    "matrix instead (GGNMP or DiagGGNExact), which needs none."
+                    f"PyTorch has no second derivative for {op.label}. If it is in the model, use "
+                    "the Gauss-Newton matrix (GGNMP or DiagGGNExact), which needs none there. If "
+                    "it is in the loss, write it with other operations."
                 )
             node = node.next_functions[0][0] if node.next_functions else None
     return results

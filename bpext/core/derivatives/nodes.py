@@ -126,8 +126,7 @@ def _pull_directly(
     if op.kind in PERMUTATIONS:
         order = permutation(op)
         return {0: grad.permute(0, *(order.index(axis) + 1 for axis in range(len(order))))}
-    adds = op.kind == "Add" and getattr(op.node, "_saved_alpha", 1) == 1
-    if adds and all(_input(op, index).shape == op.shapes[0] for index in wanted):
+    if op.is_plain_sum and all(_input(op, index).shape == op.shapes[0] for index in wanted):
         return {index: grad.to(_input(op, index).dtype) for index in wanted}
     if op.kind == "Convolution" and list(wanted) == [0]:
         weight, shape = op.tensor("weight"), _input(op, 0).shape

@@ -152,7 +152,7 @@ def _normalized(op: Operation) -> Tensor:
     if op.kind not in kinds.BATCH_NORMS:
         mean, rstd = op.tensor("result1"), op.tensor("result2")
         return normalization.standardized(inputs, mean, rstd)
-    eps = op.option("eps" if hasattr(op.node, "_saved_eps") else "epsilon")
+    eps = op.option_or("eps", op.option_or("epsilon", None))
     if uses_batch_statistics(op):
         return normalization.by_batch(inputs, None, None, eps)
     return normalization.by_batch(inputs, op.tensor("running_mean"), op.tensor("running_var"), eps)
@@ -227,7 +227,7 @@ def _broadcast(
     if op.kind == "Mul" and len(op.inputs) == 2:
         other = op.tensor("self" if index else "other")
         return Dense(cotangent.times(other).summed_to(shape))
-    if op.kind == "Expand" or (op.kind == "Add" and getattr(op.node, "_saved_alpha", 1) == 1):
+    if op.kind == "Expand" or op.is_plain_sum:
         return Dense(cotangent.summed_to(shape))
     columns = [nodes.unreduced(op, {0: column})[index] for column in cotangent.tensor]
     full = [column for column in columns if column is not None and column.shape == op.shapes[0]]

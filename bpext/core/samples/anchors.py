@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Container, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bpext.core import kinds
 from bpext.core.calls import Origin
 from bpext.core.graph import RESHAPES, Edge, Graph, Operation, Output, upstream
 from bpext.core.models import Models
 from bpext.core.samples import lineage
-from bpext.core.samples.layout import Layout, reshaped
+from bpext.core.samples.layout import NOBODY, Layout, reshaped
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.sweep import Anchor, Placement, sweep
@@ -48,6 +48,21 @@ def place_samples(graph: Graph, models: Models, scope: Container[Operation]) -> 
             finder.check_coverage(placement, models)
     _check_parts_agree([finder for finder in finders if not finder.origin.declared], placement)
     return placement
+
+
+def refuse_stray_gradient(models: Models, edge: Edge, layout: Layout, grad: Tensor | None) -> None:
+    """Raise if slices that no sample owns get a gradient, which every rule would drop.
+
+    They may be padding, or data that could not be traced. Only the gradient tells which.
+    """
+    if grad is None or not layout.has_gaps():
+        return
+    unowned = layout.owner_tensor(edge.shape, grad.device) == NOBODY
+    if grad.detach().to_dense().nan_to_num(0, 0, 0).where(unowned, 0).any():
+        raise SampleLayoutError(
+            f"The output of {models.locate(edge.op)} gets a gradient in slices along axis "
+            f"{layout.axis} that cannot be traced to any sample. {_WAY_OUT}"
+        )
 
 
 def _check_parts_agree(parts: list[_Finder], placement: Placement) -> None:

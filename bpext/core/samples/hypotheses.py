@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container, Sequence
+from typing import Any
 
 from bpext.core import kinds
 from bpext.core.graph import RESHAPES, Edge, Graph, Operation, upstream
@@ -24,9 +25,12 @@ class Hypotheses:
         ambiguous: Some data could hold the samples in more than one way.
     """
 
-    def __init__(self, graph: Graph, ops: Sequence[Operation], samples: int, square: bool) -> None:
-        """`square` says that the input has a second axis as long as the batch."""
-        self.graph, self.ops, self.samples, self.square = graph, ops, samples, square
+    def __init__(
+        self, graph: Graph, ops: Sequence[Operation], samples: int, square: bool, axis: int
+    ) -> None:
+        """`square` says that the input has a second axis as long as the batch, which is `axis`."""
+        self.graph, self.ops, self.samples = graph, ops, samples
+        self.square, self.axis = square, axis
         self.ambiguous = False
 
     def extend(self, owned: Owned, excluded: Collection[Operation]) -> Owned:
@@ -50,8 +54,16 @@ class Hypotheses:
         if self.square and self._may_loop_over_samples(starts):
             self.ambiguous = True
             return []
-        seeds = [{Edge(op, 0): layout} for op, layouts in starts.items() for layout in layouts]
-        return [follow(self.ops, owned | seed) for seed in seeds[:_MOST_TRIALS]]
+        # Calls of one layer on data of one shape, such as time steps, stand or fall together.
+        alike: dict[tuple[Any, ...], list[Edge]] = {}
+        for op, layouts in starts.items():
+            weights = tuple(edge and (edge.op.rearranged_leaf or edge.op) for edge in op.inputs)
+            for layout in layouts:
+                alike.setdefault((layout, op.kind, op.shapes[0], weights), []).append(Edge(op, 0))
+        return [
+            follow(self.ops, owned | dict.fromkeys(edges, layout))
+            for (layout, *_), edges in list(alike.items())[:_MOST_TRIALS]
+        ]
 
     def _candidates(self, op: Operation) -> list[Layout]:
         # A folded axis may hold the samples at any of the places into which it is split again.
@@ -92,13 +104,16 @@ class Hypotheses:
         def reach(edges: Container[Edge]) -> int:
             return max((i for i, edge in enumerate(layers) if edge in edges), default=-1)
 
-        def merit(trial: Owned) -> tuple[int, int, bool]:
-            plain = any(trial[edge].is_plain(edge.shape) for edge in trial.keys() - owned.keys())
-            return reach(trial), reach(self._unmixed(trial)), plain
+        def plain_axes(trial: Owned) -> set[int]:
+            new = trial.keys() - owned.keys()
+            return {trial[edge].axis for edge in new if trial[edge].is_plain(edge.shape)}
 
-        merits = [merit(trial) for trial in trials]
+        merits = [(reach(t), reach(self._unmixed(t)), bool(plain_axes(t))) for t in trials]
         highest = max(merits)
         best, *rivals = (trial for trial, own in zip(trials, merits) if own == highest)
+        if self.square and self.axis not in plain_axes(best):
+            # The input's other axis has the batch's length too, so that length proves nothing.
+            rivals = [trial for trial, own in zip(trials, merits) if own[:2] == highest[:2]]
         disputed = any(best.get(edge, x) != x for rival in rivals for edge, x in rival.items())
         # A length that is merely a multiple of the batch size is too little evidence.
         return best if highest[-1] and not disputed else None

@@ -50,6 +50,9 @@ class Layout(NamedTuple):
     def is_leading(self, shape: Sequence[int]) -> bool:
         return self.axis == 0 and self.is_plain(shape)
 
+    def has_gaps(self) -> bool:
+        return NOBODY in (self.owners or ())
+
     def present(self) -> set[int]:
         """The samples that own a slice."""
         return set(range(self.samples)) if self.owners is None else set(self.owners) - {NOBODY}

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from bpext.core import kinds
+from bpext.core import internals, kinds
 from bpext.core.calls import Footprint, Origin
 from bpext.core.graph import Edge, Graph, Operation, Output
 from bpext.core.kept import is_ordinary
@@ -54,7 +54,7 @@ class Ownership:
             self.owned = follow(self.ops, dict(self._views_of_input(samples)) | self.owned)
         if guess:
             square = any(base.shape.count(samples) > 1 for base in self.origin.footprints)
-            search = Hypotheses(self.graph, self.ops, samples, square)
+            search = Hypotheses(self.graph, self.ops, samples, square, self.origin.batch_dim)
             self.owned = search.extend(self.owned, self._on_pieces)
             self.ambiguous = search.ambiguous
 
@@ -91,7 +91,7 @@ class Ownership:
         if any(edge and edge.op.kind in kinds.LAYERS for edge in op.inputs):
             return
         for name in _DATA_OPERANDS:
-            saved = op.tensor(name) if hasattr(type(op.node), f"_raw_saved_{name}") else None
+            saved = op.tensor(name) if internals.has_saved_tensor(op.node, name) else None
             if not isinstance(saved, Tensor) or not is_ordinary(saved):
                 continue
             for base in self.origin.footprints:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bpext.core.graph import Edge, Graph, Operation
 from bpext.core.samples import lineage, penalties
 from bpext.core.samples.choices import Choices, agreed, input_choices, preferred
-from bpext.core.samples.layout import NOBODY, Layout
+from bpext.core.samples.layout import Layout
 
 
 class Anchor(NamedTuple):
@@ -147,7 +147,7 @@ class _Sweep:
         placement = self.placement
         layouts = placement.packed[op] = {s: preferred(op, s, claim) for s, claim in claims.items()}
         for slot in outside:
-            if slot in layouts and (slot in owned or NOBODY not in (layouts[slot].owners or ())):
+            if slot in layouts and (slot in owned or not layouts[slot].has_gaps()):
                 placement.frontier[Edge(op, slot)] = layouts[slot]
             else:
                 placement.left_out.append(Edge(op, slot))

@@ -90,7 +90,7 @@ def _permute(op: Operation, slot: int, layout: Layout) -> Inputs:
 @_rule(kinds.REDUCTIONS)
 def _reduce(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     rank = len(_first_shape(op))
-    if not hasattr(op.node, "_saved_dim"):
+    if not internals.has_saved(op.node, "dim"):
         return None
     reduced = _axes(op, "dim", rank)
     if len(op.shapes[slot]) == rank:
@@ -273,7 +273,7 @@ def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
 
 
 def uses_batch_statistics(op: Operation) -> bool:
-    return bool(getattr(op.node, "_saved_training", op.kind == "BatchNormWithUpdate"))
+    return bool(op.option_or("training", op.kind == "BatchNormWithUpdate"))
 
 
 @_rule("GridSampler2D GridSampler3D")

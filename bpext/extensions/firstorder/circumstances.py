@@ -19,11 +19,13 @@ class Circumstances(NamedTuple):
     """The state of one pass.
 
     Attributes:
+        number: That of its record.
         fields: The attributes that the pass wrote. Any others are left from an older pass.
         uncleared: Flags, one of which is true if `.grad` held something before the pass. They
             stay tensors, because reading one would wait for the device in every step.
     """
 
+    number: int
     fields: frozenset[str]
     uncleared: list[Tensor]
 
@@ -37,9 +39,9 @@ def note(backward: BackwardPass) -> None:
     uncleared = [grad.any() for grad in heapq.nsmallest(_WITNESSES, dense, key=Tensor.numel)]
     fields = frozenset(extension.savefield for extension in backward.extensions)
     for root in backward.models.roots:
-        _noted[root] = Circumstances(fields, uncleared)
+        _noted[root] = Circumstances(backward.record.number, fields, uncleared)
 
 
 def of(model: nn.Module) -> Circumstances:
     found = (_noted[module] for module in model.modules() if module in _noted)
-    return next(found, Circumstances(frozenset(), []))
+    return next(found, Circumstances(-1, frozenset(), []))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bpext.core.internals import version_of
 from bpext.errors import UsageError
 from bpext.extensions.merging import MergeRule, Part, scaled
 
@@ -15,13 +16,13 @@ _MEAN = "_bpext_mean"
 
 def with_mean(variance: Tensor, mean: Tensor) -> Tensor:
     """Note on `variance` the mean that it was taken around, which `.grad` need not tell."""
-    variance.__dict__[_MEAN] = mean, variance._version
+    variance.__dict__[_MEAN] = mean, version_of(variance)
     return variance
 
 
 def _mean_of(variance: Tensor) -> Tensor | None:
     mean, version = variance.__dict__.get(_MEAN, (None, None))
-    return mean if version == variance._version else None
+    return mean if version == version_of(variance) else None
 
 
 class Pooled(MergeRule):

@@ -204,7 +204,7 @@ class Signs(list[float]):
         return signs[0] if len(set(signs)) == 1 else form.like.new_tensor(signs)
 
 
-def widened(columns: Tensor, count: int) -> Tensor:
+def padded_columns(columns: Tensor, count: int) -> Tensor:
     """Add zero columns up to `count`."""
     missing = count - len(columns)
     return (
@@ -215,4 +215,4 @@ def widened(columns: Tensor, count: int) -> Tensor:
 def _equally_wide(forms: list[Form]) -> list[Form]:
     """A user's rule may add columns, which the uses behind it then have and the others lack."""
     count = max(form.columns for form in forms)
-    return [f if f.columns == count else Dense(widened(dense(f), count)) for f in forms]
+    return [f if f.columns == count else Dense(padded_columns(dense(f), count)) for f in forms]

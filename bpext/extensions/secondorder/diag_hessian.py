@@ -18,7 +18,7 @@ from bpext.core.plan import Plan, Site
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.walk import Sink, Walk
 from bpext.errors import RuleError, SlowPathWarning, listed
-from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, widened
+from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
 
 if TYPE_CHECKING:
@@ -32,18 +32,18 @@ class _SignedWalk(Walk):
 
     def accumulate(self, existing: Tensor, other: Tensor) -> Tensor:
         count = max(len(existing), len(other))
-        return widened(existing, count) + widened(other, count)
+        return padded_columns(existing, count) + padded_columns(other, count)
 
     def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
         found = super().quantities(op, grads)
         count = max(map(len, found.values()), default=0)
-        return {slot: widened(columns, count) for slot, columns in found.items()}
+        return {slot: padded_columns(columns, count) for slot, columns in found.items()}
 
     def for_rule(self, site: Site, quantity: Any) -> Any:
         if site.rule.gives_forms:
             return quantity
         runs = [(sign, len(list(run))) for sign, run in itertools.groupby(self.signs)]
-        matrices = widened(quantity, len(self.signs)).split([count for _, count in runs])
+        matrices = padded_columns(quantity, len(self.signs)).split([count for _, count in runs])
         return {"matrices": list(matrices), "signs": [sign for sign, _ in runs]}
 
     def from_rule(self, site: Site, quantity: Any) -> Any:
