@@ -75,3 +75,92 @@ def test_time_is_not_taken_for_the_samples_of_a_repeated_batch(steps):
     model = extend(Model(lambda m, x: m.a(torch.cat([x, x])).sin().sum()))
     with pytest.raises(SampleLayoutError, match="ambiguous"), backpack(BatchGrad()):
         model(torch.randn(4, steps, 3).double()).backward()
+
+
+def assert_samples(model, x, terms):
+    """`terms` splits the loss of the model's output by sample."""
+    expected = gradients_of_terms(model, terms(model(x)))
+    with backpack(BatchGrad()):
+        sum(terms(extend(model)(x))).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 7, 8])
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("way", ["mask", "pairs", "flat"])
+def test_number_of_picked_positions_says_nothing_about_the_samples(way, copied, rows):
+    places = torch.randperm(28, generator=torch.Generator().manual_seed(rows))[:rows].sort()[0]
+    mask = torch.zeros(28, dtype=torch.bool).index_fill(0, places, True).view(4, 7)
+    pick = {
+        "mask": lambda h: h[mask],
+        "pairs": lambda h: h[places // 7, places % 7],
+        "flat": lambda h: h.flatten(0, 1).index_select(0, places),
+    }[way]
+    model = Model(lambda m, x: pick(m.a(x * 2 if copied else x).tanh()) @ m.rows.T)
+    x = torch.randn(4, 7, 3).double()
+    assert_samples(model, x, lambda out: [out[places // 7 == n].sin().sum() for n in range(4)])
+
+
+def test_last_steps_of_a_time_major_model_are_its_samples():
+    model = Model(lambda m, x: m.a(x)[torch.tensor([5, 2, 5, 0]), torch.arange(4)])
+    assert_samples(model, torch.randn(6, 4, 3).double(), lambda out: out.sin().sum(1))
+
+
+def overwritten(m, x):
+    h = m.a(x[:, 0])
+    h[1:] = 0
+    h[torch.arange(len(x)) > 0] = m.rows[0]
+    return h @ m.rows.T
+
+
+def with_token(m, x):
+    return torch.stack([torch.cat([m.rows, m.a(one)]).tanh().cumsum(0) for one in x])
+
+
+@pytest.mark.parametrize("input_grad", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        overwritten,
+        with_token,
+        lambda m, x: torch.cat([m.a(chunk) for chunk in x[:, 1:].split(2)]) @ m.rows.T,
+    ],
+)
+def test_one_sample_does_not_take_over_the_batch(body, input_grad):
+    model, x = Model(body), torch.randn(5, 7, 3).double().requires_grad_(input_grad)
+    expected = gradients_of_terms(model, model(x).sin().flatten(1).sum(1))
+    model.function = lambda m, x: body(m, x).sin().sum()
+    with backpack(BatchGrad()):
+        extend(model)(x).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+def looped(m, x):
+    return torch.stack([m.a(one + 1) for one in x])
+
+
+FROZEN = nn.Linear(2, 4).double().requires_grad_(False)
+DOUBTFUL = {
+    "cropped to the batch size": lambda m, x: looped(m, x[:, :4]).sin().sum(),
+    "as many frozen classes": lambda m, x: FROZEN(looped(m, x)).sin().sum(),
+    "folded before the head": lambda m, x: looped(m, x).flatten(0, 1) @ m.rows.T,
+    "one sample apart": lambda m, x: torch.cat([m.a(x[:1]), m.a(x[1:] * 2)]).sin().sum(),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_lengths_that_agree_by_chance_are_no_evidence(name):
+    loss = extend(Model(DOUBTFUL[name]))(torch.randn(4, 7, 3).double()).sum()
+    with pytest.raises(SampleLayoutError), backpack(BatchGrad()):
+        loss.backward()
+
+
+def test_micro_batches_of_a_square_input_are_traced_through_autocast():
+    model = Model(lambda m, x: sum(m.a(part).sum() for part in x.split(2)))
+    x = torch.randint(-4, 5, (3, 3, 3)).double()  # Exact in half precision.
+    expected = gradients_of_terms(model, [model(one[None]) for one in x])
+    with torch.autocast("cpu"):
+        loss = extend(model.float())(x.float())
+    with backpack(BatchGrad()):
+        loss.backward()
+    assert_first_order(model, expected, ["grad_batch"])

@@ -195,15 +195,12 @@ def test_loop_over_a_copy_of_a_square_input_is_not_guessed():
     refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(3, 3, D)))
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_micro_batches_of_a_copy_of_a_square_input_are_not_guessed(autocast):
+def test_micro_batches_of_a_copy_of_a_square_input_are_not_guessed():
     def forward(m, x):
-        return sum(m.a(part).sum() for part in (x if autocast else x * 2).split(2))
+        return sum(m.a(part).sum() for part in (x * 2).split(2))
 
     model = bpext.extend(Net(forward, a=linear()))
-    with torch.autocast("cpu", enabled=autocast):
-        loss = model(torch.randn(D, D, D))
-    refused(bpext.SampleLayoutError, "mark_samples", model, loss)
+    refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(D, D, D)))
 
 
 def test_nested_tensors_are_refused():

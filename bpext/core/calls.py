@@ -24,10 +24,14 @@ class Footprint(NamedTuple):
     storage: weakref.ref[Any]
     shape: torch.Size
     stride: tuple[int, ...]
+    offset: int
+    capacity: int
 
     @classmethod
     def of(cls, tensor: Tensor) -> Footprint:
-        return cls(weakref.ref(tensor.untyped_storage()), tensor.shape, tensor.stride())
+        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+        capacity = storage.nbytes() // tensor.element_size()
+        return cls(weakref.ref(storage), tensor.shape, tensor.stride(), offset, capacity)
 
 
 class Argument(NamedTuple):
@@ -38,6 +42,13 @@ class Argument(NamedTuple):
     slot: int
     shape: torch.Size
     address: int
+
+
+def edge_of(tensor: Tensor) -> tuple[internals.Node, int]:
+    """The node that takes the tensor's gradient, if it needs one, and the slot there."""
+    if tensor.grad_fn is None and tensor.requires_grad:
+        return torch.autograd.graph.get_gradient_edge(tensor)[:2]
+    return tensor.grad_fn, tensor.output_nr
 
 
 class Origin:
@@ -64,7 +75,7 @@ class Origin:
         self.takes_positions = bool(inputs) and inputs[0].ndim == 1 and not self.float_batches
         alike = [x for x in batched if x.shape == batched[0].shape and kept.is_ordinary(x)]
         self.footprints = [Footprint.of(x) for x in alike]
-        self.input_edges = [(x.grad_fn, x.output_nr) for x in alike if x.grad_fn is not None]
+        self.input_edges = [edge_of(x) for x in alike if x.requires_grad]
 
     def axis(self, shape: torch.Size) -> int | None:
         """The position of `batch_dim` in `shape`."""

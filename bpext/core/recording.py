@@ -19,6 +19,7 @@ from bpext.core.calls import (
     Footprint,
     Mark,
     Origin,
+    edge_of,
     leaves_in,
     settings_of,
     tensors_in,
@@ -139,10 +140,7 @@ def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
 
 
 def _argument(key: int | str, tensor: Tensor) -> Argument:
-    node, slot = tensor.grad_fn, tensor.output_nr
-    if node is None and tensor.requires_grad:
-        node, slot = torch.autograd.graph.get_gradient_edge(tensor)[:2]
-    return Argument(key, node, slot, tensor.shape, tensor.data_ptr())
+    return Argument(key, *edge_of(tensor), tensor.shape, tensor.data_ptr())
 
 
 def leave(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Container, Mapping
 
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 
 from bpext.core import kinds
 from bpext.core.calls import Origin
-from bpext.core.graph import RESHAPES, Edge, Graph, Operation, Output, upstream
+from bpext.core.graph import Edge, Graph, Operation, Output, upstream
 from bpext.core.models import Models
-from bpext.core.samples import lineage
+from bpext.core.samples import folding, lineage
+from bpext.core.samples.folding import Picking
 from bpext.core.samples.layout import NOBODY, Layout, reshaped
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
@@ -91,20 +91,6 @@ def _check_parts_agree(parts: list[_Finder], placement: Placement) -> None:
         )
 
 
-def _merges_an_axis(output: Output, size: int) -> bool:
-    """Whether the output's rows were folded from several axes, one of which has this size."""
-    edge = output.edge
-    while edge.op.kind in RESHAPES and (before := edge.op.inputs[0]) is not None:
-        edge = before
-        for count in range(2, len(edge.shape) + 1):
-            if (
-                math.prod(edge.shape[:count]) == output.shape[0] != size
-                and size in edge.shape[:count]
-            ):
-                return True
-    return False
-
-
 class _Finder:
     """Finds the anchors of one outermost call."""
 
@@ -137,7 +123,7 @@ class _Finder:
         if origin.packed:
             first = next(iter(origin.packed))
             self.samples = origin.packed[first].samples
-        elif sizes[first] != origin.samples or self._may_be_features(first):
+        elif self._may_be_folded(first, sizes[first]):
             reached = first if first in self.outputs else next(iter(self.outputs), None)
             if self._is_folded(reached, sizes[first]):
                 return {}
@@ -197,6 +183,18 @@ class _Finder:
         shape = self.origin.output_shapes[index]
         return len(shape) == 2 and self.origin.axis(shape) == 1
 
+    def _picking(self, index: int | None) -> Picking:
+        output, origin = None if index is None else self.outputs.get(index), self.origin
+        if output is None or not origin.samples or origin.axis(torch.Size(output.shape)) != 0:
+            return Picking.NONE
+        has_picks = any(op.kind in folding.PICKS for op in self.graph.order)
+        return folding.picking(output, origin) if has_picks else Picking.NONE
+
+    def _may_be_folded(self, index: int, rows: int) -> bool:
+        if rows != self.origin.samples or self._may_be_features(index):
+            return True
+        return self._picking(index) is Picking.POSITIONS
+
     def _layout(self, index: int, first: bool, size: int | None) -> Layout | None:
         origin, output = self.origin, self.outputs[index]
         if index in origin.packed:
@@ -223,16 +221,19 @@ class _Finder:
     def _is_folded(self, index: int | None, rows: int) -> bool:
         """Whether the output's rows, although not as many, each belong to a sample of the input."""
         samples = self.origin.samples
-        if not samples:
+        picking = self._picking(index)
+        if not samples or picking is Picking.TIME_MAJOR:
             return False
+        picked = picking is Picking.POSITIONS
         if index is None or samples == 1:
-            return rows not in self._batch_sizes()
+            return picked or rows not in self._batch_sizes()
         ownership = self._ownership = Ownership(self.graph, self.origin, {})
         ownership.add_input(samples, guess=False)
         output = self.outputs[index]
         doubtful = rows % samples == 0 and rows not in self._batch_sizes()
-        merges = doubtful and _merges_an_axis(output, samples)
-        if doubtful and output.edge not in ownership.owned and (merges or not ownership.owned):
+        merges = doubtful and bool(output.shape) and folding.merges_the_batch(output, self.origin)
+        worth_a_guess = picked or merges or (doubtful and not ownership.owned)
+        if worth_a_guess and output.edge not in ownership.owned:
             ownership.add_input(samples)
             if output.edge not in ownership.owned and (merges or ownership.ambiguous):
                 raise SampleLayoutError(
@@ -240,9 +241,10 @@ class _Finder:
                     f"ambiguous which rows belong to which sample. {_WAY_OUT}"
                 )
         layout = ownership.of_output(output)
-        if layout is None or self._input_is_time_major(layout, output.shape):
+        if layout is None or (not picked and self._input_is_time_major(layout, output.shape)):
             return False
-        if layout.axis == self.origin.axis(torch.Size(output.shape)) and rows == samples:
+        along = layout.axis == self.origin.axis(torch.Size(output.shape))
+        if along and rows == samples and not picked:
             return False
         ownership.add_input(samples)
         return True

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import nn
 
-from bpext.core import kinds
+from bpext.core import internals, kinds
 from bpext.core.graph import RESHAPES, Edge, Operation
 from bpext.core.samples import probe, transfer
-from bpext.core.samples.layout import Layout, completed, reshaped, whole
+from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
 Owned = dict[Edge, Layout]
 _CAN_ADD_SAMPLES = frozenset(
@@ -17,31 +17,67 @@ _CAN_ADD_SAMPLES = frozenset(
 )
 
 
-def follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
+def follow(ops: Sequence[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
     """Extend `seeds` over `ops`, in forward order, for as long as samples stay apart."""
+    owned = _follow(ops, seeds, looping=False)
+    alone = [layout for layout in owned.values() if layout.owners and len(layout.present()) == 1]
+    whole_ones = {layout.present().pop() for layout in alone if not layout.has_gaps()}
+    loops = bool(alone) and len(whole_ones) == alone[0].samples
+    return _follow(ops, seeds, looping=True) if loops else owned
+
+
+def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: bool) -> Owned:
+    """`looping` says that the model takes each sample apart from the others somewhere.
+
+    Only then does what is joined to one sample's data, such as a class token, count as that
+    sample's. Otherwise it may be the rest of the batch.
+    """
     owned = dict(seeds)
     for op in ops:
         known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
         if not known or not slots or len({layout.samples for _, layout in known.values()}) > 1:
             continue
-        found = _of_one_sample(op, known) or {
-            slot: layout for slot in slots if (layout := _by_rule(op, slot, known))
-        }
-        measured = found or probe.output_layouts(op, known)
+        lone = not looping and _has_lone_sample(known)
+        joins_others = op.kind in ("Cat", "Stack") and len(known) < len(op.inputs)
+        found = _of_one_sample(op, known, looping)
+        if not found and not (lone and joins_others):
+            found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
+        measured = found or probe.output_layouts(op, known, show_gaps=lone)
         found = _by_trial(op, known) if measured is None else measured
-        owned.update({Edge(op, slot): found[slot] for slot in slots if slot in found})
+        for slot in set(slots) & found.keys():
+            owned[Edge(op, slot)] = _despite_overwriting(found[slot], op.shapes[slot], known)
     return owned
 
 
-def _of_one_sample(op: Operation, known: probe.Placed) -> dict[int, Layout]:
+def _owners(known: probe.Placed) -> set[int]:
+    return set().union(*(layout.present() for _, layout in known.values()))
+
+
+def _of_one_sample(op: Operation, known: probe.Placed, looping: bool) -> dict[int, Layout]:
     """What is computed from one sample alone is that sample's, as in a loop over the batch."""
     layouts = [layout for _, layout in known.values()]
-    samples, owners = layouts[0].samples, set().union(*(x.present() for x in layouts))
+    samples, owners = layouts[0].samples, _owners(known)
     if len(owners) != 1 or (samples > 1 and op.kind in kinds.MOVEMENTS | {"CopySlices"}):
+        return {}
+    if not looping and any(layout.has_gaps() for layout in layouts):
         return {}
     (owner,) = owners
     return {slot: x for slot, shape in enumerate(op.shapes) if (x := whole(samples, owner, shape))}
+
+
+def _has_lone_sample(known: probe.Placed) -> bool:
+    return next(iter(known.values()))[1].samples > 1 and len(_owners(known)) == 1
+
+
+def _despite_overwriting(layout: Layout, shape: tuple[int, ...], known: probe.Placed) -> Layout:
+    """Rows of a batch stay their samples' if they are overwritten, as by `h[dropped] = token`."""
+    if layout.has_gaps():
+        for edge, before in known.values():
+            is_batch = edge.shape == shape and before.is_plain(shape)
+            if is_batch and merge(before, layout, shape) == before:
+                return before
+    return layout
 
 
 def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layout]:
@@ -81,6 +117,8 @@ def starts_here(op: Operation, layout: Layout) -> bool:
     of_model = [edge is not None and not _is_data(edge.op) for edge in op.inputs]
     if all(of_model) and op.kind not in _CAN_ADD_SAMPLES:
         return False
+    if _applies_frozen_weight(op):
+        return False
     implied = transfer.by_rule(op, 0, layout)
     if implied is None:
         on_leaves = all(edge is None or edge.op.rearranged_leaf for edge in op.inputs)
@@ -91,3 +129,15 @@ def starts_here(op: Operation, layout: Layout) -> bool:
 def _is_data(op: Operation) -> bool:
     source = op.rearranged_leaf
     return source is not None and not isinstance(source.leaf, nn.Parameter)
+
+
+def _applies_frozen_weight(op: Operation) -> bool:
+    """Such a weight looks like data, since no gradient flows to it."""
+    names = (name for name in ("mat2", "weight") if internals.has_saved_tensor(op.node, name))
+    computed = any(e and not e.op.rearranged_leaf for e in op.inputs)
+    for saved in map(op.tensor, names) if computed else ():
+        base = None if saved is None else internals.base_of(saved)
+        weight = saved if base is None else base
+        if isinstance(weight, nn.Parameter) and not weight.requires_grad:
+            return True
+    return False

@@ -11,6 +11,7 @@ from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 from bpext.core import kinds
+from bpext.core.calls import Origin
 from bpext.core.graph import RESHAPES, Edge, Graph, Operation, upstream
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.layout import Layout
@@ -26,11 +27,12 @@ class Hypotheses:
     """
 
     def __init__(
-        self, graph: Graph, ops: Sequence[Operation], samples: int, square: bool, axis: int
+        self, graph: Graph, ops: Sequence[Operation], samples: int, origin: Origin
     ) -> None:
-        """`square` says that the input has a second axis as long as the batch, which is `axis`."""
-        self.graph, self.ops, self.samples = graph, ops, samples
-        self.square, self.axis = square, axis
+        self.graph, self.ops, self.samples, self.axis = graph, ops, samples, origin.batch_dim
+        #: The input has a second axis as long as the batch.
+        self.square = any(base.shape.count(samples) > 1 for base in origin.footprints)
+        self.rank = max((len(base.shape) for base in origin.footprints), default=0)
         self.ambiguous = False
 
     def extend(self, owned: Owned, excluded: Collection[Operation]) -> Owned:
@@ -51,7 +53,7 @@ class Hypotheses:
             for op in self.ops
             if op not in settled and (layouts := self._candidates(op))
         }
-        if self.square and self._may_loop_over_samples(starts):
+        if self._may_loop_over_samples(starts):
             self.ambiguous = True
             return []
         # Calls of one layer on data of one shape, such as time steps, stand or fall together.
@@ -79,18 +81,27 @@ class Hypotheses:
 
     def _may_loop_over_samples(self, starts: Collection[Operation]) -> bool:
         """Whether one weight reads several pieces of data that may each be a part of the batch."""
-        readers: dict[Operation, list[tuple[int, ...]]] = {}
+        readers: dict[Operation, list[Operation]] = {}
         for op in starts:
             for edge in op.inputs:
                 if edge is not None and (weight := edge.op.rearranged_leaf) is not None:
-                    readers.setdefault(weight, []).append(op.shapes[0])
+                    readers.setdefault(weight, []).append(op)
 
-        def is_partial(shape: tuple[int, ...]) -> bool:
+        def is_partial(op: Operation) -> bool:
+            shape = op.shapes[0]
             return shape[0] != self.samples and math.prod(shape[:-1]) % self.samples**2 > 0
 
+        def may_be_cropped(op: Operation) -> bool:
+            """A time step of the batch has the shape of one sample that was cut to this length."""
+            has_positions = self.rank > (1 if op.kind == "Embedding" else 2)
+            return has_positions and op.shapes[0][:-1] == (self.samples,)
+
+        groups = readers.values()
+        if not self.square:
+            return any(len(ops) == self.samples and all(map(may_be_cropped, ops)) for ops in groups)
         return any(
-            len(shapes) == self.samples or (len(shapes) > 1 and any(map(is_partial, shapes)))
-            for shapes in readers.values()
+            len(ops) == self.samples or (len(ops) > 1 and any(map(is_partial, ops)))
+            for ops in groups
         )
 
     def _best(self, trials: list[Owned], owned: Owned) -> Owned | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core import internals, kinds
-from bpext.core.calls import Footprint, Origin
+from bpext.core.calls import Call, Footprint, Origin
 from bpext.core.graph import Edge, Graph, Operation, Output
 from bpext.core.kept import is_ordinary
 from bpext.core.samples.following import Owned, follow, starts_here
@@ -33,10 +33,11 @@ class Ownership:
 
     def __init__(self, graph: Graph, origin: Origin, seeds: Mapping[Edge, Layout]) -> None:
         self.graph, self.origin = graph, origin
+        inputs = {graph.by_node.get(node) for node, _ in origin.input_edges} - {None}
         self.ops = [
             op
             for op in reversed(graph.order)
-            if not op.rearranged_leaf and origin.spans(op.sequence)
+            if (not op.rearranged_leaf or op.source in inputs) and origin.spans(op.sequence)
         ]
         self.ambiguous = False
         # They read a part of the input that is no whole batch, so no shape of theirs is a hint.
@@ -53,8 +54,7 @@ class Ownership:
         if samples == self.origin.samples:
             self.owned = follow(self.ops, dict(self._views_of_input(samples)) | self.owned)
         if guess:
-            square = any(base.shape.count(samples) > 1 for base in self.origin.footprints)
-            search = Hypotheses(self.graph, self.ops, samples, square, self.origin.batch_dim)
+            search = Hypotheses(self.graph, self.ops, samples, self.origin)
             self.owned = search.extend(self.owned, self._on_pieces)
             self.ambiguous = search.ambiguous
 
@@ -72,20 +72,21 @@ class Ownership:
                 yield edge, Layout(samples, origin.batch_dim % len(edge.shape))
         for call, outputs in graph.calls.items():
             if call.origin is origin and call.reads_input and 0 in outputs:
-                (base, view), output = call.reads_input, outputs[0]
-                layout = self._layout_of_view(base, view)
-                if layout is None:
-                    self._on_pieces |= graph.region(call)
-                kept = layout and _keeps_axis(call.module, layout, view, output.shape)
-                if (
-                    layout
-                    and kept
-                    and (layout := reshaped(layout, output.shape, output.edge.shape))
-                ):
-                    yield output.edge, layout
+                yield from self._call_on_view(call, outputs[0])
         for op in self.ops:
             if op.kind in kinds.LAYERS or op.kind == "Mul":
                 yield from self._saved_views_of_input(op)
+
+    def _call_on_view(self, call: Call, output: Output) -> Iterator[tuple[Edge, Layout]]:
+        assert call.reads_input is not None
+        base, view = call.reads_input
+        layout = self._layout_of_view(base, view)
+        if layout is None:
+            self._on_pieces |= self.graph.region(call)
+            layout = self._layout_of_piece(base, view)
+        if layout and _keeps_axis(call.module, layout, view, output.shape):
+            layout = reshaped(layout, output.shape, output.edge.shape)
+            yield from [(output.edge, layout)] if layout else ()
 
     def _saved_views_of_input(self, op: Operation) -> Iterator[tuple[Edge, Layout]]:
         if any(edge and edge.op.kind in kinds.LAYERS for edge in op.inputs):
@@ -105,7 +106,7 @@ class Ownership:
         layout, shape = self._layout_of_view(base, Footprint.of(view)), op.shapes[0]
         if layout is None:
             self._on_pieces.add(op)
-            layout = self._layout_of_piece(base, view)
+            layout = self._layout_of_piece(base, Footprint.of(view))
         if layout is None:
             return None
         if len(present := layout.present()) == 1:
@@ -114,16 +115,15 @@ class Ownership:
         aligned = op.kind != "Mul" or view.ndim == len(shape)
         return layout if fits and aligned and starts_here(op, layout) else None
 
-    def _layout_of_piece(self, base: Footprint, view: Tensor) -> Layout | None:
+    def _layout_of_piece(self, base: Footprint, view: Footprint) -> Layout | None:
         """The layout of any other view of the input, such as one of some of its samples."""
         dim = self.origin.batch_dim % len(base.shape)
         samples, step = base.shape[dim], base.stride[dim]
-        # Where the input starts in its memory is known only if it fills that memory.
-        fills = math.prod(base.shape) * view.element_size() == view.untyped_storage().nbytes()
-        if not fills or not step or not view.numel():
+        # Only if the input fills its memory is every view of that memory a part of it.
+        if math.prod(base.shape) != view.capacity or not step or not math.prod(view.shape):
             return None
-        places = torch.tensor(view.storage_offset(), device="cpu")
-        for size, stride in zip(view.shape, view.stride()):
+        places = torch.tensor(view.offset, device="cpu")
+        for size, stride in zip(view.shape, view.stride):
             places = places[..., None] + torch.arange(size, device="cpu") * stride
         return next(iter(layouts_of(places // step % samples, samples)), None)
 

@@ -30,13 +30,20 @@ def input_choices(op: Operation, outputs: Mapping[int, Layout]) -> list[list[Lay
     return [found.get(index, []) for index in range(len(op.inputs))]
 
 
-def output_layouts(op: Operation, inputs: Placed) -> dict[int, Layout] | None:
+def output_layouts(op: Operation, inputs: Placed, show_gaps: bool) -> dict[int, Layout] | None:
     """The layout of each output whose slices depend on one sample each, by slot.
 
-    Returns `None` if the operation has no forward derivative to measure.
+    Returns `None` if the operation has no forward derivative to measure. A lone sample fits every
+    axis; `show_gaps` asks for one along which it does not claim what it has no part in.
     """
     found = _measure(inputs, lambda tangents: nodes.push(op, tangents, thorough=False))
-    return {slot: fitting[0] for slot, fitting in found.items() if fitting} if found else None
+    if not found:
+        return None
+    return {
+        slot: max(fitting, key=Layout.has_gaps) if show_gaps else fitting[0]
+        for slot, fitting in found.items()
+        if fitting
+    }
 
 
 def _measure(
