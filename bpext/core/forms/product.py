@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
+from bpext.core import memory
 from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, squared_norms, widen_alike
 from bpext.core.forms.matmul import batched_matmul, matmul, multiplier, suits_onednn
@@ -97,6 +98,8 @@ class Product(Form):
         single = self.positions == 1
         if single and needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
             found = self._single_position_squares(needs)
+        if single and Need.DENSE in needs and not torch.is_grad_enabled():
+            found[Need.DENSE] = self._outer_products()
         if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(
             self.samples, self.positions, *self.matrix
         ):
@@ -109,6 +112,13 @@ class Product(Form):
         ):
             found[Need.SQUARED_NORMS] = self.gram_norms()
         return found
+
+    def _outer_products(self) -> Tensor:
+        """With one position nothing else reads the gradients, so tiles would only add calls."""
+        result = memory.allocate((self.columns, self.samples, *self.shape), self.like)
+        for column, out in enumerate(result):
+            self.block(column, ALL, out=out)
+        return result
 
     def gram_norms(self) -> Tensor:
         """The squared norms in O(T^2) memory, with no explicit gradient unless digits are lost."""
