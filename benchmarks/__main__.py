@@ -35,6 +35,10 @@ def speed(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def together(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: shown(name, timing.together(name, options.rounds)) for name in WORKLOADS}
+
+
 def libraries(options: argparse.Namespace) -> dict[str, Any]:
     return {name: shown(name, timing.library_row(name, STATISTICS, 5)) for name in LIBRARY_MODELS}
 
@@ -63,7 +67,7 @@ def scaling(options: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-PARTS = {part.__name__: part for part in (speed, libraries, memory, scaling)}
+PARTS = {part.__name__: part for part in (speed, together, libraries, memory, scaling)}
 
 
 def main() -> None:

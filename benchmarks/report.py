@@ -38,9 +38,8 @@ def _limits(results: Results) -> Iterator[tuple[str, float, float | None]]:
     for quantity, row in results.get("speed", {}).items():
         for name, cell in row.items():
             yield f"{quantity} on {name}", cell["bpext"], targets.SPEED[quantity][name]
-            if quantity == "all four":
-                alone = results["speed"]["BatchGrad"][name]["bpext"]
-                yield f"all four over BatchGrad on {name}", cell["bpext"] / alone, targets.ALL_FOUR
+    for name, value in results.get("together", {}).items():
+        yield f"all four over BatchGrad on {name}", value, targets.ALL_FOUR
     for name, row in results.get("libraries", {}).items():
         yield from ((f"{q} on {name}", x, targets.LIBRARIES[name]) for q, x in row.items())
     for name, row in results.get("memory", {}).items():
@@ -89,6 +88,8 @@ def _sections(results: Results) -> dict[str, str]:
         found["speed"] = _table(["", *WORKLOADS], rows)
         rows = ([q, *map(_headline_cell, results["speed"][q].values())] for q in HEADLINE)
         found["headline"] = _table(["", *WORKLOADS], rows)
+    if "together" in results:
+        found["together"] = _table(list(WORKLOADS), [list(results["together"].values())])
     for part in {"libraries", "memory"} & results.keys():
         rows = ([name, *row.values()] for name, row in results[part].items())
         found[part] = _table(["", "BatchL2Grad", "Variance"], rows)
@@ -119,7 +120,7 @@ def write(results: Results) -> None:
 def _chart(speed: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    quantities = [name for name in speed if name not in ("idle", "all four")]
+    quantities = [name for name in speed if name != "idle"]
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(WORKLOADS), sharey=True), WORKLOADS):
         ours = [speed[quantity][name]["bpext"] for quantity in quantities]

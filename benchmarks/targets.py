@@ -9,7 +9,6 @@ _ROWS = {
     "BatchGrad": (8.0, 1.6, 1.5, 1.25),
     "BatchL2Grad": (1.15, 1.15, 1.15, 1.15),
     "Variance": (1.9, 1.25, 1.4, 1.25),
-    "all four": (None, None, None, None),
     "ClippedGrad": (None, 1.5, 1.5, 1.5),
     "DiagGGNMC": (1.8, 2.0, 2.2, 1.9),
     "DiagGGNExact": (4.5, 8.0, 10.0, 8.5),

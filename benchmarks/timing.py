@@ -65,6 +65,15 @@ def workload_row(
     return row
 
 
+def together(workload: str, rounds: int) -> float:
+    """All four first-order extensions, in steps with BatchGrad alone."""
+    torch.manual_seed(0)
+    model, x, y = PROBLEMS[workload]()
+    alone, four = (steps.ours(q, copy.deepcopy(model), [(x, y)]) for q in ("BatchGrad", "all four"))
+    alone(), four()
+    return ratio(alone, four, rounds)
+
+
 def library_row(name: str, quantities: Sequence[str], rounds: int) -> dict[str, float]:
     """The sequence length changes on every step."""
     torch.manual_seed(0)
