@@ -75,19 +75,13 @@ def _speed_cell(cell: dict[str, float | None]) -> str:
     return f"**{cell['bpext']:.2f}**" + (f" ({peer[0]:.2f}, {peer[1]})" if peer else "")
 
 
-def _headline_cell(cell: dict[str, float | None]) -> str:
-    peer = _best_peer(cell)
-    return f"**{cell['bpext']:.1f}**" + (f" ({peer[0]:.1f})" if peer else "")
-
-
 def _sections(results: Results) -> dict[str, str]:
     found = {"machine": results["machine"] + ".\n"}
     found["misses"] = "".join(f"- {miss}\n" for miss in misses(results)) or "None.\n"
     if "speed" in results:
-        rows = ([q, *map(_speed_cell, row.values())] for q, row in results["speed"].items())
-        found["speed"] = _table(["", *WORKLOADS], rows)
-        rows = ([q, *map(_headline_cell, results["speed"][q].values())] for q in HEADLINE)
-        found["headline"] = _table(["", *WORKLOADS], rows)
+        for part, quantities in {"speed": results["speed"], "headline": HEADLINE}.items():
+            rows = ([q, *map(_speed_cell, results["speed"][q].values())] for q in quantities)
+            found[part] = _table(["", *WORKLOADS], rows)
     if "together" in results:
         found["together"] = _table(list(WORKLOADS), [list(results["together"].values())])
     for part in {"libraries", "memory"} & results.keys():
@@ -129,11 +123,11 @@ def _chart(speed: Results, path: Path) -> None:
         for offset, values, label, colour in series:
             places = [index + offset for index in range(len(values))]
             bars = axes.barh(places, values, 0.38, label=label, color=colour)
-            texts = [f"{value:.1f}" if value else "none" for value in values]
+            texts = [f"{value:.2f}" if value else "none" for value in values]
             axes.bar_label(bars, texts, padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.7)
         axes.set(title=name, yticks=range(len(quantities)), yticklabels=quantities)
-        axes.margins(x=0.2)
+        axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
     figure.supxlabel("time of a step, in plain steps", fontsize=10)

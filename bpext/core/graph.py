@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from bpext.core import internals
-from bpext.core.calls import DISABLED, MARKS, STATED, Call, Mark
+from bpext.core.calls import DISABLED, MARKS, STATED, Call, Mark, edge_of
 
 RESHAPES = frozenset(["View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"])
 PERMUTATIONS = frozenset(["T", "Transpose", "Permute"])
@@ -259,11 +259,7 @@ def upstream(starts: Iterable[Operation], stop: Container[Operation] = ()) -> se
 
 
 def node_and_slot(target: Tensor | GradientEdge) -> tuple[internals.Node, int]:
-    if isinstance(target, Tensor):
-        if target.grad_fn is not None:
-            return target.grad_fn, target.output_nr
-        target = get_gradient_edge(target)
-    return target.node, target.output_nr
+    return edge_of(target) if isinstance(target, Tensor) else (target.node, target.output_nr)
 
 
 def _outer_and_earlier_first(call: Call) -> tuple[int, int, bool]:

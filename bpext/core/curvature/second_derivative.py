@@ -166,11 +166,6 @@ def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
 
 
-def _over_classes(grad: Tensor, slopes: Tensor) -> Tensor:
-    """Let the gradient of one loss for each row broadcast over the row."""
-    return grad if grad.ndim == slopes.ndim else grad[..., None]
-
-
 def _margin_slopes(op: Operation) -> Tensor:
     """The gradient of `multi_margin_loss`, whose own backward step has no derivative."""
     scores, weights = op.tensor("self"), op.tensor("weight")
@@ -184,16 +179,19 @@ def _margin_slopes(op: Operation) -> Tensor:
     return result.reshape(scores.shape)
 
 
-def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
+def _stated_slopes(op: Operation) -> Tensor | None:
+    """The gradient for a seed of ones, where PyTorch cannot differentiate the backward step."""
     kind = effective_kind(op)
     if kind in ("Hardsigmoid", "MultilabelMarginLoss"):
-        # PyTorch cannot differentiate this step, but its slopes are constant between the kinks.
-        with torch.no_grad():
-            slopes = nodes.pull(op, {0: torch.ones_like(grads[0])}, [0])[0]
-        return {0: _over_classes(grads[0], slopes) * slopes}
-    if kind == "MultiMarginLoss":
-        slopes = _margin_slopes(op)
-        return {0: _over_classes(grads[0], slopes) * slopes}
+        with torch.no_grad():  # The slopes are constant between the kinks.
+            return nodes.pull(op, {0: Edge(op, 0).zeros().add_(1)}, [0])[0]
+    return _margin_slopes(op) if kind == "MultiMarginLoss" else None
+
+
+def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
+    if (slopes := _stated_slopes(op)) is not None:
+        # A loss has one value for each row of its input.
+        return {0: (grads[0] if grads[0].ndim == slopes.ndim else grads[0][..., None]) * slopes}
     results = nodes.pull(op, grads, list(wanted))
     known = {grad.grad_fn for grad in grads.values()}
     for result in results.values():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, Set
@@ -89,13 +88,16 @@ class Form(ABC):
         budget = costs.block_numbers(self.like.device)
         return max(budget // self.numel, 1), budget
 
+    def places(self, at_once: int) -> list[tuple[int, slice]]:
+        """The column and samples of each tile: every column of one range, then the next range."""
+        return [(c, part) for part in ranges(self.samples, at_once) for c in range(self.columns)]
+
     def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Yield `block` for each range of `at_once` samples and, within that, for each column.
+        """Yield `block` for each of `places`.
 
         `outs` has the `out` of each. A form overrides this to prepare its factors only once.
         """
-        places = itertools.product(ranges(self.samples, at_once), range(self.columns))
-        for (samples, column), out in zip(places, outs):
+        for (column, samples), out in zip(self.places(at_once), outs):
             yield self.block(column, samples, rows, out)
 
     @abstractmethod

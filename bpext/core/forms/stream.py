@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bpext.core import memory
 from bpext.core.forms import costs
-from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, ranges, slices
+from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, slices
 from bpext.core.forms.moments import Moments, subtract_squared_mean
 
 # A variance of this share of the squared mean loses less than two digits.
@@ -71,12 +71,13 @@ class Stream:
     def _sweep(self, rows: slice, scratch: Tensor) -> None:
         """Visit these rows of every sample and column, in tiles of the shape of `scratch`."""
         form, at_once = self.form, len(scratch)
-        places = [(c, part) for part in ranges(form.samples, at_once) for c in range(form.columns)]
+        places = form.places(at_once)
         in_place = self.dense is not None and rows == ALL
-        last = scratch[: places[-1][1].stop - places[-1][1].start]
-        outs = [last if part.stop == form.samples else scratch for _, part in places]
         if self.dense is not None and in_place:
             outs = [self.dense[place] for place in places]
+        else:
+            last = scratch[: form.samples - places[-1][1].start]
+            outs = [last if part.stop == form.samples else scratch for _, part in places]
         moments = self._moments(scratch)
         norms = []
         for (column, samples), out, tile in zip(places, outs, form.tiles(at_once, rows, outs)):

@@ -7,7 +7,7 @@ only a loss or folded logits, and losses on tensors that are no output.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -72,21 +72,31 @@ class Ownership:
                 yield edge, Layout(samples, origin.batch_dim % len(edge.shape))
         for call, outputs in graph.calls.items():
             if call.origin is origin and call.reads_input and 0 in outputs:
-                yield from self._call_on_view(call, outputs[0])
+                layout = self._layout_after_call(call, outputs[0])
+                if layout is not None:
+                    yield outputs[0].edge, layout
         for op in self.ops:
             if op.kind in kinds.LAYERS or op.kind == "Mul":
                 yield from self._saved_views_of_input(op)
 
-    def _call_on_view(self, call: Call, output: Output) -> Iterator[tuple[Edge, Layout]]:
+    def _layout_after_call(self, call: Call, output: Output) -> Layout | None:
+        """The layout of the output of a stock layer that reads a view of the model's input."""
         assert call.reads_input is not None
         base, view = call.reads_input
+        layout = self._layout_read(base, view, self.graph.region(call))
+        if layout is None or not _keeps_axis(call.module, layout, view, output.shape):
+            return None
+        return reshaped(layout, output.shape, output.edge.shape)
+
+    def _layout_read(
+        self, base: Footprint, view: Footprint, readers: Iterable[Operation]
+    ) -> Layout | None:
+        """The layout of a view of the input. Its readers are noted if it is no whole batch."""
         layout = self._layout_of_view(base, view)
-        if layout is None:
-            self._on_pieces |= self.graph.region(call)
-            layout = self._layout_of_piece(base, view)
-        if layout and _keeps_axis(call.module, layout, view, output.shape):
-            layout = reshaped(layout, output.shape, output.edge.shape)
-            yield from [(output.edge, layout)] if layout else ()
+        if layout is not None:
+            return layout
+        self._on_pieces.update(readers)
+        return self._layout_of_piece(base, view)
 
     def _saved_views_of_input(self, op: Operation) -> Iterator[tuple[Edge, Layout]]:
         if any(edge and edge.op.kind in kinds.LAYERS for edge in op.inputs):
@@ -103,10 +113,7 @@ class Ownership:
 
     def _layout_after(self, op: Operation, base: Footprint, view: Tensor) -> Layout | None:
         """The layout of the output of an operation that reads a view of the model's input."""
-        layout, shape = self._layout_of_view(base, Footprint.of(view)), op.shapes[0]
-        if layout is None:
-            self._on_pieces.add(op)
-            layout = self._layout_of_piece(base, Footprint.of(view))
+        layout, shape = self._layout_read(base, Footprint.of(view), [op]), op.shapes[0]
         if layout is None:
             return None
         if len(present := layout.present()) == 1:
