@@ -8,7 +8,8 @@ from types import TracebackType
 from torch import nn
 
 from bpext import hooks
-from bpext.core import dispatch, recording
+from bpext.core.engine import dispatch
+from bpext.core.recording import recorder
 from bpext.errors import UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.instrument import unextend
@@ -71,15 +72,15 @@ class disable:
     """Record nothing about the forward passes inside a `with` block."""
 
     def __enter__(self) -> None:
-        recording.disabled.append(self)
+        recorder.disabled.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        recording.disabled.remove(self)
+        recorder.disabled.remove(self)
 
     @staticmethod
     def should_store_io() -> bool:
         """Whether forward passes are being recorded."""
-        return not recording.disabled
+        return not recorder.disabled
 
 
 class CTX:

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from bpext.core import dispatch, recording
-from bpext.core.calls import Origin
+from bpext.core.engine import dispatch
+from bpext.core.engine.plan import Plan
 from bpext.core.forms import Need
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Operation
+from bpext.core.recording import recorder
+from bpext.core.recording.calls import Origin
 from bpext.errors import SampleLayoutError, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.instrument import temporarily_extended
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 def call_for_per_sample_grads(
@@ -68,7 +69,7 @@ def call_for_per_sample_grads(
 @contextmanager
 def _on_origin(action: Callable[[Origin], None]) -> Iterator[None]:
     """Make the next call an outermost one, even inside another model, and pass it to `action`."""
-    thread = recording.thread
+    thread = recorder.thread
     previous = thread.on_origin, thread.open_calls
     thread.on_origin, thread.open_calls = action, []
     try:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from bpext.core import internals, recording
+from bpext.core import torch_api
+from bpext.core.recording import recorder
 
 #: The modules that `extend` was given. A copy joins when it is first called.
 roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -23,19 +24,19 @@ roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def _is_recording() -> bool:
     if torch.compiler.is_compiling():
         return False
-    return torch.is_grad_enabled() and not internals.inside_func_transform()
+    return torch.is_grad_enabled() and not torch_api.inside_func_transform()
 
 
 def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _is_recording() and not torch.jit.is_tracing():
         if "_bpext_root" in module.__dict__:
             roots.add(module)
-        recording.enter(module, args, kwargs, sys._getframe(1))
+        recorder.enter(module, args, kwargs, sys._getframe(1))
 
 
 def after_forward(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> None:
     if _is_recording():
-        unaltered = not internals.earlier_hooks_may_alter_output(module, after_forward)
-        recording.leave(module, args, kwargs, output, unaltered)
+        unaltered = not torch_api.earlier_hooks_may_alter_output(module, after_forward)
+        recorder.leave(module, args, kwargs, output, unaltered)

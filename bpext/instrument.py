@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from bpext import hooks
-from bpext.core import internals
-from bpext.core.calls import STATED
-from bpext.core.recording import PASSING, is_plain_container
+from bpext.core import torch_api
+from bpext.core.recording.calls import STATED
+from bpext.core.recording.recorder import PASSING, is_plain_container
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
 
@@ -85,7 +85,7 @@ _ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend", PASSING)
 
 def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
     if "_bpext_batch_dim" in module.__dict__ and not attributes:
-        internals.remove_forward_hooks(module, hooks.before_forward, hooks.after_forward)
+        torch_api.remove_forward_hooks(module, hooks.before_forward, hooks.after_forward)
     for name in _ATTRIBUTES:
         module.__dict__.pop(name, None)
     module.__dict__.update(attributes)

@@ -50,7 +50,7 @@ for likelihood, y in targets.items():
 print(compared, *sorted(passes))
 """
 COUNT_PASSES = """
-from bpext.core.backward_pass import BackwardPass
+from bpext.core.engine.backward_pass import BackwardPass
 
 passes, run = set(), BackwardPass.run
 

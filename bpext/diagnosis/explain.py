@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from bpext.context import backpack
-from bpext.core import diagnostics
-from bpext.core.calls import tensors_in
+from bpext.core.engine import diagnostics
+from bpext.core.recording.calls import tensors_in
 from bpext.diagnosis.trial import call_on_copies, without_trace
 from bpext.errors import BpextWarning, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients

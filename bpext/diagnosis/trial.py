@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from bpext.context import backpack
-from bpext.core import diagnostics
-from bpext.core.binding import replaying
+from bpext.core.engine import diagnostics
+from bpext.core.recording.binding import replaying
 from bpext.errors import UsageError
 
 _HOW_TO_PASS = (

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from bpext.core.calls import Call
-from bpext.core.derivatives import nodes
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
-from bpext.core.recording import is_plain_container
-from bpext.core.walk import Walk
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Walk
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Operation
+from bpext.core.recording.calls import Call
+from bpext.core.recording.recorder import is_plain_container
 from bpext.errors import MissingRuleWarning, RuleError, SubsamplingError, UnsupportedError, listed
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.saved_quantities import SavedQuantities
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 FAIL_ERROR = "ERROR"
 FAIL_WARN = "WARNING"

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from bpext.core.binding import binding_of
 from bpext.core.derivatives import normalization
 from bpext.core.derivatives.basederivatives import BaseDerivatives
 from bpext.core.derivatives.convnd import ConvNDDerivatives
@@ -15,6 +14,7 @@ from bpext.core.derivatives.embedding import EmbeddingDerivatives
 from bpext.core.derivatives.linear import LinearDerivatives
 from bpext.core.forms import Dense
 from bpext.core.forms.base import widen
+from bpext.core.recording.binding import binding_of
 from bpext.errors import RuleError
 from bpext.extensions.mat_to_mat_jac_base import MatToJacMat
 from bpext.extensions.module_extension import ModuleExtension

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from bpext.core.binding import binding_of
 from bpext.core.forms import Form, add_uses
+from bpext.core.recording.binding import binding_of
 from bpext.errors import UsageError
 
 if TYPE_CHECKING:

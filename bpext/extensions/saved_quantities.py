@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from bpext.core.graph import Address
+from bpext.core.graph.operations import Address
 
 
 class SavedQuantities:

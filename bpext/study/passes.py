@@ -6,7 +6,7 @@ import weakref
 
 from torch import nn
 
-from bpext.core import diagnostics
+from bpext.core.engine import diagnostics
 from bpext.errors import SampleLayoutError
 
 #: For each model, the number of a pass and those attributes that hold more than that pass.

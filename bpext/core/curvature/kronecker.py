@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.forms import Convolution, Form, Product, Rows, Sum, costs
+from bpext.core.forms import Convolution, Form, Product, Rows, Sum
 from bpext.core.forms.base import slices
-from bpext.core.forms.matmul import gram
+from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import gram
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bpext.core import kinds
 from bpext.core.derivatives.operations import uses_batch_statistics
-from bpext.core.graph import Operation
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.transfer import in_place_kind
 
 _PIECEWISE_LINEAR = (

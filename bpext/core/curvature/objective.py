@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from bpext.core.calls import Call
 from bpext.core.curvature.linearity import may_be_curved
 from bpext.core.curvature.second_derivative import SecondDerivative, is_flat
-from bpext.core.derivatives import nodes
-from bpext.core.graph import RESHAPES, Edge, Operation, Output, upstream
-from bpext.core.recording import is_loss_type, is_plain_container, is_stock
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import RESHAPES, Edge, Operation, Output, upstream
+from bpext.core.recording.calls import Call
+from bpext.core.recording.recorder import is_loss_type, is_plain_container, is_stock
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.ownership import follow
 from bpext.core.samples.sweep import Anchor, Placement, sweep
@@ -29,7 +29,7 @@ from bpext.errors import (
 )
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 @dataclass(eq=False)

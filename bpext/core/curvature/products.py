@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import internals
-from bpext.core.curvature.hessians import Parts
+from bpext.core import torch_api
 from bpext.core.curvature.second_derivative import SecondDerivative
-from bpext.core.derivatives import nodes
-from bpext.core.graph import Edge, Graph, Operation, upstream
-from bpext.core.kept import is_ordinary
+from bpext.core.derivatives.hessians import Parts
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Edge, Graph, Operation, upstream
+from bpext.core.recording.kept import is_ordinary
 from bpext.errors import UsageError
 
 
@@ -64,7 +64,7 @@ class CurvatureGraph:
             return tensor.detach().new_empty(0).set_(copies[storage.data_ptr()], *geometry)
 
         for op in upstream(edge.op for term in self.terms for edge in term.edges):
-            for slot in internals.saved_slots(op.node):
+            for slot in torch_api.saved_slots(op.node):
                 saved = slot.data
                 if slot.unpack_hook is not None:
                     recomputes |= slot.unpack_hook is not _unchanged
@@ -72,16 +72,16 @@ class CurvatureGraph:
                     slot.unpack()  # Raises if it was changed since the forward pass.
                     slot.register_hooks(copy, _unchanged)
         copies.clear()
-        return [(tensor, internals.version_of(tensor)) for tensor in state] if recomputes else []
+        return [(tensor, torch_api.version_of(tensor)) for tensor in state] if recomputes else []
 
     def multiply(self, target: Edge, vectors: Tensor) -> Tensor:
         """The product of `target`'s block with [V, *shape]."""
-        if any(internals.version_of(tensor) != version for tensor, version in self._versions):
+        if any(torch_api.version_of(tensor) != version for tensor, version in self._versions):
             raise UsageError(
                 "The model has changed since the backward pass, and a checkpointed block would be "
                 "recomputed with the new values. Take the products before the optimiser's step."
             )
-        with torch.no_grad(), internals.without_autocast(), internals.one_recomputation():
+        with torch.no_grad(), torch_api.without_autocast(), torch_api.one_recomputation():
             terms, gradients = self._terms_for(target)
             ends = [edge for term in terms for edge in term.edges]
             inside = self.graph.leading_to([target.op]) & upstream(edge.op for edge in ends)

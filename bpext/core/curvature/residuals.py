@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import diagnostics, internals, kinds
-from bpext.core.curvature.hessians import Elementwise, Hessian
+from bpext.core import torch_api
 from bpext.core.curvature.linearity import curved_pairs, effective_kind
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
@@ -19,11 +18,13 @@ from bpext.core.curvature.second_derivative import (
     eigenterms,
     is_flat,
 )
-from bpext.core.derivatives import nodes
+from bpext.core.derivatives.hessians import Elementwise, Hessian
+from bpext.core.engine import diagnostics
+from bpext.core.engine.plan import Plan
 from bpext.core.forms.base import widen
-from bpext.core.graph import Edge, Operation, upstream
-from bpext.core.plan import Plan
-from bpext.core.recording import is_plain_container
+from bpext.core.graph import kinds, nodes
+from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.recording.recorder import is_plain_container
 from bpext.errors import UnsupportedError, listed
 
 
@@ -100,7 +101,7 @@ class Residuals:
         """The per-sample inputs in which `op` is curved. Shared ones entangle their parameters."""
         count, packed = range(len(op.inputs)), self.placement.packed
         pairs = curved_pairs(op)
-        if internals.is_opaque(op.node) and is_flat(op, list({e for e in op.inputs if e})):
+        if torch_api.is_opaque(op.node) and is_flat(op, list({e for e in op.inputs if e})):
             return []
         found: dict[Edge, None] = {}
         for pair in [(a, b) for a in count for b in count if a <= b] if pairs is None else pairs:
@@ -183,7 +184,7 @@ class Residuals:
             if may_pass
             else None
         )
-        elementwise = effective_kind(op) in kinds.ELEMENTWISE or internals.is_opaque(op.node)
+        elementwise = effective_kind(op) in kinds.ELEMENTWISE or torch_api.is_opaque(op.node)
         if terms is None and self.serves_entangled and elementwise:
             for edge in arguments:
                 self._entangled |= self._bits[edge.op]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from bpext.core import memory
-from bpext.core.curvature.hessians import (
+from bpext.core.curvature.linearity import effective_kind
+from bpext.core.derivatives.hessians import (
     Elementwise,
     Given,
     Hessian,
@@ -17,10 +17,10 @@ from bpext.core.curvature.hessians import (
     ranks,
     safe_sqrt,
 )
-from bpext.core.curvature.linearity import effective_kind
-from bpext.core.derivatives import nodes
 from bpext.core.forms.base import slices, widen
-from bpext.core.graph import Edge, Graph, Operation
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Edge, Graph, Operation
+from bpext.core.kernels import memory
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
 

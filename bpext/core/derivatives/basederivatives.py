@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.binding import binding_of
 from bpext.core.derivatives.replay import pulled, pushed, replay
 from bpext.core.forms import Dense, Form, Need, summarize
+from bpext.core.recording.binding import binding_of
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 from bpext.errors import RuleError, warn

@@ -8,7 +8,7 @@ import torch
 
 from bpext.core.forms import Dense, Form, Stacked
 from bpext.core.forms.statistics import dense
-from bpext.core.graph import COPIES, PERMUTATIONS, RESHAPES, SPLITS, Edge, Operation
+from bpext.core.graph.operations import COPIES, PERMUTATIONS, RESHAPES, SPLITS, Edge, Operation
 from bpext.core.samples.transfer import permutation
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bpext.core.derivatives.basederivatives import FormDerivatives, Grads, Subsampling
 from bpext.core.forms import Dense, Form, Product
-from bpext.core.forms.matmul import matmul
+from bpext.core.kernels.matmul import matmul
 from bpext.core.samples.cotangent import Cotangent
 
 

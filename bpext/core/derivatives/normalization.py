@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bpext.core.binding import binding_of
 from bpext.core.derivatives.basederivatives import FormDerivatives
 from bpext.core.forms import Dense, Form
 from bpext.core.forms.base import widen
+from bpext.core.recording.binding import binding_of
 from bpext.core.samples.cotangent import Cotangent
 
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import kinds
-from bpext.core.derivatives import embedding, nodes, normalization, recurrent
+from bpext.core.derivatives import embedding, normalization, recurrent
 from bpext.core.forms import Convolution, Dense, Form, Product, Rows
 from bpext.core.forms.base import widen
-from bpext.core.graph import Operation
+from bpext.core.graph import kinds, nodes
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout, from_owners, reshaped
 from bpext.core.samples.transfer import is_bilinear_layer, uses_batch_statistics

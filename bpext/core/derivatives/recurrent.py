@@ -10,8 +10,8 @@ from torch import Tensor
 
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.forms.base import widen
-from bpext.core.forms.matmul import matmul
-from bpext.core.graph import Operation
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels.matmul import matmul
 from bpext.core.samples.cotangent import Cotangent
 
 _LSTM_MODE = 2

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.binding import binding_of, replaying
+from bpext.core.recording.binding import binding_of, replaying
 
 
 def replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:

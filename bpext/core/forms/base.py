@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms import costs
+from bpext.core.kernels import costs
 
 ALL = slice(None)
 LONGEST_NORM = 4096

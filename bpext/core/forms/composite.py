@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
 from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize
+from bpext.core.kernels import costs
 
 
 def add_uses(uses: Sequence[Form]) -> Form:

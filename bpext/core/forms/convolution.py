@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
 from bpext.core.forms.product import Product
 from bpext.core.forms.statistics import summarize
 from bpext.core.forms.windowed import Windowed
+from bpext.core.kernels import costs
 
 
 @dataclass(frozen=True)

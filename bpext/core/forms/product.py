@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core import memory
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, squared_norms, widen_alike
-from bpext.core.forms.matmul import batched_matmul, matmul, multiplier, suits_onednn
-from bpext.core.forms.moments import subtract_squared_mean
 from bpext.core.forms.statistics import dense, summarize_in_blocks
+from bpext.core.kernels import costs, memory
+from bpext.core.kernels.matmul import batched_matmul, matmul, multiplier, suits_onednn
+from bpext.core.kernels.moments import subtract_squared_mean
 
 # A sum that cancels keeps three float32 digits down to this fraction of its terms.
 _CANCELLED = 2e-3

@@ -7,8 +7,8 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen
+from bpext.core.kernels import costs
 
 
 class Rows(Form):

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Set
 import torch
 from torch import Tensor
 
-from bpext.core import memory
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
-from bpext.core.forms.stream import Stream
+from bpext.core.kernels import costs, memory
+from bpext.core.kernels.stream import Stream
 
 
 def summarize(form: Form, needs: Iterable[Need]) -> Summary:

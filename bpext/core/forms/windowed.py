@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.forms import costs
 from bpext.core.forms.base import ALL, Form, ranges
 from bpext.core.forms.product import Product
+from bpext.core.kernels import costs
 
 
 class Windowed(Form):

@@ -8,10 +8,10 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor, nn
 
-from bpext.core import kinds
-from bpext.core.calls import Origin
-from bpext.core.graph import Edge, Graph, Operation, Output, upstream
-from bpext.core.models import Models
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge, Graph, Operation, Output, upstream
+from bpext.core.recording.calls import Origin
+from bpext.core.recording.models import Models
 from bpext.core.samples import folding, lineage
 from bpext.core.samples.folding import Picking
 from bpext.core.samples.layout import NOBODY, Layout, reshaped

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from bpext.core.graph import Edge, Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import probe, transfer
 from bpext.core.samples.layout import NOBODY, Layout, completed, merge, whole
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core import memory
 from bpext.core.forms.base import widen
+from bpext.core.kernels import memory
 from bpext.core.samples.layout import Layout
 
 

@@ -6,8 +6,8 @@ import enum
 import math
 from collections.abc import Iterator
 
-from bpext.core.calls import Origin
-from bpext.core.graph import RESHAPES, Edge, Operation, Output
+from bpext.core.graph.operations import RESHAPES, Edge, Operation, Output
+from bpext.core.recording.calls import Origin
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.layout import Layout
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import nn
 
-from bpext.core import internals, kinds
-from bpext.core.graph import RESHAPES, Edge, Operation
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import RESHAPES, Edge, Operation
 from bpext.core.samples import probe, transfer
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
@@ -133,10 +134,10 @@ def _is_data(op: Operation) -> bool:
 
 def _applies_frozen_weight(op: Operation) -> bool:
     """Such a weight looks like data, since no gradient flows to it."""
-    names = (name for name in ("mat2", "weight") if internals.has_saved_tensor(op.node, name))
+    names = (name for name in ("mat2", "weight") if torch_api.has_saved_tensor(op.node, name))
     computed = any(e and not e.op.rearranged_leaf for e in op.inputs)
     for saved in map(op.tensor, names) if computed else ():
-        base = None if saved is None else internals.base_of(saved)
+        base = None if saved is None else torch_api.base_of(saved)
         weight = saved if base is None else base
         if isinstance(weight, nn.Parameter) and not weight.requires_grad:
             return True

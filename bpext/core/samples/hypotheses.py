@@ -10,9 +10,9 @@ import math
 from collections.abc import Collection, Container, Sequence
 from typing import Any
 
-from bpext.core import kinds
-from bpext.core.calls import Origin
-from bpext.core.graph import RESHAPES, Edge, Graph, Operation, upstream
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import RESHAPES, Edge, Graph, Operation, upstream
+from bpext.core.recording.calls import Origin
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.layout import Layout
 

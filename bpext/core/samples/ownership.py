@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from bpext.core import internals, kinds
-from bpext.core.calls import Call, Footprint, Origin
-from bpext.core.graph import Edge, Graph, Operation, Output
-from bpext.core.kept import is_ordinary
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge, Graph, Operation, Output
+from bpext.core.recording.calls import Call, Footprint, Origin
+from bpext.core.recording.kept import is_ordinary
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.hypotheses import Hypotheses
 from bpext.core.samples.layout import Layout, layouts_of, reshaped, whole
@@ -102,7 +103,7 @@ class Ownership:
         if any(edge and edge.op.kind in kinds.LAYERS for edge in op.inputs):
             return
         for name in _DATA_OPERANDS:
-            saved = op.tensor(name) if internals.has_saved_tensor(op.node, name) else None
+            saved = op.tensor(name) if torch_api.has_saved_tensor(op.node, name) else None
             if not isinstance(saved, Tensor) or not is_ordinary(saved):
                 continue
             for base in self.origin.footprints:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bpext.core.calls import Origin
-from bpext.core.graph import Edge, Graph, Operation
+from bpext.core.graph.operations import Edge, Graph, Operation
+from bpext.core.recording.calls import Origin
 
 # The derivatives of these are constant between kinks.
 _FLAT = frozenset(["ThresholdBackward", "LeakyReluBackward", "HardtanhBackward"])

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from bpext.core.derivatives import nodes
-from bpext.core.graph import Edge, Operation
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples.layout import NOBODY, Layout, completed, from_owners
 
 Placed = Mapping[int, tuple[Edge, Layout]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bpext.core.graph import Edge, Graph, Operation
+from bpext.core.graph.operations import Edge, Graph, Operation
 from bpext.core.samples import lineage, penalties
 from bpext.core.samples.choices import Choices, agreed, input_choices, preferred
 from bpext.core.samples.layout import Layout

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from bpext.core import internals, kinds
-from bpext.core.graph import PERMUTATIONS, RESHAPES, SPLITS, Operation, kind_of
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, SPLITS, Operation, kind_of
 from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped, whole
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
@@ -90,7 +91,7 @@ def _permute(op: Operation, slot: int, layout: Layout) -> Inputs:
 @_rule(kinds.REDUCTIONS)
 def _reduce(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     rank = len(_first_shape(op))
-    if not internals.has_saved(op.node, "dim"):
+    if not torch_api.has_saved(op.node, "dim"):
         return None
     reduced = _axes(op, "dim", rank)
     if len(op.shapes[slot]) == rank:
@@ -329,7 +330,7 @@ def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 def in_place_kind(op: Operation) -> str:
     """The kind of the operation that a `CopySlices` node stands for."""
-    return kind_of(type(internals.wrapped_node(op.node)))  # type: ignore[arg-type]
+    return kind_of(type(torch_api.wrapped_node(op.node)))  # type: ignore[arg-type]
 
 
 @_rule("CopySlices")

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from bpext.core.forms import Convolution, Dense, Form, Need, Product, costs
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
+from bpext.core.engine.plan import Plan
+from bpext.core.forms import Convolution, Dense, Form, Need, Product
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels import costs
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class ClippedGrad(GradientStatistic):

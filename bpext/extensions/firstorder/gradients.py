@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, distributed
 
+from bpext.core.engine.plan import Plan
 from bpext.core.forms import Need
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Operation
 from bpext.extensions.firstorder import circumstances
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class BatchGrad(GradientStatistic):

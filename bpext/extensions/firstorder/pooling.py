@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.internals import version_of
+from bpext.core.torch_api import version_of
 from bpext.errors import UsageError
 from bpext.extensions.merging import MergeRule, Part, scaled
 

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Walk
 from bpext.core.forms import Form, Need, add_uses, summarize
 from bpext.core.forms.base import Summary
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
-from bpext.core.walk import Walk
+from bpext.core.graph.operations import Operation
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS
 from bpext.extensions.module_extension import ModuleExtension
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class PerSampleGradients:

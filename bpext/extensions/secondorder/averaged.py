@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core import kinds, memory
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.residuals import Residuals
-from bpext.core.derivatives import nodes
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Walk
 from bpext.core.forms.base import widen
-from bpext.core.graph import PERMUTATIONS, RESHAPES, Edge, Operation
-from bpext.core.plan import Plan
+from bpext.core.graph import kinds, nodes
+from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, Edge, Operation
+from bpext.core.kernels import memory
 from bpext.core.samples.cotangent import Cotangent
-from bpext.core.walk import Walk
 from bpext.errors import TransposedFactorsWarning, UnsupportedError, listed
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 _SAME_FOR_ALL_SAMPLES = (

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core.binding import Binding, argument_keys, bound
-from bpext.core.calls import Call
-from bpext.core.curvature.hessians import Categorical, Elementwise, Given, Hessian, fixed
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.residuals import refuse_batch_statistics
 from bpext.core.derivatives import losses
 from bpext.core.derivatives.basederivatives import BaseLossDerivatives
+from bpext.core.derivatives.hessians import Categorical, Elementwise, Given, Hessian, fixed
+from bpext.core.engine.plan import Plan
 from bpext.core.forms.base import widen
-from bpext.core.graph import Edge
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Edge
+from bpext.core.recording.binding import Binding, argument_keys, bound
+from bpext.core.recording.calls import Call
 from bpext.errors import (
     FlatLossWarning,
     RuleError,
@@ -30,7 +30,7 @@ from bpext.extensions.module_extension import ModuleExtension
 from bpext.utils.subsampling import spread
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 LOSS_RULES: dict[type[nn.Module], ModuleExtension] = {
     nn.MSELoss: DerivativeRule(losses.MSELossDerivatives(), optional=True),

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.hessians import Columns, fixed, joined
 from bpext.core.curvature.objective import Loss, Objective
-from bpext.core.forms import Dense, Form, add_uses, costs
+from bpext.core.derivatives.hessians import Columns, fixed, joined
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Sink, Walk
+from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.statistics import dense
-from bpext.core.graph import Operation
-from bpext.core.plan import Plan
-from bpext.core.walk import Sink, Walk
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels import costs
 from bpext.errors import UnsupportedError
 from bpext.extensions.secondorder.base import CurvatureExtension
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 #: A block holds this many columns at most, so that memory does not grow with the classes.
 MOST_COLUMNS = 64

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from bpext.core.engine.plan import Plan
 from bpext.core.forms import Form, Need, summarize
 from bpext.core.forms.statistics import dense
-from bpext.core.graph import Edge, Operation
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Edge, Operation
 from bpext.extensions.merging import Concatenated, MergeRule, Summed
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class Squares(Reducer):

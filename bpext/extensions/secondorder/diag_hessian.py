@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.hessians import Hessian
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.residuals import Residuals
+from bpext.core.derivatives.hessians import Hessian
+from bpext.core.engine.plan import Plan, Site
+from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Form, Need
-from bpext.core.graph import Edge, Operation
-from bpext.core.plan import Plan, Site
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples.cotangent import Cotangent
-from bpext.core.walk import Sink, Walk
 from bpext.errors import RuleError, SlowPathWarning, listed
 from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class _SignedWalk(Walk):

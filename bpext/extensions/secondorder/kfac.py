@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.kronecker import EXPAND, REDUCE
+from bpext.core.engine.plan import Plan
 from bpext.core.forms import Convolution, Form, Need, summarize
 from bpext.core.forms.statistics import dense
-from bpext.core.graph import Edge, Operation
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Edge, Operation
 from bpext.extensions.curvature import (
     BackpropStrategy,
     Curvature,
@@ -25,7 +25,7 @@ from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, check
 from bpext.extensions.secondorder.merge_rules import FactorByFactor
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 #: A parameter with no Kronecker structure gets its exact block up to this many entries.
 SMALL_BLOCK = 1024

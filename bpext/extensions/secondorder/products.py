@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from bpext.core.binding import Binding, bound
-from bpext.core.calls import Call
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
 from bpext.core.curvature.residuals import Residuals
-from bpext.core.graph import Edge, Operation
-from bpext.core.plan import Plan, Site
-from bpext.core.walk import Walk
+from bpext.core.engine.plan import Plan, Site
+from bpext.core.engine.walk import Walk
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.recording.binding import Binding, bound
+from bpext.core.recording.calls import Call
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.secondorder.base import CurvatureExtension
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 Multiply = Callable[[Tensor], Tensor]
 

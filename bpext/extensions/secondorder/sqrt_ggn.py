@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from bpext.core import memory
+from bpext.core.engine.plan import Plan
 from bpext.core.forms import Form, Need, summarize
-from bpext.core.graph import Edge, Operation
-from bpext.core.plan import Plan
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.kernels import memory
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import SideBySide
 
 if TYPE_CHECKING:
-    from bpext.core.backward_pass import BackwardPass
+    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class _Stack(Reducer):

@@ -1,0 +1,1 @@
+"""The backward pass: intercept, plan, walk, deliver and report."""

@@ -1,0 +1,79 @@
+"""What is known about the kinds of autograd node, by their class name without "Backward"."""
+
+from __future__ import annotations
+
+import re
+
+from bpext.core.graph.operations import COPIES, PERMUTATIONS, RESHAPES, SPLITS
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: Elementwise, and linear in all inputs together.
+ELEMENTWISE_LINEAR = COPIES | _names(
+    "Add Sub Rsub Neg Copy Fill Zero Where MaskedFill Tril Triu NativeDropout Deg2Rad Rad2Deg"
+)
+#: Elementwise, and linear between kinks.
+ELEMENTWISE_PIECEWISE = _names(
+    "Relu LeakyRelu RreluWithNoise Threshold Hardtanh Hardsigmoid Hardshrink Softshrink Abs Sign "
+    "Sgn Clamp ClampMin ClampMax Maximum Minimum Fmax Fmin Floor Ceil Round Trunc Frac NanToNum "
+    "Fmod Remainder Copysign"
+)
+ELEMENTWISE_CURVED = _names(
+    "Mul Div Pow Addcmul Addcdiv Lerp PreluKernel Reciprocal Sqrt Rsqrt Exp Exp2 Expm1 Log Log2 "
+    "Log10 Log1P Logit Logaddexp Xlogy Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Acosh "
+    "Atanh Sinc Hypot Erf Erfc Erfinv Lgamma Digamma Sigmoid LogSigmoid Softplus Elu Celu Gelu "
+    "Silu Mish Hardswish"
+)
+ELEMENTWISE = ELEMENTWISE_LINEAR | ELEMENTWISE_PIECEWISE | ELEMENTWISE_CURVED
+#: Elementwise if they do not reduce, which is the only case with an axis to ask about.
+ELEMENTWISE_LOSSES = _names(
+    "MseLoss SmoothL1Loss HuberLoss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits"
+)
+PIECEWISE_REDUCTIONS = _names("Sum Mean Nansum Max Min Amax Amin Median")
+REDUCTIONS = PIECEWISE_REDUCTIONS | _names(
+    "Logsumexp Var Std VarMean StdMean Norm LinalgVectorNorm Prod"
+)
+#: They copy, drop or add up numbers, in a pattern that no differentiable input decides.
+MOVEMENTS = (
+    RESHAPES
+    | PERMUTATIONS
+    | SPLITS
+    | _names(
+        "Expand Repeat Slice Select Unbind Cat Stack Flip Roll Index IndexSelect Gather Take "
+        "MaskedSelect MaskedScatter IndexPut IndexPutImpl IndexAdd IndexCopy IndexFill Scatter "
+        "ScatterAdd SliceScatter SelectScatter AsStrided Unfold Diagonal DiagEmbed Im2Col Col2Im "
+        "ConstantPadNd PixelShuffle PixelUnshuffle ChannelShuffle PackPaddedSequence Cumsum"
+    )
+)
+MATMULS = _names("Mm Addmm Bmm Baddbmm Mv Addmv Dot")
+#: Linear in each input while the others are held fixed.
+MULTILINEAR = MATMULS | _names("Convolution Trilinear Embedding EmbeddingBag")
+BATCH_NORMS = _names(
+    "NativeBatchNorm NativeBatchNormLegit NativeBatchNormLegitNoTraining CudnnBatchNorm "
+    "MiopenBatchNorm BatchNormWithUpdate BatchNormNoUpdate"
+)
+LAYER_NORMS = _names("NativeLayerNorm FusedRmsNorm")
+NORMS = BATCH_NORMS | LAYER_NORMS | {"NativeGroupNorm"}
+#: Where weights meet data in earnest.
+LAYERS = MULTILINEAR | NORMS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn")
+
+_SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpool)\D*(\d)D")
+
+
+def spatial_axes(kind: str) -> int:
+    """How many trailing axes a pooling, padding or resizing works on; 0 for anything else."""
+    match = _SPATIAL.match(kind)
+    return int(match[3] or match[5]) if match else 0
+
+
+def is_attention(kind: str) -> bool:
+    return kind.startswith("ScaledDotProduct")
+
+
+def is_light(kind: str) -> bool:
+    """Whether the work is about one sweep over the operands."""
+    light = kind in ELEMENTWISE or kind in MOVEMENTS or kind in REDUCTIONS
+    return light or kind == "CopySlices" or spatial_axes(kind) > 0

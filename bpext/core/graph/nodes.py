@@ -1,0 +1,261 @@
+"""Autograd's nodes as derivative objects: products with one operation's Jacobian."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core import torch_api
+from bpext.core.forms import Geometry
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, Edge, Operation
+from bpext.core.kernels.matmul import matmul
+from bpext.core.samples.transfer import permutation
+
+#: Tensors by output slot, or by input index.
+Grads = Mapping[int, Tensor]
+# Up to this size a node's call costs more than its arithmetic, so that vmap pays.
+_SMALL = 2**15
+_BROADCAST_OVER_COLUMNS = frozenset(["Relu", "Tanh", "Sigmoid", "Exp", "Neg", "Alias", "Clone"])
+
+
+def geometry_of(op: Operation) -> Geometry:
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    stride, padding, dilation, transposed, output_padding, groups = map(op.option, names)
+    spatial = len(op.shapes[0]) - 2
+    stride, padding, dilation, output_padding = (
+        tuple(values) * (spatial // len(values))
+        for values in (stride, padding, dilation, output_padding)
+    )
+    return Geometry(stride, padding, dilation, transposed, output_padding, groups)
+
+
+def matmul_factors(op: Operation) -> tuple[int, tuple[str, str], float]:
+    """For Mm, Addmm, Bmm or Baddbmm: the left factor's index, both saved names and the scale."""
+    if op.kind in ("Mm", "Bmm"):
+        return 0, ("self", "mat2"), 1
+    return 1, ("mat1", "mat2") if op.kind == "Addmm" else ("batch1", "batch2"), op.option("alpha")
+
+
+def pull(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[int, Tensor]:
+    """Multiply the gradients at `op`'s outputs by its transposed Jacobian."""
+    direct = _pull_directly(op, {slot: grad[None] for slot, grad in grads.items()}, wanted)
+    if direct is not None:
+        return {index: grad[0] for index, grad in direct.items()}
+    return _pull_by_node(op, grads, wanted)
+
+
+def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
+    """What the node returns, before broadcasting is undone."""
+    if op.kind == "ScaledDotProductFlashAttentionForCpu" and torch.is_grad_enabled():
+        return _differentiable_attention(op, grads[0])
+    slots = range(len(op.shapes))
+    typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
+    if op.kind == "Function":
+        # A user's backward may draw random numbers, or write into the gradient that it is given.
+        devices = {grad.device for grad in grads.values() if grad.device.type != "cpu"}
+        kind = next(iter(devices)).type if devices else "cpu"
+        with torch.random.fork_rng(list(devices), device_type=kind):
+            return torch_api.call_node(op.node, [g if g is None else g.clone() for g in typed])
+    return torch_api.call_node(op.node, typed)
+
+
+def _pull_by_node(op: Operation, grads: Grads, wanted: Iterable[int]) -> dict[int, Tensor]:
+    results = unreduced(op, grads)
+    return {index: _fitted(results[index], _input(op, index)) for index in wanted}
+
+
+def _input(op: Operation, index: int) -> Edge:
+    edge = op.inputs[index]
+    assert edge is not None
+    return edge
+
+
+def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
+    if grad is None:
+        return edge.zeros()
+    grad = grad if grad.layout is torch.strided else grad.to_dense()
+    grad = grad if grad.shape == edge.shape else grad.sum_to_size(edge.shape)
+    return (grad.real if grad.is_complex() and not edge.dtype.is_complex else grad).to(edge.dtype)
+
+
+def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[int, Tensor]:
+    """`pull` for gradients with a leading axis of columns."""
+    direct = _pull_directly(op, grads, wanted)
+    if direct is not None:
+        return direct
+    first = next(iter(grads.values()))
+    count = len(first)
+    if op.kind in _BROADCAST_OVER_COLUMNS:
+        (result,) = unreduced(op, grads)
+        return {0: _input(op, 0).zeros(count) if result is None else result}
+    if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+        try:
+            with torch_api.quiet_vmap():
+                return dict(torch.vmap(lambda one: _pull_by_node(op, one, wanted))(dict(grads)))
+        except RuntimeError:
+            pass  # Not every backward formula can be batched. The loop raises real faults again.
+    columns = [
+        _pull_by_node(op, {slot: grad[column] for slot, grad in grads.items()}, wanted)
+        for column in range(count)
+    ]
+    if count == 1:
+        return {index: grad[None] for index, grad in columns[0].items()}
+    return {index: torch.stack([column[index] for column in columns]) for index in wanted}
+
+
+def _can_be_batched(kind: str) -> bool:
+    """vmap is trusted with common operations only: over `cdist` it is wrong, without an error."""
+    common = kind in kinds.MATMULS or kind in kinds.NORMS or "Softmax" in kind
+    return common or kinds.is_light(kind) or kind in ("WeightNormInterface", "Convolution")
+
+
+def _pull_directly(
+    op: Operation, grads: Grads, wanted: Collection[int]
+) -> dict[int, Tensor] | None:
+    """Handle all columns at once, and skip the weight gradient that a node would compute."""
+    grad = grads.get(0)
+    if grad is None or grad.is_complex():
+        return None
+    count = len(grad)
+    if op.kind in RESHAPES:
+        return {0: grad.reshape(count, *_input(op, 0).shape)}
+    if op.kind in PERMUTATIONS:
+        order = permutation(op)
+        return {0: grad.permute(0, *(order.index(axis) + 1 for axis in range(len(order))))}
+    if op.is_plain_sum and all(_input(op, index).shape == op.shapes[0] for index in wanted):
+        return {index: grad.to(_input(op, index).dtype) for index in wanted}
+    if op.kind == "Convolution" and list(wanted) == [0]:
+        weight, shape = op.tensor("weight"), _input(op, 0).shape
+        rows = grad.flatten(0, 1).to(weight.dtype)
+        pulled = geometry_of(op).input_gradient(rows, (len(rows), *shape[1:]), weight)
+        return {0: pulled.reshape(count, *shape)}
+    if op.kind in ("Mm", "Addmm") and list(wanted) == [matmul_factors(op)[0]]:
+        left, (_, name), scale = matmul_factors(op)
+        right = op.tensor(name)
+        if right.layout is torch.strided:
+            pulled = matmul(grad.to(right.dtype), right.T)
+            return {left: pulled if scale == 1 else pulled * scale}
+    return None
+
+
+def pull_through(
+    ops: Iterable[Operation],
+    seeds: Mapping[Edge, Tensor],
+    targets: Collection[Edge],
+    step: Callable[[Operation, Grads, Collection[int]], Grads] = pull_columns,
+) -> dict[Edge, Tensor]:
+    """Backpropagate `seeds` through `ops`, which are in backward order, without firing hooks.
+
+    Returns the gradient at each of `targets` that is reached.
+    """
+    ops = list(ops)
+    inside = set(ops) | {edge.op for edge in targets}
+    arriving: dict[Operation, dict[int, Tensor]] = {}
+    for edge, seed in seeds.items():
+        arriving.setdefault(edge.op, {})[edge.slot] = seed
+    kept = {edge.op for edge in targets}
+    for op in ops:
+        grads = arriving.get(op) if op in kept else arriving.pop(op, None)
+        wanted = [i for i, edge in enumerate(op.inputs) if edge is not None and edge.op in inside]
+        for index, grad in step(op, grads, wanted).items() if grads and wanted else ():
+            edge = _input(op, index)
+            sums = arriving.setdefault(edge.op, {})
+            sums[edge.slot] = sums[edge.slot] + grad if edge.slot in sums else grad
+    return {e: arriving[e.op][e.slot] for e in targets if e.slot in arriving.get(e.op, ())}
+
+
+def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Tensor]:
+    """Multiply tangents at `op`'s inputs by its Jacobian.
+
+    The transposed product is linear in the cotangent, so its derivative is this product. Where
+    PyTorch has no such derivative, `thorough` asks for one transposed product per output number;
+    without it nothing is returned.
+    """
+    if op.kind == "EmbeddingBag" and list(tangents) == [0]:
+        return {0: _push_embedding_bag(op, tangents[0])}
+    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
+    slots = slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
+    try:
+        with torch.enable_grad():
+            # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
+            dummies = {slot: Edge(op, slot).zeros().add_(1).requires_grad_() for slot in slots}
+            pulled = pull(op, dummies, list(tangents))
+            linear = [index for index in tangents if pulled[index].requires_grad]
+            outputs = tuple(pulled[index] for index in linear)
+            seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
+        if len(linear) == len(tangents) or op.kind != "Function":
+            found = _differentiate(outputs, seeds, tuple(dummies.values()))
+            if op.kind != "Function" or all(result is not None for result in found):
+                return {slot: result for slot, result in zip(slots, found) if result is not None}
+    except RuntimeError:
+        pass  # No second derivative. The products below raise any other fault again.
+    return {slot: _push_by_rows(op, slot, tangents) for slot in slots} if thorough else {}
+
+
+def _has_gradient(meta: object) -> bool:
+    dtype: torch.dtype = meta.dtype  # type: ignore[attr-defined]
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _differentiate(
+    outputs: tuple[Tensor, ...], seeds: tuple[Tensor, ...], inputs: tuple[Tensor, ...]
+) -> Sequence[Tensor | None]:
+    if not outputs:
+        return [None] * len(inputs)
+    found: Sequence[Tensor | None] = torch_api.run_engine(
+        outputs, seeds, True, False, inputs, True, accumulate_grad=False
+    )
+    return found
+
+
+def _push_by_rows(op: Operation, slot: int, tangents: Grads) -> Tensor:
+    unit = Edge(op, slot).zeros()
+    result = torch.zeros_like(unit)
+    with torch.no_grad():
+        for place in range(unit.numel()):
+            unit.view(-1)[place] = 1
+            row = pull(op, {slot: unit}, list(tangents))
+            result.view(-1)[place] = sum((row[i] * tangents[i]).sum() for i in tangents)
+            unit.view(-1)[place] = 0
+    return result
+
+
+def _push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
+    mode, padding = ("sum", "mean", "max")[op.option("mode")], op.option("padding_idx")
+    offsets = op.tensor("offsets")
+    if mode == "max":
+        filled = op.tensor("result2")[: op.shapes[0][0], None] > 0
+        return tangent.gather(0, op.tensor("result3").clamp(min=0).long()) * filled
+    return F.embedding_bag(
+        op.tensor("indices"),
+        tangent,
+        offsets,
+        mode=mode,
+        per_sample_weights=op.tensor("per_sample_weights"),
+        include_last_offset=len(offsets) > op.shapes[0][0],
+        padding_idx=None if padding < 0 else padding,
+    )
+
+
+def _differentiable_attention(op: Operation, grad: Tensor) -> list[Tensor | None]:
+    """The CPU flash kernel's backward step has no derivative, so spell it out."""
+    query, key, value, mask = map(op.tensor, ("query", "key", "value", "attn_mask"))
+    scale = op.option("scale")
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    sharing = query.shape[1] // key.shape[1]
+    key, value = (x.repeat_interleave(sharing, 1) for x in (key, value))
+    scores = query @ key.mT * scale
+    scores = scores if mask is None else scores + mask
+    if op.option("is_causal"):
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    grad_weights = grad @ value.mT
+    grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True)) * scale
+    shared = grad_scores.mT @ query, weights.mT @ grad
+    return [grad_scores @ key, *(x.unflatten(1, (-1, sharing)).sum(2) for x in shared)]

@@ -1,0 +1,1 @@
+"""Arithmetic on tensors, and the cost model that chooses among algorithms."""

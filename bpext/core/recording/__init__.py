@@ -1,0 +1,1 @@
+"""The forward pass: which module made which nodes, and from which arguments."""
