@@ -255,6 +255,24 @@ def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
 
 
+def has_wide_product(factor: Tensor) -> bool:
+    """Whether `wide_bmm` takes this half-precision factor now. It has no derivative."""
+    return factor.is_cuda and not torch.is_grad_enabled() and _has_out_dtype(factor.get_device())
+
+
+@functools.cache
+def _has_out_dtype(index: int) -> bool:
+    """It came with torch 2.8, for NVIDIA's cards, and takes bfloat16 from Ampere on."""
+    known = "dtype_out" in torch.ops.aten.bmm.overloads() and torch.version.hip is None
+    return known and torch.cuda.get_device_capability(index) >= (8, 0)
+
+
+def wide_bmm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """Multiply half-precision matrices, or batches of them, with a float32 result."""
+    multiply: Any = torch.mm if left.ndim == 2 else torch.bmm
+    return multiply(left, right, out_dtype=torch.float32, out=out)
+
+
 # Modules
 
 

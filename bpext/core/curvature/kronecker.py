@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import Convolution, Form, Product, Rows, Sum
-from bpext.core.forms.base import slices
 from bpext.core.kernels import costs
-from bpext.core.kernels.matmul import gram
+from bpext.core.kernels.matmul import add_up, gram
+from bpext.core.kernels.precision import widen
+from bpext.core.kernels.slicing import slices
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 
@@ -50,7 +51,10 @@ def outer_sum(rows: Tensor, largest: int) -> Tensor:
     # The order of the rows does not matter, and that of memory needs no copy.
     leading = sorted(range(rows.ndim - 1), key=rows.stride, reverse=True)
     rows = rows.permute(*leading, -1).flatten(0, -2)
-    return gram(rows) if rows.shape[1] <= largest else rows.square().sum(0)
+    if rows.shape[1] <= largest:
+        return gram(rows)
+    parts = slices(max(rows.shape[0], 1), 4 * costs.block_numbers(rows.device) // rows.shape[1])
+    return add_up(widen(rows[part]).square().sum(0) for part in parts)
 
 
 def as_factor(sums: Tensor) -> Tensor:
@@ -84,7 +88,9 @@ def gradient_rows(uses: Sequence[Product | Convolution | Rows], approximation: s
     grads = [use.grads_by_position() if isinstance(use, Convolution) else use.grads for use in uses]
     if approximation == EXPAND:
         return grads
-    sums = [part[:, :, 0] if part.shape[2] == 1 else part.sum(2) for part in grads]
+    if len(grads) == 1 and grads[0].shape[2] == 1:
+        return grads
+    sums = [part.sum(2, dtype=uses[0].like.dtype) for part in grads]
     return [sum(sums[1:], sums[0])]
 
 
@@ -100,22 +106,17 @@ def input_factor(
     groups = first.geometry.groups if isinstance(first, Convolution) else 1
     filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
     if approximation == REDUCE:
-        totals = [torch.cat([block.sum(1) for block in _inputs(use)]) for use in layers]
+        totals = [
+            torch.cat([x.sum(1, dtype=use.like.dtype) for x in _inputs(use)]) for use in layers
+        ]
         means = sum(totals[1:], totals[0]) / torch.as_tensor(filled).clamp(min=1).reshape(-1, 1, 1)
         sums, terms = outer_sum(means, largest), float(count)
     else:
-        sums = _total(outer_sum(block, largest) for use in layers for block in _inputs(use))
+        sums = add_up(outer_sum(block, largest) for use in layers for block in _inputs(use))
         terms = float(
             count if approximation == SUMMED else torch.as_tensor(filled).expand(count).sum()
         )
     return as_factor(sums.div_(max(terms, 1) * groups)), terms
-
-
-def _total(parts: Iterator[Tensor]) -> Tensor:
-    total = next(parts)
-    for part in parts:
-        total = total + part if torch.is_grad_enabled() else total.add_(part)
-    return total
 
 
 def _inputs(use: Product | Convolution) -> Iterator[Tensor]:

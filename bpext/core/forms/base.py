@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence, Set
@@ -11,57 +10,23 @@ import torch
 from torch import Tensor
 
 from bpext.core.kernels import costs
-
-ALL = slice(None)
-LONGEST_NORM = 4096
-
-
-class Need(enum.Enum):
-    """What can be read off the gradients g[v, n] of a parameter of shape P.
-
-    Those that speak of g[n] are for forms with one column.
-    """
-
-    DENSE = "g itself, [V, N, *P]"
-    TOTAL = "the sum of g[n] over samples, P"
-    SQUARED_NORMS = "the squared norm of each g[n], [N]"
-    SUM_OF_SQUARES = "the squares summed over columns and samples, P"
-    SAMPLE_SQUARES = "the squares summed over columns, [N, *P]"
-    VARIANCE = "the variance of g[n] over samples, without Bessel's correction, P"
-    DOTS = "the inner products of g[n] and g[m], [N, N]"
+from bpext.core.kernels.moments import squared_norms
+from bpext.core.kernels.needs import Need, Summary
+from bpext.core.kernels.precision import widen
+from bpext.core.kernels.slicing import ALL, ranges
+from bpext.core.kernels.slicing import slices as slices
 
 
-Summary = dict[Need, Tensor]
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """Return `tensor` in at least float32, in which all sums are taken."""
-    return tensor.float() if tensor.element_size() < 4 else tensor
-
-
-def widen_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    if first.dtype is second.dtype:
-        return widen(first), widen(second)
-    dtype = torch.promote_types(torch.promote_types(first.dtype, second.dtype), torch.float32)
-    return first.to(dtype), second.to(dtype)
-
-
-def squared_norms(rows: Tensor) -> Tensor:
-    """Those of a matrix's rows.
-
-    The norm kernel needs no temporary, but loses digits on a long row and has no derivative at 0.
-    """
-    if rows.shape[1] > LONGEST_NORM or rows.stride(1) != 1 or torch.is_grad_enabled():
-        return rows.square().sum(1)
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
-    return norms.square_()
+def stack(columns: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, with no copy of a single column."""
+    return columns[0][None] if len(columns) == 1 else torch.stack(list(columns))
 
 
 class Form(ABC):
     """The gradients of one tensor of shape `shape`, for each of `columns` and `samples`.
 
     Attributes:
-        like: Any tensor with the dtype and device of the results.
+        like: Any tensor with the device of the results, and their dtype: at least float32.
         splits_rows: Whether `block` can compute a range of the first axis alone.
     """
 
@@ -82,6 +47,13 @@ class Form(ABC):
 
         `out` is contiguous memory of the result's shape, which a form may use or ignore.
         """
+
+    def explicit(self) -> Tensor:
+        """Return all gradients, [V, N, *P], in few calls and for reading only.
+
+        They have never been rounded to half precision, and are differentiable in grad mode.
+        """
+        return stack([self.block(column, ALL) for column in range(self.columns)])
 
     def tile_size(self) -> tuple[int, int]:
         """How many samples are best made at once, and how many numbers at most."""
@@ -112,10 +84,6 @@ class Form(ABC):
         """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
         return {}
 
-    def cheap_blocks(self) -> bool:
-        """Whether adding up explicit blocks costs less than `weighted_sum`."""
-        return True
-
     def real_positions(self, positions: int) -> Tensor:
         """`real`, spelled out."""
         every = self.like.new_ones(self.samples, positions, dtype=torch.bool)
@@ -136,7 +104,8 @@ class Dense(Form):
 
     def __init__(self, values: Tensor) -> None:
         self.values = widen(values)
-        super().__init__(len(values), values.shape[1], values.shape[2:], self.values)
+        columns, samples, *shape = values.shape
+        super().__init__(columns, samples, shape, self.values)
         self.splits_rows = bool(self.shape)
 
     def block(
@@ -144,6 +113,9 @@ class Dense(Form):
     ) -> Tensor:
         chosen = self.values[column, samples]
         return chosen if rows == ALL else chosen[:, rows]
+
+    def explicit(self) -> Tensor:
+        return self.values
 
     def select(self, samples: Tensor) -> Form:
         return Dense(self.values.index_select(1, samples))
@@ -176,14 +148,3 @@ class Dense(Form):
 
     def permuted(self, order: Sequence[int]) -> Form:
         return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))
-
-
-def slices(length: int, most: int) -> list[slice]:
-    """Cut `range(length)` into nearly equal pieces of at most `most`."""
-    step = math.ceil(length / math.ceil(length / max(most, 1))) if length else 1
-    return ranges(length, step)
-
-
-def ranges(length: int, step: int) -> list[slice]:
-    """Cut `range(length)` into pieces of `step`, and what is left."""
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]

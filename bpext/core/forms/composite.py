@@ -14,6 +14,8 @@ from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize
 from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import batched_matmul
+from bpext.core.kernels.precision import alike
 
 
 def add_uses(uses: Sequence[Form]) -> Form:
@@ -24,7 +26,7 @@ def add_uses(uses: Sequence[Form]) -> Form:
     for use in uses:
         for part in use.parts if isinstance(use, Sum) else [use]:
             kinds.setdefault(_kind(part), []).append(part)
-    parts = [_join(alike) for alike in kinds.values()]
+    parts = [_join(same) for same in kinds.values()]
     return parts[0] if len(parts) == 1 else Sum(parts)
 
 
@@ -34,19 +36,19 @@ def _kind(form: Form) -> Hashable:
     return type(form) if isinstance(form, Dense | Rows) else id(form)
 
 
-def _join(alike: Sequence[Any]) -> Form:
-    first = alike[0]
-    if len(alike) == 1:
+def _join(same: Sequence[Any]) -> Form:
+    first = same[0]
+    if len(same) == 1:
         return first
     if isinstance(first, Dense):
-        return Dense(functools.reduce(torch.add, (form.values for form in alike)))
-    grads = torch.cat([form.grads for form in alike], 2)
+        return Dense(functools.reduce(torch.add, (form.values for form in same)))
+    grads = torch.cat([form.grads for form in same], 2)
     real = None
-    if any(form.real is not None for form in alike):
-        real = torch.cat([form.real_positions(form.positions) for form in alike], 1)
+    if any(form.real is not None for form in same):
+        real = torch.cat([form.real_positions(form.positions) for form in same], 1)
     if isinstance(first, Rows):
-        return Rows(grads, torch.cat([form.indices for form in alike], 1), first.shape, real)
-    inputs = torch.cat([form.inputs for form in alike], 1)
+        return Rows(grads, torch.cat([form.indices for form in same], 1), first.shape, real)
+    inputs = torch.cat([form.inputs for form in same], 1)
     return Product(grads, inputs, first.flipped, first.shape, real)
 
 
@@ -75,6 +77,9 @@ class Sum(Form):
                 tile += part.block(column, samples, rows)
         return tile
 
+    def explicit(self) -> Tensor:
+        return functools.reduce(torch.add, (part.explicit() for part in self.parts))
+
     def select(self, samples: Tensor) -> Form:
         return Sum([part.select(samples) for part in self.parts])
 
@@ -95,7 +100,7 @@ class Sum(Form):
         # |a + b|^2 = |a|^2 + |b|^2 + 2 <a, b>, and the table touches only its own rows.
         left, right = head.sides()
         touched = left.gather(2, table.indices[:, None].expand(-1, head.positions, -1))
-        cross = (touched * (right @ table.grads[0].to(right).mT)).sum((1, 2))
+        cross = (touched * batched_matmul(*alike(right, table.grads[0].mT), exact=True)).sum((1, 2))
         own = summarize(table, [Need.SQUARED_NORMS])[Need.SQUARED_NORMS]
         return {Need.SQUARED_NORMS: (head.gram_norms() + own + 2 * cross).clamp(min=0)}
 
@@ -112,6 +117,9 @@ class Stacked(Form):
         self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
     ) -> Tensor:
         return torch.cat([part.block(column, samples) for part in self.parts], 1, out=out)
+
+    def explicit(self) -> Tensor:
+        return torch.cat([part.explicit() for part in self.parts], 2)
 
     def select(self, samples: Tensor) -> Form:
         return Stacked([part.select(samples) for part in self.parts])

@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, Need, Summary, widen_alike
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack
 from bpext.core.forms.product import Product
 from bpext.core.forms.statistics import summarize
 from bpext.core.forms.windowed import Windowed
 from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import add_up
+from bpext.core.kernels.precision import alike, scaled, wide_like, widen
 
 
 @dataclass(frozen=True)
@@ -65,19 +67,29 @@ class Convolution(Form):
         real: Tensor | None = None,
     ) -> None:
         self.real = real
-        self.grads, self.inputs = widen_alike(grads, inputs)
+        self.grads, self.inputs = alike(grads, inputs)
         self.geometry = geometry
-        self.positions = grads.shape[2] * math.prod(grads.shape[4:])
-        super().__init__(len(grads), len(inputs), shape, self.grads)
+        columns, samples, images, _, *space = grads.shape
+        self.positions = images * math.prod(space)
+        super().__init__(columns, samples, shape, wide_like(self.grads))
 
     def block(
         self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
     ) -> Tensor:
         grads, inputs = self.grads[column, samples], self.inputs[samples]
-        count = len(inputs)
-        if not self.positions:
+        if not costs.may_round(grads.dtype, self.positions * self.numel):
+            grads, inputs = widen(grads), widen(inputs)
+        return widen(self._by_sample(grads, inputs))
+
+    def explicit(self) -> Tensor:
+        inputs = widen(self.inputs)
+        return stack([self._by_sample(grads, inputs) for grads in widen(self.grads).unbind()])
+
+    def _by_sample(self, grads: Tensor, inputs: Tensor) -> Tensor:
+        """One group for each sample keeps the samples apart in the library's own kernel."""
+        count = inputs.shape[0]
+        if not (count and self.positions and self.numel):
             return grads.new_zeros(count, *self.shape)
-        # One group for each sample keeps the samples apart in the library's own kernel.
         grads, inputs = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (grads, inputs))
         kernels = self.geometry.weight_gradient(grads, inputs, self.shape, count)
         return kernels.reshape(count, *self.shape)
@@ -89,15 +101,22 @@ class Convolution(Form):
         return Convolution(self.grads[:, samples], self.inputs[samples], self.shape, self.geometry)
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
-        grads, inputs = self.grads[0], self.inputs
-        if weights is not None:
-            weights = weights.to(grads).view(-1, *[1] * (grads.ndim - 1))
-            if grads.numel() < inputs.numel():
-                grads = grads * weights
-            else:
-                inputs = inputs * weights
-        total = self.geometry.weight_gradient(grads.flatten(0, 1), inputs.flatten(0, 1), self.shape)
+        narrow = costs.may_round(self.grads.dtype, self.samples * self.positions * self.numel)
+        parts = [ALL]
+        if self.grads.dtype is not self.like.dtype and not narrow and self.samples:
+            each = (self.grads.numel() + self.inputs.numel()) // self.samples
+            parts = slices(self.samples, 4 * costs.block_numbers(self.like.device) // max(each, 1))
+        total = add_up(self._sum_of(part, weights, narrow) for part in parts)
         return total.contiguous()  # The kernel follows a channels-last input.
+
+    def _sum_of(self, samples: slice, weights: Tensor | None, narrow: bool) -> Tensor:
+        grads, inputs = self.grads[0, samples], self.inputs[samples]
+        if weights is not None and grads.numel() < inputs.numel():
+            grads = scaled(grads, weights[samples], narrow)
+        elif weights is not None:
+            inputs = scaled(inputs, weights[samples], narrow)
+        grads, inputs = ((x if narrow else widen(x)).flatten(0, 1) for x in (grads, inputs))
+        return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
 
     def tile_size(self) -> tuple[int, int]:
         at_once, budget = super().tile_size()

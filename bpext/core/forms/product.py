@@ -9,11 +9,18 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices, squared_norms, widen_alike
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices
 from bpext.core.forms.statistics import dense, summarize_in_blocks
 from bpext.core.kernels import costs, memory
-from bpext.core.kernels.matmul import batched_matmul, matmul, multiplier, suits_onednn
-from bpext.core.kernels.moments import subtract_squared_mean
+from bpext.core.kernels.matmul import (
+    batched_matmul,
+    contract,
+    multiplier,
+    stays_narrow,
+    suits_onednn,
+)
+from bpext.core.kernels.moments import squared_norms, subtract_squared_mean
+from bpext.core.kernels.precision import alike, scaled, wide_like, widen
 
 # A sum that cancels keeps three float32 digits down to this fraction of its terms.
 _CANCELLED = 2e-3
@@ -39,12 +46,13 @@ class Product(Form):
         real: Tensor | None = None,
     ) -> None:
         self.real = real
-        self.grads, self.inputs = widen_alike(grads, inputs)
+        self.grads, self.inputs = alike(grads, inputs)
         self.flipped = flipped
         columns, samples, self.positions, d_out = grads.shape
         d_in = inputs.shape[2]
         self.matrix = (d_in, d_out) if flipped else (d_out, d_in)
-        super().__init__(columns, samples, self.matrix if shape is None else shape, self.grads)
+        like = wide_like(self.grads)
+        super().__init__(columns, samples, self.matrix if shape is None else shape, like)
         self.splits_rows = self.shape[:1] == self.matrix[:1]
 
     def sides(self, column: int = 0) -> tuple[Tensor, Tensor]:
@@ -61,6 +69,15 @@ class Product(Form):
         out = None if out is None else out.view(count, height, self.matrix[1])
         result = batched_matmul(left, right, out)
         return result.reshape(count, *(self.shape if rows == ALL else (height, *self.shape[1:])))
+
+    def explicit(self) -> Tensor:
+        if self.columns == 1:
+            left, right = self.sides()
+            made = batched_matmul(left.mT, right, exact=True)
+        else:
+            grads, inputs = widen(self.grads), widen(self.inputs)
+            made = inputs.mT @ grads if self.flipped else grads.mT @ inputs
+        return made.reshape(self.columns, self.samples, *self.shape)
 
     def tile_size(self) -> tuple[int, int]:
         left, right = self.sides()
@@ -84,19 +101,21 @@ class Product(Form):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.sides()
         if weights is not None:
-            weights = weights.to(left)[:, None, None]
-            narrow = self.matrix[0] < self.matrix[1]
-            left, right = (left * weights, right) if narrow else (left, right * weights)
-        return contract_positions(left, right).reshape(self.shape)
-
-    def cheap_blocks(self) -> bool:
-        return costs.total_from_blocks(self.positions)
+            narrow = stays_narrow(left, self.samples * self.positions * self.numel)
+            if self.matrix[0] < self.matrix[1]:
+                left = scaled(left, weights, narrow)
+            else:
+                right = scaled(right, weights, narrow)
+        if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
+            left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
+        return contract(left.flatten(0, 1), right.flatten(0, 1)).reshape(self.shape)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         found: Summary = {}
         single = self.positions == 1
         if single and needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
-            found = self._single_position_squares(needs)
+            wide = Product(widen(self.grads), widen(self.inputs), self.flipped, self.shape)
+            found = wide._single_position_squares(needs)
         if single and Need.DENSE in needs and not torch.is_grad_enabled():
             found[Need.DENSE] = self._outer_products()
         if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(
@@ -144,17 +163,17 @@ class Product(Form):
         """Whether any of these squared norms, from Gram matrices, is known to have lost digits."""
         if self.positions == 1 or not costs.may_look_at_values(norms.device):
             return False
-        grads, inputs = (torch.linalg.vector_norm(x, dim=2) for x in (self.grads[0], self.inputs))
+        grads, inputs = (torch.linalg.vector_norm(widen(x), dim=2) for x in self.sides())
         return bool((norms < _CANCELLED * (grads * inputs).square().sum(1)).any())
 
     def _dots(self) -> Tensor:
-        grads, inputs = self.grads[0].flatten(0, 1), self.inputs.flatten(0, 1)
+        grads, inputs = (side.flatten(0, 1).T for side in self.sides())
         count, positions = self.samples, self.positions
         at_once = costs.block_numbers(grads.device) // max(count * positions**2, 1)
         pieces = []
         for part in slices(count, at_once):
             rows = slice(part.start * positions, part.stop * positions)
-            pairs = matmul(grads[rows], grads.T) * matmul(inputs[rows], inputs.T)
+            pairs = contract(grads[:, rows], grads, True) * contract(inputs[:, rows], inputs, True)
             size = (part.stop - part.start, positions, count, positions)
             pieces.append(pairs.view(size).sum((1, 3)))
         return torch.cat(pieces)
@@ -214,11 +233,4 @@ class Product(Form):
 
 
 def _position_gram(factor: Tensor) -> Tensor:
-    return batched_matmul(factor, factor.mT)
-
-
-def contract_positions(left: Tensor, right: Tensor) -> Tensor:
-    """Return the sum over n and t of the outer products of left[n, t] and right[n, t]."""
-    if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
-        left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
-    return matmul(left.flatten(0, 1).T, right.flatten(0, 1))
+    return batched_matmul(factor, factor.mT, exact=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices, widen
+from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack, widen
 from bpext.core.kernels import costs
 
 
@@ -62,9 +62,6 @@ class Rows(Form):
         grads = grads if weights is None else grads * weights.to(grads)[:, None, None]
         return self._into_table(self.indices, grads).view(self.shape)
 
-    def cheap_blocks(self) -> bool:
-        return False
-
     def _into_table(self, indices: Tensor, values: Tensor) -> Tensor:
         table = values.new_zeros(self.shape[0], values.shape[-1])
         return table.index_add_(0, indices.flatten(), values.flatten(0, 1))
@@ -81,13 +78,14 @@ class Rows(Form):
         places, flat = (firsts + offsets).flatten(), self.grads.flatten(1, 2)
         merged = [column.new_zeros(column.shape).index_add_(0, places, column) for column in flat]
         is_first = firsts == torch.arange(self.positions, device=firsts.device)
-        stacked = merged[0][None] if len(merged) == 1 else torch.stack(merged)
-        return stacked.view(self.grads.shape), is_first
+        return stack(merged).view(self.grads.shape), is_first
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         found: Summary = {}
         if Need.DOTS in needs:
             found[Need.DOTS] = self._dots()
+        if Need.TOTAL in needs and Need.VARIANCE not in needs:
+            found[Need.TOTAL] = self.weighted_sum()
         if needs <= {Need.DENSE, Need.TOTAL, Need.DOTS}:
             return found
         merged, is_first = self._merged()

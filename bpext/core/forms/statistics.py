@@ -7,7 +7,7 @@ from collections.abc import Iterable, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
+from bpext.core.forms.base import Dense, Form, Need, Summary
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.stream import Stream
 
@@ -19,9 +19,8 @@ def summarize(form: Form, needs: Iterable[Need]) -> Summary:
         return Dense(form.like.new_zeros(form.columns, form.samples, *form.shape)).shortcuts(wanted)
     found = form.shortcuts(wanted)
     missing = wanted - found.keys()
-    if Need.TOTAL in missing and (len(missing) == 1 or not form.cheap_blocks()):
-        found[Need.TOTAL] = form.weighted_sum()
-        missing.remove(Need.TOTAL)
+    if len(missing) == 1 and Need.TOTAL in missing:  # No block is made that it could come from.
+        return found | {Need.TOTAL: form.weighted_sum()}
     return found | summarize_in_blocks(form, missing) if missing else found
 
 
@@ -33,8 +32,7 @@ def summarize_in_blocks(form: Form, needs: Set[Need]) -> Summary:
     # Autograd would keep every block anyway, and cannot follow a reused buffer.
     size = form.columns * form.samples * form.numel * form.like.element_size()
     memory.require(size, form.like.device, "A differentiable per-sample gradient")
-    blocks = [form.block(column, ALL) for column in range(form.columns)]
-    return Dense(torch.stack(blocks)).shortcuts(needs)
+    return Dense(form.explicit()).shortcuts(needs)
 
 
 def dense(form: Form) -> Tensor:

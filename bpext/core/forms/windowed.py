@@ -10,6 +10,8 @@ from torch import Tensor
 from bpext.core.forms.base import ALL, Form, ranges
 from bpext.core.forms.product import Product
 from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import batched_matmul
+from bpext.core.kernels.precision import wide_like
 
 
 class Windowed(Form):
@@ -30,7 +32,7 @@ class Windowed(Form):
         columns, samples, self.positions, d_out = grads.shape
         self.made = (d_out, *kernel, windows.shape[-1])
         shape = self.made if channels_last else (d_out, windows.shape[-1], *kernel)
-        super().__init__(columns, samples, shape, grads)
+        super().__init__(columns, samples, shape, wide_like(grads))
         self.width = self.numel // d_out
 
     def product(self, samples: slice = ALL) -> Product:
@@ -59,10 +61,10 @@ class Windowed(Form):
             patches = windows.reshape(count, self.positions, self.width)
             for grads, out in zip(by_column, places):
                 if self.channels_last:
-                    torch.bmm(grads, patches, out=out.view(count, -1, self.width))
+                    yield batched_matmul(grads, patches, out.view(count, -1, self.width))
                 else:
-                    out.movedim(2, -1).copy_(torch.bmm(grads, patches).view(count, *self.made))
-                yield out
+                    out.movedim(2, -1).copy_(batched_matmul(grads, patches).view(count, *self.made))
+                    yield out
 
     def select(self, samples: Tensor) -> Form:
         grads, windows = self.grads[:, samples], self.windows[samples]

@@ -21,6 +21,11 @@ def block_numbers(device: torch.device) -> int:
     return CPU_BLOCK if device.type == "cpu" else ACCELERATOR_BLOCK
 
 
+def is_small(numbers: int, device: torch.device) -> bool:
+    """Whether explicit gradients of so many numbers cost less than the calls that avoid them."""
+    return numbers <= (2**16 if device.type == "cpu" else 2**20)
+
+
 def may_look_at_values(device: torch.device) -> bool:
     """Whether branching on values is free; on an accelerator it would stall the stream."""
     return device.type == "cpu"
@@ -85,9 +90,13 @@ def explicit_is_worth_keeping(gradient: int, factors: int) -> bool:
     return gradient <= 3 * factors
 
 
-def total_from_blocks(positions: int) -> bool:
-    """Sweep blocks that exist anyway, against one more product over all positions."""
-    return positions > SWEEP
+def may_round(dtype: torch.dtype, work: int) -> bool:
+    """Let a product of `work` multiply-adds round its result, where it has no float32 one.
+
+    The kernel accumulates in float32 and rounds once, as autograd's own does. A small product
+    gains nothing by that, and float16 could overflow.
+    """
+    return dtype is torch.bfloat16 and work >= 2**21
 
 
 def patches_are_cheaper(positions: int, d_in: int, d_out: int, device: torch.device) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.kernels import costs
+from bpext.core.kernels.precision import widen
+from bpext.core.kernels.slicing import slices
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -24,7 +26,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply [..., K] by the matrix [K, N]."""
+    """Multiply [..., K] by the matrix [K, N], in their own dtype."""
     if not costs.blas_is_slow(left.device) or not left.numel():
         return left @ right
     rows = left.reshape(-1, left.shape[-1])
@@ -47,20 +49,77 @@ def _one_by_one(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tenso
     return products[0] if len(products) == 1 else torch.cat(products, out=out)
 
 
-def multiplier(left: Tensor, right: Tensor) -> Callable[..., Tensor]:
-    """Choose a function like `torch.bmm` for batches like these. It may ignore its `out`."""
-    if left.shape[2] == 1:
+def _widened(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    return batched_matmul(left.float(), right.float(), out)
+
+
+def _rounded(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    product = torch.bmm(left, right)
+    return product.float() if out is None else out.copy_(product)
+
+
+def multiplier(left: Tensor, right: Tensor, exact: bool = False) -> Callable[..., Tensor]:
+    """Choose `batched_matmul`'s function for batches like these."""
+    count, rows, inner = left.shape
+    if left.element_size() < 4:
+        if inner > 1 and torch_api.has_wide_product(left):
+            return torch_api.wide_bmm
+        rounds = inner > 1 and costs.may_round(left.dtype, rows * inner * right.shape[2])
+        return _rounded if rounds and not exact else _widened
+    if inner == 1:
         return torch.mul
-    return _one_by_one if len(left) and suits_onednn(left, right) else torch.bmm
+    return _one_by_one if count and suits_onednn(left, right) else torch.bmm
 
 
-def batched_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """Multiply [B, M, K] by [B, K, N]. The result may or may not be written into `out`."""
-    return multiplier(left, right)(left, right, out=out)
+def batched_matmul(
+    left: Tensor, right: Tensor, out: Tensor | None = None, exact: bool = False
+) -> Tensor:
+    """Multiply [B, M, K] by [B, K, N], in at least float32. It may or may not use `out`.
+
+    With `exact`, the result has never been in half precision.
+    """
+    return multiplier(left, right, exact)(left, right, out=out)
+
+
+def stays_narrow(factor: Tensor, work: int) -> bool:
+    """Whether `contract` multiplies this half-precision factor as it is."""
+    return torch_api.has_wide_product(factor) or costs.may_round(factor.dtype, work)
+
+
+def contract(left: Tensor, right: Tensor, exact: bool = False) -> Tensor:
+    """Return left^T right for [K, M] and [K, N], with the precision of `batched_matmul`."""
+    if left.element_size() >= 4 and right.element_size() >= 4:
+        return matmul(left.T, right)
+    if left.dtype is right.dtype:
+        if torch_api.has_wide_product(left):
+            return torch_api.wide_bmm(left.T, right)
+        if not exact and costs.may_round(left.dtype, left.numel() * right.shape[1]):
+            return (left.T @ right).float()
+    return add_up(matmul(widen(left[part]).T, widen(right[part])) for part in _tiles(left, right))
+
+
+def _tiles(left: Tensor, right: Tensor) -> list[slice]:
+    """Rows to widen at a time: a few blocks, or as many numbers as their product has."""
+    (count, height), width = left.shape, right.shape[1]
+    budget = max(4 * costs.block_numbers(left.device), height * width)
+    return slices(max(count, 1), budget // max(height + width, 1))
+
+
+def add_up(parts: Iterable[Tensor]) -> Tensor:
+    """The sum of fresh tensors, of which only two are alive at a time."""
+    remaining = iter(parts)
+    total = next(remaining)
+    for part in remaining:
+        total = total + part if torch.is_grad_enabled() else total.add_(part)
+    return total
 
 
 def gram(rows: Tensor) -> Tensor:
-    """Return rows^T rows. Only the blocks on and below the diagonal are multiplied."""
+    """Return rows^T rows, never rounded. Only the blocks up to the diagonal are multiplied."""
+    if rows.element_size() < 4:
+        if torch_api.has_wide_product(rows):
+            return torch_api.wide_bmm(rows.T, rows)
+        return add_up(gram(rows[part].float()) for part in _tiles(rows, rows))
     width, strips = rows.shape[1], costs.symmetric_strips(*rows.shape)
     if strips == 1 or torch.is_grad_enabled():
         return matmul(rows.T, rows)

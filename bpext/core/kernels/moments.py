@@ -7,6 +7,34 @@ import math
 import torch
 from torch import Tensor
 
+from bpext.core.kernels.precision import wide_like
+
+#: The norm kernel keeps one running sum, which loses digits on a longer row.
+_LONGEST_NORM = 4096
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Those of a matrix's rows, in at least float32."""
+    count, length = rows.shape
+    dtype = wide_like(rows).dtype
+    piece = length if length <= _LONGEST_NORM else math.gcd(length, _LONGEST_NORM)
+    # The norm kernel needs no temporary, but has no derivative at 0.
+    if piece < min(length, 64) or rows.stride(1) != 1 or torch.is_grad_enabled():
+        return rows.to(dtype).square().sum(1)
+    if piece == length:
+        return torch.linalg.vector_norm(rows, dim=1, dtype=dtype).square_()
+    pieces = rows.view(count, length // piece, piece)
+    return torch.linalg.vector_norm(pieces, dim=2, dtype=dtype).square_().sum(1)
+
+
+def norms_of_pieces(tile: Tensor) -> Tensor:
+    """[samples, pieces], for a caller that squares and adds those of many tiles at once."""
+    count = tile.shape[0]
+    piece = math.gcd(tile.numel() // count, _LONGEST_NORM)
+    if piece < 64:
+        return tile.reshape(count, -1).square().sum(1, keepdim=True).sqrt_()
+    return torch.linalg.vector_norm(tile.reshape(count, -1, piece), dim=2)
+
 
 class Moments:
     """Sums and sums of squares of the tiles [lanes, ...] that are added to it.

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, LONGEST_NORM, Form, Need, Summary, slices
 from bpext.core.kernels import costs, memory
-from bpext.core.kernels.moments import Moments, subtract_squared_mean
+from bpext.core.kernels.moments import Moments, norms_of_pieces, subtract_squared_mean
+from bpext.core.kernels.needs import Need, Summary
+from bpext.core.kernels.slicing import ALL, slices
 
 # A variance of this share of the squared mean loses less than two digits.
 _LEAST_SPREAD = 1 / 32
+
+
+class Tiled(Protocol):
+    """Gradients that can be made tile by tile. `Form` explains the members."""
+
+    columns: int
+    samples: int
+    shape: tuple[int, ...]
+    numel: int
+    like: Tensor
+    splits_rows: bool
+
+    def tile_size(self) -> tuple[int, int]: ...
+    def places(self, at_once: int) -> list[tuple[int, slice]]: ...
+    def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]: ...
 
 
 class Stream:
@@ -23,7 +40,7 @@ class Stream:
     Otherwise it comes from plain squares, and is computed again if those have lost its digits.
     """
 
-    def __init__(self, form: Form, needs: Set[Need], centred: bool) -> None:
+    def __init__(self, form: Tiled, needs: Set[Need], centred: bool) -> None:
         self.form, self.needs = form, needs
         self.shape = form.shape or (1,)
         like, count = form.like, form.samples
@@ -85,7 +102,7 @@ class Stream:
             if self.dense is not None and not (in_place and tile.data_ptr() == out.data_ptr()):
                 self.dense[column, samples, rows] = tile
             if self.norms is not None:
-                norms.append(_norms_of_pieces(tile))
+                norms.append(norms_of_pieces(tile))
             if self.dots is not None:
                 self.dots.addmm_(tile.flatten(1), tile.flatten(1).T)
             if self.sample_squares is not None:
@@ -139,12 +156,3 @@ class Stream:
         }
         found |= {Need.SQUARED_NORMS: self.norms, Need.DOTS: self.dots}
         return {need: x for need, x in found.items() if x is not None and need in self.needs}
-
-
-def _norms_of_pieces(tile: Tensor) -> Tensor:
-    """[samples, pieces]. The norm kernel keeps one running sum, so it gets no long row."""
-    count = tile.shape[0]
-    piece = math.gcd(tile.numel() // count, LONGEST_NORM)
-    if piece < 64:
-        return tile.reshape(count, -1).square().sum(1, keepdim=True).sqrt_()
-    return torch.linalg.vector_norm(tile.reshape(count, -1, piece), dim=2)

@@ -195,7 +195,7 @@ def test_float32_kernels_match_the_loop(kind, device, data):
 @quick(10)
 @given(data=st.data())
 def test_every_algorithm_matches_the_loop_in_tiny_blocks(kind, choice, device, data):
-    choices = "gram_is_cheaper", "total_from_blocks", "patches_are_cheaper", "may_look_at_values"
+    choices = "gram_is_cheaper", "patches_are_cheaper", "may_look_at_values"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(costs, "block_numbers", lambda device: 7)
         for name in choices:

@@ -25,7 +25,6 @@ REQUESTS = [*({need, Need.TOTAL} for need in Need), *({need} for need in Need), 
 CHOICES = [
     "gram_is_cheaper",
     "pairwise_gram_is_cheaper",
-    "total_from_blocks",
     "patches_are_cheaper",
     "may_look_at_values",
     "is_worth_a_kernel",

@@ -1,0 +1,27 @@
+"""The statistics that can be asked of a parameter's per-sample gradients."""
+
+from __future__ import annotations
+
+import enum
+
+from torch import Tensor
+
+
+class Need(enum.Enum):
+    """What can be read off the gradients g[v, n] of a parameter of shape P.
+
+    Those that speak of g[n] are for forms with one column.
+    """
+
+    DENSE = "g itself, [V, N, *P]"
+    TOTAL = "the sum of g[n] over samples, P"
+    SQUARED_NORMS = "the squared norm of each g[n], [N]"
+    SUM_OF_SQUARES = "the squares summed over columns and samples, P"
+    SAMPLE_SQUARES = "the squares summed over columns, [N, *P]"
+    VARIANCE = "the variance of g[n] over samples, without Bessel's correction, P"
+    DOTS = "the inner products of g[n] and g[m], [N, N]"
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, for every set that a step builds.
+
+
+Summary = dict[Need, Tensor]
