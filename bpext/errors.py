@@ -44,6 +44,10 @@ class SlowPathWarning(BpextWarning):
     """The results are exact, but cost one run of a heavy operation for each sample."""
 
 
+class KernelWarning(BpextWarning):
+    """A Triton kernel failed to compile or launch, and PyTorch's own products have replaced it."""
+
+
 class BatchNormWarning(BpextWarning):
     """BatchNorm mixes the samples, so results are each sample's share of the gradient."""
 

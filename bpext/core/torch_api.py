@@ -267,6 +267,33 @@ def _has_out_dtype(index: int) -> bool:
     return known and torch.cuda.get_device_capability(index) >= (8, 0)
 
 
+def allows_tf32(convolution: bool) -> bool:
+    """Whether CUDA may round the factors of a float32 convolution, or else matrix product."""
+    backends: Any = torch.backends
+    by_cudnn = convolution and backends.cudnn.enabled
+    if hasattr(backends.cudnn, "conv"):  # From torch 2.9, where reading the older flags can raise.
+        flags = backends.cudnn.conv if by_cudnn else backends.cuda.matmul
+        return bool(flags.fp32_precision == "tf32")
+    return bool((backends.cudnn if by_cudnn else backends.cuda.matmul).allow_tf32)
+
+
+def memory_fraction(device: torch.device) -> float:
+    """The share of a CUDA device's memory that this process has been limited to."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index))
+
+
+def cpu_name() -> str:
+    """The processor's name, or where torch does not tell it, whatever Linux says about it."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return str(torch.cpu.get_capabilities().get("cpu_name", ""))
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return lines.read(512)
+    except OSError:
+        return ""
+
+
 def wide_bmm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Multiply half-precision matrices, or batches of them, with a float32 result."""
     multiply: Any = torch.mm if left.ndim == 2 else torch.bmm

@@ -17,7 +17,7 @@ from torch import Tensor
 from bpext.core.forms import Convolution, Form, Product, Rows, Sum
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import add_up, gram
-from bpext.core.kernels.precision import widen
+from bpext.core.kernels.moments import sum_of_squares
 from bpext.core.kernels.slicing import slices
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
@@ -26,7 +26,7 @@ EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 _MEAN = "_bpext_mean_of"
 
 
-def as_mean(factor: Tensor, count: float, approximation: str = EXPAND) -> Tensor:
+def as_mean(factor: Tensor, count: float | Tensor, approximation: str = EXPAND) -> Tensor:
     """Note that `factor` is a mean of `count` terms, which merging batches needs to know.
 
     The other factors are sums. The note is on the tensor, so that a result stays a plain list.
@@ -36,8 +36,9 @@ def as_mean(factor: Tensor, count: float, approximation: str = EXPAND) -> Tensor
 
 
 def mean_of(factor: Tensor) -> tuple[float, str] | None:
-    """The count and the approximation that `as_mean` noted."""
-    return factor.__dict__.get(_MEAN)
+    """The count and the approximation that `as_mean` noted. Reading may wait for the device."""
+    noted = factor.__dict__.get(_MEAN)
+    return None if noted is None else (float(noted[0]), noted[1])
 
 
 def sparse_diagonal(values: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def outer_sum(rows: Tensor, largest: int) -> Tensor:
     if rows.shape[1] <= largest:
         return gram(rows)
     parts = slices(max(rows.shape[0], 1), 4 * costs.block_numbers(rows.device) // rows.shape[1])
-    return add_up(widen(rows[part]).square().sum(0) for part in parts)
+    return add_up(sum_of_squares(rows[part]) for part in parts)
 
 
 def as_factor(sums: Tensor) -> Tensor:
@@ -96,8 +97,11 @@ def gradient_rows(uses: Sequence[Product | Convolution | Rows], approximation: s
 
 def input_factor(
     uses: Sequence[Product | Convolution | Rows], approximation: str, largest: int
-) -> tuple[Tensor, float]:
-    """The input factor, and the number of terms that it is the mean of."""
+) -> tuple[Tensor, float | Tensor]:
+    """The input factor, and the number of terms that it is the mean of.
+
+    Where that number depends on values, it stays on the device.
+    """
     first = uses[0]
     if isinstance(first, Rows):
         return _lookup_factor(first, approximation)
@@ -105,18 +109,21 @@ def input_factor(
     count = first.samples
     groups = first.geometry.groups if isinstance(first, Convolution) else 1
     filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
+    terms: float | Tensor = count
     if approximation == REDUCE:
-        totals = [
-            torch.cat([x.sum(1, dtype=use.like.dtype) for x in _inputs(use)]) for use in layers
-        ]
-        means = sum(totals[1:], totals[0]) / torch.as_tensor(filled).clamp(min=1).reshape(-1, 1, 1)
-        sums, terms = outer_sum(means, largest), float(count)
+        dtype = first.like.dtype
+        totals = [torch.cat([x.sum(1, dtype=dtype) for x in _inputs(use)]) for use in layers]
+        lengths = filled.view(-1, 1, 1) if isinstance(filled, Tensor) else filled
+        sums = outer_sum(sum(totals[1:], totals[0]) / _at_least_one(lengths), largest)
     else:
         sums = add_up(outer_sum(block, largest) for use in layers for block in _inputs(use))
-        terms = float(
-            count if approximation == SUMMED else torch.as_tensor(filled).expand(count).sum()
-        )
-    return as_factor(sums.div_(max(terms, 1) * groups)), terms
+        if approximation == EXPAND:
+            terms = filled.expand(count).sum() if isinstance(filled, Tensor) else filled * count
+    return as_factor(sums.div_(_at_least_one(terms) * groups)), terms
+
+
+def _at_least_one(count: float | Tensor) -> float | Tensor:
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
 def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
@@ -132,15 +139,17 @@ def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
         )
 
 
-def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float]:
+def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float | Tensor]:
     """An embedding's inputs are one-hot, so that their outer products are counts."""
-    size, real = use.shape[0], use.real_positions(use.positions).to(use.like.dtype)
+    size, present = use.shape[0], use.real_positions(use.positions)
+    real = present.to(use.like.dtype)
     if approximation == EXPAND or use.positions == 1:
-        terms = float(real.sum())
+        terms = present.sum()
         counts = real.new_zeros(size).index_add_(0, use.indices.flatten(), real.flatten())
-        return sparse_diagonal(counts / max(terms, 1)), terms
+        return sparse_diagonal(counts / _at_least_one(terms)), terms
     shares = real / real.sum(1, keepdim=True).clamp(min=1)
     pairs = torch.stack(torch.broadcast_tensors(use.indices[:, :, None], use.indices[:, None]))
     values = (shares[:, :, None] * shares[:, None]).flatten() / use.samples
     factor = torch.sparse_coo_tensor(pairs.flatten(1), values, (size, size), check_invariants=False)
-    return factor.coalesce(), float(use.samples)
+    # Merging equal entries has to read how many are left.
+    return factor.coalesce() if costs.may_look_at_values(real.device) else factor, use.samples

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.kernels import costs
-from bpext.core.kernels.moments import squared_norms
+from bpext.core.kernels.moments import squared_norms, sum_of_squares
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import widen
 from bpext.core.kernels.slicing import ALL, ranges
@@ -28,9 +28,11 @@ class Form(ABC):
     Attributes:
         like: Any tensor with the device of the results, and their dtype: at least float32.
         splits_rows: Whether `block` can compute a range of the first axis alone.
+        last_method: The `method` that `summarize` has last used, which outlives the tensors.
     """
 
     splits_rows = False
+    last_method = "explicit gradients"
     #: For forms with positions: which of them, [N, T], are more than padding. `None` means all.
     real: Tensor | None = None
 
@@ -79,6 +81,10 @@ class Form(ABC):
     @abstractmethod
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         """Return the sum of weights[n] * g[n] for the first column, in fresh memory."""
+
+    def method(self, needs: Set[Need]) -> str:
+        """Name the algorithm that `summarize` would now use for `needs`."""
+        return self.last_method
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
@@ -135,9 +141,11 @@ class Dense(Form):
         if need is Need.TOTAL:
             return self.weighted_sum()
         if need is Need.SUM_OF_SQUARES:
-            return values.square().sum((0, 1))
+            return sum_of_squares(values.flatten(0, 1))
         if need is Need.SAMPLE_SQUARES:
             return values.square().sum(0)
+        if need is Need.VARIANCE and values.is_cuda and values.numel():
+            return values[0].var(0, correction=0)  # A CPU's kernel for this is not vectorised.
         if need is Need.VARIANCE:
             return (values[0] - values[0].mean(0)).square_().mean(0)
         flat = values.reshape(self.samples, self.numel)

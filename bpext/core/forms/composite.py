@@ -12,10 +12,8 @@ from torch import Tensor
 from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
 from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
-from bpext.core.forms.statistics import summarize
-from bpext.core.kernels import costs
-from bpext.core.kernels.matmul import batched_matmul
-from bpext.core.kernels.precision import alike
+from bpext.core.forms.statistics import summarize, with_lost_norms
+from bpext.core.kernels import costs, fused, grams
 
 
 def add_uses(uses: Sequence[Form]) -> Form:
@@ -86,23 +84,23 @@ class Sum(Form):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         return functools.reduce(torch.add, (part.weighted_sum(weights) for part in self.parts))
 
-    def shortcuts(self, needs: Set[Need]) -> Summary:
+    def method(self, needs: Set[Need]) -> str:
         head, table = self.parts[0], self.parts[-1]
-        if not (
-            needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
-            and len(self.parts) == 2
-            and isinstance(head, Product)
-            and isinstance(table, Rows)
-            and head.splits_rows
-            and costs.gram_is_cheaper(head.positions, *head.matrix)
-        ):
+        is_tied = len(self.parts) == 2 and isinstance(table, Rows) and head.splits_rows
+        if is_tied and isinstance(head, Product):
+            return fused.choose(head.layer(), needs, head.grads, fusable=False)
+        return Form.last_method
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        self.last_method = self.method(needs)
+        if self.last_method != costs.GRAM:
             return {}
-        # |a + b|^2 = |a|^2 + |b|^2 + 2 <a, b>, and the table touches only its own rows.
-        left, right = head.sides()
-        touched = left.gather(2, table.indices[:, None].expand(-1, head.positions, -1))
-        cross = (touched * batched_matmul(*alike(right, table.grads[0].mT), exact=True)).sum((1, 2))
-        own = summarize(table, [Need.SQUARED_NORMS])[Need.SQUARED_NORMS]
-        return {Need.SQUARED_NORMS: (head.gram_norms() + own + 2 * cross).clamp(min=0)}
+        head, table = self.parts
+        assert isinstance(head, Product) and isinstance(table, Rows)
+        looks, lookups = costs.may_look_at_values(self.like.device), (table.indices, table.grads[0])
+        norms, lost = grams.squared_norms(*head.sides(), lookups, double=not looks)
+        norms = with_lost_norms(self, norms, lost) if looks else norms.clamp(min=0)
+        return {Need.SQUARED_NORMS: norms.to(self.like.dtype)}
 
 
 class Stacked(Form):
@@ -127,7 +125,13 @@ class Stacked(Form):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         return torch.cat([part.weighted_sum(weights) for part in self.parts])
 
+    def method(self, needs: Set[Need]) -> str:
+        if Need.DENSE in needs:
+            return Form.last_method
+        return " and ".join(dict.fromkeys(part.method(needs) for part in self.parts))
+
     def shortcuts(self, needs: Set[Need]) -> Summary:
+        self.last_method = self.method(needs)
         if Need.DENSE in needs:
             return {}
         summaries = [summarize(part, needs) for part in self.parts]

@@ -8,16 +8,19 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack
-from bpext.core.forms.product import Product
+from bpext.core.forms.product import PLAIN, Product
 from bpext.core.forms.statistics import summarize
 from bpext.core.forms.windowed import Windowed
-from bpext.core.kernels import costs
+from bpext.core.kernels import costs, fused
 from bpext.core.kernels.matmul import add_up
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
+
+#: The methods beside the fused kernel. The first is followed by what is done with the patches.
+PATCHES, GROUPED = "patches, ", "grouped convolution"
+_DENSE = frozenset({Need.DENSE})
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ class Convolution(Form):
         return widen(self._by_sample(grads, inputs))
 
     def explicit(self) -> Tensor:
+        if self._fuses(_DENSE) and (found := self._fused(_DENSE)) is not None:
+            return found[Need.DENSE]
         inputs = widen(self.inputs)
         return stack([self._by_sample(grads, inputs) for grads in widen(self.grads).unbind()])
 
@@ -93,9 +98,6 @@ class Convolution(Form):
         grads, inputs = (tensor.transpose(0, 1).flatten(1, 2) for tensor in (grads, inputs))
         kernels = self.geometry.weight_gradient(grads, inputs, self.shape, count)
         return kernels.reshape(count, *self.shape)
-
-    def _is_plain(self) -> bool:
-        return not self.geometry.transposed and self.geometry.groups == 1
 
     def select(self, samples: Tensor) -> Form:
         return Convolution(self.grads[:, samples], self.inputs[samples], self.shape, self.geometry)
@@ -122,24 +124,81 @@ class Convolution(Form):
         at_once, budget = super().tile_size()
         return max(at_once, costs.threads(self.like.device)), budget
 
+    def _layer(self) -> costs.Layer:
+        """A transposed convolution is a direct one with its inputs and gradients swapped."""
+        height, channels = self.shape[:2]
+        positions, taps = self.positions, math.prod(self.shape[2:])
+        if self.geometry.transposed:
+            positions = self.inputs.shape[1] * math.prod(self.inputs.shape[3:])
+        return costs.Layer(self.columns, self.samples, positions, height, channels, taps, True)
+
+    def _fuses(self, needs: Set[Need]) -> bool:
+        if self.geometry.groups != 1 or not fused.takes(self.grads):
+            return False
+        grads, inputs = self.grads, self.inputs
+        if max(math.prod(inputs.shape[3:]) * inputs.shape[1], self.positions) >= fused.MOST_COUNTED:
+            return False
+        copied = grads.numel() * (grads.stride(3) != 1) + inputs.numel() * (inputs.stride(2) != 1)
+        return fused.choose(self._layer(), needs, grads, copied) == costs.FUSED
+
+    def _fused(self, needs: Set[Need]) -> Summary | None:
+        geometry = self.geometry
+        grads, inputs = self.grads.movedim(3, -1), self.inputs.movedim(2, -1)[None]
+        left, right = (inputs, grads) if geometry.transposed else (grads, inputs)
+        # Like `aten.convolution`, a geometry may give one number for all axes.
+        spatial, options = (
+            len(self.shape) - 2,
+            (geometry.stride, geometry.dilation, geometry.padding),
+        )
+        sizes = left.shape[3:-1], right.shape[3:-1], self.shape[2:]
+        axes = [fused.Axis(*x) for x in zip(*sizes, *(list(o) * spatial for o in options))]
+        return fused.reduce_product(self._layer(), needs, left, right, self.shape, axes)
+
+    def _all_patches_at_once(self) -> bool:
+        """Those of a pointwise convolution are its input."""
+        is_pointwise = self.numel == self.shape[0] * self.shape[1]
+        return is_pointwise or costs.all_patches_at_once(self.positions, self.shape[0])
+
+    def method(self, needs: Set[Need]) -> str:
+        if len(needs) == (Need.TOTAL in needs):
+            return PLAIN
+        if self._fuses(needs):
+            return costs.FUSED
+        d_out, positions, device = self.shape[0], self.positions, self.like.device
+        is_plain = not self.geometry.transposed and self.geometry.groups == 1 and positions
+        if not (
+            is_plain and costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device)
+        ):
+            return GROUPED
+        if self._all_patches_at_once():
+            layer = costs.Layer(self.columns, self.samples, positions, d_out, self.numel // d_out)
+            return PATCHES + fused.choose(layer, needs, self.grads)
+        # Autograd would keep every tile's patches.
+        return GROUPED if torch.is_grad_enabled() else PATCHES + costs.BMM
+
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        d_out, positions = self.shape[0], self.positions
-        if not (self._is_plain() and positions) or needs == {Need.TOTAL}:
-            return {}
-        if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, self.like.device):
-            return {}
-        at_once = costs.all_patches_at_once(positions, d_out)
-        if torch.is_grad_enabled() and not at_once:  # Autograd would keep every tile's patches.
-            return {}
+        method = self.last_method = self.method(needs)
+        if method == costs.FUSED:
+            return self._fused(needs) or self.shortcuts(needs)
+        return self._from_patches(needs) if method.startswith(PATCHES) else {}
+
+    def _from_patches(self, needs: Set[Need]) -> Summary:
         grads, by_sample = self.grads_by_position(), bool(needs & {Need.DENSE, Need.SAMPLE_SQUARES})
-        if by_sample and at_once:
-            return summarize(Product(grads, self._gathered_patches(), shape=self.shape), needs)
+        at_once, is_pointwise = self._all_patches_at_once(), math.prod(self.shape[2:]) == 1
+        if is_pointwise or (by_sample and at_once):
+            patches = self.patches(self.inputs) if is_pointwise else self._gathered_patches()
+            return self._through(Product(grads, patches, shape=self.shape), needs)
         # Patches copy fastest with their channels last, and a statistic is put in order only once.
         windows = self._windows(self.inputs, last=1).movedim(1, -1).unflatten(0, (self.samples, -1))
         form = Windowed(grads, windows, self.shape[2:], channels_last=not by_sample)
-        found = summarize(form.product() if at_once else form, needs)
+        found = self._through(form.product() if at_once else form, needs)
         for need in () if by_sample else found.keys() - {Need.SQUARED_NORMS, Need.DOTS}:
             found[need] = _channels_first(found[need])
+        return found
+
+    def _through(self, form: Form, needs: Set[Need]) -> Summary:
+        found = summarize(form, needs)
+        self.last_method = PATCHES + form.last_method
         return found
 
     def _gathered_patches(self) -> Tensor:
@@ -156,7 +215,7 @@ class Convolution(Form):
 
     def grads_by_position(self) -> Tensor:
         """The output gradients as [V, N, T, O]."""
-        return rearrange(self.grads, "v n k o ... -> v n (k ...) o")
+        return self.grads.movedim(3, -1).flatten(2, -2)
 
     def patches(self, images: Tensor, innermost: str = "positions") -> Tensor:
         """What of `images` [N, K, C, *space] feeds each output position, as [N, T, C * kernel].

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence, Set
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices
-from bpext.core.forms.statistics import dense, summarize_in_blocks
-from bpext.core.kernels import costs, memory
+from bpext.core.forms.statistics import dense, summarize_in_blocks, with_lost_norms
+from bpext.core.kernels import costs, fused, grams, memory
 from bpext.core.kernels.matmul import (
+    add_up,
     batched_matmul,
     contract,
     multiplier,
@@ -22,8 +24,9 @@ from bpext.core.kernels.matmul import (
 from bpext.core.kernels.moments import squared_norms, subtract_squared_mean
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
 
-# A sum that cancels keeps three float32 digits down to this fraction of its terms.
-_CANCELLED = 2e-3
+#: The methods beside those of the cost model: for one position, and for the total alone.
+OUTER, PLAIN = "outer products", "one product"
+_NORMS = frozenset({Need.SQUARED_NORMS})
 
 
 class Product(Form):
@@ -74,6 +77,8 @@ class Product(Form):
         if self.columns == 1:
             left, right = self.sides()
             made = batched_matmul(left.mT, right, exact=True)
+        elif self.grads.element_size() < 4 and torch_api.has_wide_product(self.grads):
+            return super().explicit()
         else:
             grads, inputs = widen(self.grads), widen(self.inputs)
             made = inputs.mT @ grads if self.flipped else grads.mT @ inputs
@@ -101,6 +106,9 @@ class Product(Form):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.sides()
         if weights is not None:
+            if self._weights_blocks():
+                weights, parts = weights.to(self.like), slices(self.samples, self.tile_size()[0])
+                return add_up(torch.tensordot(weights[p], self.block(0, p), 1) for p in parts)
             narrow = stays_narrow(left, self.samples * self.positions * self.numel)
             if self.matrix[0] < self.matrix[1]:
                 left = scaled(left, weights, narrow)
@@ -110,25 +118,74 @@ class Product(Form):
             left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
         return contract(left.flatten(0, 1), right.flatten(0, 1)).reshape(self.shape)
 
+    def _weights_blocks(self) -> bool:
+        """Float16 factors are too narrow to be weighted, but their float32 products are not."""
+        is_native = self.grads.dtype is torch.float16 and torch_api.has_wide_product(self.grads)
+        return is_native and self.samples > 0 and costs.blocks_beat_widening(self.positions)
+
+    def layer(self) -> costs.Layer:
+        return costs.Layer(self.columns, self.samples, self.positions, *self.matrix)
+
+    def method(self, needs: Set[Need]) -> str:
+        if len(needs) == (Need.TOTAL in needs):
+            return PLAIN
+        if self.positions == 1:
+            return OUTER
+        if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(self.layer(), self.like.device):
+            rest = needs - {Need.DOTS, Need.SQUARED_NORMS}
+            return self.method(rest) if rest - {Need.TOTAL} else costs.GRAM
+        copied = sum(x.numel() for x in (self.grads, self.inputs) if x.stride(-1) != 1)
+        return fused.choose(self.layer(), needs, self.grads, copied)
+
     def shortcuts(self, needs: Set[Need]) -> Summary:
+        method = self.last_method = self.method(needs)
+        found = self._of_one_position(needs) if method == OUTER else {}
+        if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(self.layer(), self.like.device):
+            found = self._dots() | found
+            needs = needs - found.keys()
+        if method == costs.GRAM and Need.SQUARED_NORMS in needs:
+            found[Need.SQUARED_NORMS] = self._gram_norms()
+        elif method == costs.FUSED:
+            made = self._fused(needs)
+            if made is None:
+                return self.shortcuts(needs) | found
+            found |= made
+        return found
+
+    def _fused(self, needs: Set[Need], only: Tensor | None = None) -> Summary | None:
+        grads, inputs = self.grads, self.inputs[None]
+        left, right = (inputs, grads) if self.flipped else (grads, inputs)
+        return fused.reduce_product(self.layer(), needs, left, right, self.shape, only=only)
+
+    def _gram_norms(self) -> Tensor:
+        left, right = self.sides()
+        if costs.may_look_at_values(left.device):
+            return with_lost_norms(self, *grams.squared_norms(left, right))
+        if left.element_size() < 4 and left.numel() and fused.takes(left):
+            norms, lost = grams.squared_norms(left, right)
+            if (again := self._fused(_NORMS, lost)) is not None:
+                return again[Need.SQUARED_NORMS].where(lost, norms)
+        return grams.squared_norms(left, right, double=True)[0].to(self.like.dtype).clamp(min=0)
+
+    def _dots(self) -> Summary:
+        """The inner products and the squared norms, or nothing if they have lost their digits."""
+        cancels, looks = self.positions > 1, costs.may_look_at_values(self.like.device)
+        dots, lost = grams.dots(*self.sides(), double=cancels and not looks)
+        if cancels and looks and lost.any():
+            return {}
+        dots = dots.to(self.like.dtype)
+        return {Need.DOTS: dots, Need.SQUARED_NORMS: dots.diagonal().clamp(min=0)}
+
+    def _of_one_position(self, needs: Set[Need]) -> Summary:
         found: Summary = {}
-        single = self.positions == 1
-        if single and needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
+        if needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
             wide = Product(widen(self.grads), widen(self.inputs), self.flipped, self.shape)
             found = wide._single_position_squares(needs)
-        if single and Need.DENSE in needs and not torch.is_grad_enabled():
+        if Need.DENSE in needs and not torch.is_grad_enabled():
             found[Need.DENSE] = self._outer_products()
-        if Need.DOTS in needs and costs.pairwise_gram_is_cheaper(
-            self.samples, self.positions, *self.matrix
-        ):
-            dots = self._dots()
-            if not self._cancels(dots.diagonal()):
-                found[Need.DOTS] = dots
-        blocks_anyway = needs - found.keys() - {Need.SQUARED_NORMS, Need.TOTAL}
-        if Need.SQUARED_NORMS in needs and (
-            single or (not blocks_anyway and costs.gram_is_cheaper(self.positions, *self.matrix))
-        ):
-            found[Need.SQUARED_NORMS] = self.gram_norms()
+        if Need.SQUARED_NORMS in needs:
+            grads, inputs = self.grads[0, :, 0], self.inputs[:, 0]
+            found[Need.SQUARED_NORMS] = squared_norms(grads) * squared_norms(inputs)
         return found
 
     def _outer_products(self) -> Tensor:
@@ -137,46 +194,6 @@ class Product(Form):
         for column, out in enumerate(result):
             self.block(column, ALL, out=out)
         return result
-
-    def gram_norms(self) -> Tensor:
-        """The squared norms in O(T^2) memory, with no explicit gradient unless digits are lost."""
-        grads, inputs = self.grads[0], self.inputs
-        if self.positions == 1:
-            return squared_norms(grads[:, 0]) * squared_norms(inputs[:, 0])
-        at_once = costs.block_numbers(grads.device) // max(self.positions**2, 1)
-        pieces = []
-        for part in slices(self.samples, at_once):
-            pairs = _position_gram(grads[part]) * _position_gram(inputs[part])
-            norms = pairs.sum((1, 2))
-            if costs.may_look_at_values(grads.device):
-                # Where a sample's positions cancel each other, squaring them first loses twice
-                # the digits that its explicit gradient does.
-                lost = norms < _CANCELLED * pairs.diagonal(dim1=1, dim2=2).sum(1)
-                if lost.any():
-                    chosen = self.select(lost.nonzero()[:, 0] + part.start)
-                    again = summarize_in_blocks(chosen, {Need.SQUARED_NORMS})
-                    norms = norms.masked_scatter(lost, again[Need.SQUARED_NORMS])
-            pieces.append(norms)
-        return torch.cat(pieces).clamp(min=0)
-
-    def _cancels(self, norms: Tensor) -> bool:
-        """Whether any of these squared norms, from Gram matrices, is known to have lost digits."""
-        if self.positions == 1 or not costs.may_look_at_values(norms.device):
-            return False
-        grads, inputs = (torch.linalg.vector_norm(widen(x), dim=2) for x in self.sides())
-        return bool((norms < _CANCELLED * (grads * inputs).square().sum(1)).any())
-
-    def _dots(self) -> Tensor:
-        grads, inputs = (side.flatten(0, 1).T for side in self.sides())
-        count, positions = self.samples, self.positions
-        at_once = costs.block_numbers(grads.device) // max(count * positions**2, 1)
-        pieces = []
-        for part in slices(count, at_once):
-            rows = slice(part.start * positions, part.stop * positions)
-            pairs = contract(grads[:, rows], grads, True) * contract(inputs[:, rows], inputs, True)
-            size = (part.stop - part.start, positions, count, positions)
-            pieces.append(pairs.view(size).sum((1, 3)))
-        return torch.cat(pieces)
 
     def _single_position_squares(self, needs: Set[Need]) -> Summary:
         """With one position, the square of an outer product is an outer product of squares."""
@@ -200,14 +217,14 @@ class Product(Form):
         if count == 1:
             return total * 0
         if not costs.may_look_at_values(device) or torch.is_grad_enabled():
-            if device.type == "mps":  # It has no float64.
+            if not costs.has_float64(device):
                 return summarize_in_blocks(self, {Need.VARIANCE})[Need.VARIANCE]
             left, right = left.double(), right.double()
             exact = left.square().T @ right.square() / count - (left.T @ right / count).square()
             return exact.clamp(min=0).to(total.dtype).view(self.shape)
         shares = total.new_full([count], 1 / count)
         variance = squares.weighted_sum(shares) if summed is None else summed / count
-        if (lost := subtract_squared_mean(variance, total, count, _CANCELLED)) is not None:
+        if (lost := subtract_squared_mean(variance, total, count, grams.CANCELLED)) is not None:
             # Only the entries that lost their digits are computed again, from centred values.
             rows, columns = lost.view(self.matrix).nonzero().T
             for part in slices(len(rows), costs.block_numbers(device) // count):
@@ -230,7 +247,3 @@ class Product(Form):
             return None
         shape = [self.shape[axis] for axis in order]
         return Product(self.grads, self.inputs, not self.flipped, shape, self.real)
-
-
-def _position_gram(factor: Tensor) -> Tensor:
-    return batched_matmul(factor, factor.mT, exact=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack, widen
 from bpext.core.kernels import costs
+from bpext.core.kernels.moments import squared_norms, sum_of_squares
 
 
 class Rows(Form):
@@ -22,6 +23,7 @@ class Rows(Form):
     """
 
     splits_rows = True
+    last_method = "rows of a table"
 
     def __init__(
         self, grads: Tensor, indices: Tensor, shape: Sequence[int], real: Tensor | None = None
@@ -90,9 +92,9 @@ class Rows(Form):
             return found
         merged, is_first = self._merged()
         if Need.SQUARED_NORMS in needs:
-            found[Need.SQUARED_NORMS] = merged[0].square().sum((1, 2))
+            found[Need.SQUARED_NORMS] = squared_norms(merged[0].flatten(1))
         if Need.SUM_OF_SQUARES in needs:
-            squares = self._into_table(self.indices, merged.square().sum(0))
+            squares = self._into_table(self.indices, sum_of_squares(merged))
             found[Need.SUM_OF_SQUARES] = squares.view(self.shape)
         if Need.VARIANCE in needs:
             total = self._into_table(self.indices, merged[0])

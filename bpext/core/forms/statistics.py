@@ -7,7 +7,7 @@ from collections.abc import Iterable, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import Dense, Form, Need, Summary
+from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.stream import Stream
 
@@ -15,7 +15,7 @@ from bpext.core.kernels.stream import Stream
 def summarize(form: Form, needs: Iterable[Need]) -> Summary:
     """Return everything in `needs`, computing each explicit gradient at most once."""
     wanted = set(needs)
-    if not form.numel:
+    if not (form.numel and form.samples):
         return Dense(form.like.new_zeros(form.columns, form.samples, *form.shape)).shortcuts(wanted)
     found = form.shortcuts(wanted)
     missing = wanted - found.keys()
@@ -26,13 +26,25 @@ def summarize(form: Form, needs: Iterable[Need]) -> Summary:
 
 def summarize_in_blocks(form: Form, needs: Set[Need]) -> Summary:
     """Return everything in `needs` from explicit gradients."""
-    if not torch.is_grad_enabled():
-        centred = not costs.plain_squares_are_likely_to_do(form.samples, form.like.device)
-        return Stream(form, needs, centred).run()
-    # Autograd would keep every block anyway, and cannot follow a reused buffer.
-    size = form.columns * form.samples * form.numel * form.like.element_size()
-    memory.require(size, form.like.device, "A differentiable per-sample gradient")
-    return Dense(form.explicit()).shortcuts(needs)
+    device, numbers = form.like.device, form.columns * form.samples * form.numel
+    if torch.is_grad_enabled():  # Autograd keeps every block, and cannot follow a reused buffer.
+        size = numbers * form.like.element_size()
+        memory.require(size, device, "A differentiable per-sample gradient")
+        return Dense(form.explicit()).shortcuts(needs)
+    if costs.card_of(device) is not None and form.columns == 1 and Need.DENSE not in needs:
+        at_once, budget = form.tile_size()
+        if at_once >= form.samples and numbers <= budget:  # One tile needs no running sums.
+            return Dense(form.block(0, ALL)[None]).shortcuts(needs)
+    centred = not costs.plain_squares_are_likely_to_do(form.samples, device)
+    return Stream(form, needs, centred).run()
+
+
+def with_lost_norms(form: Form, norms: Tensor, lost: Tensor) -> Tensor:
+    """Replace the squared norms that have lost their digits. This looks at the values."""
+    if not lost.any():
+        return norms
+    again = summarize_in_blocks(form.select(lost.nonzero()[:, 0]), {Need.SQUARED_NORMS})
+    return norms.masked_scatter(lost, again[Need.SQUARED_NORMS].to(norms.dtype))
 
 
 def dense(form: Form) -> Tensor:

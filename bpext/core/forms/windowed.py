@@ -24,6 +24,8 @@ class Windowed(Form):
         channels_last: A gradient is [O, *kernel, C], as it is made, and not [O, C, *kernel].
     """
 
+    last_method = costs.BMM
+
     def __init__(
         self, grads: Tensor, windows: Tensor, kernel: Sequence[int], channels_last: bool
     ) -> None:

@@ -1,15 +1,23 @@
 """The cost model: every choice between algorithms for a form is made here.
 
-Costs are counted in multiply-adds of a matrix product. A sweep over a block that is already in
-cache is bound by memory traffic, and costs `SWEEP` of them for each number.
+Costs are counted in multiply-adds of a matrix product. On a CPU, a sweep over a block that is
+already in cache is bound by memory traffic, and costs `SWEEP` of them for each number. The second
+half of this file is about accelerators. docs_src/kernels.md states the model.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import re
+from typing import NamedTuple
 
 import torch
+
+from bpext.core import torch_api
+from bpext.core.kernels.needs import Need
+
+BMM, GRAM, FUSED = "bmm", "Gram matrices", "fused kernel"
 
 SWEEP = 8
 #: Numbers in a block of explicit gradients: cache-sized on a CPU, enough to fill an accelerator.
@@ -41,8 +49,8 @@ def blas_is_slow(device: torch.device) -> bool:
 
 @functools.cache
 def _mkl_runs_on_amd() -> bool:
-    name = str(torch.cpu.get_capabilities().get("cpu_name", ""))
-    return torch.backends.mkl.is_available() and re.search("AMD|EPYC|Ryzen", name) is not None
+    is_amd = re.search("AMD|EPYC|Ryzen", torch_api.cpu_name()) is not None
+    return is_amd and torch.backends.mkl.is_available()
 
 
 def threads(device: torch.device) -> int:
@@ -79,10 +87,15 @@ def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
     return positions * positions * (d_in + d_out) < 3 * SWEEP * d_in * d_out
 
 
-def pairwise_gram_is_cheaper(samples: int, positions: int, d_in: int, d_out: int) -> bool:
+def pairwise_gram_is_cheaper(layer: Layer, device: torch.device) -> bool:
     """All inner products from NT x NT Gram matrices, against explicit gradients."""
-    explicit = (positions + samples + SWEEP) * d_in * d_out
-    return samples * positions * positions * (d_in + d_out) < explicit
+    _, samples, positions, height, width, *_ = layer
+    grams = samples * positions * positions * (height + width)
+    card = card_of(device)
+    if card is None or positions == 1:
+        return grams < (positions + samples + SWEEP) * height * width
+    explicit = (positions + samples * rate(card, 4, False) + 8 * BYTE) * height * width
+    return has_float64(device) and grams * rate(card, 8, False) < explicit
 
 
 def explicit_is_worth_keeping(gradient: int, factors: int) -> bool:
@@ -125,3 +138,162 @@ def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
 def symmetric_strips(rows: int, width: int) -> int:
     """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
     return max(1, min(width // 256, 4)) if rows >= 128 * SWEEP else 1
+
+
+# Accelerators. The unit is a half-precision multiply-add with the whole card at work, and the
+# constants are fitted to single layers on an H200.
+
+#: Reading or writing one byte of the card's memory.
+BYTE = 90
+#: One more kernel in the stream.
+LAUNCH = 2**30
+
+
+class Card(NamedTuple):
+    """An accelerator. Only NVIDIA's have a `capability` above (0, 0)."""
+
+    processors: int = 1
+    capability: tuple[int, int] = (0, 0)
+
+    @property
+    def is_for_servers(self) -> bool:
+        """Whether it has fast float64, and 160 KiB or more of shared memory in place of 99."""
+        return self.capability in ((8, 0), (9, 0), (10, 0))
+
+
+class Layer(NamedTuple):
+    """The sizes of gradients [height, channels, taps] that are sums over a sample's positions."""
+
+    columns: int
+    samples: int
+    positions: int
+    height: int
+    channels: int
+    taps: int = 1
+    is_convolution: bool = False
+
+
+class FusedPlan(NamedTuple):
+    """A launch of `tiles` x `parts` programs, which takes the time of `turns` gradients' tiles."""
+
+    high: int
+    wide: int
+    deep: int
+    mixes_taps: bool
+    warps: int
+    stages: int
+    tiles: int
+    parts: int
+    per_part: int
+    turns: int
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card | None:
+    """`None` for a CPU."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None if device.type == "cpu" else Card()
+    found = torch.cuda.get_device_properties(device)
+    return Card(found.multi_processor_count, (found.major, found.minor))
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def rate(card: Card, itemsize: int, tf32: bool) -> float:
+    """The cost of one multiply-add in a dtype of so many bytes."""
+    if itemsize > 4:
+        return 16 if card.is_for_servers else 256
+    return 1 if itemsize < 4 else 2 if tf32 else 16
+
+
+def blocks_beat_widening(positions: int) -> bool:
+    """Weight explicit float16 gradients, against one product of factors widened to float32."""
+    return 15 * positions > 8 * BYTE
+
+
+@functools.lru_cache(maxsize=4096)
+def cheapest(
+    card: Card, layer: Layer, needs: frozenset[Need], itemsize: int, copied: int, *rates: float
+) -> str:
+    """The least of `estimates`, which a steady step looks up."""
+    found = estimates(card, layer, needs, itemsize, copied, *rates)
+    return min(found, key=found.__getitem__)
+
+
+def estimates(
+    card: Card, layer: Layer, needs: frozenset[Need], itemsize: int, copied: int, *rates: float
+) -> dict[str, float]:
+    """The cost of each algorithm, given the `rates` of BMM, GRAM and FUSED; infinite if closed."""
+    columns, samples, positions, height, channels, taps, _ = layer
+    (bmm_rate, gram_rate, fused_rate), centred = rates, Need.VARIANCE in needs
+    gradients, numel = columns * samples, height * channels * taps
+    features = gradients * positions * (height + channels)
+    reading, copying = features * itemsize * BYTE, 3 * itemsize * BYTE
+    product = max(gradients * positions * numel * bmm_rate, reading)
+
+    # Explicit gradients are written once in float32, and read for each statistic.
+    sweeps = 1 + len(needs - {Need.DENSE}) - (centred and Need.TOTAL in needs) / 2
+    bmm = product + sweeps * (gradients * numel * 4 * BYTE + 1.5 * LAUNCH)
+    if taps > 1:
+        bmm += samples * positions * channels * taps * copying + 6 * LAUNCH
+
+    # cuBLAS leaves its fast half-precision kernels if the result's rows are not aligned.
+    multiplying = features * positions * gram_rate * (8 if gram_rate == 1 and positions % 8 else 1)
+    gram = product * (Need.TOTAL in needs) + multiplying + samples * positions**2 * 14 * BYTE
+    gram += reading + 12 * LAUNCH + (gram_rate > bmm_rate) * features * 16 * BYTE
+
+    fused = math.inf
+    if fused_rate < math.inf:
+        plan = fused_plan(card, layer, itemsize, needs)
+        fused_rate *= 1 if itemsize < 4 else 2  # Tensor cores transpose only half precision.
+        one = _fused_gradient(card, layer, plan.high * plan.wide, plan.deep, centred, fused_rate)
+        merges = plan.parts > 1 or taps > 1
+        fused = max(plan.turns * one, reading) + merges * _merging(plan.parts, numel, centred)
+        fused += (Need.DENSE in needs) * gradients * numel * 4 * BYTE + copied * copying
+        fused += (2 + merges * (4 if centred else 1) + bool(copied)) * LAUNCH
+    return {BMM: bmm, GRAM: gram if gram_rate < math.inf else math.inf, FUSED: fused}
+
+
+def _fused_gradient(
+    card: Card, layer: Layer, area: int, deep: int, centred: bool, rate: float = 1
+) -> float:
+    """One gradient's tile on every processor. The pipeline starts anew for each gradient."""
+    slope, restart = (1.37, 400) if centred else (1.22, 240)
+    padded = math.ceil(layer.positions / deep) * deep
+    return card.processors * area * (slope * rate * padded + restart)
+
+
+def _merging(parts: int, numel: int, centred: bool) -> int:
+    return parts * numel * (16 if centred else 8) * BYTE
+
+
+@functools.lru_cache(maxsize=4096)
+def fused_plan(card: Card, layer: Layer, itemsize: int, needs: frozenset[Need]) -> FusedPlan:
+    """What is compiled depends on the weight alone. Only the parts follow the batch."""
+    columns, samples, _, height, channels, taps, _ = layer
+    mixes_taps, centred = taps > 1 and channels < 32, Need.VARIANCE in needs
+    width, windows = (taps * channels, 1) if mixes_taps else (channels, taps)
+    is_thin = min(height, width) <= 32
+    most = 64 if is_thin or itemsize > 2 else 128
+    high, wide = _side(height, most), _side(width, most if taps == 1 else 64)
+    deep = 32 if itemsize > 2 or mixes_taps else 128 if is_thin else 64
+    # A thread has 255 registers, for the gradient's tile and one more for each result of its size.
+    results = len(needs - {Need.SQUARED_NORMS} | ({Need.TOTAL} if centred else set()))
+    warps = 8 if high * wide * (1 + max(results, 1)) > 2**14 else 4
+    stages = 4 if card.is_for_servers and itemsize <= 2 else 3
+    tiles = math.ceil(height / high) * math.ceil(width / wide) * windows
+    one, plans = _fused_gradient(card, layer, high * wide, deep, centred), []
+    for power in range(min(columns * samples, 512).bit_length() + 1):
+        per_part = math.ceil(columns * samples / 2**power)
+        parts = math.ceil(columns * samples / per_part)
+        turns = math.ceil(tiles * parts / card.processors) * per_part
+        cost = turns * one + (parts > 1) * _merging(parts, height * channels * taps, centred)
+        plans.append((cost, parts, per_part, turns))
+    return FusedPlan(high, wide, deep, mixes_taps, warps, stages, tiles, *min(plans)[1:])
+
+
+def _side(size: int, most: int) -> int:
+    """The power of two that covers `size`, between what tensor cores need and `most`."""
+    return min(max(1 << (size - 1).bit_length(), 16), most)

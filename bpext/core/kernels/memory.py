@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.errors import ResultTooLargeError
 
 CHEAPER = (
@@ -27,8 +28,10 @@ _WORTH_HUGE_PAGES = 2**22
 def free_bytes(device: torch.device) -> float:
     """The memory that is still available on `device`; infinite where that is unknown."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        unclaimed, total = torch.cuda.mem_get_info(device)
+        reachable = unclaimed + torch.cuda.memory_reserved(device)
+        allowed = torch_api.memory_fraction(device) * total
+        return min(reachable, allowed) - torch.cuda.memory_allocated(device)
     free = math.inf
     if device.type == "cpu":
         with suppress(OSError, IndexError):
@@ -51,8 +54,13 @@ def require(size: int, device: torch.device, what: str, way_out: str = CHEAPER) 
 def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     """Return an uninitialised tensor with the dtype and device of `like`."""
     size = math.prod(shape) * like.element_size()
+    if size < _WORTH_HUGE_PAGES:
+        return like.new_empty(shape)
+    if not like.is_cpu:  # Its allocator can refuse, and asking the driver first is slow.
+        with suppress(torch.OutOfMemoryError):
+            return like.new_empty(shape)
     require(size, like.device, f"A per-sample tensor of shape {list(shape)}")
-    if like.device.type != "cpu" or size < _WORTH_HUGE_PAGES or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if not (like.is_cpu and hasattr(mmap, "MADV_HUGEPAGE")):
         return like.new_empty(shape)
     # Filling fresh memory is bound by page faults: a huge page replaces 512 of them, and memory
     # from the last step needs none.

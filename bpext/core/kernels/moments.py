@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from bpext.core.kernels.precision import wide_like
+from bpext.core.kernels import costs
+from bpext.core.kernels.precision import wide_like, widen
 
 #: The norm kernel keeps one running sum, which loses digits on a longer row.
 _LONGEST_NORM = 4096
@@ -17,7 +18,8 @@ def squared_norms(rows: Tensor) -> Tensor:
     """Those of a matrix's rows, in at least float32."""
     count, length = rows.shape
     dtype = wide_like(rows).dtype
-    piece = length if length <= _LONGEST_NORM else math.gcd(length, _LONGEST_NORM)
+    is_short = length <= _LONGEST_NORM or rows.is_cuda  # CUDA adds up in a tree.
+    piece = length if is_short else math.gcd(length, _LONGEST_NORM)
     # The norm kernel needs no temporary, but has no derivative at 0.
     if piece < min(length, 64) or rows.stride(1) != 1 or torch.is_grad_enabled():
         return rows.to(dtype).square().sum(1)
@@ -27,11 +29,20 @@ def squared_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(pieces, dim=2, dtype=dtype).square_().sum(1)
 
 
+def sum_of_squares(values: Tensor) -> Tensor:
+    """Over the first axis, in at least float32."""
+    if costs.card_of(values.device) is None or torch.is_grad_enabled():
+        return widen(values).square().sum(0)
+    return torch.linalg.vector_norm(values, dim=0, dtype=wide_like(values).dtype).square_()
+
+
 def norms_of_pieces(tile: Tensor) -> Tensor:
     """[samples, pieces], for a caller that squares and adds those of many tiles at once."""
     count = tile.shape[0]
     piece = math.gcd(tile.numel() // count, _LONGEST_NORM)
-    if piece < 64:
+    if tile.is_cuda:
+        piece = tile.numel() // count
+    elif piece < 64:
         return tile.reshape(count, -1).square().sum(1, keepdim=True).sqrt_()
     return torch.linalg.vector_norm(tile.reshape(count, -1, piece), dim=2)
 
@@ -106,6 +117,37 @@ class Moments:
         if self.squares is not None:
             assert squares is not None
             _add_lanes(self.squares, squares)
+
+
+class Reductions:
+    """`Moments` for an accelerator, which reduces each tile as a whole and has no cache to heed."""
+
+    def __init__(self, sums: bool, squares: bool, centred: bool) -> None:
+        self.wanted, self.centred, self.seen = (sums, squares), centred, 0
+        self.found: list[Tensor | None] = []
+
+    def add(self, tile: Tensor) -> None:
+        count = tile.shape[0]
+        if self.centred:
+            variance, mean = torch.var_mean(tile, 0, correction=0)
+            new: list[Tensor | None] = [mean, variance.mul_(count)]
+            if self.seen:  # Chan's update: the means' distance adds to the squares.
+                share = count / (self.seen + count)
+                step = mean.sub_(self.found[0])  # type: ignore[arg-type]
+                variance.addcmul_(step, step, value=self.seen * share)
+                step.mul_(share)
+        else:
+            sums, squares = self.wanted
+            new = [tile.sum(0) if sums else None, sum_of_squares(tile) if squares else None]
+        for old, more in zip(self.found, new):
+            if old is not None and more is not None:
+                old.add_(more)
+        self.found, self.seen = self.found or new, self.seen + count
+
+    def merge_into(self, sums: Tensor | None, squares: Tensor | None) -> None:
+        for out, found in zip((sums, squares), self.found):
+            if out is not None and found is not None:
+                out.copy_(found)
 
 
 def _add_lanes(lanes: Tensor, out: Tensor) -> None:

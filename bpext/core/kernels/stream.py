@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.kernels import costs, memory
-from bpext.core.kernels.moments import Moments, norms_of_pieces, subtract_squared_mean
+from bpext.core.kernels.moments import Moments, Reductions, norms_of_pieces, subtract_squared_mean
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.slicing import ALL, slices
 
@@ -77,8 +77,10 @@ class Stream:
         at_once, row_ranges = self._tiling()
         heights = [len(range(self.shape[0])[rows]) for rows in row_ranges]
         largest = at_once * heights[0] * math.prod(self.shape[1:])
-        memory.require(largest * 8, self.form.like.device, "A block of gradients")
-        buffer = self.form.like.new_empty(largest)
+        like = self.form.like
+        if largest > costs.block_numbers(like.device):
+            memory.require(largest * 8, like.device, "A block of gradients")
+        buffer = like.new_empty(largest)
         for rows, height in zip(row_ranges, heights):
             size = (at_once, height, *self.shape[1:])
             self._sweep(rows, buffer[: math.prod(size)].view(size))
@@ -117,12 +119,14 @@ class Stream:
         if moments is not None:
             moments.merge_into(*(x if x is None else x[rows] for x in (self.sums, self.squares)))
 
-    def _moments(self, scratch: Tensor) -> Moments | None:
+    def _moments(self, scratch: Tensor) -> Moments | Reductions | None:
         if self.sums is None and self.squares is None:
             return None
+        wanted = self.sums is not None, self.squares is not None, self.centred
+        if costs.card_of(scratch.device) is not None and scratch.shape[0] > 1:
+            return Reductions(*wanted)
         affordable = costs.lanes_are_affordable(scratch.numel(), scratch.device)
-        lanes = scratch if affordable else scratch[:1]
-        return Moments(lanes, self.sums is not None, self.squares is not None, self.centred)
+        return Moments(scratch if affordable else scratch[:1], *wanted)
 
     def _variance_from(self, sums: Tensor, squares: Tensor) -> Tensor:
         count = self.form.samples

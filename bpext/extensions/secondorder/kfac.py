@@ -40,7 +40,7 @@ class _FactorSums(Reducer):
         self.extension, self.backward, self.leaf = extension, backward, leaf
         self.exact_up_to = LARGEST_FACTOR if is_bias else SMALL_BLOCK
         self.sums: Tensor | None = None
-        self.inputs: tuple[Tensor, float] | None = None
+        self.inputs: tuple[Tensor, float | Tensor] | None = None
         self.inputs_first, self.kind = False, ""
 
     def add(self, form: Form, sign: float | Tensor) -> None:
