@@ -164,7 +164,7 @@ def test_a_kernel_that_fails_gives_way_with_one_warning(name, first, monkeypatch
             assert form.last_method != costs.FUSED
             for need in NORMS:
                 assert_close(found[need], EXPECTED[need](dense))
-    assert [warning.category for warning in caught] == [bpext.KernelWarning]
+    assert [warning.category for warning in caught] == [bpext.errors.KernelWarning]
     assert "BPEXT_TRITON=0" in str(caught[0].message)
 
 

@@ -18,7 +18,7 @@ from bpext import backpack, extend
 from bpext import extensions as E
 from bpext.core import torch_api
 from bpext.core.forms import Convolution, Geometry, Need, Product, summarize
-from bpext.core.kernels import costs, fused
+from bpext.core.kernels import costs, fused, triton_kernels
 from test.core.kernels import cards
 from test.core.kernels.test_costs import EXPECTED
 from test.reference import assert_close, assert_first_order, gradients_of_terms
@@ -38,11 +38,17 @@ def dot_of_numbers(builder, a, b, *rest, dot=InterpreterBuilder.create_dot):
     return dot(builder, a, b, *rest)
 
 
+def range_of_numbers(*bounds):
+    """Older interpreters convert a bound in a way that newer NumPy refuses."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
+
+
 @pytest.fixture(autouse=True)
 def fused_wherever_it_can(monkeypatch):
     if INTERPRETED:
         cards.pretend(monkeypatch)
         monkeypatch.setattr(InterpreterBuilder, "create_dot", dot_of_numbers)
+        monkeypatch.setattr(triton_kernels, "range", range_of_numbers, raising=False)
     monkeypatch.setattr(torch_api, "allows_tf32", lambda convolution: False)
     cards.prefer(monkeypatch, costs.FUSED)
 
