@@ -7,7 +7,6 @@ from types import TracebackType
 
 from torch import nn
 
-from bpext import hooks
 from bpext.core.engine import dispatch
 from bpext.core.recording import recorder
 from bpext.errors import UsageError
@@ -89,5 +88,5 @@ class CTX:
     @staticmethod
     def remove_hooks() -> None:
         """Undo every `extend` of this process."""
-        for root in list(hooks.roots):
+        for root in list(recorder.roots):
             unextend(root)

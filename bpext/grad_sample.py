@@ -6,22 +6,20 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from bpext.core.engine import dispatch
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
-from bpext.core.recording import recorder
-from bpext.core.recording.calls import Origin
+from bpext.core.recording import replay
+from bpext.core.recording.records import OriginRecord
 from bpext.errors import SampleLayoutError, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.instrument import temporarily_extended
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 def call_for_per_sample_grads(
@@ -54,8 +52,8 @@ def call_for_per_sample_grads(
                 "Set it to None, or delete it, after each step."
             )
 
-    def attach(origin: Origin) -> None:
-        origin.standing = _Order(module, batch_size, loss_reduction == "mean")
+    def attach(origin: OriginRecord) -> None:
+        origin.order = _Order(module, batch_size, loss_reduction == "mean")
         origin.samples = batch_size or origin.samples
 
     @functools.wraps(module.forward)
@@ -67,9 +65,9 @@ def call_for_per_sample_grads(
 
 
 @contextmanager
-def _on_origin(action: Callable[[Origin], None]) -> Iterator[None]:
+def _on_origin(action: Callable[[OriginRecord], None]) -> Iterator[None]:
     """Make the next call an outermost one, even inside another model, and pass it to `action`."""
-    thread = recorder.thread
+    thread = replay.thread
     previous = thread.on_origin, thread.open_calls
     thread.on_origin, thread.open_calls = action, []
     try:
@@ -107,7 +105,7 @@ class _GradSample(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         for leaf in plan.leaves:
-            order, (found,) = self.orders.get(id(leaf.leaf)), plan.placement.shared[leaf]
+            order, found = self.orders.get(id(leaf.leaf)), plan.placement.batch_size(leaf)
             if order is not None and order.batch_size not in (None, found):
                 raise SampleLayoutError(
                     f"batch_size is {order.batch_size}, but '{backward.wanted[leaf]}' met {found} "

@@ -8,35 +8,26 @@ so must `BlockProduct`, which stands in a pickle for a matrix product.
 from __future__ import annotations
 
 import sys
-import weakref
 from typing import Any
 
-import torch
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch.compiler import is_compiling
 
-from bpext.core import torch_api
 from bpext.core.recording import recorder
-
-#: The modules that `extend` was given. A copy joins when it is first called.
-roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def _is_recording() -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return torch.is_grad_enabled() and not torch_api.inside_func_transform()
+from bpext.core.torch_api import inside_func_transform, is_jit_tracing
 
 
 def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_recording() and not torch.jit.is_tracing():
-        if "_bpext_root" in module.__dict__:
-            roots.add(module)
+    if (
+        not is_compiling()
+        and is_grad_enabled()
+        and not (inside_func_transform() or is_jit_tracing())
+    ):
         recorder.enter(module, args, kwargs, sys._getframe(1))
 
 
 def after_forward(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> None:
-    if _is_recording():
-        unaltered = not torch_api.earlier_hooks_may_alter_output(module, after_forward)
-        recorder.leave(module, args, kwargs, output, unaltered)
+    if not is_compiling() and is_grad_enabled() and not inside_func_transform():
+        recorder.leave(module, args, kwargs, output, after_forward)

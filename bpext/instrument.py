@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from bpext import hooks
 from bpext.core import torch_api
-from bpext.core.recording.calls import STATED
-from bpext.core.recording.recorder import PASSING, is_plain_container
+from bpext.core.recording import recorder
+from bpext.core.recording.recorder import PASSING
+from bpext.core.recording.records import STATED, is_plain_container
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
 
@@ -69,7 +70,7 @@ def extend(
                 hooks.after_forward, prepend=True, with_kwargs=True, always_call=True
             )
     root.__dict__["_bpext_root"] = True
-    hooks.roots.add(root)
+    recorder.roots.add(root)
     return module
 
 
@@ -90,7 +91,7 @@ def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
         module.__dict__.pop(name, None)
     module.__dict__.update(attributes)
     if "_bpext_root" not in attributes:
-        hooks.roots.discard(module)
+        recorder.roots.discard(module)
 
 
 @contextmanager

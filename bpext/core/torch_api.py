@@ -1,10 +1,13 @@
-"""Every use of undocumented PyTorch. `test/test_internals.py` pins the behaviour relied on."""
+"""Every use of undocumented PyTorch. `test/core/test_torch_api.py` pins the behaviour relied on."""
 
 from __future__ import annotations
 
 import functools
+import inspect
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -22,7 +25,16 @@ pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep
 inside_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = _C._DisableAutocast
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
 run_engine: Engine = torch.autograd.graph._engine_run_backward
+
+
+def autocast_state() -> Callable[[], Any] | None:
+    """If autocast is on, a context that brings it back inside `without_autocast`."""
+    if not autocast_is_on():
+        return None
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return functools.partial(_C._ForceDispatchKeyGuard, *keys)
 
 
 # The engine's entry point
@@ -53,8 +65,44 @@ def inside_backward() -> bool:
 
 def after_this_pass(callback: Callable[[], None]) -> None:
     """Run `callback` once the running backward pass has executed its last node."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
+    _ENGINE.queue_callback(callback)
+
+
+class _DeferringEngine(threading.local):
+    """Stands in for the engine, and keeps the callbacks that a thread queues during a delivery."""
+
+    callbacks: list[Callable[[], None]] | None = None
+
+    def queue_callback(self, callback: Callable[[], None]) -> None:
+        (_ENGINE.queue_callback if self.callbacks is None else self.callbacks.append)(callback)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_ENGINE, name)
+
+
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+_DEFERRING: Any = _DeferringEngine()
+
+
+def accumulate_within_pass(roots: Sequence[Any], grads: Sequence[Tensor]) -> None:
+    """Backpropagate from a hook, as a part of the running pass.
+
+    A parameter's hook may queue a callback for the end of the pass, which is not the end of this.
+    """
+    variable, callbacks = torch.autograd.Variable, []  # type: ignore[var-annotated]
+    before = _DEFERRING.callbacks
+    variable._execution_engine, _DEFERRING.callbacks = _DEFERRING, callbacks
+    try:
+        _ENGINE.run_backward(tuple(roots), tuple(grads), False, False, (), True, True)
+    finally:
+        variable._execution_engine, _DEFERRING.callbacks = _ENGINE, before
+    for callback in callbacks:
+        after_this_pass(callback)
+
+
+def has_gradient_hooks(leaf: Any) -> bool:
+    """Whether the leaf has hooks of its own. Those on its node, such as DDP's, do not show."""
+    return bool(leaf._post_accumulate_grad_hooks or leaf._backward_hooks)
 
 
 def is_wrapped(tensor: Tensor) -> bool:
@@ -76,6 +124,39 @@ def sequence_number(node: Node) -> int:
 def output_metadata(node: Node) -> Sequence[Any]:
     """The `shape`, `dtype` and `device` of each output of the node's forward operation."""
     return node._input_metadata
+
+
+def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
+    return [node._sequence_nr() for node in nodes]
+
+
+def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[list[int]], list[torch.dtype]]:
+    """How many outputs each node's operation has, and the shapes and dtypes of all of them."""
+    counts, shapes, dtypes = [], [], []
+    for node in nodes:
+        outputs = node._input_metadata
+        counts.append(len(outputs))
+        for output in outputs:
+            shapes.append(output.shape)
+            dtypes.append(output.dtype)
+    return counts, shapes, dtypes
+
+
+def remove_hooks(handles: Iterable[Any]) -> None:
+    """Those of nodes, for which `remove` would look through further tables in vain."""
+    for handle in handles:
+        if (hooks := handle.hooks_dict_ref()) is not None:
+            hooks.pop(handle.id, None)
+
+
+def hooks_beside(handle: Any) -> Collection[Any]:
+    """A node does not list its hooks, but the handle of one leads to all of its sort."""
+    hooks: dict[int, Any] = handle.hooks_dict_ref()
+    return hooks.values()
+
+
+#: The type of the nodes that stand for leaves.
+LeafNode: type = _C._functions.AccumulateGrad
 
 
 def is_python_function(node: Node) -> bool:
@@ -106,7 +187,7 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
     """
     _make_rereadable(node)
     if not is_python_function(node):
-        with _in_group(checkpoint.GraphExecGroup()) if is_opaque(node) else nullcontext():
+        with own_recomputation() if is_opaque(node) else nullcontext():
             results = node(*grads)
         return list(results) if isinstance(results, tuple) else [results]
     filled = [
@@ -134,9 +215,10 @@ def quiet_vmap() -> Iterator[None]:
 # Saved tensors
 
 
-def saved_value(node: Node, name: str) -> Any:
-    """A saved option of the node, such as a stride. Negative integers come back unsigned."""
-    return _signed(getattr(node, f"_saved_{name}"))
+@functools.cache
+def option_reader(name: str) -> Callable[[Node], Any]:
+    """Reads a saved option of a node, such as a stride. Pass the result through `signed`."""
+    return operator.attrgetter(f"_saved_{name}")
 
 
 def has_saved(node: Node, name: str) -> bool:
@@ -148,16 +230,19 @@ def has_saved_tensor(node: Node, name: str) -> bool:
     return hasattr(type(node), f"_raw_saved_{name}")
 
 
-def _signed(value: Any) -> Any:
+def signed(value: Any) -> Any:
+    """Negative integers among a node's options come back unsigned."""
     if isinstance(value, tuple):
-        return tuple(_signed(item) for item in value)
+        return tuple(map(signed, value))
     return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
 def saved_tensor(node: Node, name: str) -> Any:
     """A tensor that the node saved, leaving it readable for the node itself."""
-    _make_rereadable(node)
-    return getattr(node, f"_saved_{name}")
+    slot = getattr(node, "_raw_saved_" + name)
+    if type(slot) is tuple or slot.unpack_hook is not None:
+        _make_rereadable(node)
+    return getattr(node, "_saved_" + name)
 
 
 def function_tensors(node: Node) -> tuple[Tensor, ...]:
@@ -166,12 +251,36 @@ def function_tensors(node: Node) -> tuple[Tensor, ...]:
     return tuple(node.saved_tensors)
 
 
-def saved_tensors_are_hooked() -> bool:
-    """Whether checkpointing or offloading is deciding what the forward pass keeps."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+#: The pack and unpack hooks by which checkpointing or offloading decides what is saved, if any.
+saved_tensor_hooks: Callable[[], Any] = functools.partial(
+    _C._autograd._top_saved_tensors_default_hooks, True
+)
 
 
-@functools.cache
+def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
+    """A dict that a checkpoint's first run shares with its recomputation, and whether this is it."""
+    pack = hooks[0]
+    if getattr(pack, "__module__", None) != checkpoint.__name__:
+        return None, False
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__))
+    if "target_frame_ref" in cells:
+        return vars(cells["target_frame_ref"].cell_contents()), True
+    return vars(cells["frame"].cell_contents), False
+
+
+def saves_through_hooks(node: Node) -> bool:
+    """Whether reading what the node saved runs a checkpoint's or a user's code."""
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+        slot = getattr(node, name)
+        if type(slot) is tuple:
+            return any(one.unpack_hook is not None for one in saved_slots(node))
+        if slot.unpack_hook is not None:
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=512)
 def _slot_names(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
@@ -212,6 +321,11 @@ def one_recomputation(fresh: bool = False) -> AbstractContextManager[None]:
     """
     own = checkpoint.GraphExecGroup() if fresh else _READS_OUTSIDE_BACKWARD
     return _in_group(_C._get_graph_exec_group() or own)
+
+
+def own_recomputation() -> AbstractContextManager[None]:
+    """Let nodes be called once each, without using up what was recomputed for anyone else."""
+    return _in_group(checkpoint.GraphExecGroup())
 
 
 @contextmanager

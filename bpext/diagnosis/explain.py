@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from bpext.context import backpack
-from bpext.core.engine import diagnostics
-from bpext.core.recording.calls import tensors_in
+from bpext.core.engine.report import Report, UseReport, reports
+from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import call_on_copies, without_trace
 from bpext.errors import BpextWarning, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
@@ -80,9 +80,9 @@ def _run_trial(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _describe(model: nn.Module) -> str:
-    latest: dict[int, diagnostics.Record] = {}
-    for root, record in sorted(diagnostics.records.items(), key=lambda item: item[1].number):
-        latest |= dict.fromkeys(map(id, root.parameters()), record)
+    latest: dict[int, Report] = {}
+    for root, report in sorted(reports.items(), key=lambda item: item[1].number):
+        latest |= dict.fromkeys(map(id, root.parameters()), report)
     if not any(id(parameter) in latest for parameter in model.parameters()):
         return _NO_PASS
     rows = [_HEADER, *_rows(model, latest)]
@@ -91,15 +91,15 @@ def _describe(model: nn.Module) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _rows(model: nn.Module, latest: dict[int, diagnostics.Record]) -> Iterator[Sequence[str]]:
+def _rows(model: nn.Module, latest: dict[int, Report]) -> Iterator[Sequence[str]]:
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     for parameter, (name, *aliases) in names.items():
-        record = latest.get(id(parameter))
-        uses = record.uses.get(id(parameter), []) if record else []
+        report = latest.get(id(parameter))
+        uses = report.uses_of(parameter) if report else []
         notes = [f"tied to {alias}" for alias in aliases]
-        notes += dict.fromkeys(record.notes.get(id(parameter), []) if record else [])
+        notes += dict.fromkeys(report.notes.get(id(parameter), []) if report else [])
         if not uses:
             state = "unused" if parameter.requires_grad else "frozen"
             yield name, "-", "-", "-", "; ".join([state, *notes])
@@ -110,7 +110,7 @@ def _rows(model: nn.Module, latest: dict[int, diagnostics.Record]) -> Iterator[S
             notes = []
 
 
-def _numbered(uses: Sequence[diagnostics.Use]) -> Iterator[tuple[str, diagnostics.Use]]:
+def _numbered(uses: Sequence[UseReport]) -> Iterator[tuple[str, UseReport]]:
     """A long run of equal uses, such as a recurrent layer's steps, shares one row."""
     for use, run in itertools.groupby(enumerate(uses, 1), key=lambda item: item[1]):
         numbers = [number for number, _ in run]

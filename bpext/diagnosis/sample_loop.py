@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bpext.core.recording.calls import tensors_in
+from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import call_on_copies, map_tensors
 from bpext.errors import UnsupportedError
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from bpext.context import backpack
-from bpext.core.engine import diagnostics
-from bpext.core.recording.binding import replaying
+from bpext.core.engine.report import reports
+from bpext.core.recording.replay import replaying
 from bpext.errors import UsageError
 
 _HOW_TO_PASS = (
@@ -33,7 +33,7 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(backpack())
         stack.enter_context(torch.enable_grad())
-        stack.callback(_reset, diagnostics.records, dict(diagnostics.records))
+        stack.callback(_reset, reports, dict(reports))
         for module in modules:
             stack.enter_context(replaying(module))
             for parameter in module.parameters():

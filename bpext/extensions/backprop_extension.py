@@ -6,23 +6,22 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.graph import nodes
 from bpext.core.graph.operations import Operation
+from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
-from bpext.core.recording.recorder import is_plain_container
+from bpext.core.recording.records import is_plain_container
 from bpext.errors import MissingRuleWarning, RuleError, SubsamplingError, UnsupportedError, listed
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.saved_quantities import SavedQuantities
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 FAIL_ERROR = "ERROR"
 FAIL_WARN = "WARNING"
@@ -82,12 +81,20 @@ class BackpropExtension(ABC):
                 f"The rule for {module.__name__} must be an instance of ModuleExtension, not "
                 f"{extension!r}. If that is its class, add parentheses."
             )
-        if not overwrite and self.get_module_extension(module) is not None:
+        existing = self.get_module_extension(module)
+        # A stock rule that only knows operations leaves the module itself without one.
+        if (
+            not overwrite
+            and existing is not None
+            and (existing.params or not existing.serves_operations_of(module))
+        ):
             raise ValueError(
                 f"{type(self).__name__} already has a rule for {module.__name__}. "
                 "Pass overwrite=True to replace it."
             )
         self._module_exts[module] = extension
+        if not extension.serves_operations_of(module):
+            demand.ask(module, self)
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
         """The rule for a class of module, if there is one."""
@@ -155,7 +162,7 @@ class BackpropExtension(ABC):
     def start(self, backward: BackwardPass) -> None:
         """Set up the work for one pass. Here that is to run the rule of each module in turn."""
         propagates = self.expects_backpropagation_quantities()
-        plan = backward.plan(self.rule_for, propagates=propagates, generic=False)
+        plan = backward.plan(self.rule_for, None, propagates)
         self.check_subsampling(plan)
         self._apply_fail_mode(backward, plan)
         backward.follow(Walk(plan, self, backward.publisher(self, plan)))
@@ -173,13 +180,12 @@ class BackpropExtension(ABC):
             ) from None
 
     def check_subsampling(self, plan: Plan) -> None:
-        for leaf in plan.leaves if self._subsampling is not None else ():
-            for size in plan.placement.shared.get(leaf, ()):
-                if bad := [i for i in self._subsampling or () if not -size <= i < size]:
-                    raise SubsamplingError(
-                        f"subsampling has the index {bad[0]}, but the batch has {size} samples. "
-                        f"Use indices from 0 to {size - 1}."
-                    )
+        for size in plan.batch_sizes() if self._subsampling is not None else ():
+            if bad := [i for i in self._subsampling or () if not -size <= i < size]:
+                raise SubsamplingError(
+                    f"subsampling has the index {bad[0]}, but the batch has {size} samples. "
+                    f"Use indices from 0 to {size - 1}."
+                )
 
     def _apply_fail_mode(self, backward: BackwardPass, plan: Plan) -> None:
         """Containers need no rule, but every use of a parameter does, and every other module."""

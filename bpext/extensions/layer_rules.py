@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from bpext.core.derivatives import normalization
-from bpext.core.derivatives.basederivatives import BaseDerivatives
+from bpext.core.derivatives.basederivatives import BaseDerivatives, FormDerivatives
+from bpext.core.derivatives.broadcast import BroadcastDerivatives
 from bpext.core.derivatives.convnd import ConvNDDerivatives
-from bpext.core.derivatives.embedding import EmbeddingDerivatives
-from bpext.core.derivatives.linear import LinearDerivatives
+from bpext.core.derivatives.embedding import EmbeddingBagDerivatives, EmbeddingDerivatives
+from bpext.core.derivatives.families import Bound, Layouts, OperationDerivatives
+from bpext.core.derivatives.linear import BilinearDerivatives, LinearDerivatives
+from bpext.core.derivatives.recurrent import LSTMDerivatives
 from bpext.core.forms import Dense
 from bpext.core.forms.base import widen
+from bpext.core.graph.nodes import InputProduct
+from bpext.core.graph.operations import Operation
+from bpext.core.recording import demand
 from bpext.core.recording.binding import binding_of
+from bpext.core.recording.calls import Call
 from bpext.errors import RuleError
+from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.mat_to_mat_jac_base import MatToJacMat
 from bpext.extensions.module_extension import ModuleExtension
 
@@ -24,7 +32,11 @@ Sampler = TypeVar("Sampler", bound=Callable[..., Mapping[Any, Tensor]])
 
 
 class DerivativeRule(MatToJacMat):
-    """Serves any built-in extension with the forms that a derivative object gives."""
+    """Serves any built-in extension with the forms that a derivative object gives.
+
+    That of a stock layer is bound to the layer's operations, wherever they were called from. So is
+    that of a subclass, unless it overrides a method that takes a module.
+    """
 
     gives_forms = True
 
@@ -33,6 +45,7 @@ class DerivativeRule(MatToJacMat):
     ) -> None:
         super().__init__(derivatives)
         self.params, self.optional = list(params), optional
+        self._layers = derivatives.layers if _needs_no_module(derivatives) else ()
 
     @property
     def name(self) -> str:
@@ -40,7 +53,20 @@ class DerivativeRule(MatToJacMat):
 
     @property
     def propagates(self) -> bool:
-        return bool(self.derivatives.has_own_jacobian())
+        return isinstance(self.derivatives, BaseDerivatives) and self.derivatives.has_own_jacobian()
+
+    def serves_operations_of(self, module: type[nn.Module]) -> bool:
+        return module in self._layers
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        """The way to the per-sample gradients of an input of `op`."""
+        bound: Bound | None = self.derivatives.bind(op, index, layouts)
+        return bound
+
+    def bind_input(self, op: Operation, wanted: Collection[int]) -> InputProduct | None:
+        """The way to backpropagate through `op`, if its node is not to."""
+        product: InputProduct | None = self.derivatives.bind_input(op, wanted)
+        return product
 
     def parameter_result(
         self, name: str, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
@@ -50,6 +76,17 @@ class DerivativeRule(MatToJacMat):
             return self.derivatives.param_form(name, module, g_inp, g_out, columns)
         except RuleError as error:
             raise RuleError(f"{self.name}, for the parameter '{name}': {error}") from None
+
+
+def _needs_no_module(derivatives: Any) -> bool:
+    if not isinstance(derivatives, OperationDerivatives):
+        return False
+    users = [
+        one for one in type(derivatives).__mro__[:-1] if not one.__module__.startswith("bpext.")
+    ]
+    changed = {name for one in (derivatives, *users) for name in vars(one) if name[:2] != "__"}
+    of_modules = {"scaled", "summed", *dir(FormDerivatives)} - {*dir(OperationDerivatives)}
+    return changed.isdisjoint(of_modules)
 
 
 class GradSamplerRule(ModuleExtension):
@@ -72,10 +109,13 @@ class GradSamplerRule(ModuleExtension):
     def __call__(self, extension: Any, module: nn.Module, g_inp: Any, g_out: Any) -> None:
         binding = binding_of(module)
         assert binding is not None
-        count = len(binding.call.args or ()) or len(binding.call.kwargs)
+        count = binding.record.positional or len(binding.record.keywords)
         activations = [getattr(module, f"input{index}") for index in range(count)]
         backprops = g_out[0]
-        if binding.call.autocast is not None:  # Otherwise the two would differ in dtype.
+        tensors = [
+            x for x in (*activations, backprops, *module.parameters()) if isinstance(x, Tensor)
+        ]
+        if len({x.dtype for x in tensors if x.is_floating_point()}) > 1:  # As under autocast.
             activations, backprops = [*map(_widened, activations)], _widened(backprops)
         results = self.sampler(module, activations, backprops)
         if not isinstance(results, Mapping):
@@ -122,7 +162,9 @@ def register_derivatives(
             f"register_derivatives needs a BaseDerivatives instance, not {derivatives!r}."
         )
     for module_type in _module_types(module_types, "register_derivatives"):
-        DERIVATIVE_RULES[module_type] = DerivativeRule(derivatives, params)
+        rule = DERIVATIVE_RULES[module_type] = DerivativeRule(derivatives, params)
+        if not rule.serves_operations_of(module_type):
+            demand.ask(module_type, rule)
         GRAD_SAMPLERS.pop(module_type, None)
 
 
@@ -135,26 +177,69 @@ def register_grad_sampler(module_types: ModuleTypes) -> Callable[[Sampler], Samp
     types = _module_types(module_types, "register_grad_sampler")
 
     def register(sampler: Sampler) -> Sampler:
-        GRAD_SAMPLERS.update(dict.fromkeys(types, GradSamplerRule(sampler)))
+        rule = GradSamplerRule(sampler)
+        for module_type in types:
+            GRAD_SAMPLERS[module_type] = rule
+            demand.ask(module_type, rule)
         return sampler
 
     return register
 
 
-def _stock(derivatives: BaseDerivatives, *types: type[nn.Module]) -> None:
-    rule = DerivativeRule(derivatives, ["weight", "bias"], optional=True)
-    DERIVATIVE_RULES.update(dict.fromkeys(types, rule))
-
-
-_stock(LinearDerivatives(), nn.Linear)
-_stock(ConvNDDerivatives(), nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_stock(ConvNDDerivatives(), nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_stock(EmbeddingDerivatives(), nn.Embedding)
-_stock(normalization.LayerNormDerivatives(), nn.LayerNorm)
-_stock(normalization.RMSNormDerivatives(), nn.RMSNorm)
-_stock(normalization.GroupNormDerivatives(), nn.GroupNorm)
-_stock(normalization.BatchNormNdDerivatives(), nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_stock(
-    normalization.InstanceNormDerivatives(), nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+#: Of two families that share a kind of operation, the more particular comes first.
+_FAMILIES: tuple[OperationDerivatives, ...] = (
+    LinearDerivatives(),
+    BilinearDerivatives(),
+    ConvNDDerivatives(),
+    EmbeddingDerivatives(),
+    EmbeddingBagDerivatives(),
+    LSTMDerivatives(),
+    normalization.LayerNormDerivatives(),
+    normalization.RMSNormDerivatives(),
+    normalization.GroupNormDerivatives(),
+    normalization.InstanceNormDerivatives(),
+    normalization.BatchNormNdDerivatives(),
+    normalization.PReLUDerivatives(),
+    BroadcastDerivatives(),
 )
-_stock(normalization.PReLUDerivatives(), nn.PReLU)
+STOCK_RULES: dict[type[nn.Module], ModuleExtension] = {
+    layer: DerivativeRule(family, ["weight", "bias"] * isinstance(family, FormDerivatives), True)
+    for family in _FAMILIES
+    for layer in family.layers
+}
+DERIVATIVE_RULES.update(STOCK_RULES)
+_FAMILIES_BY_KIND = {
+    kind: [family for family in _FAMILIES if kind in family.kinds]
+    for one in _FAMILIES
+    for kind in one.kinds
+}
+
+
+class LayerRules:
+    """An extension's rule for each stock layer, as the engine binds them to operations.
+
+    A user's rule that needs a module cannot serve a functional call, so the stock rule does.
+    """
+
+    def __init__(self, extension: BackpropExtension) -> None:
+        self._rules: dict[Any, Any] = {}
+        self._replaced = set()
+        # An extension that overrides `__call__` expects to see each module that it has a rule for.
+        watches = type(extension).__call__ is not BackpropExtension.__call__
+        for layer, stock in STOCK_RULES.items():
+            rule = extension.get_module_extension(layer)
+            if rule is stock or (rule is not None and rule.serves_operations_of(layer)):
+                self._rules[layer] = rule
+                if not watches:
+                    self._replaced.add(layer)
+            else:
+                self._rules[layer] = rule and stock
+        self.key = tuple([rule and rule.derivatives for rule in self._rules.values()])
+
+    def rule_for(self, op: Operation, layouts: Layouts) -> ModuleExtension | None:
+        layers = (family.layer_of(op, layouts) for family in _FAMILIES_BY_KIND.get(op.kind, ()))
+        rule: ModuleExtension | None = self._rules.get(next(filter(None, layers), None))
+        return rule
+
+    def replace_rule_for(self, call: Call) -> bool:
+        return type(call.module) in self._replaced

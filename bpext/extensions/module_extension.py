@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from bpext.core.forms import Form, add_uses
 from bpext.core.recording.binding import binding_of
 from bpext.errors import UsageError
-
-if TYPE_CHECKING:
-    from bpext.extensions.backprop_extension import BackpropExtension
 
 
 class ModuleExtension:
@@ -53,6 +50,13 @@ class ModuleExtension:
         """Whether the rule backpropagates. If not, the module's own nodes do."""
         return type(self).backpropagate is not ModuleExtension.backpropagate
 
+    def serves_operations_of(self, module: type[nn.Module]) -> bool:
+        """Whether the rule is bound to such a layer's operations, and needs no module.
+
+        It then has `bind` and `bind_input`, as `DerivativeRule` does.
+        """
+        return False
+
     def parameters_of(self, module: nn.Module) -> list[Any]:
         """The parameters that the rule computes. Any others are served through autograd."""
         return [getattr(module, name, None) for name in self.params]
@@ -73,9 +77,7 @@ class ModuleExtension:
     ) -> None:
         """Raise if the rule does not suit this module's options."""
 
-    def __call__(
-        self, extension: BackpropExtension, module: nn.Module, g_inp: Any, g_out: Any
-    ) -> None:
+    def __call__(self, extension: Any, module: nn.Module, g_inp: Any, g_out: Any) -> None:
         self.check_hyperparameters_module_extension(extension, module, g_inp, g_out)
         binding, store = binding_of(module), extension.saved_quantities
         if binding is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core.recording.calls import tensors_in
+from bpext.core.recording.records import tensors_in
 from bpext.errors import UsageError
 
 #: A run that ends within so many seconds shows no bar.

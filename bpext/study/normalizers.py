@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from bpext.core.recording.calls import tensors_in
+from bpext.core.recording.records import tensors_in
 from bpext.errors import UsageError
 
 Stated = Literal["sum", "samples"] | Callable[[Any, Any], float | Tensor] | None

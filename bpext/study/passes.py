@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
-
 from torch import nn
 
-from bpext.core.engine import diagnostics
+from bpext.core.engine.report import Norms, last_report, reports
 from bpext.errors import SampleLayoutError
-
-#: For each model, the number of a pass and those attributes that hold more than that pass.
-_merged: weakref.WeakKeyDictionary[nn.Module, tuple[int, set[str]]] = weakref.WeakKeyDictionary()
 
 
 def innermost(model: nn.Module, caller: str) -> nn.Module:
@@ -28,16 +23,15 @@ def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | 
     return next((module for module in model.modules() if isinstance(module, wrapper)), None)
 
 
-def last_record(model: nn.Module) -> diagnostics.Record | None:
-    records = [diagnostics.records[m] for m in model.modules() if m in diagnostics.records]
-    return max(records, key=lambda record: record.number, default=None)
+def last_norms(model: nn.Module) -> Norms:
+    found = (reports[module].norms for module in model.modules() if module in reports)
+    return next(filter(None, found), Norms(-1, frozenset(), []))
 
 
 def last_batch_size(model: nn.Module) -> int:
     """The number of samples in the last pass with extensions."""
-    record = last_record(model)
-    uses = [use for uses in record.uses.values() for use in uses] if record else []
-    sizes = sorted({use.layout.samples for use in uses if use.layout is not None})
+    report = last_report(model)
+    sizes = sorted(report.batch_sizes) if report else []
     if len(sizes) != 1:
         found = f"batches of {sizes[0]} and {sizes[1]} samples" if sizes else "no samples"
         raise SampleLayoutError(
@@ -50,8 +44,5 @@ def last_batch_size(model: nn.Module) -> int:
 
 def merged_fields(model: nn.Module) -> set[str]:
     """The attributes merged since the last pass. Add to the set to note more."""
-    record = last_record(model)
-    number = -1 if record is None else record.number
-    if model not in _merged or _merged[model][0] != number:
-        _merged[model] = number, set()
-    return _merged[model][1]
+    report = last_report(model)
+    return set() if report is None else report.merged.setdefault(id(model), set())

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bpext.core.engine.report import last_report
 from bpext.errors import UsageError, listed
-from bpext.extensions.firstorder import circumstances
-from bpext.study.passes import data_parallel_in, innermost, last_record, merged_fields
+from bpext.study.passes import data_parallel_in, innermost, last_norms, merged_fields
 
 
 class NoiseScale(NamedTuple):
@@ -102,7 +102,7 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
 
 
 def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
-    measured, last = circumstances.of(model), last_record(model)
+    measured, last = last_norms(model), last_report(model)
     if last is not None and last.wrote_grad and 0 <= measured.number < last.number:
         raise UsageError(
             f"{caller} needs `batch_l2` and `.grad` of one pass, but a later pass without "
@@ -125,7 +125,7 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
 def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
     parameters, found, stale = _measured(model, caller), {}, []
     _refuse_foreign_gradients(model, caller)
-    current = "variance" in circumstances.of(model).fields
+    current = "variance" in last_norms(model).fields
     for name, parameter in parameters.items():
         squares = vars(parameter)["batch_l2"]
         variance = vars(parameter).get("variance") if current else None

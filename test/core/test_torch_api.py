@@ -122,22 +122,25 @@ def test_in_place_operation_on_a_view_can_be_unwrapped():
 
 
 def test_negative_options_keep_their_sign():
-    assert torch_api.saved_value(leaf(2, 3).softmax(-1).grad_fn, "dim") == -1
-    assert torch_api.saved_value(leaf(2, 3).sum((0, -1)).grad_fn, "dim") == (0, -1)
+    read = torch_api.option_reader("dim")
+    assert torch_api.signed(read(leaf(2, 3).softmax(-1).grad_fn)) == -1
+    assert torch_api.signed(read(leaf(2, 3).sum((0, -1)).grad_fn)) == (0, -1)
 
 
 def test_checkpointed_tensors_can_be_read_again_after_one_recomputation():
     runs, x = [], leaf(3)
 
     def block(x):
-        runs.append(torch_api.saved_tensors_are_hooked())
+        runs.append(torch_api.checkpoint_notes(torch_api.saved_tensor_hooks()))
         return x.exp().sin()
 
     y = checkpoint(block, x, use_reentrant=False)
     with torch_api.one_recomputation():
         for _ in range(2):
             assert torch.equal(torch_api.saved_tensor(y.grad_fn, "self"), x.exp())
-    assert runs == [True, True] and not torch_api.saved_tensors_are_hooked()
+    (notes, first), (same_notes, second) = runs
+    assert notes is same_notes and (first, second) == (False, True)
+    assert torch_api.saves_through_hooks(y.grad_fn) and torch_api.saved_tensor_hooks() is None
     y.sum().backward()
     assert torch.equal(x.grad, x.exp().cos() * x.exp())
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bpext.core.derivatives.operations import uses_batch_statistics
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
-from bpext.core.samples.transfer import in_place_kind
 
 _PIECEWISE_LINEAR = (
     kinds.ELEMENTWISE_LINEAR
@@ -18,14 +16,9 @@ _PIECEWISE_LINEAR = (
 )
 
 
-def effective_kind(op: Operation) -> str:
-    """The kind of `op`, also if it ran in place on a view."""
-    return in_place_kind(op) if op.kind == "CopySlices" else op.kind
-
-
 def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
     """The pairs of inputs with a second derivative, or `None` if it might be any."""
-    kind = effective_kind(op)
+    kind = op.effective_kind
     if kind in ("Abs", "Sgn") and any(edge and edge.dtype.is_complex for edge in op.inputs):
         return None
     if kind in _PIECEWISE_LINEAR or kinds.spatial_axes(kind):
@@ -38,7 +31,7 @@ def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
         return [(0, 1), (0, 2), (1, 2)]
     if kind == "Div":
         return [(0, 1), (1, 1)] if len(op.inputs) > 1 else []
-    if kind in kinds.BATCH_NORMS and not uses_batch_statistics(op):
+    if kind in kinds.BATCH_NORMS and not op.uses_batch_statistics:
         return [(0, 1)]
     return [(0, 0), (0, 1)] if kind in kinds.NORMS else None
 

@@ -2,63 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from bpext.core.curvature.linearity import may_be_curved
-from bpext.core.curvature.second_derivative import SecondDerivative, is_flat
+from bpext.core.curvature.losses import Losses, Term
+from bpext.core.curvature.second_derivative import SecondDerivative
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.graph import nodes
-from bpext.core.graph.operations import RESHAPES, Edge, Operation, Output, upstream
-from bpext.core.recording.calls import Call
-from bpext.core.recording.recorder import is_loss_type, is_plain_container, is_stock
+from bpext.core.graph.guards import now
+from bpext.core.graph.operations import Edge
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.ownership import follow
-from bpext.core.samples.sweep import Anchor, Placement, sweep
-from bpext.errors import (
-    OutsideGradientWarning,
-    SampleLayoutError,
-    UncoveredLossWarning,
-    UnsupportedError,
-    UsageError,
-    listed,
-)
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.samples.sweep import Placement
 
 
-@dataclass(eq=False)
-class Loss:
-    """One output of a call of an extended loss.
+class Loss(Term):
+    """A term, with the gradient at its output in this pass."""
 
-    Attributes:
-        inputs: Its arguments that depend on a wanted parameter, by their key.
-        ops: Its operations, in backward order.
-        weight: The gradient at its output.
-        whole: The call has no other output that counts.
-    """
-
-    call: Call
-    output: Output
-    inputs: dict[int | str, Edge]
-    ops: list[Operation]
-    weight: Tensor
-    whole: bool
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether `inputs` are the very tensors that the module was called with."""
-        shapes = {argument.key: tuple(argument.shape) for argument in self.call.arguments}
-        return all(shapes.get(key) == tuple(edge.shape) for key, edge in self.inputs.items())
-
-    @property
-    def edges(self) -> list[Edge]:
-        return list(dict.fromkeys(self.inputs.values()))
+    def __init__(self, term: Term, weight: Tensor) -> None:
+        vars(self).update(vars(term))
+        self.weight = weight
 
     def second_derivative(self) -> SecondDerivative:
         return SecondDerivative(self.ops, {self.output.edge: self.weight}, self.edges)
@@ -68,23 +31,23 @@ class Objective:
     """The extended losses of a pass, their weights, and the samples in their inputs."""
 
     def __init__(self, backward: BackwardPass, who: str) -> None:
-        self.backward, self.graph, self.who = backward, backward.graph, who
-        calls = self._loss_calls()
-        if not calls:
-            raise UsageError(
-                f"{who} needs the Hessian of the loss, but the backward pass goes through no "
-                "extended loss. Compute it with a module, as in "
-                "`loss_fn = extend(nn.CrossEntropyLoss())`, and not with torch.nn.functional. A "
-                "module with trainable layers counts as a model, unless its class derives "
-                "from `torch.nn.modules.loss._Loss`. If the forward pass calls autograd itself, "
-                "run it before the `backpack` block."
-            )
-        self.losses = self._weigh(calls)
-        self.edges = list(dict.fromkeys(edge for loss in self.losses for edge in loss.edges))
-        self.below = upstream(edge.op for edge in self.edges) & backward.scope
-        self.leaves = [leaf for leaf in backward.wanted if leaf in self.below]
-        self._refuse_rescaled_lookups()
-        self._warn_of_bypass()
+        self.backward, self.graph = backward, backward.graph
+        found = self._found = backward.planned(
+            Losses, lambda: Losses(backward.models, backward.wanted, backward.scope, who)
+        )
+        self.edges, self.below, self.leaves = found.edges, found.below, found.leaves
+        for category, message in found.warnings:
+            backward.warn(category, message)
+        seeds: dict[Edge, Tensor] = {}
+        for index, root in enumerate(self.graph.roots):
+            seed = backward.request.root_grad(index, root)
+            seeds[root] = seeds[root] + seed if root in seeds else seed
+        ends = [term.output.edge for term in found.terms]
+        weights = nodes.pull_through(found.between, seeds, ends, nodes.pull)
+        self.losses = [
+            Loss(term, weights[edge] if edge in weights else edge.zeros())
+            for term, edge in zip(found.terms, ends)
+        ]
 
     @classmethod
     def of(cls, backward: BackwardPass, who: str) -> Objective:
@@ -92,186 +55,6 @@ class Objective:
             backward.shared[cls] = cls(backward, who)
         objective: Objective = backward.shared[cls]
         return objective
-
-    def _outputs(self, call: Call) -> list[Output]:
-        """Those that are used outside the call, unlike the parts that it reports beside a total."""
-        graph = self.graph
-        outputs = list({output.edge: output for output in graph.calls[call].values()}.values())
-        if len(outputs) == 1:
-            return outputs
-        return [
-            output
-            for output in outputs
-            if call.spans(output.edge.op.sequence)
-            and (
-                output.edge in graph.roots
-                or any(not call.spans(op.sequence) for op, _ in graph.consumers[output.edge.op])
-            )
-        ]
-
-    def _ends(self, calls: Collection[Call]) -> set[Operation]:
-        return {output.edge.op for call in calls for output in self._outputs(call)}
-
-    @functools.cached_property
-    def _model_outputs(self) -> set[Operation]:
-        learnable = {call.origin for call in self.graph.calls if self._is_learnable_loss(call)}
-        origins = self.backward.models.origins
-        return {out.edge.op for one in origins.keys() - learnable for out in origins[one].values()}
-
-    def _is_learnable_loss(self, call: Call) -> bool:
-        """Whether a call has parameters, such as a temperature, and yet only scores a model."""
-        origins, module = self.backward.models.origins, call.module
-        if not call.outermost or call.origin is None or call.origin not in origins:
-            return False
-        if not is_loss_type(module):
-            scalar = not any(output.shape for output in self._outputs(call))
-            if module._modules or is_stock(type(module)) or not (scalar and call.origin.declared):
-                return False
-        earlier = upstream(self._ends([call]))
-        others = (origins[one].values() for one in origins if one is not call.origin)
-        return any(output.edge.op in earlier for outputs in others for output in outputs)
-
-    def _arguments(self, call: Call) -> dict[int | str, Edge]:
-        """The tensors that a call reads, also predictions inside a list or a dictionary."""
-        graph = self.graph
-        edges = {arg.key: graph.edge(arg.node, arg.slot) for arg in call.arguments}
-        if not is_stock(type(call.module)):
-            region = {op for op in graph.region(call) if call.spans(op.sequence)}
-            predicted = graph.leading_to(self._model_outputs) - region
-            for edge in [edge for op in self._ordered(region) for edge in op.inputs]:
-                if edge and edge.op in predicted and edge not in edges.values():
-                    edges[f"nested {len(edges)}"] = edge
-        return {key: edge for key, edge in edges.items() if edge and edge.op in self.backward.scope}
-
-    def _inputs(self, call: Call) -> dict[int | str, Edge]:
-        return {key: _with_axes(edge)[-1] for key, edge in self._arguments(call).items()}
-
-    def _is_candidate(self, call: Call) -> bool:
-        module = call.module
-        if call.origin is None or not (is_loss_type(module) or not is_stock(type(module))):
-            return False
-        if not is_loss_type(module):
-            outputs = self._outputs(call)
-            may_be_unreduced = call.outermost and call.origin.declared and len(outputs) == 1
-            if is_plain_container(module) or not outputs:
-                return False
-            if not may_be_unreduced and any(output.shape for output in outputs):
-                return False
-            trains = any(id(parameter) in self.graph.leaves for parameter in module.parameters())
-            if trains and not self._is_learnable_loss(call):
-                return False
-        return bool(self._inputs(call))
-
-    def _loss_calls(self) -> list[Call]:
-        candidates = [call for call in self.graph.calls if self._is_candidate(call)]
-        chosen: list[Call] = []
-        for call in candidates:
-            if not any(_contains(outer, call) for outer in chosen):
-                inner = [other for other in candidates if _contains(call, other)]
-                if not (inner and self._only_adds_up(call, inner)):
-                    chosen.append(call)
-        # A module that feeds a loss, or a model, is a part of what is being differentiated.
-        feeding = upstream(edge.op for call in chosen for edge in self._inputs(call).values())
-        later = upstream(self._model_outputs)
-        return [
-            call
-            for call in chosen
-            if (ends := self._ends([call])).isdisjoint(feeding)
-            and not (call.outermost and ends & later)
-        ]
-
-    def _only_adds_up(self, outer: Call, inner: list[Call]) -> bool:
-        """Whether `outer` is a linear combination of the losses inside it, and nothing more."""
-        ends = self._ends(inner)
-        around = upstream(self._ends([outer]) - ends, stop=ends)
-        if any(edge.op in around for edge in self._inputs(outer).values()):
-            return False
-        return self._first_curved(around, ends) is None
-
-    def _first_curved(self, ops: Collection[Operation], ends: set[Operation]) -> Operation | None:
-        dependent = self.graph.leading_to(ends)
-        for op in self.graph.order:
-            varied = [i for i, edge in enumerate(op.inputs) if edge and edge.op in dependent]
-            if op in ops and may_be_curved(op, varied):
-                edges = {edge for edge in op.inputs if edge and edge.op in dependent}
-                if not is_flat(op, list(edges)):
-                    return op
-        return None
-
-    def _weigh(self, calls: list[Call]) -> list[Loss]:
-        graph, request = self.graph, self.backward.request
-        terms = [(call, output) for call in calls for output in self._outputs(call)]
-        outputs = [output.edge for _, output in terms]
-        ends = {edge.op for edge in outputs}
-        self._around = upstream((root.op for root in graph.roots if root.op not in ends), stop=ends)
-        if (curved := self._first_curved(self._around, ends)) is not None:
-            names = listed(type(call.module).__name__ for call in calls)
-            raise UnsupportedError(
-                f"{self.who} needs a weighted sum of extended losses, but {curved.label} is "
-                f"applied to {names}. Put the whole loss into one module, and extend that."
-            )
-        seeds: dict[Edge, Tensor] = {}
-        for index, root in enumerate(graph.roots):
-            seeds[root] = seeds.get(root, 0) + request.root_grad(index, root)
-        between = graph.leading_to(ends) & self._around
-        weights = nodes.pull_through(self._ordered(between), seeds, outputs, nodes.pull)
-        losses = []
-        for call, output in terms:
-            inputs, edge = self._inputs(call), output.edge
-            picks = {e.op for one in self._arguments(call).values() for e in _with_axes(one)[:-1]}
-            ops = (graph.region(call) | picks) & graph.leading_to(e.op for e in inputs.values())
-            if not (whole := len(self._outputs(call)) == 1):
-                ops &= upstream([edge.op])
-                read = {source for op in ops for source in op.inputs}
-                inputs = {key: source for key, source in inputs.items() if source in read}
-            weight = weights[edge] if edge in weights else edge.zeros()
-            if inputs:
-                losses.append(Loss(call, output, inputs, self._ordered(ops), weight, whole))
-        return losses
-
-    def _ordered(self, ops: Collection[Operation]) -> list[Operation]:
-        return [op for op in self.graph.order if op in ops]
-
-    def _refuse_rescaled_lookups(self) -> None:
-        for op in self.below:
-            if op.kind.startswith("Embedding") and op.option_or("scale_grad_by_freq", False):
-                raise UnsupportedError(
-                    f"{self.who} needs derivatives, but {self.backward.models.locate(op)} has "
-                    "scale_grad_by_freq=True, which backpropagates something else. Turn that off, "
-                    "or freeze the table."
-                )
-
-    def _warn_of_bypass(self) -> None:
-        backward = self.backward
-        inside = {op for loss in self.losses for op in loss.ops}
-        arguments = {edge.op for edge in self.edges}
-        hidden = [e.op for op in inside for e in op.inputs if e and e.op not in inside | arguments]
-        bypass = self._around | upstream(hidden)
-        names = [name for leaf, name in backward.wanted.items() if leaf in bypass]
-        if not names:
-            return
-        own = {id(parameter) for loss in self.losses for parameter in loss.call.module.parameters()}
-        if all(id(leaf.leaf) in own for leaf in backward.wanted if leaf in bypass):
-            backward.warn(
-                UncoveredLossWarning,
-                f"The loss's own parameters ({listed(names)}) get `.grad`, but no curvature. To "
-                "get it, apply them in the model, ahead of the loss.",
-            )
-            return
-        calls = [call for call in self.graph.calls if call.origin in backward.models.origins]
-        if any(out.edge.op in bypass for call in calls for out in self.graph.calls[call].values()):
-            backward.warn(
-                UncoveredLossWarning,
-                f"Part of the objective, such as a penalty on the outputs, reaches {listed(names)} "
-                "around the extended losses. It is in `.grad`, but the curvature leaves it out. To "
-                "include it, compute it in a module and extend that.",
-            )
-        else:
-            backward.warn(
-                OutsideGradientWarning,
-                f"A gradient from outside the model, such as that of a weight penalty, reaches "
-                f"{listed(names)}. It is in `.grad`, but the results leave it out.",
-            )
 
     def gradients(self) -> dict[Edge, Tensor]:
         """The gradient of the weighted losses at their inputs."""
@@ -282,57 +65,18 @@ class Objective:
                 found[edge] = found.get(edge, 0) + grad
         return found
 
+    def _planned_layouts(self) -> dict[Edge, Layout]:
+        backward = self.backward
+        return backward.planned(Layout, lambda: self._found.layouts(backward.placement))
+
     @functools.cached_property
     def layouts(self) -> dict[Edge, Layout]:
-        """The samples in the losses' inputs: each row belongs to the sample that it came from."""
-        outputs = self.backward.placement
-        found = {edge: layout for edge in self.edges if (layout := outputs.layout(edge))}
-        if len(found) == len(self.edges):
-            return found
-        ops = [op for op in reversed(self.graph.order) if op in self.below and op not in outputs]
-        owned = follow([op for op in ops if not op.rearranged_leaf], outputs.frontier)
-        sizes = {layout.samples for layout in outputs.frontier.values()}
-        for edge in self.edges:
-            if edge in owned:
-                found.setdefault(edge, owned[edge])
-            elif edge.shape[:1] and {edge.shape[0]} == sizes and not edge.op.rearranged_leaf:
-                found.setdefault(edge, Layout(edge.shape[0], 0))
-            elif edge not in found:
-                raise SampleLayoutError(
-                    f"{self.who} cannot tell the samples in the loss's input of shape "
-                    f"{list(edge.shape)}, which comes from {edge.op.label}. Give the loss one row "
-                    "for each sample, or move that step into an extended loss module."
-                )
-        return found
+        """The samples in the losses' inputs, in this step."""
+        return now(self._planned_layouts())
 
-    @functools.cached_property
+    @property
     def placement(self) -> Placement:
         """Where the samples lie, according to the losses' inputs."""
-        anchors = {edge: Anchor(layout, False, False) for edge, layout in self.layouts.items()}
-        from_losses = copy.copy(self.graph)
-        from_losses.roots = self.edges
-        placement = sweep(from_losses, self.below, anchors)
-        for edge in self.edges:
-            if placement.layout(edge) is None:
-                raise SampleLayoutError(
-                    f"{self.who} cannot add losses that disagree about the samples in the output "
-                    f"of {edge.op.label}. Give each loss its own backward pass."
-                )
-        return placement
-
-
-def _with_axes(edge: Edge) -> list[Edge]:
-    """The way from a scalar, which has no axis for samples, to the tensor it was picked from."""
-    way = [edge]
-    while not edge.shape and (edge.op.kind in RESHAPES or edge.op.kind in ("Select", "Unbind")):
-        assert edge.op.inputs[0] is not None
-        way.append(edge := edge.op.inputs[0])
-    return way
-
-
-def _contains(outer: Call, inner: Call) -> bool:
-    if outer is inner or not (outer.start <= inner.start and inner.end <= outer.end):
-        return False
-    return inner.module is not outer.module and any(
-        m is inner.module for m in outer.module.modules()
-    )
+        return self.backward.planned(
+            Objective, lambda: self._found.placement(self._planned_layouts())
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.curvature.linearity import curved_pairs, effective_kind
+from bpext.core.curvature.linearity import curved_pairs
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
 from bpext.core.curvature.second_derivative import (
@@ -20,16 +21,17 @@ from bpext.core.curvature.second_derivative import (
 )
 from bpext.core.derivatives.hessians import Elementwise, Hessian
 from bpext.core.engine import diagnostics
-from bpext.core.engine.plan import Plan
 from bpext.core.forms.base import widen
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.recorder import is_plain_container
+from bpext.core.recording.records import is_plain_container
 from bpext.errors import UnsupportedError, listed
 
 
-def refuse_batch_statistics(plan: Plan, who: str) -> None:
-    if layers := diagnostics.mixing_batch_norms(plan):
+def refuse_batch_statistics(objective: Objective, who: str) -> None:
+    backward, placement = objective.backward, objective.placement
+    find = functools.partial(diagnostics.mixing_batch_norms, backward.models, placement)
+    if layers := backward.planned(refuse_batch_statistics, find):
         raise UnsupportedError(
             f"{who} needs independent samples, but BatchNorm {listed(layers)} mixes them with the "
             "statistics of the batch. Call `.eval()` on it and let it track running statistics, "
@@ -184,7 +186,7 @@ class Residuals:
             if may_pass
             else None
         )
-        elementwise = effective_kind(op) in kinds.ELEMENTWISE or torch_api.is_opaque(op.node)
+        elementwise = op.effective_kind in kinds.ELEMENTWISE or torch_api.is_opaque(op.node)
         if terms is None and self.serves_entangled and elementwise:
             for edge in arguments:
                 self._entangled |= self._bits[edge.op]
@@ -192,9 +194,7 @@ class Residuals:
         if terms is None:
             backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
             if op.kind in kinds.BATCH_NORMS:
-                models, wanted = backward.models, backward.wanted
-                plan = Plan(models, self.placement, wanted, lambda call: None, True, False)
-                refuse_batch_statistics(plan, self.who)
+                refuse_batch_statistics(self.objective, self.who)
             names = [name for leaf, name in backward.wanted.items() if leaf in below]
             raise UnsupportedError(
                 f"{self.who} cannot reach {listed(names)}: {backward.models.locate(op)} is in the "

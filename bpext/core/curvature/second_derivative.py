@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.linearity import effective_kind
 from bpext.core.derivatives.hessians import (
     Elementwise,
     Given,
@@ -19,7 +18,7 @@ from bpext.core.derivatives.hessians import (
 )
 from bpext.core.forms.base import slices, widen
 from bpext.core.graph import nodes
-from bpext.core.graph.operations import Edge, Graph, Operation
+from bpext.core.graph.operations import Edge, Graph, Operation, Scan
 from bpext.core.kernels import memory
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
@@ -45,7 +44,7 @@ class SecondDerivative:
             live = {edge: seed.detach().clone().requires_grad_() for edge, seed in seeds.items()}
             found = nodes.pull_through(ops, live, arguments, _differentiable_pull)
         self._gradients = {edge: grad for edge, grad in found.items() if grad.requires_grad}
-        graph = Graph(list(self._gradients.values()))
+        graph = Graph(Scan(list(self._gradients.values())))
         self._roots = dict(zip(self._gradients, graph.roots))
         twins = {edge: graph.edge(edge.op.node, edge.slot) for edge in arguments}
         self._twins = {edge: twin for edge, twin in twins.items() if twin is not None}
@@ -181,7 +180,7 @@ def _margin_slopes(op: Operation) -> Tensor:
 
 def _stated_slopes(op: Operation) -> Tensor | None:
     """The gradient for a seed of ones, where PyTorch cannot differentiate the backward step."""
-    kind = effective_kind(op)
+    kind = op.effective_kind
     if kind in ("Hardsigmoid", "MultilabelMarginLoss"):
         with torch.no_grad():  # The slopes are constant between the kinks.
             return nodes.pull(op, {0: Edge(op, 0).zeros().add_(1)}, [0])[0]

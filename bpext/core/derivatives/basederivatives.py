@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bpext.core.derivatives.families import OperationDerivatives
 from bpext.core.derivatives.replay import pulled, pushed, replay
 from bpext.core.forms import Dense, Form, Need, summarize
 from bpext.core.recording.binding import binding_of
@@ -205,8 +206,11 @@ class BaseParameterDerivatives(BaseDerivatives):
         return pushed(*replay(module, "bias"), mat)
 
 
-class FormDerivatives(BaseParameterDerivatives):
-    """Derivatives of a layer with `weight` and `bias`, stated once, as structured forms."""
+class FormDerivatives(OperationDerivatives, BaseParameterDerivatives):
+    """Derivatives of a layer with `weight` and `bias`, as structured forms.
+
+    A pass binds them to the layer's operations. `form` serves callers that have a module instead.
+    """
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
         """The per-sample gradients of a parameter, for the input and the output's cotangent."""

@@ -8,8 +8,8 @@ import torch
 
 from bpext.core.forms import Dense, Form, Stacked
 from bpext.core.forms.statistics import dense
-from bpext.core.graph.operations import COPIES, PERMUTATIONS, RESHAPES, SPLITS, Edge, Operation
-from bpext.core.samples.transfer import permutation
+from bpext.core.graph.kinds import COPIES, PERMUTATIONS, RESHAPES, SPLITS
+from bpext.core.graph.operations import Edge, Operation
 
 
 def carry(op: Operation, forms: Mapping[int, Form]) -> Form | None:
@@ -21,7 +21,7 @@ def carry(op: Operation, forms: Mapping[int, Form]) -> Form | None:
     if op.kind in RESHAPES:
         return form.reshaped(shape) or Dense(dense(form)).reshaped(shape)
     if op.kind in PERMUTATIONS:
-        order = permutation(op)
+        order = op.permutation
         inverse = [order.index(axis) for axis in range(len(order))]
         return form.permuted(inverse) or Dense(dense(form)).permuted(inverse)
     if op.kind in SPLITS:

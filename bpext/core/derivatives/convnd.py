@@ -2,21 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core.derivatives.basederivatives import FormDerivatives, Grads, Subsampling
-from bpext.core.derivatives.normalization import per_channel
+from bpext.core.derivatives.families import (
+    Bound,
+    Cotangents,
+    Layouts,
+    may_view_parameter,
+    sample_axis,
+)
+from bpext.core.derivatives.normalization import channel_bias, per_channel
 from bpext.core.forms import Convolution, Form, Geometry
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
 
 
 class ConvNDDerivatives(FormDerivatives):
     """For `nn.Conv1d` to `nn.ConvTranspose3d`, with all their options."""
+
+    layers = (
+        *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+        *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    )
+    kinds = ("Convolution",)
+
+    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module]:
+        return self.layers[len(op.shapes[0]) - 3 + 3 * op.option("transposed")]
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not index or sample_axis(layouts):
+            return None
+        if index == 2:
+            return Bound(channel_bias, True, is_bias=True)
+        options = nodes.geometry_of(op), may_view_parameter(op.inputs[0])
+        return Bound(functools.partial(_kernel, *options), True)
+
+    def bind_input(self, op: Operation, wanted: Collection[int]) -> nodes.InputProduct | None:
+        return nodes.layer_input_product(op, wanted)
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
         if param_str == "bias":
@@ -43,6 +74,15 @@ class ConvNDDerivatives(FormDerivatives):
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True
+
+
+def _kernel(
+    geometry: Geometry, copy: bool, op: Operation, index: int, cotangents: Cotangents, memo: Any
+) -> Form:
+    cotangent, inputs = cotangents[0], op.tensor("input")
+    images = cotangent.matching(inputs.clone() if copy else inputs)
+    real = cotangent.real(math.prod(cotangent.shape[2:]))
+    return Convolution(cotangent.by_sample(), images, op.input(index).shape, geometry, real)
 
 
 def _option(module: Any, name: str) -> list[int]:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core.derivatives.basederivatives import FormDerivatives
+from bpext.core.derivatives.families import (
+    Bound,
+    Cotangents,
+    Layouts,
+    OperationDerivatives,
+    sample_axis,
+)
 from bpext.core.forms import Form, Rows
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import from_owners
 
 
 def lookup_form(
@@ -47,7 +57,21 @@ def lookup_form(
 
 
 class EmbeddingDerivatives(FormDerivatives):
-    """For `nn.Embedding`, with all its options."""
+    """For `nn.Embedding`, with all its options, and for `table[indices]`."""
+
+    layers = (nn.Embedding,)
+    kinds = ("Embedding", "Index", "IndexSelect")
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        axis = sample_axis(layouts)
+        if axis == -1:
+            return None
+        if op.kind != "Embedding":
+            return Bound(_indexed) if op.observe(_takes_rows, axis or 0) else None
+        if axis == len(op.shapes[0]) - 1:
+            return None
+        options = op.option("padding_idx"), op.option("scale_grad_by_freq")
+        return Bound(functools.partial(_embedded, *options), not op.option("sparse"))
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
         shape = module.weight.shape
@@ -59,3 +83,58 @@ class EmbeddingDerivatives(FormDerivatives):
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True
+
+
+def _embedded(
+    padding_idx: int, rescaled: bool, op: Operation, index: int, cotangents: Cotangents, memo: Any
+) -> Form:
+    shape = op.input(index).shape
+    return lookup_form(cotangents[0], op.tensor("indices"), shape, padding_idx, rescaled)
+
+
+def _indices_of(op: Operation) -> Sequence[Tensor]:
+    if op.kind == "IndexSelect":
+        return [op.tensor("index")] if op.option("dim") == 0 else []
+    indices: Sequence[Tensor] = op.tensor("indices")
+    return indices
+
+
+def _takes_rows(op: Operation, axis: int) -> bool:
+    """Whether the operation is `table[indices]`, with the samples in the indices."""
+    found = _indices_of(op)
+    return len(found) == 1 and found[0].dtype in (torch.int64, torch.int32) and found[0].ndim > axis
+
+
+def _indexed(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    shape, (indices,) = op.input(index).shape, _indices_of(op)
+    return lookup_form(cotangents[0], indices.to(cotangents[0].tensor.device) % shape[0], shape)
+
+
+class EmbeddingBagDerivatives(OperationDerivatives):
+    """For the modes "sum" and "mean"."""
+
+    layers = (nn.EmbeddingBag,)
+    kinds = ("EmbeddingBag",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        is_linear = op.option("mode") < 2 and not op.option("scale_grad_by_freq")
+        return Bound(_bagged) if is_linear and sample_axis(layouts) == 0 and not index else None
+
+
+def _bagged(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    (grads, layout), indices = cotangents[0], op.tensor("indices")
+    assert layout is not None
+    count, offsets = grads.shape[1], op.tensor("offsets").long()
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(offsets, places, right=True) - 1
+    real = (indices != op.option("padding_idx")) & (bags < count)
+    weights = real.to(torch.promote_types(grads.dtype, torch.float32))
+    bags = bags.clamp(max=count - 1)
+    if op.option("mode") == 1:
+        weights = weights / weights.new_zeros(count).index_add(0, bags, weights).clamp(min=1)[bags]
+    if (given := op.tensor("per_sample_weights")) is not None:
+        weights = weights * given
+    owners = layout.owner_tensor([count], bags.device)[bags].tolist()
+    spread = Cotangent(grads[:, bags] * weights[:, None], from_owners(layout.samples, 0, owners))
+    shape = op.input(index).shape
+    return Rows(spread.by_sample(), spread.matching(indices), shape, spread.matching(real))

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core.derivatives.basederivatives import FormDerivatives
+from bpext.core.derivatives.broadcast import bind_broadcast
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, past_copies, sample_axis
 from bpext.core.forms import Dense, Form
 from bpext.core.forms.base import widen
-from bpext.core.recording.binding import binding_of
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import Layout
 
 
 def per_channel(cotangent: Cotangent) -> Form:
     """The form of a vector that was broadcast along axis 1."""
     channels, *space = cotangent.shape[1:]
-    return Dense(cotangent.summed_to([channels, *[1] * len(space)])).reshaped([channels])
+    return Dense(cotangent.summed_to([channels, *[1] * len(space)]).flatten(2))
+
+
+def channel_bias(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    return per_channel(cotangents[0])
 
 
 def standardized(inputs: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
@@ -43,18 +52,26 @@ def by_batch(inputs: Tensor, mean: Tensor | None, variance: Tensor | None, eps: 
     return F.batch_norm(inputs, mean.to(inputs.dtype), variance.to(inputs.dtype), eps=eps)
 
 
-def _weight_in_one_sweep(grads: Tensor, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Form:
-    """The weight's form, for `grads` [V, N, C, *space] and statistics that broadcast to [N, C].
+def _suits_one_sweep(cotangent: Cotangent, inputs: Tensor) -> bool:
+    grads, layout = cotangent
+    alike = grads.dtype is inputs.dtype and grads.is_contiguous() and inputs.is_contiguous()
+    plain = layout is not None and layout.axis == 0 and inputs.ndim > 2 and inputs.numel() > 0
+    return alike and plain and not torch.is_grad_enabled()
 
-    BatchNorm's kernel gives it without any temporary, if each (sample, channel) is a channel.
+
+def _weight_in_one_sweep(cotangent: Cotangent, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Form:
+    """The weight's form, for inputs [R, C, *space] and statistics that broadcast to [R, C].
+
+    BatchNorm's kernel gives it without any temporary, if each (row, channel) is a channel.
     """
     size = inputs.shape[:2]
-    mean, rstd = (x.to(inputs.dtype).expand(size).flatten().contiguous() for x in (mean, rstd))
-    planes, ones = inputs.view(1, len(mean), -1), torch.ones_like(mean)
+    mean, rstd = (widen(x).expand(size).reshape(-1).contiguous() for x in (mean, rstd))
+    planes, ones = inputs.view(1, size.numel(), -1), torch.ones_like(mean)
     backward = torch.ops.aten.native_batch_norm_backward.default
     options = planes, ones, None, None, mean, rstd, True, 0, [False, True, False]
-    sums = [backward(grad.view_as(planes), *options)[1] for grad in grads]
-    return Dense(torch.stack(sums).view(-1, *size))
+    sums = [backward(grad.view_as(planes), *options)[1] for grad in cotangent.tensor.unbind()]
+    rows = Cotangent(torch.stack(sums).view(-1, *size), cotangent.layout)
+    return Dense(rows.summed_to(size[1:]))
 
 
 class _ChannelwiseDerivatives(FormDerivatives):
@@ -62,28 +79,28 @@ class _ChannelwiseDerivatives(FormDerivatives):
         """What the weight multiplies."""
         raise NotImplementedError
 
-    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        if param_str != "weight":
-            return self.summed(module, cotangent)
-        grads, inputs = cotangent.tensor, widen(inputs)
-        alike = grads.dtype is inputs.dtype and grads.is_contiguous() and inputs.is_contiguous()
-        fusable = alike and inputs.ndim > 2 and inputs.numel() and not torch.is_grad_enabled()
-        if fusable and (moments := self.moments(module, inputs)) is not None:
-            return _weight_in_one_sweep(grads, inputs, *moments)
-        return self.summed(module, cotangent.times(self.scaled(module, inputs)))
-
-    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The mean and the reciprocal deviation of each (sample, channel), if they are at hand."""
-        return None
-
     def summed(self, module: Any, cotangent: Cotangent) -> Form:
         return per_channel(cotangent)
+
+    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
+        if param_str == "weight":
+            cotangent = cotangent.times(self.scaled(module, widen(inputs)))
+        return self.summed(module, cotangent)
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > 1
 
 
 class LayerNormDerivatives(_ChannelwiseDerivatives):
+    layers: tuple[type[nn.Module], ...] = (nn.LayerNorm,)
+    kinds = ("NativeLayerNorm",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        axis, shape = sample_axis(layouts), op.option("normalized_shape")
+        if not index or not (axis is None or 0 <= axis < len(op.shapes[0]) - len(shape)):
+            return None
+        return Bound(functools.partial(_layer_norm, shape), True)
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return F.layer_norm(inputs, module.normalized_shape, eps=module.eps)
 
@@ -94,42 +111,125 @@ class LayerNormDerivatives(_ChannelwiseDerivatives):
         return len(input_shape) > len(module.normalized_shape)
 
 
+def _layer_norm(
+    shape: Sequence[int], op: Operation, index: int, cotangents: Cotangents, memo: Any
+) -> Form:
+    cotangent = cotangents[0]
+    if index == 1:
+        inputs, first = op.tensor("input"), op.tensor("result1")
+        if op.kind == "FusedRmsNorm":
+            normalized = standardized(inputs, None, first)
+        elif torch.is_grad_enabled():
+            normalized = standardized(inputs, first, op.tensor("result2"))
+        else:
+            normalized = (inputs - widen(first)).mul_(op.tensor("result2"))
+        cotangent = Cotangent(cotangent.tensor * normalized, cotangent.layout)
+    return Dense(cotangent.summed_to(shape))
+
+
 class RMSNormDerivatives(LayerNormDerivatives):
+    """Where PyTorch has no fused kernel, the weight is an ordinary factor of a product."""
+
+    layers = (nn.RMSNorm,)
+    kinds = ("FusedRmsNorm",)
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return F.rms_norm(inputs, module.normalized_shape, eps=module.eps)
 
 
 class GroupNormDerivatives(_ChannelwiseDerivatives):
+    layers = (nn.GroupNorm,)
+    kinds = ("NativeGroupNorm",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not index or sample_axis(layouts):
+            return None
+        return Bound(_group_norm_weight if index == 1 else channel_bias, True)
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return torch.group_norm(inputs, module.num_groups, eps=module.eps)
 
-    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
-        binding = binding_of(module)
-        op = None if binding is None else binding.operation
-        if op is None or op.kind != "NativeGroupNorm" or not inputs.is_set_to(op.tensor("input")):
-            return None
-        each = inputs.shape[1] // module.num_groups
-        mean, rstd = (op.tensor(name).repeat_interleave(each, 1) for name in ("result1", "result2"))
-        return mean, rstd
+
+def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    cotangent, inputs, mean, rstd = cotangents[0], *map(op.tensor, ("input", "result1", "result2"))
+    if not _suits_one_sweep(cotangent, inputs):
+        return per_channel(cotangent.times(standardized(inputs, mean, rstd)))
+    each = inputs.shape[1] // mean.shape[1]
+    mean, rstd = (x[:, :, None].expand(-1, -1, each).flatten(1) for x in (mean, rstd))
+    return _weight_in_one_sweep(cotangent, inputs, mean, rstd)
 
 
 class BatchNormNdDerivatives(_ChannelwiseDerivatives):
     """With batch statistics, the per-sample gradients are each sample's share of the total."""
 
+    layers = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    kinds = kinds.BATCH_NORMS
+
+    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+        return _by_rank(self.layers, op)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not index or sample_axis(layouts) == -1:
+            return None
+        return Bound(_batch_norm_weight if index == 1 else channel_bias, True)
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         mean = None if module.training else module.running_mean
         return by_batch(inputs, mean, module.running_var, module.eps)
-
-    def moments(self, module: Any, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
-        if module.training or module.running_mean is None:
-            return None
-        return module.running_mean, (widen(module.running_var) + module.eps).rsqrt()
 
     def hessian_is_zero(self, module: Any) -> bool:
         return not module.training and module.running_mean is not None
 
 
+def _by_rank(layers: Sequence[type[nn.Module]], op: Operation) -> type[nn.Module]:
+    return layers[min(max(len(op.shapes[0]) - 3, 0), 2)]
+
+
+def _batch_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    cotangent, inputs = cotangents[0], op.tensor("input")
+    if op.uses_batch_statistics or not _suits_one_sweep(cotangent, inputs):
+        return per_channel(cotangent.times(_batch_normalized(op)))
+    rstd = (widen(op.tensor("running_var")) + _epsilon(op)).rsqrt()
+    return _weight_in_one_sweep(cotangent, inputs, op.tensor("running_mean"), rstd)
+
+
+def _epsilon(op: Operation) -> float:
+    epsilon: float = op.option_or("eps", op.option_or("epsilon", None))
+    return epsilon
+
+
+def _batch_normalized(op: Operation) -> Tensor:
+    """The layer's output before its weight and bias."""
+    if op.uses_batch_statistics:
+        return by_batch(op.tensor("input"), None, None, _epsilon(op))
+    return by_batch(*map(op.tensor, ("input", "running_mean", "running_var")), _epsilon(op))
+
+
 class InstanceNormDerivatives(_ChannelwiseDerivatives):
+    """It is a BatchNorm of one image, with a channel for each row and channel of the input."""
+
+    layers = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+    kinds = kinds.BATCH_NORMS
+
+    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+        if layouts is None or sample_axis(layouts) != 1 or op.shapes[0][0] != 1:
+            return None
+        repeats = [past_copies(edge)[0].op for edge in op.inputs[1:] if edge is not None]
+        for repeat in repeats:
+            if repeat.kind != "Repeat" or layouts[0].owners is not None:
+                return None
+            shape = repeat.input(0).shape
+            if (
+                len(shape) != 1
+                or not repeat.input(0).op.rearranged_leaf
+                or layouts[0].inner % shape[0]
+            ):
+                return None
+        return _by_rank(self.layers, op)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        return Bound(_instance_norm, edge=_repeated(op, index)) if index else None
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         if module.track_running_stats and not module.training:
             return by_batch(inputs, module.running_mean, module.running_var, module.eps)
@@ -139,7 +239,25 @@ class InstanceNormDerivatives(_ChannelwiseDerivatives):
         return bool(len(input_shape) > module._get_no_batch_dim())
 
 
+def _repeated(op: Operation, index: int) -> Any:
+    return past_copies(op.input(index))[0].op.input(0)
+
+
+def _instance_norm(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    grads, layout = cotangents[0].times(_batch_normalized(op)) if index == 1 else cotangents[0]
+    assert layout is not None
+    (channels,) = _repeated(op, index).shape
+    rows = Layout(layout.samples, 0, layout.inner // channels)
+    return per_channel(Cotangent(grads[:, 0].unflatten(1, (-1, channels)), rows))
+
+
 class PReLUDerivatives(_ChannelwiseDerivatives):
+    layers = (nn.PReLU,)
+    kinds = ("PreluKernel",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        return bind_broadcast(op, layouts)
+
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return inputs.clamp(max=0)
 

@@ -6,8 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from bpext.core.derivatives.families import (
+    Bound,
+    Layouts,
+    OperationDerivatives,
+)
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.forms.base import widen
 from bpext.core.graph.operations import Operation
@@ -17,11 +22,19 @@ from bpext.core.samples.cotangent import Cotangent
 _LSTM_MODE = 2
 
 
-def is_plain_lstm(op: Operation) -> bool:
-    return bool(op.option("mode") == _LSTM_MODE and not op.option("batch_sizes"))
+class LSTMDerivatives(OperationDerivatives):
+    layers = (nn.LSTM,)
+    kinds = ("MkldnnRnnLayer",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not layouts or not 1 <= index <= 4:
+            return None
+        by_sample = all(x.axis == len(op.shapes[slot]) - 2 for slot, x in layouts.items())
+        is_plain = op.option("mode") == _LSTM_MODE and not op.option("batch_sizes")
+        return Bound(_lstm_form) if by_sample and is_plain else None
 
 
-def lstm_form(
+def _lstm_form(
     op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
 ) -> Form:
     """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.recording.binding import binding_of, replaying
+from bpext.core.recording.binding import binding_of
+from bpext.core.recording.replay import arguments_of, replaying
 
 
 def replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
     """Run the module again; return the input or parameter that is varied, and the output."""
     binding = binding_of(module)
+    arguments = None if binding is None else arguments_of(binding.record)
     inputs = [module.input0]
     while hasattr(module, f"input{len(inputs)}"):
         inputs.append(getattr(module, f"input{len(inputs)}"))
-    with torch.enable_grad(), replaying(module, binding.call if binding else None):
+    with torch.enable_grad(), replaying(module, arguments):
         if parameter is not None:
             return getattr(module, parameter), module.forward(*inputs)
         varied = inputs[0].detach().requires_grad_()

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import nn
 
-from bpext.core.engine.plan import Meeting, Plan
+from bpext.core.engine.plan import Plan, Use
+from bpext.core.engine.report import UseReport
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation, upstream
-from bpext.core.recording.calls import Call
-from bpext.core.samples.layout import Layout
-from bpext.core.samples.transfer import uses_batch_statistics
+from bpext.core.recording.calls import Call, CallGraph
+from bpext.core.recording.models import Models
+from bpext.core.recording.records import is_stock
+from bpext.core.samples.layout import Layout, reshaped
+from bpext.core.samples.sweep import Placement
 from bpext.errors import (
     BatchNormWarning,
     OutsideGradientWarning,
@@ -22,6 +23,18 @@ from bpext.errors import (
     SlowPathWarning,
     listed,
 )
+
+
+class Findings(NamedTuple):
+    """What is to be said of a plan: its warnings, and the uses of each leaf by its place."""
+
+    warnings: list[tuple[type[Warning], str]]
+    uses: dict[int, list[UseReport]]
+
+
+def examine(plan: Plan) -> Findings:
+    _check_batch_sizes(plan)
+    return Findings(list(_warnings_for(plan)), _uses_of(plan))
 
 
 def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
@@ -32,9 +45,9 @@ def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
     ]
 
 
-def check_batch_sizes(plan: Plan) -> None:
+def _check_batch_sizes(plan: Plan) -> None:
     for leaf in plan.leaves:
-        if len(sizes := sorted(plan.placement.shared.get(leaf, ()))) > 1:
+        if len(sizes := plan.placement.shared.get(leaf, [])) > 1:
             raise SampleLayoutError(
                 f"'{plan.models.names[leaf]}' was used with two batch sizes, {sizes[0]} and "
                 f"{sizes[1]}, so its uses cannot be added sample by sample. Concatenate the "
@@ -42,22 +55,22 @@ def check_batch_sizes(plan: Plan) -> None:
             )
 
 
-def mixing_batch_norms(plan: Plan) -> list[str]:
+def mixing_batch_norms(models: Models, placement: Placement) -> list[str]:
     """The layers that normalise with statistics over several samples."""
     found = []
-    for op, layouts in plan.placement.packed.items():
-        if op.kind not in kinds.BATCH_NORMS or not uses_batch_statistics(op):
+    for op, layouts in placement.packed.items():
+        if op.kind not in kinds.BATCH_NORMS or not op.uses_batch_statistics:
             continue
         if any(layout.axis != 1 and len(layout.present()) > 1 for layout in layouts.values()):
-            call = plan.graph.enclosing_call(op)
-            name = None if call is None else plan.models.module_names.get(call.module)
+            call = models.graph.enclosing_call(op)
+            name = None if call is None else models.module_names.get(call.module)
             found.append(name or (op.label if call is None else type(call.module).__name__))
     return found[::-1]
 
 
-def warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
+def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     """At most one warning of each kind."""
-    if layers := mixing_batch_norms(plan):
+    if layers := mixing_batch_norms(plan.models, plan.placement):
         message = (
             f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the "
             "samples. The results are each sample's share of the gradient, and not the gradient "
@@ -73,7 +86,7 @@ def warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
         yield OutsideGradientWarning, message
     if slow := _slow_operations(plan):
         op = slow[0]
-        names = names_below(plan, (m.edge.op for one in slow for m in plan.meetings[one]))
+        names = names_below(plan, (m.edge.op for one in slow for m in plan.uses[one]))
         packed = op in plan.placement.packed
         cause = "has no fast rule" if packed else "lies before samples are mixed"
         others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
@@ -85,20 +98,20 @@ def warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
         yield SlowPathWarning, message
 
 
-def _runs_per_sample(meeting: Meeting) -> bool:
-    return meeting.rule is None and meeting.layout is None
+def _runs_per_sample(use: Use) -> bool:
+    return use.bound is None and use.layout is None
 
 
 def _slow_operations(plan: Plan) -> list[Operation]:
     placement = plan.placement
     slow = [
         op
-        for op, meetings in plan.meetings.items()
-        if plan.layouts(op) and not kinds.is_light(op.kind) and any(map(_runs_per_sample, meetings))
+        for op, uses in plan.uses.items()
+        if plan.layouts(op) and not kinds.is_light(op.kind) and any(map(_runs_per_sample, uses))
     ]
     heavy = [
         op
-        for op in plan.meetings
+        for op in plan.uses
         if op in placement.shared and op.kind in kinds.LAYERS and max(placement.shared[op]) > 1
     ]
     if not heavy:
@@ -118,7 +131,7 @@ def _slow_operations(plan: Plan) -> list[Operation]:
         for output in outputs.values()
         if call.origin in defining
         and call.origin.samples in placement.shared.get(output.edge.op, ())
-        and _reads_the_batch(call)
+        and _reads_the_batch(plan.graph, call)
     ]
     # The warning about a penalty already says how to avoid what it costs.
     penalised = upstream(edge.op for edge in placement.left_out)
@@ -126,63 +139,55 @@ def _slow_operations(plan: Plan) -> list[Operation]:
     return slow + [op for op in heavy if op in on_batch and op not in penalised]
 
 
-def _reads_the_batch(call: Call) -> bool:
+def _reads_the_batch(graph: CallGraph, call: Call) -> bool:
     origin = call.origin
     if origin is None or not origin.declared or origin.takes_positions:
         return False
-    first = call.arguments[0] if call.stock and call.arguments else None
+    is_layer = is_stock(type(call.module)) and call.module._parameters
+    first = next(iter(graph.arguments(call)), None) if is_layer else None
     if first is None or len(first.shape) < 2:
         return False
     # Relative positions [T, T] look like a batch of tokens, but little else looks like the input.
-    alike = any(base.shape == first.shape for base in origin.footprints)
-    prepared = alike and first.node is None and not isinstance(call.module, nn.Embedding)
-    return prepared or call.reads_input is not None
+    alike = first.shape in origin.input_shapes and not first.needs_gradient
+    return (alike and not isinstance(call.module, nn.Embedding)) or call.observe(_views_the_input)
 
 
-class Use(NamedTuple):
-    """One place at which a parameter met the data."""
-
-    operation: str
-    layout: Layout | None
-    shape: tuple[int, ...]
-    rule: str
+def _views_the_input(call: Call) -> bool:
+    return call.record.reads_input is not None
 
 
-class Record(NamedTuple):
-    """What the last pass through a model did, by the `id` of each parameter."""
-
-    number: int
-    wrote_grad: bool
-    uses: dict[int, list[Use]]
-    notes: dict[int, list[str]]
-
-
-records: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
-_numbers = itertools.count()
-
-
-def new_record(wrote_grad: bool) -> Record:
-    return Record(next(_numbers), wrote_grad, {}, {})
-
-
-def uses_of(plan: Plan) -> dict[int, list[Use]]:
-    found: dict[int, list[Use]] = {}
-    for site in plan.all_sites():
-        use = Use(type(site.call.module).__name__, site.layout, site.output.shape, site.rule.name)
-        for key in site.leaves:
-            found.setdefault(key, []).append(use)
+def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:
+    found: dict[int, list[UseReport]] = {}
+    for ruled in plan.calls:
+        name = type(ruled.call.module).__name__
+        for leaf in ruled.leaves:
+            report = UseReport(name, ruled.layout, ruled.output.shape, ruled.rule.name)
+            found.setdefault(leaf.place, []).append(report)
     below: dict[Operation, set[Operation]] = {}
-    for op in reversed(plan.meetings):
-        for meeting in plan.meetings[op]:
-            leaves = below.get(meeting.edge.op, {meeting.edge.op})
+    for op in reversed(plan.uses):
+        for use in plan.uses[op]:
+            leaves = below.get(use.edge.op, {use.edge.op})
             if op in plan.placement.shared:
                 below.setdefault(op, set()).update(leaves)
                 continue
-            slot, layout = next(iter(plan.placement.packed[op].items()))
-            rule = "autograd, per sample" if _runs_per_sample(meeting) else "autograd"
-            rule = f"{meeting.rule.name} rule" if meeting.rule else rule
-            rule += "" if meeting.edge.op.rearranged_leaf else ", then autograd"
+            alone = _runs_per_sample(use) and plan.layouts(op)
+            rule = use.rule or ("autograd, per sample" if alone else "autograd")
+            rule += "" if use.edge.op.rearranged_leaf else ", then autograd"
             for leaf in leaves:
-                use = Use(op.label, layout, op.shapes[slot], rule)
-                found.setdefault(id(leaf.leaf), []).append(use)
+                found.setdefault(leaf.place, []).append(UseReport(*_where(plan, op), rule))
     return found
+
+
+def _where(plan: Plan, op: Operation) -> tuple[str, Layout | None, tuple[int, ...]]:
+    """A layer of torch's own is shown by its name, and with the shape that it returned."""
+    slot, layout = next(iter(plan.placement.packed[op].items()))
+    call = plan.graph.enclosing_call(op)
+    if call is not None and is_stock(type(call.module)) and call.module._parameters:
+        outputs = list(plan.graph.calls[call].values())
+        if len(outputs) == 1 and (outer := plan.placement.layout(outputs[0].edge)) is not None:
+            shape = outputs[0].shape
+            if shape == outputs[0].edge.shape or (
+                outer := reshaped(outer, outputs[0].edge.shape, shape)
+            ):
+                return type(call.module).__name__, outer, shape
+    return op.label, layout, op.shapes[slot]

@@ -5,26 +5,28 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
+from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
-from bpext.core.graph.operations import Graph
+from bpext.core.graph.operations import types_of
+from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import REENTRANT, Models
-from bpext.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.core.recording.survey import Survey
+from bpext.errors import UnsupportedError, UsageError, listed
 
 
 @dataclass(eq=False)
 class Settings:
     """What one `backpack` block asks for, and what has happened in it."""
 
-    extensions: Sequence[BackpropExtension] = ()
+    extensions: Sequence[Extension] = ()
     extension_hook: Callable[[nn.Module], None] | None = None
     debug: bool = False
     passes: int = 0
@@ -65,9 +67,8 @@ def _dispatch(
     allow_unreachable: bool,
     accumulate_grad: bool,
 ) -> Any:
-    request = Request(
-        tuple(roots), grads, keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
-    )
+    options = keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
+    request = Request(tuple(roots), grads, *options, torch_api.autocast_state())
     tensors = [x for x in (*request.roots, *inputs) if isinstance(x, Tensor)]
     if torch_api.inside_func_transform() or not all(x.requires_grad for x in tensors):
         return request.run()
@@ -78,14 +79,12 @@ def _dispatch(
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
         return _run_nested(request)
     settings = blocks[-1] if blocks else Settings()
-    models = Models(Graph(request.roots))
-    standing = [origin.standing for origin in models.origins if origin.standing is not None]
-    if not (settings.extensions or settings.extension_hook or standing):
+    survey = Survey(request.roots)
+    orders = [origin.order for origin in survey.origins if origin.order is not None]
+    if not (settings.extensions or settings.extension_hook or orders):
         return request.run()
     settings.passes += 1
-    settings.found_model |= bool(models.origins)
-    models.refuse_unsupported()
-    extensions = [*settings.extensions, *([standing[0].extension(standing)] if standing else [])]
+    extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
     if accumulate_grad:
         # The engine does this itself, but not once its inputs are restated as edges.
         for tensor in inputs:
@@ -93,15 +92,52 @@ def _dispatch(
                 tensor.retain_grad()
     _thread.busy = True
     try:
-        hook, debug = settings.extension_hook, settings.debug
-        return BackwardPass(request, models, extensions, hook, debug).run()
+        with (
+            torch.set_grad_enabled(create_graph),
+            torch_api.without_autocast(),
+            torch_api.one_recomputation(fresh=True),
+        ):
+            return _run_pass(request, survey, settings, extensions)
     finally:
         _thread.busy = False
 
 
+def _run_pass(
+    request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
+) -> Any:
+    key = survey.make_key(), types_of(extensions)
+    for extension in extensions:
+        extension.discard(survey.parameters)
+    if survey.disabled:
+        raise UsageError(
+            f"The forward pass of {listed(survey.disabled)} ran under `disable()`, so nothing was "
+            "recorded for the extensions. Run it outside `disable()`, or call `backward` outside "
+            "the `backpack` block."
+        )
+    with cache.graph_for(survey, key) as graph:
+        models = graph.planned(Models, lambda: _supported_models(graph))
+        settings.found_model |= bool(models.origins)
+        return BackwardPass(
+            request, models, extensions, settings.extension_hook, settings.debug
+        ).run()
+
+
+def _supported_models(graph: CallGraph) -> Models:
+    models = Models(graph)
+    models.refuse_unsupported()
+    return models
+
+
 def _run_nested(request: Request) -> Any:
     """A hook or a custom function may use autograd, but not to give parameters their gradient."""
-    active = request.accumulate and blocks and blocks[-1].extensions
-    if active and Models(Graph(request.roots)).origins:
-        raise UnsupportedError(REENTRANT)
+    if request.accumulate and blocks and blocks[-1].extensions:
+        survey = Survey(request.roots)
+        called = (origin.module() for origin in survey.origins)
+        if any(
+            id(p) in survey.leaf_places
+            for module in called
+            if module is not None
+            for p in module.parameters()
+        ):
+            raise UnsupportedError(REENTRANT)
     return request.run()

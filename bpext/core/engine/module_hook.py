@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Container
 
 from torch import nn
 
-from bpext.core.graph.operations import Graph, Operation
+from bpext.core.graph.operations import Operation
 from bpext.core.recording.binding import Binding, bound
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
-from bpext.core.recording.recorder import is_plain_container
+from bpext.core.recording.records import is_plain_container
 
 
 class ModuleHook:
@@ -29,7 +29,7 @@ class ModuleHook:
         self.hook = hook
         self.first_calls: dict[nn.Module, Call] = {}
         self._awaited: dict[nn.Module, set[Operation]] = {}
-        graph: Graph = models.graph
+        graph = models.graph
         for call, outputs in graph.calls.items():
             reached = {out.edge.op for out in outputs.values() if out.edge.op in executed}
             if reached and not is_plain_container(call.module):
@@ -62,7 +62,7 @@ class ModuleHook:
             if call is None:
                 self.hook(module)
                 continue
-            with bound(Binding(call)):
+            with bound(Binding(call.record)):
                 self.hook(module)
 
     def finish(self) -> None:

@@ -1,74 +1,116 @@
-"""Decide, before a walk starts, what serves each use of each parameter."""
+"""Decide, once for a graph's structure, what serves each use of each parameter."""
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bpext.core.derivatives.operations import Rule, find_rule
-from bpext.core.graph.operations import Edge, Graph, Operation, Output, upstream
+from bpext.core.derivatives.families import Bound, Layouts, past_copies
+from bpext.core.engine.protocols import OperationRules, Traits
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Address, Edge, Graph, Operation, upstream
 from bpext.core.recording.binding import argument_keys
-from bpext.core.recording.calls import Argument, Call
-from bpext.core.recording.kept import Hooked, Strong, is_ordinary
+from bpext.core.recording.calls import Call, Output
+from bpext.core.recording.kept import is_ordinary
 from bpext.core.recording.models import Models
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Placement
 from bpext.errors import SampleLayoutError, UnsupportedError
 
+# Their rules keep a structure that is lost if one sample is served by itself.
+_SERVED_AS_BATCH = ("MkldnnRnnLayer", "EmbeddingBag")
+
 
 @dataclass(eq=False)
-class Site:
-    """A module call that a `ModuleExtension` serves.
+class RuledCall:
+    """A module call for which a `ModuleExtension` is run, with `module.input0` and the like.
 
     Attributes:
         layout: That of the first output that is reached, in the shape that the module returned.
-        leaves: The parameters that the rule computes, by their `id`.
-        inputs: The arguments that the rule backpropagates to.
+        leaves: The parameters that the rule computes.
+        inputs: The key and the edge of the arguments that the rule backpropagates to.
     """
 
     call: Call
-    rule: Any
+    rule: Traits
     outputs: dict[int, Output]
     layout: Layout | None
-    leaves: dict[int, Operation]
-    inputs: list[tuple[Argument, Edge]] = field(default_factory=list)
+    leaves: list[Operation] = field(default_factory=list)
+    inputs: list[tuple[int | str, Edge]] = field(default_factory=list)
 
-    @functools.cached_property
+    @property
     def output(self) -> Output:
         return self.outputs[min(self.outputs)]
 
 
-class Meeting(NamedTuple):
+class Use(NamedTuple):
     """An input of an operation that is shared, and so needs a gradient for each sample.
 
     Without a rule, it is split by `layout` if there is one, or else found by running the
     operation once for each sample.
+
+    Attributes:
+        number: The index of the input.
+        edge: Where its form goes: the input, or the parameter that this is a copy of.
+        rule: The name of the rule that is `bound`.
     """
 
     number: int
     edge: Edge
-    rule: Rule | None
-    layout: Layout | None
+    bound: Bound | None = None
+    rule: str = ""
+    layout: Layout | None = None
+
+
+class Crossing(NamedTuple):
+    """How a quantity passes through an operation to some of its inputs.
+
+    Attributes:
+        product: The layer's own way to its one input, if it has one.
+        exact: The node's results can be passed on as they are.
+    """
+
+    wanted: list[int]
+    targets: list[Address]
+    product: nodes.InputProduct | None
+    exact: bool
+
+
+class Step(NamedTuple):
+    """The work at one operation.
+
+    Attributes:
+        layouts: The place of its outputs' layouts in the plan's table.
+        owner: The sample that they all belong to, and the batch size, if it is served by itself.
+        outputs: Where the quantities for its outputs are saved.
+    """
+
+    calls: list[RuledCall]
+    uses: list[Use]
+    layouts: int
+    owner: tuple[int, int] | None
+    crossing: Crossing | None
+    outputs: list[Address]
 
 
 class Plan:
-    """The work of one walk.
+    """The work of one walk. It holds no tensor, node or module, and its sizes are symbols.
 
     Args:
         models: The models, with their graph.
         placement: Where the samples lie.
         wanted: The leaves of the parameters that are to get results.
-        rule_for: Gives the `ModuleExtension` for a call, if there is one.
+        rule_for: Gives the `ModuleExtension` to run for a call, if there is one.
+        operations: The rules for all other uses, where autograd serves what they do not. With
+            `None`, those uses are not served.
         propagates: The walk carries its own quantity, and not the real gradient.
-        generic: Uses that no `ModuleExtension` serves are served through autograd.
         from_losses: The rules of loss modules make the first quantity, in place of seeds.
 
     Attributes:
-        crossings: The inputs to which each operation must pass the quantity on.
         arrivals: How many contributions each shared operation and each leaf waits for.
+        steps: In the order of the graph.
     """
 
     def __init__(
@@ -77,122 +119,105 @@ class Plan:
         placement: Placement,
         wanted: Collection[Operation],
         rule_for: Callable[[Call], Any],
+        operations: OperationRules | None,
         propagates: bool,
-        generic: bool = True,
         from_losses: bool = False,
     ) -> None:
-        self.from_losses = from_losses
         self.models, self.graph, self.placement = models, models.graph, placement
-        self.wanted, self.propagates, self.generic = wanted, propagates, generic
-        self.sites: dict[Operation, list[Site]] = {}
-        self.meetings: dict[Operation, list[Meeting]] = {}
-        self.crossings: dict[Operation, list[int]] = {}
+        self.wanted, self.propagates, self.from_losses = wanted, propagates, from_losses
+        self.generic = operations is not None
+        self.uses: dict[Operation, list[Use]] = {}
+        self.crossings: dict[Operation, Crossing] = {}
         self.arrivals: Counter[Operation] = Counter()
         self._served: set[tuple[Operation, Operation]] = set()
         self._crossed: set[tuple[Operation, Edge]] = set()
-        sites = [
-            site
+        self.calls = [
+            ruled
             for call, outputs in self.graph.calls.items()
             if call.origin is not None
             and (rule := rule_for(call)) is not None
-            and (site := self._site(call, rule, outputs)) is not None
+            and (ruled := self._ruled(call, rule, outputs)) is not None
         ]
-        self._schedule(sites)
+        self._schedule(operations)
         self.leaves = [leaf for leaf in self.arrivals if leaf.leaf is not None]
-        self.steps = {
-            op
-            for op in (*self.sites, *self.meetings, *self.crossings)
-            if op in self.sites or op not in placement.shared
-        }
+        sizes = {placement.shared[leaf][-1]: leaf for leaf in self.leaves if leaf in placement}
+        #: A leaf for each batch size.
+        self.representatives = list(sizes.values())
+        self.layout_table: list[Layouts] = []
+        self.steps = self._steps()
 
-    def _site(self, call: Call, rule: Any, outputs: dict[int, Output]) -> Site | None:
-        module, graph = call.module, self.graph
-        output = outputs[min(outputs)]
+    def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:
+        graph, output = self.graph, outputs[min(outputs)]
         layout = self.placement.layout(output.edge)
         if layout is not None and output.shape != output.edge.shape:
             layout = reshaped(layout, output.edge.shape, output.shape)
-        site = Site(call, rule, outputs, layout, {})
-        if rule.optional and not self._suits_stock_rule(site):
+        ruled, arguments = RuledCall(call, Traits.of(rule), outputs, layout), graph.arguments(call)
+        if rule.optional and not self._suits_stock_rule(ruled, rule):
             return None
-        region = graph.region(call)
+        region = graph.ordered(graph.region(call))
         reads = [(op, e.op.rearranged_leaf) for op in region for e in op.inputs if e is not None]
-        owned = {id(parameter) for parameter in rule.parameters_of(module)}
-        fed = (graph.edge(argument.node, argument.slot) for argument in call.arguments)
-        if any(
-            edge and (leaf := edge.op.rearranged_leaf) and id(leaf.leaf) in owned for edge in fed
-        ):
+        owned = set(map(graph.leaf_of, rule.parameters_of(call.module))) - {None}
+        if any(one.edge and one.edge.op.rearranged_leaf in owned for one in arguments):
             return None  # As the module's input, a parameter has a use that its rule does not know.
         uses = [
             (op, leaf)
             for op, leaf in reads
-            if leaf in self.wanted and leaf is not None and id(leaf.leaf) in owned and not op.source
+            if leaf is not None and leaf in self.wanted and leaf in owned and not op.source
         ]
         uses = [use for use in uses if use not in self._served]
-        site.leaves = {id(leaf.leaf): leaf for _, leaf in uses}
-        if site.leaves and not rule.optional and not self._suits_users_rule(site):
+        ruled.leaves = list(dict.fromkeys(leaf for _, leaf in uses))
+        if ruled.leaves and not rule.optional and not self._suits_users_rule(ruled):
             return None
         self._served.update(uses)
         if self.propagates and rule.propagates:
-            keys = argument_keys(call)
-            keys = [key for key in keys if isinstance(key, int)] or keys[:1]
-            for argument in call.arguments:
-                edge = graph.edge(argument.node, argument.slot)
-                if edge is None or argument.key not in keys or edge.op.rearranged_leaf:
+            keys = call.observe(_propagated_keys)
+            for key, edge, *_ in arguments:
+                if edge is None or key not in keys or edge.op.rearranged_leaf:
                     continue
-                if (
-                    edge.op not in self.placement.shared
-                    and (output.edge.op, edge) not in self._crossed
-                ):
-                    site.inputs.append((argument, edge))
-            self._crossed.update((op, edge) for op in region for _, edge in site.inputs)
-        return site
+                shared = edge.op in self.placement.shared
+                if not shared and (output.edge.op, edge) not in self._crossed:
+                    ruled.inputs.append((key, edge))
+            self._crossed.update((op, edge) for op in region for _, edge in ruled.inputs)
+        return ruled
 
-    def _suits_stock_rule(self, site: Site) -> bool:
+    def _suits_stock_rule(self, ruled: RuledCall, rule: Any) -> bool:
         """Whether the call is the ordinary, batch-first one that a built-in rule describes."""
-        call, module, output = site.call, site.call.module, site.output
-        if not call.stock or call.args is None or call.autocast or not call.arguments:
+        call, arguments = ruled.call, self.graph.arguments(ruled.call)
+        if not (rule.params and arguments and call.module._parameters):
             return False
-        if site.layout is None or not site.layout.is_leading(output.shape):
+        if ruled.layout is None or not ruled.layout.is_leading(ruled.output.shape):
             return False
-        parameters = [p for p in module._parameters.values() if p is not None]
-        if not parameters or not all(map(is_ordinary, parameters)):
-            return False
-        if module.training != call.training or not isinstance(call.args[0], Strong | Hooked):
-            return False
-        if isinstance(call.args[0], Strong) and call.args[0].get() is None:
-            return False
-        return bool(site.rule.derivatives.has_batch_axis(module, call.arguments[0].shape))
+        has_batch = rule.derivatives.has_batch_axis(call.module, arguments[0].shape)
+        return bool(has_batch) and call.stock and call.observe(_is_as_it_was)
 
-    def _suits_users_rule(self, site: Site) -> bool:
+    def _suits_users_rule(self, ruled: RuledCall) -> bool:
         """Raise unless the rule can be given the samples on axis 0, or autograd can step in."""
-        models, layout, output = self.models, site.layout, site.output
-        who = f"{site.rule.name}, the rule for {models.describe(site.call.module)},"
-        if site.rule.gives_forms:
-            return layout is not None and list(site.outputs) == [0]
+        layout, output = ruled.layout, ruled.output
+        if ruled.rule.gives_forms:
+            return layout is not None and list(ruled.outputs) == [0]
         if output.edge.op not in self.placement:
             return False
+        who = f"{ruled.rule.name}, the rule for {self.models.describe(ruled.call.module)},"
         if layout is None or not layout.is_plain(output.shape):
             found = "no sample axis" if layout is None else f"a {layout.describe(output.shape)}"
             raise SampleLayoutError(
                 f"{who} needs one row for each sample, but the module's output has {found}. "
                 "Use `register_grad_sampler` or `register_derivatives`, which serve any layout."
             )
-        ops = {output.edge.op for output in site.outputs.values()}
-        if len(site.outputs) > 1 and (self.propagates or _one_feeds_another(self.graph, ops)):
+        ops = {output.edge.op for output in ruled.outputs.values()}
+        if len(ruled.outputs) > 1 and (self.propagates or _one_feeds_another(self.graph, ops)):
             raise UnsupportedError(
                 f"{who} cannot be told the gradients of the module's several outputs apart. "
                 "Remove the rule, so that autograd serves the module."
             )
         return True
 
-    def _schedule(self, sites: list[Site]) -> None:
-        placement, live = self.placement, self._live(sites)
-        for site in sites:
-            site.inputs = [pair for pair in site.inputs if self._leads_on(pair[1], live)]
-            if site.leaves or site.inputs:
-                for op in {output.edge.op for output in site.outputs.values()}:
-                    self.sites.setdefault(op, []).append(site)
-                self.arrivals.update(site.leaves.values())
+    def _schedule(self, operations: OperationRules | None) -> None:
+        placement, live = self.placement, self._live()
+        for ruled in self.calls:
+            ruled.inputs = [pair for pair in ruled.inputs if self._leads_on(pair[1], live)]
+            self.arrivals.update(ruled.leaves)
+        self.calls = [ruled for ruled in self.calls if ruled.leaves or ruled.inputs]
         self.entries = [e for e in placement.entries if e.edge.op in live and self.generic]
         self.arrivals.update(entry.edge.op for entry in self.entries)
         for op in self.graph.order:
@@ -201,23 +226,24 @@ class Plan:
             # A user's extension starts at the losses, which lie above all that is placed.
             inside = op in placement.packed or (self.from_losses and op not in placement.shared)
             if onward and self.propagates and inside:
-                self.crossings[op] = onward
-            if self.generic and (op in placement.packed or op in self.arrivals):
+                self.crossings[op] = self._crossing(op, onward, operations)
+            if operations is not None and (op in placement.packed or op in self.arrivals):
                 for index, edge in inputs:
                     if edge.op in placement.shared:
-                        self.meetings.setdefault(op, []).append(self._meeting(op, index, edge))
-                        self.arrivals[edge.op] += 1
+                        use = self._use(op, index, operations)
+                        self.uses.setdefault(op, []).append(use)
+                        self.arrivals[use.edge.op] += 1
 
     def _leads_on(self, edge: Edge, live: Container[Operation]) -> bool:
         """Without autograd's help, a rule backpropagates to whatever needs a gradient."""
         return edge.op in live or (not self.generic and edge.op in self.placement)
 
-    def _live(self, sites: list[Site]) -> dict[Operation, list[tuple[int, Edge]]]:
+    def _live(self) -> dict[Operation, list[tuple[int, Edge]]]:
         """The operations from which something wanted is reached, with the inputs that lead on."""
         shared = self.placement.shared
-        at: dict[Operation, list[Site]] = {}
-        for site in sites:
-            at.setdefault(site.output.edge.op, []).append(site)
+        at: dict[Operation, list[RuledCall]] = {}
+        for ruled in self.calls:
+            at.setdefault(ruled.output.edge.op, []).append(ruled)
         live: dict[Operation, list[tuple[int, Edge]]] = {}
         for op in reversed(self.graph.order):
             inputs = [
@@ -229,31 +255,76 @@ class Plan:
                 and (op, edge) not in self._crossed
                 and (op not in shared or edge.op in shared)
             ]
-            serves = any(
-                site.leaves or any(self._leads_on(edge, live) for _, edge in site.inputs)
-                for site in at.get(op, ())
+            serves = op in at and any(
+                ruled.leaves or any(self._leads_on(edge, live) for _, edge in ruled.inputs)
+                for ruled in at[op]
             )
             if inputs or serves or (self.generic and op in self.wanted and op in shared):
                 live[op] = inputs
         return live
 
-    def _meeting(self, op: Operation, index: int, edge: Edge) -> Meeting:
-        layouts = self.layouts(op)
+    def _use(self, op: Operation, index: int, operations: OperationRules) -> Use:
         if op.source:
-            return Meeting(index, edge, None, None)
+            return Use(index, op.input(index))
+        layouts = self.layouts(op)
+        rule = operations.rule_for(op, layouts)
+        bound = None if rule is None else rule.bind(op, index, layouts)
+        edge, _ = past_copies((bound and bound.edge) or op.input(index))
         handed = None if layouts is None else self.placement.handed[op][index]
-        return Meeting(index, edge, find_rule(op, index, layouts), handed)
+        return Use(index, edge, bound, rule.name if bound else "", handed)
 
-    def layouts(self, op: Operation) -> dict[int, Layout] | None:
+    def _crossing(
+        self, op: Operation, wanted: list[int], operations: OperationRules | None
+    ) -> Crossing:
+        targets = [Address(0, op.input(index)) for index in wanted]
+        if operations is None:
+            return Crossing(wanted, targets, None, False)
+        rule = operations.rule_for(op, self.layouts(op))
+        product = None if rule is None else rule.bind_input(op, wanted)
+        return Crossing(wanted, targets, product, nodes.answers_exactly(op, wanted))
+
+    def _owner(self, op: Operation) -> tuple[int, int] | None:
+        """In a loop over the batch, each sample is served as a batch of one."""
+        layouts = list(self.placement.packed.get(op, {}).values())
+        if not layouts or layouts[0].owners is None or op.kind in _SERVED_AS_BATCH:
+            return None
+        owner, *others = {layout.lone_owner() for layout in layouts}
+        return None if others or owner is None else (owner, int(layouts[0].samples))
+
+    def layouts(self, op: Operation) -> Layouts:
         """The layouts of `op`'s outputs. A batch of one counts as shared: all rules suit that."""
         layouts = self.placement.packed.get(op)
-        return None if layouts is None or next(iter(layouts.values())).samples == 1 else layouts
+        if layouts is None or next(iter(layouts.values())).samples == 1 or self._owner(op):
+            return None
+        return layouts
 
-    def all_sites(self) -> list[Site]:
-        return list(dict.fromkeys(site for sites in self.sites.values() for site in sites))
+    def _steps(self) -> dict[Operation, Step]:
+        calls: dict[Operation, list[RuledCall]] = {}
+        for ruled in self.calls:
+            for op in {output.edge.op for output in ruled.outputs.values()}:
+                calls.setdefault(op, []).append(ruled)
+        places: dict[Any, int] = {}
+        steps = {}
+        for op in self.graph.order:
+            uses = self.uses.get(op, []) if op in self.placement.packed else []
+            if not (uses or op in calls or op in self.crossings):
+                continue
+            layouts = self.layouts(op) if uses else None
+            place = places.setdefault(layouts and tuple(layouts.items()), len(places))
+            if place == len(self.layout_table):
+                self.layout_table.append(layouts)
+            slots = range(len(op.shapes)) if self.propagates else ()
+            outputs = [Address(0, Edge(op, slot)) for slot in slots]
+            owner = self._owner(op) if uses else None
+            steps[op] = Step(calls.get(op, []), uses, place, owner, self.crossings.get(op), outputs)
+        return steps
+
+    def batch_sizes(self) -> list[int]:
+        """The numbers of samples that the parameters meet in this step, in order."""
+        return sorted(set(map(self.placement.batch_size, self.representatives)))
 
     def unserved_leaves(self) -> list[Operation]:
-        """The wanted parameters with a use inside the model that no `ModuleExtension` serves."""
+        """The wanted parameters with a use inside the model that no call's rule serves."""
         used = {
             edge.op.rearranged_leaf
             for op in (*self.placement.packed, *self.placement.shared)
@@ -263,25 +334,34 @@ class Plan:
         return [leaf for leaf in self.wanted if leaf in used]
 
     def has_users_rules(self) -> bool:
-        return any(not site.rule.optional for site in self.all_sites())
+        return any(not ruled.rule.optional for ruled in self.calls)
 
     def needs_autograd(self) -> set[Operation]:
         """The leaves whose gradient autograd has to compute, because no form's total equals it."""
         found = {e.op for e in self.placement.left_out} | {entry.edge.op for entry in self.entries}
-        for op, meetings in self.meetings.items():
-            for meeting in meetings:
-                if op.source:
-                    # A cast rounds the gradient, and a copy may have been given a hook.
-                    exact = op.kind not in ("ToCopy", "Clone", "Alias")
-                else:
-                    replaces = meeting.rule is not None and meeting.rule.replaces_autograd
-                    exact = replaces and op in self.placement.packed
-                if not exact:
-                    found.add(meeting.edge.op)
-        for site in self.all_sites():
-            if not site.rule.optional or getattr(site.call.module, "sparse", False):
-                found.update(site.leaves.values())
+        for op, uses in self.uses.items():
+            for use in () if op.source else uses:
+                if not (use.bound and use.bound.replaces_autograd and op in self.placement.packed):
+                    found.add(use.edge.op)
+        found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
+
+
+def _propagated_keys(call: Call) -> list[int | str]:
+    keys = argument_keys(call.record)
+    return [key for key in keys if isinstance(key, int)] or keys[:1]
+
+
+def _is_as_it_was(call: Call) -> bool:
+    """Whether a stock call ran without autocast, and its mode and input are unchanged since."""
+    arguments, module = call.record.arguments, call.module
+    parameters = [p for p in module._parameters.values() if p is not None]
+    if not parameters or not all(map(is_ordinary, parameters)) or arguments.autocast:
+        return False
+    given = arguments.values.get(0)
+    return (
+        module.training == arguments.training and hasattr(given, "is_intact") and given.is_intact()
+    )
 
 
 def _one_feeds_another(graph: Graph, ops: set[Operation]) -> bool:

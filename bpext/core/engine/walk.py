@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.derivatives.carry import carry
-from bpext.core.engine.plan import Meeting, Plan, Site
-from bpext.core.engine.sites import SiteRun
+from bpext.core.engine.plan import Plan, RuledCall, Step, Use
+from bpext.core.engine.protocols import Extension
+from bpext.core.engine.ruled_calls import RuleRun
 from bpext.core.forms import Dense, Form, add_uses
+from bpext.core.forms.lone import Lone, side_by_side
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import nodes
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.guards import now
+from bpext.core.graph.operations import Address, Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.sweep import Entry
-
-if TYPE_CHECKING:
-    from bpext.extensions.backprop_extension import BackpropExtension
 
 #: Takes a leaf and its uses: forms, and whatever users' rules returned.
 Sink = Callable[[Operation, list[Any]], None]
@@ -34,96 +35,130 @@ class Walk:
 
     A first-order walk reads the real gradients. Any other starts from seeds, and carries its
     quantity from tensor to tensor in the extension's `saved_quantities`.
+
+    Attributes:
+        keeps_factors: The sink reads the factors of a form, and not only its statistics.
     """
 
-    def __init__(self, plan: Plan, extension: BackpropExtension, sink: Sink) -> None:
+    keeps_factors = False
+
+    def __init__(self, plan: Plan, extension: Extension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
         self.store = extension.saved_quantities
+        self._layouts = now(plan.layout_table)
         self._waiting = dict(plan.arrivals)
         self._uses: dict[Operation, dict[int, list[Any]]] = {}
-        self._site_grads: dict[Site, dict[Operation, Grads]] = {}
+        self._call_grads: dict[RuledCall, dict[Operation, Grads]] = {}
 
     def seed(self, edge: Edge, quantity: Any) -> None:
         """Add `quantity` to what has reached `edge`."""
         if edge.op in self.plan.steps:
-            self.store.save_quantity(self.plan.graph.key(edge), quantity, self.accumulate)
+            self.store.save_quantity(Address(0, edge), quantity, self.accumulate)
 
     def accumulate(self, existing: Any, other: Any) -> Any:
         return self.extension.accumulate_backpropagated_quantities(existing, other)
 
     def run_ahead(self) -> None:
         """Walk the whole graph now, without the real gradients."""
-        for op in self.plan.graph.order:
-            if op in self.plan.steps:
-                self.visit(op, [None] * len(op.shapes))
+        for op, step in self.plan.steps.items():
+            self.visit(op, [None] * len(step.outputs))
+
+    def run_one_column(self, seeds: Mapping[Edge, Tensor]) -> None:
+        """`run_ahead` for one column and no ruled call, with no axis of columns on the way.
+
+        Most nodes can then be called just as autograd calls them.
+        """
+        save, take = self.store.save_quantity, self.store.retrieve_quantity
+        for edge, seed in seeds.items():
+            self.seed(edge, seed)
+        with torch_api.own_recomputation():
+            for op, step in self.plan.steps.items():
+                grads = [take(key, True) for key in step.outputs]
+                if step.uses:
+                    self._serve(op, step, _as_columns(grads))
+                if step.crossing is None or all([grad is None for grad in grads]):
+                    continue
+                wanted, targets, product, exact = step.crossing
+                if product is not None:
+                    save(targets[0], product(op, grads[0]), torch.add)
+                    continue
+                if exact:
+                    pulled = nodes.pull_exactly(op, grads, wanted)
+                else:
+                    given = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
+                    pulled = nodes.pull(op, given, wanted)
+                for index, target in zip(wanted, targets):
+                    save(target, pulled[index], torch.add)
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
-        plan = self.plan
-        quantities = self.quantities(op, grads)
-        for site in plan.sites.get(op, ()):
-            self._reach_site(site, op, grads, quantities)
-        if op in plan.meetings and op in plan.placement.packed:
-            layouts, placed = plan.layouts(op), plan.placement.packed[op]
-            cotangents = {
-                slot: Cotangent(q[:, None], None)
-                if layouts is None
-                else Cotangent(q, layouts[slot])
-                for slot, q in quantities.items()
-                if slot in placed
-            }
-            for edge, form in _meet(op, plan.meetings[op], cotangents):
-                self.arrive(edge, form)
-        if op in plan.crossings and quantities:
+        step = self.plan.steps[op]
+        quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
+        for ruled in step.calls:
+            self._reach_call(ruled, op, grads, quantities)
+        if step.uses:
+            self._serve(op, step, quantities)
+        if step.crossing and quantities:
             for index, quantity in self.cross(op, quantities, grads).items():
-                target = op.inputs[index]
-                assert target is not None
-                self.seed(target, quantity)
+                self.seed(op.input(index), quantity)
+
+    def _serve(self, op: Operation, step: Step, quantities: dict[int, Any]) -> None:
+        layouts = self._layouts[step.layouts]
+        if layouts is None:
+            placed = self.plan.placement.packed[op]
+            cotangents = {
+                s: Cotangent(q[:, None], None) for s, q in quantities.items() if s in placed
+            }
+        else:
+            cotangents = {
+                s: Cotangent(q, layouts[s]) for s, q in quantities.items() if s in layouts
+            }
+        for use, form in zip(step.uses, _forms(op, step.uses, cotangents)):
+            self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
 
     def quantities(self, op: Operation, grads: Grads) -> dict[int, Any]:
         """Take what has reached the outputs of `op`."""
-        if not self.plan.propagates:
-            return {
-                slot: _strided(grad)[None] for slot, grad in enumerate(grads) if grad is not None
-            }
-        keys = (self.plan.graph.key(Edge(op, slot)) for slot in range(len(grads)))
-        found = (self.store.retrieve_quantity(key, True) for key in keys)
+        found = (self.store.retrieve_quantity(key, True) for key in self.plan.steps[op].outputs)
         return {slot: quantity for slot, quantity in enumerate(found) if quantity is not None}
 
     def cross(self, op: Operation, quantities: dict[int, Any], grads: Grads) -> Mapping[int, Any]:
-        """Backpropagate the quantities through an operation that no rule covers."""
-        return self.extension.backpropagate_operation(op, quantities, self.plan.crossings[op])
+        """Backpropagate the quantities through an operation that no call's rule covers."""
+        wanted, _, product, _ = self.plan.crossings[op]
+        if product is not None:
+            return {wanted[0]: product(op, quantities[0])}
+        return self.extension.backpropagate_operation(op, quantities, wanted)
 
-    def for_rule(self, site: Site, quantity: Any) -> Any:
+    def for_rule(self, ruled: RuledCall, quantity: Any) -> Any:
         """Put a quantity into the format that the extension's rules take."""
         return quantity
 
-    def from_rule(self, site: Site, quantity: Any) -> Any:
+    def from_rule(self, ruled: RuledCall, quantity: Any) -> Any:
         return quantity
 
-    def _reach_site(
-        self, site: Site, op: Operation, grads: Grads, quantities: dict[int, Any]
+    def _reach_call(
+        self, ruled: RuledCall, op: Operation, grads: Grads, quantities: dict[int, Any]
     ) -> None:
-        seen = self._site_grads.setdefault(site, {})
+        seen = self._call_grads.setdefault(ruled, {})
         seen[op] = grads
-        if any(output.edge.op not in seen for output in site.outputs.values()):
+        if any(output.edge.op not in seen for output in ruled.outputs.values()):
             return
-        del self._site_grads[site]
-        by_output = {
-            i: seen[output.edge.op][output.edge.slot] for i, output in site.outputs.items()
-        }
-        SiteRun(self, site).run(by_output, quantities.get(site.output.edge.slot))
+        del self._call_grads[ruled]
+        by_output = {i: seen[out.edge.op][out.edge.slot] for i, out in ruled.outputs.items()}
+        RuleRun(self, ruled).run(by_output, quantities.get(ruled.output.edge.slot))
 
     def enter(self, entry: Entry, grad: Tensor | None) -> None:
         """Take a gradient from outside that goes into a shared tensor."""
-        refuse_stray_gradient(self.plan.models, entry.edge, entry.layout, grad)
-        if grad is None:
-            self.arrive(entry.edge, None)
-        else:
-            self.arrive(entry.edge, Dense(Cotangent(grad[None], entry.layout).unpacked()))
+        layout = now(entry.layout)
+        refuse_stray_gradient(self.plan.models, entry.edge, layout, grad)
+        form = None if grad is None else Dense(Cotangent(grad[None], layout).unpacked())
+        self.arrive(entry.edge, form)
 
     def arrive(self, edge: Edge, use: Any) -> None:
         """Count one contribution to a shared tensor; `None` if no gradient came."""
+        op = edge.op
+        if op.leaf is not None and self.plan.arrivals[op] == 1 and type(use) is not Lone:
+            self.sink(op, [] if use is None else [_beside(op.leaf, use)])
+            return
         work = [(edge, use)]
         while work:
             (op, slot), use = work.pop()
@@ -132,44 +167,54 @@ class Walk:
             self._waiting[op] -= 1
             if self._waiting[op]:
                 continue
-            uses = self._uses.pop(op, {})
+            arrived = self._uses.pop(op, {}).items()
+            uses = {slot: side_by_side(parts, self.keeps_factors) for slot, parts in arrived}
             if op.leaf is not None:
-                self.sink(op, uses.get(0, []))
+                self.sink(op, [_beside(op.leaf, use) for use in uses.get(0, ())])
             else:
                 forms = {slot: add_uses(parts) for slot, parts in uses.items()}
-                work += _pass_shared(op, self.plan.meetings.get(op, []), forms)
+                onward = self.plan.uses.get(op, [])
+                work += zip([use.edge for use in onward], _pass_shared(op, onward, forms))
 
 
-def _strided(grad: Tensor) -> Tensor:
-    return grad if grad.layout is torch.strided else grad.to_dense()
+def _as_columns(grads: Grads) -> dict[int, Tensor]:
+    return {
+        slot: (grad if grad.layout is torch.strided else grad.to_dense()).unsqueeze(0)
+        for slot, grad in enumerate(grads)
+        if grad is not None
+    }
 
 
-def _pass_shared(
-    op: Operation, meetings: list[Meeting], forms: dict[int, Form]
-) -> list[tuple[Edge, Form | None]]:
-    if forms and meetings and (carried := carry(op, forms)) is not None:
-        return [(meetings[0].edge, carried)]
-    return _meet(op, meetings, {slot: Cotangent(dense(form), None) for slot, form in forms.items()})
+def _beside(parameter: Tensor, use: Any) -> Any:
+    """A parameter may be copied to another device, or be a CPU scalar among tensors on a GPU."""
+    if isinstance(use, Form) and use.like.device != parameter.device:
+        return Dense(dense(use).to(parameter.device))
+    return use
 
 
-def _meet(
-    op: Operation, meetings: list[Meeting], cotangents: dict[int, Cotangent]
-) -> list[tuple[Edge, Form | None]]:
+def _pass_shared(op: Operation, uses: list[Use], forms: dict[int, Form]) -> Sequence[Form | None]:
+    if forms and uses and (carried := carry(op, forms)) is not None:
+        return [carried]
+    return _forms(op, uses, {slot: Cotangent(dense(form), None) for slot, form in forms.items()})
+
+
+def _forms(op: Operation, uses: list[Use], cotangents: dict[int, Cotangent]) -> list[Form | None]:
     """The form of each shared input: by its rule, or else from the node itself."""
     if not cotangents:
-        return [(meeting.edge, None) for meeting in meetings]
-    forms: dict[int, Form] = {}
+        return [None] * len(uses)
     memo: dict[str, Any] = {}
-    for meeting in meetings:
-        if meeting.rule and (form := meeting.rule.form(op, meeting.number, cotangents, memo)):
-            forms[meeting.number] = form
-    if split := {m.number: m.layout for m in meetings if m.layout and m.number not in forms}:
+    forms = [use.bound and use.bound.form(op, use.number, cotangents, memo) for use in uses]
+    if None not in forms:
+        return forms
+    missing = [use for use, form in zip(uses, forms) if form is None]
+    found: dict[int, Form] = {}
+    if split := {use.number: now(use.layout) for use in missing if use.layout}:
         grads = {slot: cotangent.tensor for slot, cotangent in cotangents.items()}
         for index, grad in nodes.pull_columns(op, grads, split).items():
-            forms[index] = Dense(Cotangent(grad, split[index]).unpacked())
-    if rest := [meeting.number for meeting in meetings if meeting.number not in forms]:
-        forms |= _sample_by_sample(op, cotangents, rest)
-    return [(meeting.edge, forms[meeting.number]) for meeting in meetings]
+            found[index] = Dense(Cotangent(grad, split[index]).unpacked())
+    if rest := [use.number for use in missing if use.number not in found]:
+        found |= _sample_by_sample(op, cotangents, rest)
+    return [form or found[use.number] for use, form in zip(uses, forms)]
 
 
 def _sample_by_sample(
@@ -178,14 +223,14 @@ def _sample_by_sample(
     first = next(iter(cotangents.values()))
     size = len(first.tensor), first.samples
     for index in wanted:
-        edge = op.inputs[index]
-        assert edge is not None
-        needed = size[0] * size[1] * math.prod(edge.shape) * first.tensor.element_size()
+        needed = math.prod((*size, *op.input(index).shape)) * first.tensor.element_size()
         memory.require(needed, first.tensor.device, f"Running {op.label} for each sample")
     if first.layout is None:
         grads = {slot: cotangent.tensor.flatten(0, 1) for slot, cotangent in cotangents.items()}
         pulled = nodes.pull_columns(op, grads, wanted)
-        return {index: Dense(grad.unflatten(0, size)) for index, grad in pulled.items()}
+        # A node may pass on autograd's own gradient, which can change while the form waits.
+        own = {index: x.clone() if size[1] == 1 else x for index, x in pulled.items()}
+        return {index: Dense(grad.unflatten(0, size)) for index, grad in own.items()}
     rows = [
         nodes.pull_columns(op, {slot: c.only(sample) for slot, c in cotangents.items()}, wanted)
         for sample in range(first.samples)

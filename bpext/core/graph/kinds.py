@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
-from bpext.core.graph.operations import COPIES, PERMUTATIONS, RESHAPES, SPLITS
+from bpext.core import torch_api
+
+
+def kind_of(node: torch_api.Node) -> str:
+    if torch_api.is_python_function(node):
+        return "Function"  # Its name is the user's choice, and says nothing of what it does.
+    return without_suffix(type(node).__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def without_suffix(name: str) -> str:
+    return re.sub(r"Backwards?\d*$", "", name)
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+RESHAPES = _names("View UnsafeView ReshapeAlias Squeeze Unsqueeze")
+PERMUTATIONS = _names("T Transpose Permute")
+SPLITS = _names("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes")
+COPIES = _names("Alias Clone ToCopy")
+REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
 #: Elementwise, and linear in all inputs together.
 ELEMENTWISE_LINEAR = COPIES | _names(
     "Add Sub Rsub Neg Copy Fill Zero Where MaskedFill Tril Triu NativeDropout Deg2Rad Rad2Deg"

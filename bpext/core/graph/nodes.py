@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,26 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, Edge, Operation
+from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
-from bpext.core.samples.transfer import permutation
 
 #: Tensors by output slot, or by input index.
 Grads = Mapping[int, Tensor]
+#: Multiplies a gradient, after any leading axes, by the transposed Jacobian for one input.
+InputProduct = Callable[[Operation, Tensor], Tensor]
+_ANSWER_EXACTLY = kinds.REARRANGEMENTS | {
+    "Unbind",
+    "Slice",
+    "Select",
+    "Cat",
+    "Stack",
+    "Expand",
+    "Sum",
+    "Mean",
+    "Mm",
+    "Bmm",
+}
 # Up to this size a node's call costs more than its arithmetic, so that vmap pays.
 _SMALL = 2**15
 _BROADCAST_OVER_COLUMNS = frozenset(["Relu", "Tanh", "Sigmoid", "Exp", "Neg", "Alias", "Clone"])
@@ -49,6 +64,16 @@ def pull(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[int, Tens
     return _pull_by_node(op, grads, wanted)
 
 
+def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable[int]) -> Any:
+    """Call a node that `answers_exactly` as autograd would. The results go by input."""
+    results = op.node(*grads)
+    results = results if type(results) is tuple else (results,)
+    for index in wanted:
+        if results[index] is None or results[index].layout is not torch.strided:
+            return {index: _fitted(results[index], op.input(index)) for index in wanted}
+    return results
+
+
 def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
     """What the node returns, before broadcasting is undone."""
     if op.kind == "ScaledDotProductFlashAttentionForCpu" and torch.is_grad_enabled():
@@ -66,13 +91,7 @@ def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
 
 def _pull_by_node(op: Operation, grads: Grads, wanted: Iterable[int]) -> dict[int, Tensor]:
     results = unreduced(op, grads)
-    return {index: _fitted(results[index], _input(op, index)) for index in wanted}
-
-
-def _input(op: Operation, index: int) -> Edge:
-    edge = op.inputs[index]
-    assert edge is not None
-    return edge
+    return {index: _fitted(results[index], op.input(index)) for index in wanted}
 
 
 def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
@@ -92,7 +111,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     count = len(first)
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
-        return {0: _input(op, 0).zeros(count) if result is None else result}
+        return {0: op.input(0).zeros(count) if result is None else result}
     if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
         try:
             with torch_api.quiet_vmap():
@@ -123,24 +142,49 @@ def _pull_directly(
         return None
     count = len(grad)
     if op.kind in RESHAPES:
-        return {0: grad.reshape(count, *_input(op, 0).shape)}
+        return {0: grad.reshape(count, *op.input(0).shape)}
     if op.kind in PERMUTATIONS:
-        order = permutation(op)
+        order = op.permutation
         return {0: grad.permute(0, *(order.index(axis) + 1 for axis in range(len(order))))}
-    if op.is_plain_sum and all(_input(op, index).shape == op.shapes[0] for index in wanted):
-        return {index: grad.to(_input(op, index).dtype) for index in wanted}
+    if op.is_plain_sum and all(op.input(index).shape == op.shapes[0] for index in wanted):
+        return {index: grad.to(op.input(index).dtype) for index in wanted}
+    through = layer_input_product(op, wanted)
+    return None if through is None else {index: through(op, grad) for index in wanted}
+
+
+def layer_input_product(op: Operation, wanted: Collection[int]) -> InputProduct | None:
+    """The product for the data input of a layer, whose node would make the weight's as well."""
     if op.kind == "Convolution" and list(wanted) == [0]:
-        weight, shape = op.tensor("weight"), _input(op, 0).shape
-        rows = grad.flatten(0, 1).to(weight.dtype)
-        pulled = geometry_of(op).input_gradient(rows, (len(rows), *shape[1:]), weight)
-        return {0: pulled.reshape(count, *shape)}
+        return through_convolution
     if op.kind in ("Mm", "Addmm") and list(wanted) == [matmul_factors(op)[0]]:
-        left, (_, name), scale = matmul_factors(op)
-        right = op.tensor(name)
-        if right.layout is torch.strided:
-            pulled = matmul(grad.to(right.dtype), right.T)
-            return {left: pulled if scale == 1 else pulled * scale}
+        return None if Edge(op, 0).dtype.is_complex else through_matmul
     return None
+
+
+def through_convolution(op: Operation, grad: Tensor) -> Tensor:
+    weight, shape = op.tensor("weight"), op.input(0).shape
+    rows = grad.flatten(0, -len(shape)).to(weight.dtype)
+    pulled = geometry_of(op).input_gradient(rows, (len(rows), *shape[1:]), weight)
+    return pulled.reshape(*grad.shape[: -len(shape)], *shape)
+
+
+def through_matmul(op: Operation, grad: Tensor) -> Tensor:
+    right = op.tensor("mat2")
+    right = right if right.layout is torch.strided else right.to_dense()
+    pulled = matmul(grad if grad.dtype is right.dtype else grad.to(right.dtype), right.t())
+    return pulled if op.kind == "Mm" or (scale := op.option("alpha")) == 1 else pulled * scale
+
+
+def answers_exactly(op: Operation, wanted: Iterable[int]) -> bool:
+    """Whether the node's results have their inputs' shapes and dtypes, as they come."""
+    kind, output = op.kind, Edge(op, 0)
+    edges = [op.input(index) for index in wanted]
+    if output.dtype.is_complex or any(edge.dtype != output.dtype for edge in edges):
+        return kind == "ToCopy" and edges[0].dtype.is_floating_point
+    if kind in kinds.ELEMENTWISE or kind in kinds.NORMS:
+        return all(edge.shape == output.shape for edge in edges)
+    exact = kind in _ANSWER_EXACTLY or "Softmax" in kind
+    return exact or kinds.is_attention(kind) or kinds.spatial_axes(kind) > 0
 
 
 def pull_through(
@@ -163,7 +207,7 @@ def pull_through(
         grads = arriving.get(op) if op in kept else arriving.pop(op, None)
         wanted = [i for i, edge in enumerate(op.inputs) if edge is not None and edge.op in inside]
         for index, grad in step(op, grads, wanted).items() if grads and wanted else ():
-            edge = _input(op, index)
+            edge = op.input(index)
             sums = arriving.setdefault(edge.op, {})
             sums[edge.slot] = sums[edge.slot] + grad if edge.slot in sums else grad
     return {e: arriving[e.op][e.slot] for e in targets if e.slot in arriving.get(e.op, ())}

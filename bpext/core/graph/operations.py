@@ -1,57 +1,57 @@
-"""A snapshot of the autograd graph of one backward pass."""
+"""Autograd's graph as operations and edges. The structure outlives a step; the nodes do not."""
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
-from bpext.core.recording.calls import DISABLED, MARKS, STATED, Call, Mark, edge_of
+from bpext.core.graph import kinds
+from bpext.core.graph.guards import Guards
 
-RESHAPES = frozenset(["View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"])
-PERMUTATIONS = frozenset(["T", "Transpose", "Permute"])
-SPLITS = frozenset(["Split", "SplitWithSizes", "UnsafeSplit", "UnsafeSplitWithSizes"])
-COPIES = frozenset(["Alias", "Clone", "ToCopy"])
-REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
-
-
-@functools.cache
-def kind_of(node_type: type) -> str:
-    if issubclass(node_type, torch.autograd.function.BackwardCFunction):
-        return "Function"  # Its name is the user's choice, and says nothing of what it does.
-    return re.sub(r"Backwards?\d*$", "", node_type.__name__)
+T = TypeVar("T")
 
 
 class Operation:
     """An autograd node, described as the forward operation that it differentiates.
 
     Attributes:
+        place: The node's index in a `Scan`.
         kind: The node's class name without "Backward".
         inputs: The edge of each input, or `None` where no gradient flows.
-        leaf: The tensor, if this node stands for a leaf such as a parameter.
+        node: That of the current step.
+        leaf: The tensor of the current step, if the node stands for a leaf such as a parameter.
         source: The leaf's operation, if this only rearranges a leaf's numbers.
+        sequence: Its rank in the order in which the forward pass made the nodes.
     """
 
-    __slots__ = ("_shapes", "inputs", "kind", "leaf", "node", "source", "transfers")
+    __slots__ = (
+        *("_shapes", "_symbols", "guards", "inputs", "kind"),
+        *("leaf", "node", "place", "sequence", "source"),
+    )
 
-    def __init__(self, node: torch_api.Node) -> None:
-        self.node = node
-        self.kind = kind_of(type(node))  # type: ignore[arg-type]
+    def __init__(self, place: int, node: torch_api.Node, guards: Guards) -> None:
+        self.place, self.node, self.guards = place, node, guards
+        self.kind = kinds.kind_of(node)
         self.inputs: list[Edge | None] = []
-        self.leaf: Tensor | None = node.variable if self.kind == "AccumulateGrad" else None
+        self.leaf: Any = node.variable if self.kind == "AccumulateGrad" else None
         self.source: Operation | None = None
-        self.transfers: dict[Any, Any] = {}
+        self.sequence = 0
         self._shapes: list[tuple[int, ...]] | None = None
+        self._symbols: list[tuple[int, ...]] | None = None
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """The shape of each output."""
+        """The shape of each output. While a plan is made, the sizes are symbols."""
+        if self.guards.recording:
+            if self._symbols is None:
+                self._symbols = self.guards.shapes(self.place, self.node)
+            return self._symbols
         if self._shapes is None:
             self._shapes = [tuple(meta.shape) for meta in torch_api.output_metadata(self.node)]
         return self._shapes
@@ -62,20 +62,30 @@ class Operation:
         return self if self.leaf is not None else self.source
 
     @property
-    def sequence(self) -> int:
-        return torch_api.sequence_number(self.node)
-
-    @property
     def label(self) -> str:
         """A name for messages."""
-        return re.sub(r"Backwards?\d*$", "", self.node.name().split("::")[-1])
+        return kinds.without_suffix(self.node.name().split("::")[-1])
+
+    @property
+    def effective_kind(self) -> str:
+        """The kind, also of an operation that ran in place on a view."""
+        if self.kind != "CopySlices":
+            return self.kind
+        return self.guards.read(self.place, self.node, _wrapped_kind)
+
+    def input(self, index: int) -> Edge:
+        """An input that is known to need a gradient."""
+        edge = self.inputs[index]
+        assert edge is not None
+        return edge
 
     def input_shape(self, index: int) -> tuple[int, ...] | None:
         edge = self.inputs[index]
         return None if edge is None else edge.shape
 
     def option(self, name: str) -> Any:
-        return torch_api.saved_value(self.node, name)
+        reader = torch_api.option_reader(name)
+        return torch_api.signed(self.guards.read(self.place, self.node, reader))
 
     def option_or(self, name: str, default: Any) -> Any:
         """An option that only some variants of the operation have."""
@@ -85,8 +95,36 @@ class Operation:
     def is_plain_sum(self) -> bool:
         return self.kind == "Add" and self.option_or("alpha", 1) == 1
 
+    @property
+    def uses_batch_statistics(self) -> bool:
+        """For the kinds of BatchNorm."""
+        return bool(self.option_or("training", self.kind == "BatchNormWithUpdate"))
+
+    @property
+    def permutation(self) -> list[int]:
+        """For each output axis of a transposition, the input axis that it was."""
+        order = list(range(len(self.shapes[0])))
+        if self.kind == "T" or not order:
+            return order[::-1]
+        if self.kind == "Permute":
+            return [dim % len(order) for dim in self.option("dims")]
+        first, second = self.option("dim0"), self.option("dim1")
+        order[first], order[second] = order[second], order[first]
+        return order
+
     def tensor(self, name: str) -> Any:
+        """A saved tensor. A plan reads one through `observe`, or else serves a single step."""
+        if self.guards.recording:
+            self.guards.reusable = False
         return torch_api.saved_tensor(self.node, name)
+
+    def observe(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, for a function that depends on values."""
+        return self.guards.observe(function, self, *arguments)
+
+
+def _wrapped_kind(node: torch_api.Node) -> str:
+    return kinds.kind_of(torch_api.wrapped_node(node))
 
 
 class Edge(NamedTuple):
@@ -101,74 +139,90 @@ class Edge(NamedTuple):
 
     def zeros(self, *leading: int) -> Tensor:
         meta = torch_api.output_metadata(self.op.node)[self.slot]
-        return torch.zeros((*leading, *self.shape), dtype=meta.dtype, device=meta.device)
+        return torch.zeros((*leading, *meta.shape), dtype=meta.dtype, device=meta.device)
 
     @property
     def dtype(self) -> torch.dtype:
+        if self.op.guards.recording:
+            _ = self.op.shapes  # Their guard covers the dtype.
         dtype: torch.dtype = torch_api.output_metadata(self.op.node)[self.slot].dtype
         return dtype
-
-
-class Output(NamedTuple):
-    """An output of a call. `shape` differs from the edge's if the output was a reshaped view."""
-
-    edge: Edge
-    shape: tuple[int, ...]
-    address: int
 
 
 class Address(NamedTuple):
     """A tensor's identity in `SavedQuantities`.
 
     Views and in-place successors share a `data_ptr`, and a freed address is used again, so
-    `which` tells them apart. Tensors inside a module have no known address, and get 0.
+    `which` tells them apart. A tensor that no rule can see has no known address, and gets 0.
     """
 
     data_ptr: int
     which: Hashable
 
 
-class Graph:
-    """All nodes below some roots.
+class Scan:
+    """The nodes below some roots, from one walk.
 
     Attributes:
-        order: Every operation, each before those that made its inputs.
-        consumers: For each operation, the (operation, input index) pairs that read it.
-        calls: The recorded calls that the graph passes through, outer before inner and earlier
-            before later, each with the outputs that it reaches by their index.
+        places: The index of each node.
+        leaves: The tensor of each node that stands for one, by that index.
+        key: Equal for two steps if their nodes have the same types and wiring.
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge]) -> None:
-        self.by_node: dict[torch_api.Node, Operation] = {}
-        self.consumers: dict[Operation, list[tuple[Operation, int]]] = {}
-        self.roots: list[Edge] = []
-        unseen: list[Operation] = []
-        for root in roots:
-            node, slot = node_and_slot(root)
-            self.roots.append(Edge(self._operation(node, unseen), slot))
-        while unseen:
-            op = unseen.pop()
-            for index, (node, slot) in enumerate(op.node.next_functions):
-                if node is None:
-                    op.inputs.append(None)
-                    continue
-                producer = self._operation(node, unseen)
-                op.inputs.append(Edge(producer, slot))
-                self.consumers[producer].append((op, index))
-        self.order = self._sorted()
-        self.leaves = {id(op.leaf): op for op in self.order if op.leaf is not None}
-        for op in reversed(self.order):
-            if op.kind in REARRANGEMENTS and op.inputs[0] is not None:
-                op.source = op.inputs[0].op.rearranged_leaf
-        self._read_metadata()
+        ends = [node_and_slot(root) for root in roots]
+        nodes = self.nodes = list(dict.fromkeys(node for node, _ in ends))
+        places = self.places = {None: -1} | {node: place for place, node in enumerate(nodes)}
+        self.roots = tuple((places[node], slot) for node, slot in ends)
+        self.leaves: dict[int, Tensor] = {}
+        wiring: list[int | None] = []
+        note, leaf_type = wiring.append, torch_api.LeafNode
+        for node in nodes:
+            if type(node) is leaf_type:
+                self.leaves[places[node]] = node.variable
+                continue
+            for following, slot in node.next_functions:
+                place = places.get(following)
+                if place is None:
+                    place = places[following] = len(nodes)
+                    nodes.append(following)
+                note(place)
+                if slot:
+                    note(-1 - slot)
+            note(None)
+        self.key = self.roots, tuple(wiring), types_of(nodes)
 
-    def _operation(self, node: torch_api.Node, unseen: list[Operation]) -> Operation:
-        op = self.by_node.get(node)
-        if op is None:
-            op = self.by_node[node] = Operation(node)
-            self.consumers[op] = []
-            unseen.append(op)
-        return op
+
+def types_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
+    """For a key. A class can refer to a model or to tensors, which a key must not keep alive."""
+    return tuple(map(weakref.ref, map(type, values)))
+
+
+class Graph:
+    """The structure of a scan, which other steps' nodes can be bound to.
+
+    Attributes:
+        operations: All of them, by their place.
+        order: The same, each before those that made its inputs.
+        consumers: For each operation, the (operation, input index) pairs that read it.
+    """
+
+    def __init__(self, scan: Scan) -> None:
+        self.guards, self.scan = Guards(), scan
+        ops = [Operation(place, node, self.guards) for place, node in enumerate(scan.nodes)]
+        self.operations = ops
+        self.consumers: dict[Operation, list[tuple[Operation, int]]] = {op: [] for op in ops}
+        self.roots = [Edge(ops[place], slot) for place, slot in scan.roots]
+        for op in ops:
+            op.inputs = [self.edge(node, slot) for node, slot in op.node.next_functions]
+            for index, edge in enumerate(op.inputs):
+                if edge is not None:
+                    self.consumers[edge.op].append((op, index))
+        self.order = self._sorted()
+        self._ranks = {op: rank for rank, op in enumerate(self.order)}
+        for op in reversed(self.order):
+            if op.kind in kinds.REARRANGEMENTS and op.inputs[0] is not None:
+                op.source = op.inputs[0].op.rearranged_leaf
 
     def _sorted(self) -> list[Operation]:
         waiting = {op: len(consumers) for op, consumers in self.consumers.items()}
@@ -184,66 +238,38 @@ class Graph:
                         ready.append(edge.op)
         return order
 
-    def _read_metadata(self) -> None:
-        calls: dict[Call, dict[int, Output]] = {}
-        self.stated: dict[Edge, Any] = {}
-        self.disabled: list[str] = []
-        for op in self.order:
-            if op.leaf is not None or not (metadata := op.node.metadata):
-                continue
-            marks: list[Mark] = metadata.get(MARKS, [])
-            for mark in marks:
-                if mark.call.alive and (not mark.base or self._view_was_cut(op)):
-                    output = Output(Edge(op, mark.slot), tuple(mark.shape), mark.address)
-                    calls.setdefault(mark.call, {})[mark.index] = output
-            for slot, layout in metadata.get(STATED, {}).items():
-                self.stated[Edge(op, slot)] = layout
-            if DISABLED in metadata:
-                self.disabled.append(metadata[DISABLED])
-        self.calls = {call: calls[call] for call in sorted(calls, key=_outer_and_earlier_first)}
+    def bind(self, scan: Any) -> None:
+        """Describe the nodes of a scan with the same key."""
+        self.scan, ops = scan, self.operations
+        for op, node in zip(ops, scan.nodes):
+            op.node = node
+        for place, leaf in scan.leaves.items():
+            ops[place].leaf = leaf
 
-    def _view_was_cut(self, base: Operation) -> bool:
-        """Whether a view's gradient can reach its base other than through the view's node."""
-        return any(consumer.kind not in RESHAPES for consumer, _ in self.consumers[base])
+    def unbind(self) -> None:
+        del self.scan
+        for op in self.operations:
+            op.node = op.leaf = op._shapes = None
 
     def edge(self, node: torch_api.Node, slot: int) -> Edge | None:
-        op = self.by_node.get(node)
-        return None if op is None else Edge(op, slot)
+        place = self.scan.places.get(node, -1)
+        return None if place < 0 else Edge(self.operations[place], slot)
 
-    @functools.cached_property
-    def _addresses(self) -> dict[Edge, int]:
-        return {
-            out.edge: out.address for outputs in self.calls.values() for out in outputs.values()
-        }
+    def ordered(self, ops: Iterable[Operation]) -> list[Operation]:
+        return sorted(ops, key=self._ranks.__getitem__)
 
-    def key(self, edge: Edge) -> Address:
-        return Address(self._addresses.get(edge, 0), edge)
-
-    def leading_to(self, targets: Iterable[Operation]) -> set[Operation]:
-        """The targets, and every operation that was computed from one."""
+    def leading_to(
+        self, targets: Iterable[Operation], within: Container[Operation] | None = None
+    ) -> set[Operation]:
+        """The targets, and every operation that was computed from one, by way of `within`."""
         found = set(targets)
         unseen = list(found)
         while unseen:
             for consumer, _ in self.consumers[unseen.pop()]:
-                if consumer not in found:
+                if consumer not in found and (within is None or consumer in within):
                     found.add(consumer)
                     unseen.append(consumer)
         return found
-
-    def region(self, call: Call) -> set[Operation]:
-        """The operations inside a call that its reached outputs were computed from."""
-        found = {output.edge.op for output in self.calls[call].values()}
-        unseen = list(found)
-        while unseen:
-            for edge in unseen.pop().inputs:
-                if edge is not None and edge.op not in found and call.spans(edge.op.sequence):
-                    found.add(edge.op)
-                    unseen.append(edge.op)
-        return found
-
-    def enclosing_call(self, op: Operation) -> Call | None:
-        """The innermost call that ran `op`."""
-        return next((call for call in reversed(self.calls) if call.spans(op.sequence)), None)
 
 
 def upstream(starts: Iterable[Operation], stop: Container[Operation] = ()) -> set[Operation]:
@@ -259,8 +285,9 @@ def upstream(starts: Iterable[Operation], stop: Container[Operation] = ()) -> se
 
 
 def node_and_slot(target: Tensor | GradientEdge) -> tuple[torch_api.Node, int]:
-    return edge_of(target) if isinstance(target, Tensor) else (target.node, target.output_nr)
-
-
-def _outer_and_earlier_first(call: Call) -> tuple[int, int, bool]:
-    return call.start, -call.end, not call.module._modules
+    """The node that takes the gradient, if one is needed, and the slot there."""
+    if not isinstance(target, Tensor):
+        return target.node, target.output_nr
+    if target.grad_fn is None and target.requires_grad:
+        return torch.autograd.graph.get_gradient_edge(target)[:2]
+    return target.grad_fn, target.output_nr

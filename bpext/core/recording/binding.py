@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from bpext.core.graph.operations import Operation
-from bpext.core.recording import kept, recorder
-from bpext.core.recording.calls import MARKS, Call, tensors_in
+from bpext.core.recording import demand, kept
+from bpext.core.recording.records import MARKS, CallRecord, tensors_in
+from bpext.core.recording.replay import arguments_of, call_on_copies, replaying
+from bpext.core.torch_api import version_of
 
 
 class Binding:
@@ -27,16 +27,14 @@ class Binding:
         deliver: Takes a parameter and its result from this call.
         arrange: Puts the samples of an argument (by its key) or of the output (`None`) first.
         output_shape: That of the first output, with the samples first, if it is known.
-        operation: The one that made the output, whose saved tensors a rule may read.
     """
 
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, record: CallRecord) -> None:
+        self.record, self.module = record, record.module()
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
         self.starts = False
         self.output_shape: Sequence[int] | None = None
-        self.operation: Operation | None = None
         self.wants: Callable[[Tensor], bool] = lambda parameter: False
         self.deliver: Callable[[Tensor, Any], None] = lambda parameter, result: None
         self.arrange: Callable[[int | str | None, Any], Any] = lambda key, value: value
@@ -44,24 +42,26 @@ class Binding:
 
     def offers(self, name: str) -> bool:
         if name == "output":
-            return name not in self.call.module._modules  # BERT has a child of that name.
+            return name not in self.module._modules  # BERT has a child of that name.
         if not name.startswith("input") or not name[5:].isdecimal():
             return False
-        return int(name[5:]) < len(self.call.args or ()) + len(self.call.kwargs)
+        return int(name[5:]) < self.record.positional + len(self.record.keywords)
 
     def value(self, name: str) -> Any:
         if name not in self._values:
+            demand.ask(self.module)
             try:
                 if name == "output":
-                    self._values[name] = self.arrange(None, output_of(self.call))
+                    self._values[name] = self.arrange(None, output_of(self.record))
                 else:
-                    key = argument_keys(self.call)[int(name[5:])]
-                    self._values[name] = self.arrange(key, argument_of(self.call, key))
+                    key = argument_keys(self.record)[int(name[5:])]
+                    self._values[name] = self.arrange(key, argument_of(self.record, key))
             except LookupError as error:
                 raise AttributeError(
-                    f"`{name}` of this {type(self.call.module).__name__} is not available "
-                    f"({error}). The inputs of stock layers without parameters are not kept, nor "
-                    "tensors that were changed in place. Use a subclass, or turn `inplace` off."
+                    f"`{name}` of this {type(self.module).__name__} is not available "
+                    f"({error}). Set the rule before the forward pass, or run that pass again: "
+                    "the module keeps its inputs from now on. A tensor that is changed in place "
+                    "cannot be kept, so turn `inplace` off."
                 ) from None
         return self._values[name]
 
@@ -89,7 +89,7 @@ class _BoundBuffers(dict[str, Any]):
 
 @contextmanager
 def bound(binding: Binding) -> Iterator[None]:
-    state = binding.call.module.__dict__
+    state = binding.module.__dict__
     original = state["_buffers"]
     buffers = state["_buffers"] = _BoundBuffers(original)
     buffers.binding = binding
@@ -102,71 +102,49 @@ def bound(binding: Binding) -> Iterator[None]:
         )
 
 
-@functools.cache
+@functools.lru_cache(maxsize=128)
 def _parameter_order(forward: Callable[..., Any]) -> dict[str, int]:
     return {name: i for i, name in enumerate(inspect.signature(forward).parameters)}
 
 
-def argument_keys(call: Call) -> list[int | str]:
+def argument_keys(record: CallRecord) -> list[int | str]:
     """Positional arguments, then keyword arguments in the order of `forward`'s signature."""
-    order = _parameter_order(type(call.module).forward) if len(call.kwargs) > 1 else {}
-    keywords = sorted(call.kwargs, key=lambda name: order.get(name, len(order)))
-    return [*range(len(call.args or ())), *keywords]
+    order = _parameter_order(type(record.module()).forward) if len(record.keywords) > 1 else {}
+    keywords = sorted(record.keywords, key=lambda name: order.get(name, len(order)))
+    return [*range(record.positional), *keywords]
 
 
-def argument_of(call: Call, key: int | str) -> Any:
-    """An argument of the call; one that was not kept is computed again by its producer."""
-    if call.args is None:
-        raise LookupError("freed with the graph")
+def surviving(record: CallRecord, key: int | str | None) -> Tensor | None:
+    """An argument, or with `None` the output, if something still holds it unchanged."""
+    found = [record.output] if key is None else [x[4:] for x in record.tensors if x[0] == key]
+    for reference, version in filter(None, found):
+        if (tensor := reference()) is not None and version_of(tensor) == version:
+            return tensor
+    return None
+
+
+def argument_of(record: CallRecord, key: int | str) -> Any:
+    """An argument of the call; one that was changed since is computed again by its producer."""
+    if record.arguments is None and (tensor := surviving(record, key)) is not None:
+        return tensor
     try:
-        return kept.restore(call.args[key] if isinstance(key, int) else call.kwargs[key])
+        return kept.restore(arguments_of(record).values[key])
     except LookupError:
-        for argument in call.arguments:
-            if argument.key == key and argument.node is not None:
-                for mark in argument.node.metadata.get(MARKS, ()):
-                    is_first = (mark.slot, mark.index, mark.base) == (argument.slot, 0, False)
-                    if is_first and mark.call.args is not None:
-                        return output_of(mark.call)
+        for name, node, slot, *_ in record.tensors:
+            if name == key and node is not None and not isinstance(node, Tensor):
+                for producer, *mark in node.metadata.get(MARKS, ()):
+                    if mark == [0, slot, False] and producer.origin is not None:
+                        return output_of(producer)
         raise
 
 
-def output_of(call: Call) -> Tensor:
+def output_of(record: CallRecord) -> Tensor:
     """The call's first output, computed again if it is gone or was changed in place."""
-    output = None if call.output is None else call.output.get()
-    if output is not None:
+    if (output := surviving(record, None)) is not None:
         return output
-    module, keys = call.module, argument_keys(call)
-    if call.args is None or module.training != call.training:
+    module, arguments = record.module(), arguments_of(record)
+    if module.training != arguments.training:
         raise LookupError("the module has changed since")
-    values = {key: argument_of(call, key) for key in keys}
-    copies = {key: x.clone() if isinstance(x, Tensor) else x for key, x in values.items()}
-    args = [value for key, value in copies.items() if isinstance(key, int)]
-    kwargs = {key: value for key, value in copies.items() if isinstance(key, str)}
-    with replaying(module, call):
-        return next(tensors_in(module.forward(*args, **kwargs)))
-
-
-@contextmanager
-def replaying(module: nn.Module, call: Call | None = None) -> Iterator[None]:
-    """Run `module` as `call` did, and leave its buffers and the random streams untouched."""
-    with ExitStack() as stack:
-        for part in module.modules():
-            buffers = part._buffers
-            stack.callback(buffers.update, dict(buffers.items()))
-            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
-        then = [] if call is None else call.random_state
-        devices = {torch.device("cpu"), *(device for device, _ in then)}
-        for device in devices | {parameter.device for parameter in module.parameters()}:
-            stack.callback(_set_random_state, recorder.random_state(device))
-        _set_random_state(then)
-        if call is not None and call.autocast is not None:
-            stack.enter_context(torch.autocast(*call.autocast))
-        yield
-
-
-def _set_random_state(states: list[tuple[torch.device, Tensor]]) -> None:
-    for device, state in states:
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+    values = {key: argument_of(record, key) for key in argument_keys(record)}
+    with replaying(module, arguments):
+        return next(tensors_in(call_on_copies(module, values)))

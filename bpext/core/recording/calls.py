@@ -1,183 +1,253 @@
-"""The record of a forward call. It lives in the autograd graph, never on the module."""
+"""Module calls as a part of a graph's structure. Each is bound to its record in every step."""
 
 from __future__ import annotations
 
-import dataclasses
-import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import functools
+from bisect import bisect_left
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
-from bpext.core import torch_api
-from bpext.core.recording import kept
-from bpext.core.samples.layout import Layout
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
+from bpext.core.recording.records import CallRecord, OriginRecord
+from bpext.core.recording.replay import arguments_of
+from bpext.core.recording.survey import Survey
 
-#: Keys of a node's metadata: module outputs, `mark_samples`, and calls under `disable`.
-MARKS, STATED, DISABLED = "bpext", "bpext_samples", "bpext_disabled"
-
-
-class Footprint(NamedTuple):
-    """Where a tensor lies in memory. It tells a view of the model's input from other data."""
-
-    storage: weakref.ref[Any]
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-    capacity: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Footprint:
-        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-        capacity = storage.nbytes() // tensor.element_size()
-        return cls(weakref.ref(storage), tensor.shape, tensor.stride(), offset, capacity)
-
-
-class Argument(NamedTuple):
-    """A tensor that a module was called with. `node` is `None` if it needs no gradient."""
-
-    key: int | str
-    node: torch_api.Node
-    slot: int
-    shape: torch.Size
-    address: int
-
-
-def edge_of(tensor: Tensor) -> tuple[torch_api.Node, int]:
-    """The node that takes the tensor's gradient, if it needs one, and the slot there."""
-    if tensor.grad_fn is None and tensor.requires_grad:
-        return torch.autograd.graph.get_gradient_edge(tensor)[:2]
-    return tensor.grad_fn, tensor.output_nr
+T = TypeVar("T")
 
 
 class Origin:
-    """An outermost call of an extended module: the one whose outputs define the samples.
+    """An outermost call, as `OriginRecord` describes it. Its sizes are symbols.
 
     Attributes:
-        declared: The module is the one that `extend` was given, not a part of it.
-        samples: The batch size according to the first tensor input, if it has that axis.
-        packed: The layout of outputs that are the data of a `PackedSequence`, by their index.
-        standing: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
+        input_shapes: Those of the inputs that are shaped like the first batched one.
+        input_edges: Those of them that need a gradient.
     """
 
-    def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
-        self.module = weakref.ref(module)
-        self.batch_dim: int = module.__dict__["_bpext_batch_dim"]
-        self.declared: bool = module.__dict__.get("_bpext_root", False)
-        self.start, self.end = start, 2**63
-        self.output_shapes: list[torch.Size] = []
-        self.packed: dict[int, Layout] = {}
-        self.standing: Any = None
-        batched = [x for x in inputs if not x.is_nested and self.axis(x.shape) is not None]
-        self.samples = batched[0].shape[self.batch_dim] if batched else None
-        self.float_batches = {x.shape[self.batch_dim] for x in batched if x.is_floating_point()}
-        self.takes_positions = bool(inputs) and inputs[0].ndim == 1 and not self.float_batches
-        alike = [x for x in batched if x.shape == batched[0].shape and kept.is_ordinary(x)]
-        self.footprints = [Footprint.of(x) for x in alike]
-        self.input_edges = [edge_of(x) for x in alike if x.requires_grad]
+    def __init__(self, graph: CallGraph, record: OriginRecord) -> None:
+        self.record: Any = record
+        self.batch_dim, self.declared = record.batch_dim, record.declared
+        self.start, self.end = graph.span_of(record)
+        samples, batches, *facts = graph.guards.observe(Origin._facts, self, graph)
+        self.samples: int | None = samples[0] if samples else None
+        self.float_batches: tuple[int, ...] = batches
+        self.takes_positions: bool = facts[0]
+        self.input_shapes: list[tuple[int, ...]] = facts[1]
+        self.input_edges: list[Edge] = facts[2]
+        self.output_shapes: list[tuple[int, ...]] = facts[3]
+        self.packed: dict[int, tuple[int, ...]] = facts[4]
 
-    def axis(self, shape: torch.Size) -> int | None:
-        """The position of `batch_dim` in `shape`."""
-        return self.batch_dim % len(shape) if -len(shape) <= self.batch_dim < len(shape) else None
-
-    def spans(self, sequence: int) -> bool:
-        return self.start <= sequence < self.end
-
-
-class Call:
-    """One call of a module: its arguments, and the range of nodes that it created.
-
-    Attributes:
-        settings: Those of a module of torch's own, if nothing has changed what it computes.
-        reads_input: How the first argument views the memory of the model's input, if it does.
-        pinned: A running pass still needs the arguments, and releases them itself.
-        stored: A descendant keeps an activation as an attribute, and so refers to the graph.
-    """
-
-    def __init__(self, module: nn.Module, origin: Origin | None, start: int) -> None:
-        self._held: nn.Module | None = module
-        self._module = weakref.ref(module)
-        self.origin, self.start, self.end = origin, start, start
-        self.training = module.training
-        self.pinned = self.outermost = self.stored = False
-        self.settings: list[Any] | None = None
-        self.args: tuple[Any, ...] | None = None
-        self.kwargs: dict[str, Any] = {}
-        self.arguments: list[Argument] = []
-        self.output: kept.Kept | None = None
-        self.output_count = 0
-        self.reads_input: tuple[Footprint, Footprint] | None = None
-        self.random_state: list[tuple[torch.device, Tensor]] = []
-        self.autocast: tuple[str, torch.dtype] | None = None
+    def _facts(self, graph: CallGraph) -> tuple[Any, ...]:
+        record = self.record
+        return (
+            torch.Size([] if record.samples is None else [record.samples]),
+            torch.Size(record.float_batches),
+            record.takes_positions,
+            [footprint.shape for footprint in record.footprints],
+            [edge for node, slot in record.input_edges if (edge := graph.edge(node, slot))],
+            record.output_shapes,
+            record.packed,
+        )
 
     @property
     def module(self) -> nn.Module:
-        module = self._module()
-        assert module is not None
+        module: nn.Module = self.record.module()
         return module
+
+    def axis(self, shape: tuple[int, ...]) -> int | None:
+        """The position of `batch_dim` in `shape`."""
+        return self.batch_dim % len(shape) if -len(shape) <= self.batch_dim < len(shape) else None
+
+    def spans(self, op: Operation) -> bool:
+        return self.start <= op.sequence < self.end
+
+
+class Argument(NamedTuple):
+    """A tensor that a module was called with. `edge` is `None` if the graph does not reach it."""
+
+    key: int | str
+    edge: Edge | None
+    shape: tuple[int, ...]
+    needs_gradient: bool
+
+
+class Call:
+    """One call of a module, and the range of operations that it made."""
+
+    def __init__(self, graph: CallGraph, record: CallRecord, origin: Origin | None) -> None:
+        self.record: Any = record
+        self.guards, self.origin, self.outermost = graph.guards, origin, record.outermost
+        self.start, self.end = graph.span_of(record)
+
+    @property
+    def module(self) -> nn.Module:
+        module: nn.Module = self.record.module()
+        return module
+
+    def observe(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, for a function that reads the record."""
+        return self.guards.observe(function, self, *arguments)
 
     @property
     def stock(self) -> bool:
         """Whether the module is one of torch's own, and still describes what this call computed."""
-        if self.settings is None or self.settings != settings_of(self.module):
-            return False
-        return all(x.is_intact() for x in self.args or () if isinstance(x, kept.Hooked))
+        return self.observe(_is_stock)
+
+    def spans(self, op: Operation) -> bool:
+        return self.start <= op.sequence < self.end
+
+
+def _is_stock(call: Call) -> bool:
+    try:
+        return arguments_of(call.record).describe(call.module)
+    except LookupError:
+        return False
+
+
+class Output(NamedTuple):
+    """An output of a call. With `view`, the edge is the base that this output merely reshapes."""
+
+    edge: Edge
+    view: tuple[Call, int] | None = None
 
     @property
-    def alive(self) -> bool:
-        return self._module() is not None
-
-    def spans(self, sequence: int) -> bool:
-        return self.start <= sequence < self.end
-
-    def release(self) -> None:
-        self._held, self.args, self.kwargs, self.random_state = None, None, {}, []
-
-    def release_with_graph(self, grad_inputs: Any, grad_outputs: Any) -> None:
-        """A node hook: let go of the arguments when autograd lets go of its saved tensors."""
-        if not self.pinned and not torch_api.pass_keeps_graph():
-            self.release()
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the module returned."""
+        if self.view is None:
+            return self.edge.shape
+        return tuple(self.view[0].observe(_view_shape, self.view[1]))
 
 
-def settings_of(module: nn.Module) -> list[Any]:
-    """The options and tensors that a stock layer's rule reads. They can change between calls."""
-    state = module.__dict__
-    options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
-    if not module.training:  # Running statistics are read then, and updated in place otherwise.
-        options += [torch_api.version_of(x) for x in module._buffers.values() if x is not None]
-    tensors = [*module._parameters.values(), *module._buffers.values(), *options]
-    return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
+def _view_shape(call: Call, index: int) -> torch.Size:
+    shape: torch.Size = call.record.view_shapes[index]
+    return shape
 
 
-class Mark(NamedTuple):
-    """Says that `slot` of a node is output number `index` of a call.
+class CallGraph(Graph):
+    """A graph with the module calls in it, and the plans that were made for it.
 
-    An output that merely reshapes a tensor is marked on that `base` too, because a later
-    in-place operation cuts the view's own node out of the graph.
+    Attributes:
+        calls: Those that the graph passes through, outer before inner and earlier before later,
+            each with the outputs that it reaches by their index.
+        outlives_pass: A result goes on using the nodes, so the graph serves no other step.
+        one_of_each_type: A call for each class of module.
     """
 
-    call: Call
-    index: int  # type: ignore[assignment]
-    slot: int
-    shape: torch.Size
-    address: int
-    base: bool = False
+    def __init__(self, survey: Survey) -> None:
+        super().__init__(survey.scan)
+        self.survey = survey
+        self.plans: dict[Hashable, Any] = {}
+        self.outlives_pass = False
+        for op, rank in zip(self.operations, survey.ranks):
+            op.sequence = rank
+        with self.guards.record():
+            origins: dict[Any, Origin] = {one: Origin(self, one) for one in survey.origins}
+        self.origins = list(origins.values())
+        self._calls = [Call(self, one, origins.get(one.origin)) for one in survey.records]
+        found: dict[Call, dict[int, Output]] = {}
+        for place, number, index, slot, on_base in zip(*[iter(survey.marks)] * 5):
+            call, edge = self._calls[number], Edge(self.operations[place], slot)
+            if survey.modules[number] is None:
+                continue
+            if not on_base:
+                found.setdefault(call, {}).setdefault(index, Output(edge))
+            elif any(reader.kind not in kinds.RESHAPES for reader, _ in self.consumers[edge.op]):
+                # The view's gradient can reach its base other than through the view's node.
+                found.setdefault(call, {})[index] = Output(edge, (call, index))
+        self.calls = {call: found[call] for call in sorted(found, key=_outer_and_earlier_first)}
+        self.one_of_each_type = list({type(call.module): call for call in self.calls}.values())
+
+    def span_of(self, record: CallRecord | OriginRecord) -> tuple[int, int]:
+        ordered = self.survey.sequence_numbers
+        return bisect_left(ordered, record.start), bisect_left(ordered, record.end)
+
+    def bind(self, survey: Survey) -> None:
+        super().bind(survey.scan)
+        self.survey = survey
+        for call, record in zip(self._calls, survey.records):
+            call.record = record
+        for origin, outermost in zip(self.origins, survey.origins):
+            origin.record = outermost
+
+    def unbind(self) -> None:
+        if self.outlives_pass:
+            self.guards.abandon()
+            self.plans.clear()
+        else:
+            super().unbind()
+        del self.survey
+        for holder in (*self._calls, *self.origins):
+            holder.record = None
+
+    def planned(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returned for this key in an earlier step, or else now, under guards.
+
+        The result must refer to no node, record, module or tensor.
+        """
+        if key not in self.plans:
+            with self.guards.record():
+                self.plans[key] = make()
+        found: T = self.plans[key]
+        return found
+
+    def leaf_of(self, tensor: Any) -> Operation | None:
+        place = self.survey.leaf_places.get(id(tensor))
+        return None if place is None else self.operations[place]
+
+    def arguments(self, call: Call) -> list[Argument]:
+        return call.observe(_arguments, self)
+
+    def region(self, call: Call) -> set[Operation]:
+        """The operations inside a call that its reached outputs were computed from."""
+        found = {output.edge.op for output in self.calls[call].values()}
+        unseen = list(found)
+        while unseen:
+            for edge in unseen.pop().inputs:
+                if edge is not None and edge.op not in found and call.spans(edge.op):
+                    found.add(edge.op)
+                    unseen.append(edge.op)
+        return found
+
+    @functools.cached_property
+    def _innermost(self) -> dict[int, Call]:
+        return {rank: call for call in self.calls for rank in range(call.start, call.end)}
+
+    def enclosing_call(self, op: Operation) -> Call | None:
+        """The innermost call that ran `op`."""
+        return self._innermost.get(op.sequence)
+
+    @functools.cached_property
+    def _outermost(self) -> dict[int, Origin]:
+        return {rank: one for one in self.origins for rank in range(one.start, one.end)}
+
+    def origin_of(self, op: Operation) -> Origin | None:
+        return None if op.leaf is not None else self._outermost.get(op.sequence)
+
+    @functools.cached_property
+    def contents(self) -> dict[Origin, tuple[list[Operation], list[Call]]]:
+        """The operations of each origin, in backward order, and its calls."""
+        found: dict[Any, tuple[list[Operation], list[Call]]] = {
+            origin: ([], []) for origin in (None, *self.origins)
+        }
+        for op in self.order:
+            found[self.origin_of(op)][0].append(op)
+        for call in self.calls:
+            found[call.origin][1].append(call)
+        return found
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses, in order."""
-    return (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves_in(value))
+def _arguments(call: Call, graph: CallGraph) -> list[Argument]:
+    found = []
+    for key, node, slot, shape, *_ in call.record.tensors:
+        edge = (
+            graph.edge(*node_and_slot(node)) if isinstance(node, Tensor) else graph.edge(node, slot)
+        )
+        found.append(Argument(key, edge, shape, node is not None))
+    return found
 
 
-def leaves_in(value: Any) -> Iterator[Tensor | PackedSequence]:
-    if isinstance(value, Tensor | PackedSequence):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from leaves_in(item)
-    elif isinstance(value, Mapping):
-        yield from leaves_in(list(value.values()))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from leaves_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+def _outer_and_earlier_first(call: Call) -> tuple[int, int, bool]:
+    return call.record.start, -call.record.end, not call.module._modules

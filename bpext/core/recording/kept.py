@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.torch_api import version_of
@@ -128,3 +128,64 @@ def _rebuild(original: Any, items: list[Any]) -> Any:
     if hasattr(original, "_make"):
         return original._make(items)
     return items if isinstance(original, list) else tuple(items)
+
+
+def _is_self_contained(kept: Any) -> bool:
+    if isinstance(kept, (Lost, Weak, weakref.ref)):
+        return False
+    items = kept.values() if type(kept) is dict else kept if isinstance(kept, (tuple, list)) else ()
+    return all(map(_is_self_contained, items))
+
+
+class Arguments:
+    """What a module was called with, and in which state, so that it can be called again.
+
+    Attributes:
+        settings: Those of a module of torch's own, if nothing has changed what it computes.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        holder: Callable[[Tensor], Kept],
+    ) -> None:
+        self.values = {key: keep(x, holder) for key, x in (*enumerate(args), *kwargs.items())}
+        self.training = module.training
+        self.random_state: list[tuple[torch.device, Tensor]] = []
+        self.autocast: tuple[str, torch.dtype] | None = None
+        self.settings: list[Any] | None = None
+
+    def note_state(self, device: torch.device, draws: bool) -> None:
+        if torch_api.autocast_is_on() and torch.is_autocast_enabled(device.type):
+            self.autocast = device.type, torch.get_autocast_dtype(device.type)
+        if draws:
+            self.random_state = random_state(device)
+
+    def is_self_contained(self) -> bool:
+        """Whether all values are held, and none is an object that a call might change."""
+        return _is_self_contained(self.values)
+
+    def describe(self, module: nn.Module) -> bool:
+        """Whether the module is one of torch's own, and still describes what the call computed."""
+        if self.settings is None or self.settings != settings_of(module):
+            return False
+        return all(x.is_intact() for x in self.values.values() if isinstance(x, Hooked))
+
+
+def settings_of(module: nn.Module) -> list[Any]:
+    """The options and tensors that a stock layer's rule reads. They can change between calls."""
+    state = module.__dict__
+    options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
+    if not module.training:  # Running statistics are read then, and updated in place otherwise.
+        options += [version_of(x) for x in module._buffers.values() if x is not None]
+    tensors = [*module._parameters.values(), *module._buffers.values(), *options]
+    return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
+
+
+def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
+    states = [(torch.device("cpu"), torch.get_rng_state())]
+    if device.type not in ("cpu", "meta"):
+        states.append((device, torch.get_device_module(device).get_rng_state(device)))
+    return states

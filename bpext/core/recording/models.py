@@ -2,53 +2,55 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from bpext import hooks
 from bpext.core import torch_api
-from bpext.core.graph.operations import Graph, Operation, Output
-from bpext.core.recording.calls import Origin
-from bpext.errors import UnsupportedError, UsageError, listed
+from bpext.core.graph.operations import Operation
+from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.errors import UnsupportedError
 
 
 class Models:
     """What a graph contains of extended models.
 
     Attributes:
-        roots: The extended models that were called, wholly or in part.
-        parameters: All their parameters, whether or not they take part.
-        names: The name of each trainable one in the graph, by its leaf.
+        names: The name of each trainable parameter in the graph, by its leaf.
         origins: The outermost calls of modules with such parameters, and their reached outputs.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CallGraph) -> None:
         self.graph = graph
-        origins: dict[Origin, dict[int, Output]] = {}
-        for call, outputs in graph.calls.items():
-            if call.origin is not None and call.origin.module() is not None:
-                origins.setdefault(call.origin, {}).update(outputs if call.outermost else {})
-        called = {
-            module: origin.declared for origin in origins if (module := origin.module()) is not None
-        }
-        self.roots = _roots(called)
-        self.parameters: list[nn.Parameter] = []
+        survey = graph.survey
         self.names: dict[Operation, str] = {}
-        for root in self.roots:
+        for root in survey.roots:
             for name, parameter in root.named_parameters():
-                self.parameters.append(parameter)
-                leaf = graph.leaves.get(id(parameter))
+                leaf = graph.leaf_of(parameter)
                 if leaf is not None and parameter.requires_grad:
                     self.names.setdefault(leaf, name)
-        weighted = {m for m in called if any(id(p) in graph.leaves for p in m.parameters())}
-        self.origins = {o: outputs for o, outputs in origins.items() if o.module() in weighted}
+        called = {origin.module for origin in graph.origins}
+        weighted = {m for m in called if any(map(graph.leaf_of, m.parameters()))}
+        self.origins: dict[Origin, dict[int, Output]] = {
+            origin: {} for origin in graph.origins if origin.module in weighted
+        }
+        for call, outputs in graph.calls.items():
+            if call.outermost and call.origin is not None and call.origin in self.origins:
+                self.origins[call.origin].update(outputs)
 
-    @functools.cached_property
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The extended models that were called, wholly or in part."""
+        return self.graph.survey.roots
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """All their parameters, whether or not they take part."""
+        return self.graph.survey.parameters
+
+    @property
     def module_names(self) -> dict[nn.Module, str]:
-        return {module: name for root in self.roots[::-1] for name, module in root.named_modules()}
+        return self.graph.survey.module_names
 
     def describe(self, module: nn.Module) -> str:
         """Name a module for a message."""
@@ -62,12 +64,6 @@ class Models:
 
     def refuse_unsupported(self) -> None:
         """Raise for set-ups in which the results could not be right."""
-        if self.graph.disabled:
-            raise UsageError(
-                f"The forward pass of {listed(self.graph.disabled)} ran under `disable()`, so "
-                "nothing was recorded for the extensions. Run it outside `disable()`, or call "
-                "`backward` outside the `backpack` block."
-            )
         for op in self.graph.order:
             if op.kind == "Function":
                 _refuse_function(torch_api.function_of(op.node))
@@ -83,7 +79,6 @@ class Models:
             if any(base.__name__ == "FSDPModule" for base in type(root).__mro__):
                 raise UnsupportedError(_PARALLEL.format("FSDP"))
         for leaf, name in self.names.items():
-            assert leaf.leaf is not None
             if hasattr(leaf.leaf, "_is_flat_param") or hasattr(leaf.leaf, "device_mesh"):
                 raise UnsupportedError(f"'{name}' is sharded. " + _PARALLEL.format("FSDP"))
             if leaf.leaf.is_complex() or leaf.leaf.layout is not torch.strided:
@@ -125,14 +120,3 @@ REENTRANT = (
     "Reentrant checkpointing runs a backward pass inside the backward pass, whose parameters "
     "cannot be seen beforehand. Pass use_reentrant=False to `checkpoint`."
 )
-
-
-def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:
-    """Each called module, or the extended model that it is a part of; outer models first."""
-    roots = dict.fromkeys(module for module, declared in called.items() if declared)
-    parts = {module for module, declared in called.items() if not declared}
-    for candidate in list(hooks.roots) if parts else ():
-        if inside := parts.intersection(candidate.modules()):
-            roots = {candidate: None} | roots
-            parts -= inside
-    return [*roots, *(module for module in called if module in parts)]

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container, Mapping
 
-import torch
 from torch import Tensor, nn
 
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Edge, Graph, Operation, Output, upstream
-from bpext.core.recording.calls import Origin
+from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.recording.calls import CallGraph, Origin, Output
 from bpext.core.recording.models import Models
 from bpext.core.samples import folding, lineage
 from bpext.core.samples.folding import Picking
-from bpext.core.samples.layout import NOBODY, Layout, reshaped
+from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.sweep import Anchor, Placement, sweep
@@ -26,28 +25,42 @@ _WAY_OUT = (
 )
 
 
-def place_samples(graph: Graph, models: Models, scope: Container[Operation]) -> Placement:
+def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
     """Find the layout of every tensor between the models' outputs and their parameters."""
-    callers = Counter(origin.module() for origin in models.origins)
-    finders = [
-        _Finder(graph, scope, origin, outputs, callers[origin.module()] > 1)
+    callers = Counter(origin.module for origin in models.origins)
+    stated = dict(graph.guards.observe(_stated, graph)) if graph.survey.stated else {}
+    stated_in: dict[Origin | None, dict[Edge, Layout]] = {}
+    for edge, layout in stated.items():
+        stated_in.setdefault(graph.origin_of(edge.op), {})[edge] = layout
+    by_origin = {
+        origin: _Finder(
+            graph, scope, origin, outputs, stated_in.get(origin, {}), callers[origin.module] > 1
+        )
         for origin, outputs in models.origins.items()
-    ]
+    }
+    finders = by_origin.values()
     anchors: dict[Edge, Anchor] = {}
     for finder in finders:
         anchors |= finder.anchors()
-    anchors |= {edge: Anchor(layout) for edge, layout in graph.stated.items()}
+    anchors |= {edge: Anchor(layout) for edge, layout in stated.items()}
 
     def owner(edge: Edge) -> Layout | None:
-        inside = (finder for finder in finders if finder.origin.spans(edge.op.sequence))
-        return next((finder.ownership().owned.get(edge) for finder in inside), None)
+        origin = graph.origin_of(edge.op)
+        known = origin is not None and origin in by_origin
+        return by_origin[origin].ownership().owned.get(edge) if known else None
 
     placement = sweep(graph, scope, anchors, owner, recorded_by_backward(graph, models.origins))
     if placement.left_out:
         for finder in finders:
             finder.check_coverage(placement, models)
-    _check_parts_agree([finder for finder in finders if not finder.origin.declared], placement)
+    if not stated:
+        _check_parts_agree([finder for finder in finders if not finder.origin.declared], placement)
     return placement
+
+
+def _stated(graph: CallGraph) -> list[tuple[Edge, Layout]]:
+    marks = graph.survey.stated.items()
+    return [(Edge(graph.operations[place], slot), layout) for (place, slot), layout in marks]
 
 
 def refuse_stray_gradient(models: Models, edge: Edge, layout: Layout, grad: Tensor | None) -> None:
@@ -73,7 +86,7 @@ def _check_parts_agree(parts: list[_Finder], placement: Placement) -> None:
         for edge, layout in part.primary.items()
         if layout.samples > 1 and not part.origin.takes_positions and edge.op in placement
     ]
-    if len(anchored) < 2 or any(part.graph.stated for part in parts):
+    if len(anchored) < 2:
         return
     (first, edge, own), (last, end, theirs) = anchored[0], anchored[-1]
     if (found := placement.layout(edge)) is not None:
@@ -96,18 +109,17 @@ class _Finder:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: CallGraph,
         scope: Container[Operation],
         origin: Origin,
         outputs: Mapping[int, Output],
+        stated: dict[Edge, Layout],
         repeated: bool,
     ) -> None:
         self.graph, self.scope, self.origin, self.outputs = graph, scope, origin, outputs
         self.repeated = repeated
         self.samples = origin.samples
-        self.primary: dict[Edge, Layout] = {
-            edge: layout for edge, layout in graph.stated.items() if origin.spans(edge.op.sequence)
-        }
+        self.primary = stated
         self._ownership: Ownership | None = None
 
     def anchors(self) -> dict[Edge, Anchor]:
@@ -122,7 +134,7 @@ class _Finder:
         first = self._first_output(sizes)
         if origin.packed:
             first = next(iter(origin.packed))
-            self.samples = origin.packed[first].samples
+            self.samples = max(origin.packed[first]) + 1
         elif self._may_be_folded(first, sizes[first]):
             reached = first if first in self.outputs else next(iter(self.outputs), None)
             if self._is_folded(reached, sizes[first]):
@@ -185,9 +197,9 @@ class _Finder:
 
     def _picking(self, index: int | None) -> Picking:
         output, origin = None if index is None else self.outputs.get(index), self.origin
-        if output is None or not origin.samples or origin.axis(torch.Size(output.shape)) != 0:
+        if output is None or not origin.samples or origin.axis(output.shape) != 0:
             return Picking.NONE
-        has_picks = any(op.kind in folding.PICKS for op in self.graph.order)
+        has_picks = any(op.kind in folding.PICKS for op in self.graph.contents[origin][0])
         return folding.picking(output, origin) if has_picks else Picking.NONE
 
     def _may_be_folded(self, index: int, rows: int) -> bool:
@@ -198,7 +210,7 @@ class _Finder:
     def _layout(self, index: int, first: bool, size: int | None) -> Layout | None:
         origin, output = self.origin, self.outputs[index]
         if index in origin.packed:
-            return origin.packed[index]
+            return from_owners(max(origin.packed[index]) + 1, 0, origin.packed[index])
         if not output.shape:
             return None
         axis = origin.axis(origin.output_shapes[index])
@@ -243,7 +255,7 @@ class _Finder:
         layout = ownership.of_output(output)
         if layout is None or (not picked and self._input_is_time_major(layout, output.shape)):
             return False
-        along = layout.axis == self.origin.axis(torch.Size(output.shape))
+        along = layout.axis == self.origin.axis(output.shape)
         if along and rows == samples and not picked:
             return False
         ownership.add_input(samples)
@@ -252,20 +264,20 @@ class _Finder:
     def _batch_sizes(self) -> set[int]:
         """Those of all inputs that could be the batch. Labels, which may be folded, could not."""
         origin = self.origin
-        calls = (call for call in self.graph.calls if call.outermost and call.origin is origin)
-        shapes = [argument.shape for call in calls for argument in call.arguments]
+        calls = (call for call in self.graph.contents[origin][1] if call.outermost)
+        shapes = [argument.shape for call in calls for argument in self.graph.arguments(call)]
         matrices = [shape for shape in shapes if len(shape) > 1 and shape[-1] > 1]
         axes = [(shape, origin.axis(shape)) for shape in matrices]
-        return origin.float_batches | {shape[axis] for shape, axis in axes if axis is not None}
+        return {*origin.float_batches, *(shape[axis] for shape, axis in axes if axis is not None)}
 
     def _input_is_time_major(self, layout: Layout, shape: tuple[int, ...]) -> bool:
         """Whether the input's `batch_dim` holds something else than the output's, such as time."""
-        axis = self.origin.axis(torch.Size(shape))
+        axis = self.origin.axis(shape)
         if axis is None or (axis == len(shape) - 1 and layout.axis != axis):
             return False
         if len(layout.present()) > 1:
             return layout.axis != axis
-        return any(shape[axis] in base.shape[1:] for base in self.origin.footprints)
+        return any(shape[axis] in given[1:] for given in self.origin.input_shapes)
 
     def ownership(self) -> Ownership:
         """Who owns the tensors inside the call. Few passes need to ask."""
@@ -280,16 +292,16 @@ class _Finder:
 
     def check_coverage(self, placement: Placement, models: Models) -> None:
         """Raise if a layer inside the call worked on data whose samples could not be told."""
+        ops = self.graph.contents[self.origin][0]
         lost = [
             op
-            for op in self.graph.order
+            for op in ops
             if op.kind in kinds.LAYERS
             and op in self.scope
             and op not in placement
-            and self.origin.spans(op.sequence)
             and not all(edge and edge.op.rearranged_leaf for edge in op.inputs)
         ]
-        if not lost and any(self.origin.spans(op.sequence) for op in placement.packed):
+        if not lost and any(op in placement.packed for op in ops):
             return
         lost = lost or [output.edge.op for output in self.outputs.values()]
         names = [
@@ -310,7 +322,7 @@ class _Finder:
 
     def _check_sequence_first(self) -> None:
         """torch's sequence layers say themselves where they keep the batch."""
-        module, origin = self.origin.module(), self.origin
+        module, origin = self.origin.module, self.origin
         if not isinstance(module, nn.RNNBase | nn.MultiheadAttention) or not origin.declared:
             return
         rank = len(origin.output_shapes[0]) if origin.output_shapes else 0
@@ -322,4 +334,4 @@ class _Finder:
 
     @property
     def name(self) -> str:
-        return type(self.origin.module()).__name__
+        return type(self.origin.module).__name__

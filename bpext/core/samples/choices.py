@@ -38,6 +38,8 @@ def input_choices(
     first = next(iter(outputs.values()))
     if first.samples == 1:
         return [_all_of(edge, 1, 0) for edge in op.inputs]
+    if (together := transfer.of_all_pieces(op, outputs)) is not None:
+        return [[together]]
     by_slot = [_by_rule(op, slot, x, others.get(slot, [])) for slot, x in outputs.items()]
     known = [found for found in by_slot if found is not None]
     if len(known) == len(by_slot):
@@ -45,10 +47,7 @@ def input_choices(
         for more in known[1:]:
             found = [agreed(a, b, e.shape) if e else [] for a, b, e in zip(found, more, op.inputs)]
     else:
-        key = tuple(outputs.items())
-        if key not in op.transfers:
-            op.transfers[key] = probe.input_choices(op, outputs)
-        found = op.transfers[key]
+        found = probe.input_choices(op, outputs)
     if first.owners is not None:
         # Whatever an operation does inside one sample, it cannot mix it with another.
         present = set().union(*(layout.present() for layout in outputs.values()))

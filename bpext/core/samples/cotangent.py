@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,24 +61,37 @@ class Cotangent(NamedTuple):
         return Cotangent(widen(self.tensor) * factor, self.layout)
 
     def summed_to(self, shape: Sequence[int]) -> Tensor:
-        """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours."""
-        full, columns = self.shape, len(self.tensor)
-        if full[1:] == tuple(shape) and full and self.layout and self.layout.is_leading(full):
-            return widen(self.tensor)
+        """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours.
+
+        It is in fresh memory, since autograd's gradient may be changed while a form waits.
+        """
+        tensor, layout = self
+        columns, *full = tensor.shape if layout else (tensor.shape[0], *tensor.shape[2:])
+        dtype = torch.float32 if tensor.element_size() < 4 else None
+        if (
+            layout
+            and not layout.axis
+            and not layout.owners
+            and layout.samples * layout.inner == full[0]
+        ):
+            kept = len(full) - len(shape)
+            if kept > 0 and full[kept:] == list(shape):  # Only leading axes are summed.
+                rows = layout.inner * math.prod(full[1:kept])
+                return tensor.reshape(columns, layout.samples, rows, *shape).sum(2, dtype=dtype)
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
-        lead, layout = self.tensor.ndim - len(full), self.layout
+        lead = tensor.ndim - len(full)
         axes = [
             lead + axis
             for axis, size in enumerate(full)
             if aligned[axis] != size and (layout is None or axis != layout.axis)
         ]
-        dtype = torch.promote_types(self.tensor.dtype, torch.float32)
-        tensor = self.tensor.sum(axes, keepdim=True, dtype=dtype) if axes else widen(self.tensor)
+        tensor = tensor.sum(axes, keepdim=True, dtype=dtype) if axes else widen(tensor)
         if layout is not None and aligned[layout.axis] == 1:
-            tensor = Cotangent(tensor, layout).by_sample(layout.axis)
-            tensor = tensor if tensor.shape[2] == 1 else tensor.sum(2)
+            tensor = Cotangent(tensor, layout).by_sample(layout.axis).sum(2)
         elif layout is not None:
             tensor = Cotangent(tensor, layout).unpacked()
+        elif tensor is self.tensor:
+            tensor = tensor.clone()
         return tensor.reshape(columns, self.samples, *shape)
 
     def unpacked(self) -> Tensor:

@@ -6,8 +6,9 @@ import enum
 import math
 from collections.abc import Iterator
 
-from bpext.core.graph.operations import RESHAPES, Edge, Operation, Output
-from bpext.core.recording.calls import Origin
+from bpext.core.graph.kinds import RESHAPES
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.recording.calls import Origin, Output
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.layout import Layout
 
@@ -25,7 +26,7 @@ class Picking(enum.Enum):
 def _with_these_rows(edge: Edge, rows: int, origin: Origin) -> Iterator[Operation]:
     """The operation of `edge`, and those before it for as long as the number of rows stays."""
     before: Edge | None = edge
-    while before is not None and origin.spans(before.op.sequence):
+    while before is not None and origin.spans(before.op):
         yield before.op
         inputs = (e for e in before.op.inputs if e and not e.op.rearranged_leaf)
         reshapes = before.op.kind in RESHAPES
@@ -57,7 +58,7 @@ def picking(output: Output, origin: Origin) -> Picking:
             axes = _axes_taken_once(op, source, rows)
             if 0 in axes:
                 return Picking.NONE
-            by_pairs = op.kind == "Index" and len(op.tensor("indices")) > 1
+            by_pairs = op.kind == "Index" and op.observe(_has_several_indices)
             return Picking.TIME_MAJOR if axes and by_pairs else Picking.POSITIONS
     return Picking.NONE
 
@@ -67,3 +68,7 @@ def _axes_taken_once(op: Operation, source: Edge, rows: int) -> set[int]:
     layouts = input_choices(op, {0: Layout(rows, 0)}, {})[0] if rows else []
     each = list(range(rows))
     return {x.axis for x in layouts if sorted(x.owner_list(source.shape[x.axis])) == each}
+
+
+def _has_several_indices(op: Operation) -> bool:
+    return len(op.tensor("indices")) > 1

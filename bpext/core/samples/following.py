@@ -8,7 +8,8 @@ from torch import nn
 
 from bpext.core import torch_api
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import RESHAPES, Edge, Operation
+from bpext.core.graph.kinds import RESHAPES
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import probe, transfer
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
@@ -118,7 +119,8 @@ def starts_here(op: Operation, layout: Layout) -> bool:
     of_model = [edge is not None and not _is_data(edge.op) for edge in op.inputs]
     if all(of_model) and op.kind not in _CAN_ADD_SAMPLES:
         return False
-    if _applies_frozen_weight(op):
+    computed = any(e and not e.op.rearranged_leaf for e in op.inputs)
+    if computed and None in op.inputs and op.observe(_applies_frozen_weight):
         return False
     implied = transfer.by_rule(op, 0, layout)
     if implied is None:
@@ -135,8 +137,7 @@ def _is_data(op: Operation) -> bool:
 def _applies_frozen_weight(op: Operation) -> bool:
     """Such a weight looks like data, since no gradient flows to it."""
     names = (name for name in ("mat2", "weight") if torch_api.has_saved_tensor(op.node, name))
-    computed = any(e and not e.op.rearranged_leaf for e in op.inputs)
-    for saved in map(op.tensor, names) if computed else ():
+    for saved in map(op.tensor, names):
         base = None if saved is None else torch_api.base_of(saved)
         weight = saved if base is None else base
         if isinstance(weight, nn.Parameter) and not weight.requires_grad:

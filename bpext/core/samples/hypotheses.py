@@ -11,7 +11,8 @@ from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import RESHAPES, Edge, Graph, Operation, upstream
+from bpext.core.graph.kinds import RESHAPES
+from bpext.core.graph.operations import Edge, Graph, Operation, upstream
 from bpext.core.recording.calls import Origin
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.layout import Layout
@@ -31,8 +32,8 @@ class Hypotheses:
     ) -> None:
         self.graph, self.ops, self.samples, self.axis = graph, ops, samples, origin.batch_dim
         #: The input has a second axis as long as the batch.
-        self.square = any(base.shape.count(samples) > 1 for base in origin.footprints)
-        self.rank = max((len(base.shape) for base in origin.footprints), default=0)
+        self.square = any(shape.count(samples) > 1 for shape in origin.input_shapes)
+        self.rank = max(map(len, origin.input_shapes), default=0)
         self.ambiguous = False
 
     def extend(self, owned: Owned, excluded: Collection[Operation]) -> Owned:

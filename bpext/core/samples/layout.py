@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,16 +29,21 @@ class Layout(NamedTuple):
     def on_axis(self, axis: int) -> Layout:
         return self if axis == self.axis else Layout(self.samples, axis, self.inner, self.owners)
 
+    def resized(self, change: Callable[[Any], Any]) -> Layout:
+        """For `guards.with_sizes`: of the numbers, these two follow the batch."""
+        return Layout(change(self.samples), self.axis, change(self.inner), self.owners)
+
     def owner_list(self, size: int) -> tuple[int, ...]:
         if self.owners is not None:
             return self.owners
-        return tuple(index // self.inner % self.samples for index in range(size))
+        inner, samples = int(self.inner), int(self.samples)
+        return tuple([index // inner % samples for index in range(size)])
 
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """The owners, shaped to broadcast against a tensor of `shape`."""
-        size = shape[self.axis]
+        size = int(shape[self.axis])
         if self.owners is None:
-            owners = torch.arange(size, device=device) // self.inner % self.samples
+            owners = torch.arange(size, device=device) // int(self.inner) % int(self.samples)
         else:
             owners = torch.tensor(self.owners, dtype=torch.long, device=device)
         return owners.view(size, *[1] * (len(shape) - self.axis - 1))
@@ -54,8 +59,15 @@ class Layout(NamedTuple):
         return NOBODY in (self.owners or ())
 
     def present(self) -> set[int]:
-        """The samples that own a slice."""
-        return set(range(self.samples)) if self.owners is None else set(self.owners) - {NOBODY}
+        """The samples that own a slice. Two stand for all of a regular layout's, however many."""
+        if self.owners is None:
+            return {0} if self.samples == 1 else {0, 1}
+        return set(self.owners) - {NOBODY}
+
+    def lone_owner(self) -> int | None:
+        """The sample that owns every slice, if there is one."""
+        present = self.present()
+        return present.pop() if len(present) == 1 and not self.has_gaps() else None
 
     def by_sample(self, tensor: Tensor, axis: int) -> Tensor:
         """Replace `axis` of `tensor` by two, [N, K]: the samples and the slices of each.
@@ -63,9 +75,10 @@ class Layout(NamedTuple):
         Samples with fewer slices than others are padded with zeros.
         """
         if self.owners is None:
-            outer = tensor.shape[axis] // (self.samples * self.inner)
+            shape = tensor.shape
+            outer = shape[axis] // (self.samples * self.inner)
             if outer == 1:
-                return tensor.unflatten(axis, (self.samples, self.inner))
+                return tensor.view(*shape[:axis], self.samples, self.inner, *shape[axis + 1 :])
             split = tensor.unflatten(axis, (outer, self.samples, self.inner))
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
         places, most = _places_by_sample(self.owners, self.samples)
@@ -93,8 +106,8 @@ def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Tensor, in
 def from_owners(samples: int, axis: int, owners: Sequence[int]) -> Layout:
     """Return the layout with these owners, in its regular form if it has one."""
     owners = tuple(owners)
-    inner = next((index for index, owner in enumerate(owners) if owner != 0), len(owners))
-    if inner and len(owners) % (samples * inner) == 0:
+    inner = owners.index(1) if 1 in owners else len(owners)
+    if inner and owners[0] == 0 and len(owners) % (samples * inner) == 0:
         regular = Layout(samples, axis, inner)
         if regular.owner_list(len(owners)) == owners:
             return regular
@@ -119,9 +132,9 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
     if first.axis == second.axis:
         size = shape[first.axis]
         pairs = list(zip(first.owner_list(size), second.owner_list(size)))
-        if any(a != b and NOBODY not in (a, b) for a, b in pairs):
+        if [a for a, b in pairs if a != b and NOBODY not in (a, b)]:
             return None
-        return from_owners(first.samples, first.axis, [max(pair) for pair in pairs])
+        return from_owners(first.samples, first.axis, [a if a > b else b for a, b in pairs])
     ours, theirs = first.present(), second.present()
     if not ours or not theirs:
         return first if ours else second
@@ -133,8 +146,8 @@ def completed(layout: Layout) -> Layout:
     owners = layout.owners
     if owners is None or len(owners) != layout.samples or len(layout.present()) < 2:
         return layout
-    in_place = all(owner in (index, NOBODY) for index, owner in enumerate(owners))
-    return Layout(layout.samples, layout.axis) if in_place else layout
+    moved = [owner for index, owner in enumerate(owners) if owner not in (index, NOBODY)]
+    return layout if moved else Layout(layout.samples, layout.axis)
 
 
 def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
@@ -157,8 +170,8 @@ def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout |
 
 
 def _split_ragged_axis(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
-    owners = layout.owner_tensor(old, torch.device("cpu")).expand(*old).reshape(tuple(new))
-    return next(iter(layouts_of(owners, layout.samples)), None)
+    owners = layout.owner_tensor(old, torch.device("cpu")).expand(*map(int, old))
+    return next(iter(layouts_of(owners.reshape(tuple(map(int, new))), layout.samples)), None)
 
 
 def layouts_of(owners: Tensor, samples: int) -> list[Layout]:

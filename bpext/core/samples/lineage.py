@@ -8,7 +8,8 @@ from collections.abc import Container
 from torch import nn
 
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, Edge, Graph, Operation
+from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
+from bpext.core.graph.operations import Edge, Graph, Operation
 
 _KEEP_EVERY_AXIS = kinds.ELEMENTWISE | RESHAPES | PERMUTATIONS
 # A deeper chain is no penalty and no learned scale, and a search from each link would be slow.

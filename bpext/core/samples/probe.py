@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,10 +25,20 @@ Placed = Mapping[int, tuple[Edge, Layout]]
 
 def input_choices(op: Operation, outputs: Mapping[int, Layout]) -> list[list[Layout]]:
     """The layouts that fit each input's gradient, likeliest first, given the outputs' by slot."""
-    wanted = [i for i, edge in enumerate(op.inputs) if edge and not edge.op.rearranged_leaf]
-    given = {slot: (Edge(op, slot), layout) for slot, layout in outputs.items()}
-    found = _measure(given, lambda grads: nodes.pull(op, grads, wanted)) if wanted else {}
+    wanted = tuple(i for i, edge in enumerate(op.inputs) if edge and not edge.op.rearranged_leaf)
+    found = op.observe(_backwards, tuple(outputs.items()), wanted) if wanted else {}
     return [found.get(index, []) for index in range(len(op.inputs))]
+
+
+def _backwards(
+    op: Operation, outputs: tuple[tuple[int, Layout], ...], wanted: tuple[int, ...]
+) -> dict[int, list[Layout]]:
+    given = {slot: (Edge(op, slot), layout) for slot, layout in outputs}
+    return _measure(given, lambda grads: nodes.pull(op, grads, wanted))
+
+
+def _forwards(op: Operation, inputs: tuple[Any, ...]) -> dict[int, list[Layout]]:
+    return _measure(dict(inputs), lambda tangents: nodes.push(op, tangents, thorough=False))
 
 
 def output_layouts(op: Operation, inputs: Placed, show_gaps: bool) -> dict[int, Layout] | None:
@@ -36,7 +47,7 @@ def output_layouts(op: Operation, inputs: Placed, show_gaps: bool) -> dict[int, 
     Returns `None` if the operation has no forward derivative to measure. A lone sample fits every
     axis; `show_gaps` asks for one along which it does not claim what it has no part in.
     """
-    found = _measure(inputs, lambda tangents: nodes.push(op, tangents, thorough=False))
+    found = op.observe(_forwards, tuple(inputs.items()))
     if not found:
         return None
     return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,10 +41,12 @@ class Entry(NamedTuple):
 class Placement:
     """Where the samples lie in every tensor between the anchors and the parameters.
 
+    It is a part of a plan, so its sizes are symbols. `guards.now` gives those of a step.
+
     Attributes:
         packed: The layouts, by slot, of the operations whose outputs all have one.
         handed: For each of those, the layouts that it alone implies for its inputs.
-        shared: The batch sizes that meet at each of the other operations, leaves included.
+        shared: The batch sizes, in order, that meet at each of the other operations, leaves included.
         mixed: Shared tensors that some operation did see samples in.
         left_out: Tensors that receive a gradient which belongs to no sample.
         frontier: The packed tensors that receive a gradient from outside.
@@ -52,7 +54,7 @@ class Placement:
 
     packed: dict[Operation, dict[int, Layout]] = field(default_factory=dict)
     handed: dict[Operation, list[Layout | None]] = field(default_factory=dict)
-    shared: dict[Operation, set[int]] = field(default_factory=dict)
+    shared: dict[Operation, list[int]] = field(default_factory=dict)
     mixed: list[Edge] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     left_out: list[Edge] = field(default_factory=list)
@@ -61,6 +63,10 @@ class Placement:
     def layout(self, edge: Edge | None) -> Layout | None:
         layouts = None if edge is None else self.packed.get(edge.op)
         return None if edge is None or layouts is None else layouts.get(edge.slot)
+
+    def batch_size(self, op: Operation) -> int:
+        """The number of samples that share a tensor, in the current step."""
+        return int(self.shared[op][-1])
 
     def __contains__(self, op: Operation) -> bool:
         return op in self.packed or op in self.shared
@@ -111,7 +117,7 @@ class _Sweep:
         penalised = [Edge(op, slot) for slot in slots if Edge(op, slot) in self.penalised]
         if op.leaf is not None:
             if op in self.claims:
-                placement.shared[op] = self.sizes[op]
+                placement.shared[op] = sorted(self.sizes[op])
             if outside or penalised:
                 placement.left_out.append(Edge(op, 0))
             return
@@ -129,7 +135,7 @@ class _Sweep:
             handed = self._note_packed(op, claims, outside, owned)
         else:
             # The real gradient here is of no use: it includes the penalty's, or mixes samples.
-            placement.shared[op] = sizes
+            placement.shared[op] = sorted(sizes)
             placement.left_out += penalised
             self._note_shared(op, claims, outside, owned)
             handed = [[] for _ in op.inputs]
@@ -207,6 +213,7 @@ def sweep(
     anchors: Mapping[Edge, Anchor],
     owner: Callable[[Edge], Layout | None] = lambda edge: None,
     penalty: Container[Operation] = (),
+    roots: Sequence[Edge] | None = None,
 ) -> Placement:
     """Place the samples in the operations of `scope`.
 
@@ -216,9 +223,10 @@ def sweep(
         anchors: The tensors whose layout is given.
         owner: Tells the layout of any other tensor that receives a gradient from outside.
         penalty: Operations whose gradients belong to no sample, wherever they arrive.
+        roots: Where the gradients start, if not at the graph's own roots.
     """
     state = _Sweep(graph, anchors, owner, penalty)
-    for index, root in enumerate(graph.roots):
+    for index, root in enumerate(graph.roots if roots is None else roots):
         state.from_outside(root, None, index)
     for op in graph.order:
         if op in scope:

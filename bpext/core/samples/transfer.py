@@ -7,13 +7,15 @@ to nothing. An operation without a rule is measured by `probe` instead.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from bpext.core import torch_api
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, SPLITS, Operation, kind_of
+from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
+from bpext.core.graph.operations import Operation
 from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped, whole
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
@@ -71,21 +73,9 @@ def _reshape(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [reshaped(layout, op.shapes[0], _first_shape(op))]
 
 
-def permutation(op: Operation) -> list[int]:
-    """For each output axis of a transposition, the input axis that it was."""
-    order = list(range(len(op.shapes[0])))
-    if op.kind == "T" or not order:
-        return order[::-1]
-    if op.kind == "Permute":
-        return [dim % len(order) for dim in op.option("dims")]
-    first, second = op.option("dim0"), op.option("dim1")
-    order[first], order[second] = order[second], order[first]
-    return order
-
-
 @_rule(PERMUTATIONS)
 def _permute(op: Operation, slot: int, layout: Layout) -> Inputs:
-    return [layout.on_axis(permutation(op)[layout.axis])]
+    return [layout.on_axis(op.permutation[layout.axis])]
 
 
 @_rule(kinds.REDUCTIONS)
@@ -163,11 +153,21 @@ def _index_select(op: Operation, slot: int, layout: Layout) -> Inputs:
         return [layout]
     if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
         return [None]
-    return [_picked(layout, op.tensor("index").flatten().tolist(), layout.axis, shape[layout.axis])]
+    return [op.observe(_selected, layout)]
+
+
+def _selected(op: Operation, layout: Layout) -> Layout | None:
+    places = op.tensor("index").flatten().tolist()
+    return _picked(layout, places, layout.axis, _first_shape(op)[layout.axis])
 
 
 @_rule("Index")
 def _index(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    of_leaf = op.inputs[0] is None or op.inputs[0].op.rearranged_leaf is not None
+    return op.observe(_indexed, layout, of_leaf)
+
+
+def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
     shape, indices = _first_shape(op), op.tensor("indices")
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if used != list(range(used[0], used[-1] + 1)):
@@ -179,7 +179,7 @@ def _index(op: Operation, slot: int, layout: Layout) -> Inputs | None:
         return [layout]
     if from_end <= untouched_after:
         return [layout.on_axis(len(shape) - from_end)]
-    if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
+    if of_leaf:
         return [None]
     index = indices[used[0]]
     if len(used) > 1 or index.ndim != 1 or index.dtype == torch.uint8:
@@ -225,7 +225,7 @@ def _repeat(op: Operation, slot: int, layout: Layout) -> Inputs:
         return [None]
     if shape[axis] == full[layout.axis]:
         return [layout.on_axis(axis)]
-    places = [place % shape[axis] for place in range(full[layout.axis])]
+    places = [*range(shape[axis])] * (full[layout.axis] // shape[axis])
     return [_picked(layout, places, axis, shape[axis])]
 
 
@@ -268,13 +268,9 @@ def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
     """Batch statistics are taken as transparent, which gives each sample's share."""
     if layout.axis == 1:  # Instance normalisation makes a channel of each (sample, channel).
         return [layout, layout.on_axis(0), layout.on_axis(0)]
-    if NOBODY in (layout.owners or ()) and uses_batch_statistics(op):
+    if NOBODY in (layout.owners or ()) and op.uses_batch_statistics:
         return [None]  # The statistics pass a gradient to rows that have no owner to take it.
     return [layout]
-
-
-def uses_batch_statistics(op: Operation) -> bool:
-    return bool(op.option_or("training", op.kind == "BatchNormWithUpdate"))
 
 
 @_rule("GridSampler2D GridSampler3D")
@@ -328,15 +324,10 @@ def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout.on_axis(1), None, None, None, None, *states]
 
 
-def in_place_kind(op: Operation) -> str:
-    """The kind of the operation that a `CopySlices` node stands for."""
-    return kind_of(type(torch_api.wrapped_node(op.node)))  # type: ignore[arg-type]
-
-
 @_rule("CopySlices")
 def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     alone = all(edge is None for edge in op.inputs[1:])
-    return [layout] if alone and in_place_kind(op) in kinds.ELEMENTWISE else None
+    return [layout] if alone and op.effective_kind in kinds.ELEMENTWISE else None
 
 
 @_rule("AsStrided")
@@ -348,6 +339,27 @@ def _view_after_in_place(op: Operation, slot: int, layout: Layout) -> Inputs | N
     if base is None or base.op.kind not in ("Mm", "Addmm") or op.option("storage_offset"):
         return None
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    if op.option("stride") != strides or math.prod(shape) != math.prod(base.shape):
+    if op.observe(_strides) != strides or math.prod(shape) != math.prod(base.shape):
         return None
     return _reshape(op, slot, layout)
+
+
+def _strides(op: Operation) -> torch.Size:
+    return torch.Size(op.option("stride"))
+
+
+def of_all_pieces(op: Operation, outputs: Mapping[int, Layout]) -> Layout | None:
+    """The layout of a tensor that was cut into pieces of different samples, as for a loop.
+
+    Slot by slot, each piece would cost as much as all of them do here.
+    """
+    if len(outputs) < 2 or (op.kind != "Unbind" and op.kind not in SPLITS):
+        return None
+    lone = {slot: layout.lone_owner() for slot, layout in outputs.items()}
+    if None in lone.values() or len(set(lone.values())) < 2:
+        return None
+    (dim,) = _axes(op, "dim", len(_first_shape(op)))
+    owners: list[Any] = []
+    for slot, shape in enumerate(op.shapes):
+        owners += [lone.get(slot, NOBODY)] * (1 if op.kind == "Unbind" else shape[dim])
+    return from_owners(next(iter(outputs.values())).samples, dim, owners)

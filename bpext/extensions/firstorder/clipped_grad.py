@@ -6,21 +6,20 @@ import functools
 import math
 import numbers
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Convolution, Dense, Form, Need, Product
+from bpext.core.forms.batching import is_small, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class ClippedGrad(GradientStatistic):
@@ -50,7 +49,7 @@ class ClippedGrad(GradientStatistic):
         return form, gradients[Need.SQUARED_NORMS]
 
     def needs_of(self, form: Form) -> Collection[Need]:
-        if isinstance(form, Product | Convolution):
+        if isinstance(form, (Product, Convolution)) and not is_small(form):
             factors = (form.grads.numel() + form.inputs.numel()) // form.samples
             if costs.explicit_is_worth_keeping(form.numel, factors):
                 return (*self.needs, Need.DENSE)
@@ -60,7 +59,7 @@ class ClippedGrad(GradientStatistic):
         return Summed(power=None)
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
-        sizes = sorted({size for leaf in plan.leaves for size in plan.placement.shared[leaf]})
+        sizes = plan.batch_sizes()
         if len(sizes) > 1:
             raise SampleLayoutError(
                 f"ClippedGrad needs one norm for each sample, but the pass has batches of "
@@ -89,12 +88,12 @@ class ClippedGrad(GradientStatistic):
         kept: dict[Operation, tuple[Form, Tensor]] = backward.shared.pop(self)
         if kept:
             device = next(iter(kept.values()))[1].device
-            squares = functools.reduce(torch.add, (norms.to(device) for _, norms in kept.values()))
-            factors = _clipping_factors(squares, self.max_norm)
-        for leaf in plan.leaves:
-            if leaf in kept:
-                total = kept.pop(leaf)[0].weighted_sum(factors)
+            squares = [x if x.device == device else x.to(device) for _, x in kept.values()]
+            factors = _clipping_factors(torch.stack(squares).sum(0), self.max_norm)
+            forms = {leaf: kept.pop(leaf)[0] for leaf in list(kept)}
+            for leaf, total in weighted_sums(forms, factors):
                 backward.publish(self, leaf, as_result(total, leaf))
+        for leaf in plan.leaves:
             backward.settle(leaf)
 
 

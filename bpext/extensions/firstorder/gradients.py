@@ -5,21 +5,20 @@ Throughout, g_n is sample n's part of `.grad`. A loss that takes the mean puts i
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, distributed
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
-from bpext.extensions.firstorder import circumstances
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class BatchGrad(GradientStatistic):
@@ -64,7 +63,14 @@ class BatchL2Grad(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
-        circumstances.note(backward)
+        grads = [
+            p.grad for p in backward.models.parameters if p.grad is not None and p.requires_grad
+        ]
+        dense = [grad for grad in grads if not grad.is_sparse and backward.request.accumulate]
+        # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
+        uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]
+        fields = frozenset(extension.savefield for extension in backward.extensions)
+        backward.report.norms = Norms(backward.report.number, fields, uncleared)
 
 
 class SumGradSquared(GradientStatistic):
@@ -111,9 +117,12 @@ class Variance(GradientStatistic):
         given: list[Any],
     ) -> None:
         super().receive(backward, leaf, gradients, given)
-        result = getattr(leaf.leaf, self.savefield, None)
-        if Need.TOTAL in self.needs and gradients is not None and isinstance(result, Tensor):
-            with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
+        if Need.TOTAL in self.needs and gradients is not None:
+            result = getattr(leaf.leaf, self.savefield, None)
+            if isinstance(result, Tensor):
+                if not result.requires_grad:  # Results that were batched share a version counter.
+                    setattr(leaf.leaf, self.savefield, result := result.data)
+                with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
 
 
 class BatchDotGrad(GradientStatistic):

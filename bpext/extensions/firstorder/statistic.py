@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Form, Need, add_uses, summarize
 from bpext.core.forms.base import Summary
 from bpext.core.graph.operations import Operation
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
-from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS
+from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class PerSampleGradients:
@@ -30,7 +27,7 @@ class PerSampleGradients:
     may get the same tensor, so do not change it in place.
 
     Attributes:
-        form: The structured form, for what no `Need` covers.
+        form: Their form, for what no `Need` covers. That of a small parameter is explicit.
     """
 
     def __init__(self, form: Form, needs: Collection[Need] = ()) -> None:
@@ -81,7 +78,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
         return self.needs
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
-        own = super().get_module_extension(module)
+        own = self._module_exts.get(module)
         return own or GRAD_SAMPLERS.get(module) or DERIVATIVE_RULES.get(module)
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
@@ -96,52 +93,84 @@ class GradientStatistic(FirstOrderBackpropExtension):
         given: list[Any],
     ) -> None:
         """Publish a parameter's result, from its gradients and what users' rules have returned."""
-        results = (
-            given if gradients is None else [as_result(self.evaluate(gradients), leaf), *given]
-        )
-        if results:
-            backward.publish(self, leaf, self.merged(backward.wanted[leaf], results))
+        if gradients is not None:
+            given = [as_result(self.evaluate(gradients), leaf), *given]
+        if given:
+            result = given[0] if len(given) == 1 else self.merged(backward.wanted[leaf], given)
+            backward.publish(self, leaf, result)
 
     def start(self, backward: BackwardPass) -> None:
         # Statistics without rules of their own see the same forms, and so share a walk.
         key = (GradientStatistic, id(self) if self._module_exts else None)
         if key not in backward.shared:
-            members: list[GradientStatistic] = []
-            plan = backward.plan(self.rule_for)
-            backward.shared[key] = plan, members
+            plan = backward.plan(self.rule_for, LayerRules(self))
+            backward.shared[key] = plan, (reader := _Reader(backward))
             backward.expect(plan.leaves)
-            walk = Walk(plan, self, functools.partial(_finish, backward, members))
-            backward.follow(walk, gives_totals=True)
-        plan, members = backward.shared[key]
-        members.append(self)
+            reader.supplies = backward.follow(Walk(plan, self, reader.take), gives_totals=True)
+        plan, reader = backward.shared[key]
         self.prepare(backward, plan)
+        reader.join(self)
 
 
 def as_result(value: Any, leaf: Operation) -> Any:
-    assert leaf.leaf is not None
     differs = isinstance(value, Tensor) and value.dtype is not leaf.leaf.dtype
     return value.to(leaf.leaf.dtype) if differs and value.is_floating_point() else value
 
 
-def _finish(
-    backward: BackwardPass, members: list[GradientStatistic], leaf: Operation, uses: list[Any]
-) -> None:
-    forms = [use for use in uses if isinstance(use, Form)]
-    given = [use for use in uses if not isinstance(use, Form)]
-    whole = None
-    if forms:
-        form = add_uses(forms)
-        needs = {
-            need for one in members if one.get_subsampling() is None for need in one.needs_of(form)
-        }
-        supplies = leaf in backward.withheld.leaves and leaf not in backward.withheld.totals
-        whole = PerSampleGradients(form, needs | {Need.TOTAL} if supplies else needs)
-    for member in members:
-        gradients, indices = whole, member.get_subsampling()
-        if whole is not None and indices is not None:
-            chosen = torch.tensor(indices, device=whole.form.like.device) % len(whole)
-            gradients = PerSampleGradients(whole.form.select(chosen), member.needs)
-        member.receive(backward, leaf, gradients, given)
-    if whole is not None and supplies:
-        backward.withheld.supply(leaf, whole[Need.TOTAL])
-    backward.settle(leaf)
+class _Reader:
+    """Reads all that some statistics need off each parameter's form, and `.grad` with it."""
+
+    def __init__(self, backward: BackwardPass) -> None:
+        self.backward = backward
+        self.supplies = False
+        self.members: list[tuple[GradientStatistic, list[int] | None]] = []
+        self.needs: frozenset[Need] = frozenset()
+        self.choosy: list[GradientStatistic] = []
+
+    def join(self, member: GradientStatistic) -> None:
+        self.members.append((member, member.get_subsampling()))
+        if member.get_subsampling() is not None:
+            return
+        if type(member).needs_of is GradientStatistic.needs_of:
+            self.needs |= frozenset(member.needs)
+        else:
+            self.choosy.append(member)
+
+    def take(self, leaf: Operation, uses: list[Any]) -> None:
+        if len(uses) == 1 and isinstance(uses[0], Form):
+            form, given = uses[0], []
+        else:
+            forms = [use for use in uses if isinstance(use, Form)]
+            given = [use for use in uses if not isinstance(use, Form)]
+            if not forms:
+                self._finish((leaf, given, self.needs), None, {})
+                return
+            form = add_uses(forms)
+        needs = self.needs
+        for member in self.choosy:
+            needs = needs.union(member.needs_of(form))
+        supplies = self.supplies and leaf in self.backward.delivery.awaited
+        everything = needs | _TOTAL if supplies else needs
+        self.backward.batch.add((leaf, given, needs), form, everything, self._finish)
+
+    def _finish(self, key: Any, form: Form | None, summary: Summary) -> None:
+        (leaf, given, needs), backward, whole = key, self.backward, None
+        if form is not None:
+            if self.supplies and leaf in backward.delivery.awaited:
+                # `.grad` takes the tensor over, and later passes add to it.
+                total = (
+                    summary[Need.TOTAL].clone() if Need.TOTAL in needs else summary.pop(Need.TOTAL)
+                )
+                backward.delivery.supply(leaf, total)
+            whole = PerSampleGradients(form)
+            whole._found = summary
+        for member, indices in self.members:
+            gradients = whole
+            if form is not None and indices is not None:
+                chosen = torch.tensor(indices, device=form.like.device) % form.samples
+                gradients = PerSampleGradients(form.select(chosen), member.needs)
+            member.receive(backward, leaf, gradients, given)
+        backward.settle(leaf)
+
+
+_TOTAL = frozenset([Need.TOTAL])

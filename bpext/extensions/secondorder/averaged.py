@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.residuals import Residuals
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms.base import widen
 from bpext.core.graph import kinds, nodes
-from bpext.core.graph.operations import PERMUTATIONS, RESHAPES, Edge, Operation
+from bpext.core.graph.guards import now
+from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.cotangent import Cotangent
 from bpext.errors import TransposedFactorsWarning, UnsupportedError, listed
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 _SAME_FOR_ALL_SAMPLES = (
@@ -108,7 +108,7 @@ class _AveragedWalk(Walk):
 
     def places(self, edge: Edge) -> Tensor:
         """Where each sample's features lie in the flattened tensor, [N, D]."""
-        layout = self.plan.placement.packed[edge.op][edge.slot]
+        layout = now(self.plan.placement.packed[edge.op][edge.slot])
         numbers = torch.arange(math.prod(edge.shape), device=edge.zeros(0).device)
         return Cotangent(numbers.view(1, *edge.shape), layout).by_sample(layout.axis)[0].flatten(1)
 
@@ -123,7 +123,7 @@ class _AveragedWalk(Walk):
         return found
 
     def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
-        ((slot, matrix),), indices = quantities.items(), self.plan.crossings[op]
+        ((slot, matrix),), indices = quantities.items(), self.plan.crossings[op].wanted
         index = indices[0]  # Any others are the same tensor again, as in x * x.
         output, source = Edge(op, slot), op.inputs[index]
         assert source is not None
@@ -185,9 +185,9 @@ def _check_chain(who: str, plan: Plan) -> None:
             f"{who} serves parameters that are used once, by a batch-first Linear or convolution, "
             f"but not {listed(models.names[leaf] for leaf in unserved)}. Freeze them, or use KFLR."
         )
-    sources = {op: {op.inputs[i] for i in indices} for op, indices in plan.crossings.items()}
+    sources = {op: {op.inputs[i] for i in one.wanted} for op, one in plan.crossings.items()}
     readers = Counter(edge for edges in sources.values() for edge in edges)
-    readers.update(edge for site in plan.all_sites() for _, edge in site.inputs)
+    readers.update(edge for ruled in plan.calls for _, edge in ruled.inputs)
     by_op = Counter(edge.op for edge in readers.elements() if edge is not None)
     for op in plan.steps:
         layouts = plan.placement.packed.get(op, {})
@@ -204,19 +204,16 @@ def start(extension: CurvatureExtension, backward: BackwardPass, curv_type: str)
     who, objective = type(extension).__name__, extension.objective(backward)
     plan = extension.plan(backward, generic=False)
     _check_chain(who, plan)
-    for site in plan.all_sites():
-        if getattr(site.call.module, "transposed", False) and site.leaves:
-            warn_of_transposition(backward, next(iter(site.leaves.values())))
+    for ruled in plan.calls:
+        if getattr(ruled.call.module, "transposed", False) and ruled.leaves:
+            warn_of_transposition(backward, ruled.leaves[0])
     walk = _AveragedWalk(plan, extension, backward.publisher(extension, plan))
     walk.residuals = {}
     if curv_type in MODIFICATIONS:
-        ruled = {
-            op
-            for site in plan.all_sites()
-            if site.inputs
-            for op in backward.graph.region(site.call)
+        covered = {
+            op for ruled in plan.calls if ruled.inputs for op in backward.graph.region(ruled.call)
         }
-        for term in Residuals(objective, who, "KFRA", ruled, serves_entangled=False).terms:
+        for term in Residuals(objective, who, "KFRA", covered, serves_entangled=False).terms:
             (edge,) = term.keys
             summed = walk.features(edge, term.scale[None])[0].sum(0)
             walk.residuals[edge] = MODIFICATIONS[curv_type](summed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from bpext.core.curvature.residuals import refuse_batch_statistics
 from bpext.core.derivatives import losses
 from bpext.core.derivatives.basederivatives import BaseLossDerivatives
 from bpext.core.derivatives.hessians import Categorical, Elementwise, Given, Hessian, fixed
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms.base import widen
 from bpext.core.graph.operations import Edge
@@ -25,12 +26,9 @@ from bpext.errors import (
     UnsupportedError,
 )
 from bpext.extensions.backprop_extension import BackpropExtension
-from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule
+from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.utils.subsampling import spread
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 LOSS_RULES: dict[type[nn.Module], ModuleExtension] = {
     nn.MSELoss: DerivativeRule(losses.MSELossDerivatives(), optional=True),
@@ -53,7 +51,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         super().__init__(savefield, {}, subsampling=subsampling)
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
-        own = super().get_module_extension(module)
+        own = self._module_exts.get(module)
         return own or DERIVATIVE_RULES.get(module) or LOSS_RULES.get(module)
 
     def accumulate_backpropagated_quantities(self, existing: Any, other: Any) -> Any:
@@ -67,12 +65,13 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         objective = self.objective(backward)
         loss_calls = {loss.call for loss in objective.losses}
 
-        def rule_for(call: Call) -> ModuleExtension | None:
+        def serves(call: Call) -> bool:
             reached = next(iter(backward.graph.calls[call].values())).edge.op in objective.below
-            return self.rule_for(call) if reached and call not in loss_calls else None
+            return reached and call not in loss_calls
 
-        plan = backward.plan(rule_for, objective.placement, propagates=True, generic=generic)
-        refuse_batch_statistics(plan, type(self).__name__)
+        operations = LayerRules(self) if generic else None
+        plan = backward.plan(self.rule_for, operations, True, objective.placement, serves)
+        refuse_batch_statistics(objective, type(self).__name__)
         return plan
 
     def rule_result(self, loss: Loss) -> Any:
@@ -81,7 +80,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         if rule is None or rule.gives_forms or not rule.propagates:
             return None
         _require_plain(loss, rule)
-        with bound(Binding(loss.call)):
+        with bound(Binding(loss.call.record)):
             arguments = self, loss.call.module, *_unit_gradients(loss)
             rule.check_hyperparameters_module_extension(*arguments)
             return rule.backpropagate(*arguments, None)
@@ -90,16 +89,18 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         """The loss's Hessian, by the edges of its inputs, if a formula gives it."""
         rule, call = self.rule_for(loss.call), loss.call
         derivatives = getattr(rule, "derivatives", None)
-        if not isinstance(derivatives, losses.ClosedFormLoss) or not (call.stock or call.kwargs):
+        if not isinstance(derivatives, losses.ClosedFormLoss) or not (
+            (stock := call.stock) or call.record.keywords
+        ):
             return None
         if len(loss.edges) < len(loss.inputs) or not (loss.is_direct and loss.whole):
             return None
-        keys = argument_keys(call)
+        keys = argument_keys(call.record)
         varied = {keys.index(key): edge for key, edge in loss.inputs.items()}
-        with bound(Binding(call)):
+        with bound(Binding(call.record)):
             found = derivatives.hessian(call.module, loss.weight.reshape(loss.output.shape), varied)
         # A call with keywords keeps no record of the module's options, which may have changed.
-        return found if found and (call.stock or loss.second_derivative().equals(found)) else None
+        return found if found and (stock or loss.second_derivative().equals(found)) else None
 
     def loss_hessians(self, objective: Objective) -> list[tuple[Loss, Hessian]]:
         return [
@@ -155,7 +156,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         unserved = found is None and not isinstance(derivatives, losses.ClosedFormLoss)
         if unserved and rule is not None and isinstance(derivatives, BaseLossDerivatives):
             _require_plain(loss, rule)
-            with bound(Binding(loss.call)):
+            with bound(Binding(loss.call.record)):
                 found = derivatives.sqrt_hessian(loss.call.module, *_unit_gradients(loss))
         if found is None:
             return None
@@ -182,7 +183,7 @@ def zero_hessian(edges: Sequence[Edge]) -> Hessian:
 
 def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:
     """`g_inp` and `g_out` for a loss's rule. The real weight is applied afterwards."""
-    return (None,) * len(loss.call.arguments), (torch.ones_like(loss.weight),)
+    return (None,) * len(loss.call.record.tensors), (torch.ones_like(loss.weight),)
 
 
 def _require_plain(loss: Loss, rule: ModuleExtension) -> None:

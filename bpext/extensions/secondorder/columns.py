@@ -7,24 +7,25 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.derivatives.hessians import Columns, fixed, joined
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
+from bpext.core.kernels.needs import Need, Summary
 from bpext.errors import UnsupportedError
+from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 #: A block holds this many columns at most, so that memory does not grow with the classes.
 MOST_COLUMNS = 64
@@ -33,10 +34,16 @@ _BLOCKS_OF_ACTIVATIONS = 4
 
 
 class Reducer(ABC):
-    """Builds one parameter's result from the forms of successive blocks of columns."""
+    """Builds one parameter's result from the forms of successive blocks of columns.
+
+    Attributes:
+        needs: What it reads off a form. With none, it gets each form in its own structure.
+    """
+
+    needs: frozenset[Need] = frozenset()
 
     @abstractmethod
-    def add(self, form: Form, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         """Take the next block. `sign` is that of all its columns, or one for each."""
 
     @abstractmethod
@@ -155,6 +162,11 @@ class ColumnPass:
             whole = joined(self.groups)
             self.backward.follow(self._seeded(self.groups, whole, 0, whole.count, True))
             return
+        if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
+            seeds = {edge: x[0].to(edge.dtype) for edge, x in self.groups[0].make(0, 1).items()}
+            self._walk(self.groups, last=True).run_one_column(seeds)
+            self.backward.batch.flush()
+            return
         step = columns_at_once(self.plan)
         blocks = [
             (group, start, min(start + step, group.count))
@@ -163,33 +175,54 @@ class ColumnPass:
         ]
         for group, start, stop in blocks[:-1]:
             self._seeded([group], group, start, stop, False).run_ahead()
+            self.backward.batch.flush()
         group, start, stop = blocks[-1]
         self.backward.follow(self._seeded([group], group, start, stop, True))
+
+    def _may_run_ahead(self) -> bool:
+        """A checkpoint, and a hook that deletes results, save memory only beside the real pass."""
+        extension, backward = self.extension, self.backward
+        stock = type(extension).backpropagate_operation is BackpropExtension.backpropagate_operation
+        if self.plan.calls or backward.extension_hook or backward.request.create_graph or not stock:
+            return False
+        return not any([torch_api.saves_through_hooks(op.node) for op in self.plan.uses])
+
+    def _walk(self, groups: list[Columns], last: bool) -> Walk:
+        signs = Signs(groups)
+        return self.extension.walk(self.plan, functools.partial(self._collect, signs, last), signs)
 
     def _seeded(
         self, groups: list[Columns], columns: Columns, start: int, stop: int, last: bool
     ) -> Walk:
-        signs = Signs(groups)
-        walk = self.extension.walk(self.plan, functools.partial(self._collect, signs, last), signs)
+        walk = self._walk(groups, last)
         for edge, part in columns.make(start, stop).items():
             walk.seed(edge, part.to(edge.dtype))
         return walk
 
     def _collect(self, signs: Signs, last: bool, leaf: Operation, uses: list[Any]) -> None:
-        extension, backward = self.extension, self.backward
         forms = [use for use in uses if isinstance(use, Form)]
         results = [use for use in uses if not isinstance(use, Form)]
+        if not forms:
+            self._reduce((leaf, 1.0, last, results), None, {})
+            return
+        form = forms[0] if len(forms) == 1 else add_uses(_equally_wide(forms))
+        if (chosen := self.extension.get_subsampling()) is not None:
+            form = form.select(torch.tensor(chosen, device=form.like.device) % form.samples)
+        sign = signs.of(form)
+        needs = frozenset() if isinstance(sign, Tensor) else self.reducers[leaf].needs
+        self.backward.batch.add((leaf, sign, last, results), form, needs, self._reduce)
+
+    def _reduce(self, key: Any, form: Form | None, summary: Summary) -> None:
+        (leaf, sign, last, results), backward = key, self.backward
         reducer = self.reducers.pop(leaf) if last else self.reducers[leaf]
-        if forms:
-            form = add_uses(_equally_wide(forms))
-            if (chosen := extension.get_subsampling()) is not None:
-                form = form.select(torch.tensor(chosen, device=form.like.device) % form.samples)
-            reducer.add(form, signs.of(form))
+        if form is not None:
+            reducer.add(form, summary, sign)
             self.reached.add(leaf)
         if last:
             results = [reducer.result(), *results] if leaf in self.reached else results
             if results:
-                backward.publish(extension, leaf, extension.merged(backward.wanted[leaf], results))
+                result = self.extension.merged(backward.wanted[leaf], results)
+                backward.publish(self.extension, leaf, result)
             backward.settle(leaf)
 
 

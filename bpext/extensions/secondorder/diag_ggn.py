@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms import Form, Need, summarize
+from bpext.core.forms import Form, Need
 from bpext.core.forms.statistics import dense
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels.needs import Summary
 from bpext.extensions.merging import Concatenated, MergeRule, Summed
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class Squares(Reducer):
     """Adds up the squared columns, and with `Need.SUM_OF_SQUARES` the samples too."""
 
     def __init__(self, need: Need, dtype: torch.dtype) -> None:
-        self.need, self.dtype = need, dtype
+        self.need, self.needs, self.dtype = need, frozenset([need]), dtype
         self.total: Tensor | None = None
 
-    def add(self, form: Form, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         if isinstance(sign, Tensor):
             squares = torch.tensordot(sign, dense(form).square(), 1)
             self.include(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
         else:
-            self.include(summarize(form, [self.need])[self.need], sign)
+            self.include(summary[self.need], sign)
 
     def include(self, values: Tensor, sign: float = 1.0) -> None:
         if self.total is None:
@@ -42,7 +39,7 @@ class Squares(Reducer):
 
     def result(self) -> Tensor:
         assert self.total is not None
-        return self.total.to(self.dtype)
+        return self.total if self.total.dtype is self.dtype else self.total.to(self.dtype)
 
 
 class DiagGGN(ColumnStatistic):
@@ -51,7 +48,7 @@ class DiagGGN(ColumnStatistic):
     need = Need.SUM_OF_SQUARES
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        return Squares(self.need, Edge(leaf, 0).dtype)
+        return Squares(self.need, leaf.leaf.dtype)
 
     def merge_rule(self) -> MergeRule:
         return Concatenated(power=1) if self.need is Need.SAMPLE_SQUARES else Summed(power=1)

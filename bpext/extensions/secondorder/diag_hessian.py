@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +12,17 @@ from torch import Tensor
 from bpext.core.curvature.objective import Objective
 from bpext.core.curvature.residuals import Residuals
 from bpext.core.derivatives.hessians import Hessian
-from bpext.core.engine.plan import Plan, Site
+from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.engine.plan import Plan, RuledCall
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Form, Need
+from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
+from bpext.core.kernels.needs import Summary
 from bpext.core.samples.cotangent import Cotangent
 from bpext.errors import RuleError, SlowPathWarning, listed
 from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 
 class _SignedWalk(Walk):
@@ -39,23 +39,23 @@ class _SignedWalk(Walk):
         count = max(map(len, found.values()), default=0)
         return {slot: padded_columns(columns, count) for slot, columns in found.items()}
 
-    def for_rule(self, site: Site, quantity: Any) -> Any:
-        if site.rule.gives_forms:
+    def for_rule(self, ruled: RuledCall, quantity: Any) -> Any:
+        if ruled.rule.gives_forms:
             return quantity
         runs = [(sign, len(list(run))) for sign, run in itertools.groupby(self.signs)]
         matrices = padded_columns(quantity, len(self.signs)).split([count for _, count in runs])
         return {"matrices": list(matrices), "signs": [sign for sign, _ in runs]}
 
-    def from_rule(self, site: Site, quantity: Any) -> Any:
-        if site.rule.gives_forms:
+    def from_rule(self, ruled: RuledCall, quantity: Any) -> Any:
+        if ruled.rule.gives_forms:
             return quantity
         if not isinstance(quantity, Mapping) or len(quantity["matrices"]) != len(quantity["signs"]):
-            raise RuleError(f'{site.rule.name} must return {{"matrices": [...], "signs": [...]}}.')
+            raise RuleError(f'{ruled.rule.name} must return {{"matrices": [...], "signs": [...]}}.')
         pairs = zip(quantity["matrices"], quantity["signs"])
         signs = [float(sign) for matrix, sign in pairs for _ in range(len(matrix))]
         if signs[: len(self.signs)] != self.signs:
             raise RuleError(
-                f"{site.rule.name} must keep the matrices in order, and add its own last."
+                f"{ruled.rule.name} must keep the matrices in order, and add its own last."
             )
         self.signs += signs[len(self.signs) :]
         return torch.cat(list(quantity["matrices"]))
@@ -77,8 +77,8 @@ class DiagHessian(DiagGGN):
 
     def start(self, backward: BackwardPass) -> None:
         objective, plan = self.objective(backward), self.plan(backward)
-        ruled = [s for s in plan.all_sites() if s.inputs and not s.rule.gives_forms]
-        skipped = {op for site in ruled for op in backward.graph.region(site.call)}
+        calls = [s for s in plan.calls if s.inputs and not s.rule.gives_forms]
+        skipped = {op for ruled in calls for op in backward.graph.region(ruled.call)}
         instead = "DiagGGNExact" if self.need is Need.SUM_OF_SQUARES else "BatchDiagGGNExact"
         residuals = Residuals(objective, type(self).__name__, instead, skipped)
         hessians = [hessian for _, hessian in self.loss_hessians(objective)]
@@ -96,7 +96,9 @@ class DiagHessian(DiagGGN):
                 f"{instead} is faster.",
             )
         for term in residuals.terms:
-            layouts = {edge: objective.placement.packed[edge.op][edge.slot] for edge in term.shapes}
+            layouts = {
+                edge: now(objective.placement.packed[edge.op][edge.slot]) for edge in term.shapes
+            }
             groups += term.roots(layouts, True) if term.scale.any() else []
         walks = ColumnPass(self, backward, plan, groups)
         walks.reducers |= {leaf: _Known(value) for leaf, value in entangled.items()}
@@ -110,7 +112,7 @@ class DiagHessian(DiagGGN):
         if self.need is Need.SUM_OF_SQUARES:
             return residuals.whole_diagonal(leaf, hessians, gradients, lambda edge, values: values)
         rows = []
-        for sample in range(max(objective.placement.shared[leaf])):
+        for sample in range(objective.placement.batch_size(leaf)):
 
             def only(edge: Edge, values: Tensor, sample: int = sample) -> Tensor:
                 return Cotangent(values, layouts[edge]).only(sample)
@@ -123,7 +125,7 @@ class _Known(Reducer):
     def __init__(self, value: Tensor) -> None:
         self.value = value
 
-    def add(self, form: Form, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         """The columns hold only a part of this parameter's curvature."""
 
     def result(self) -> Tensor:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.kronecker import EXPAND, REDUCE
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Convolution, Form, Need, summarize
 from bpext.core.forms.statistics import dense
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels.needs import Summary
 from bpext.extensions.curvature import (
     BackpropStrategy,
     Curvature,
@@ -21,11 +24,8 @@ from bpext.extensions.curvature import (
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.secondorder import averaged
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, Signs, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import FactorByFactor
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 #: A parameter with no Kronecker structure gets its exact block up to this many entries.
 SMALL_BLOCK = 1024
@@ -43,7 +43,7 @@ class _FactorSums(Reducer):
         self.inputs: tuple[Tensor, float | Tensor] | None = None
         self.inputs_first, self.kind = False, ""
 
-    def add(self, form: Form, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         uses = kronecker.uses_with_factors(form)
         if uses is not None:
             self.kind = self.extension.approximation or kronecker.default_approximation(uses)
@@ -79,7 +79,7 @@ class _FactorSums(Reducer):
 
     def result(self) -> list[Tensor]:
         assert self.sums is not None
-        dtype = Edge(self.leaf, 0).dtype
+        dtype = self.leaf.leaf.dtype
         outputs = kronecker.as_factor(self.sums).to(dtype)
         if self.inputs is None:
             factors, text = [outputs], "diagonal" if outputs.is_sparse else "exact block"
@@ -95,12 +95,11 @@ class _FactorSums(Reducer):
 
 def _is_bias(plan: Plan) -> set[Operation]:
     """The biases of linear layers and convolutions, whose blocks are exact at any size."""
-    found = {
-        m.edge.op for ms in plan.meetings.values() for m in ms if m.rule and m.rule.name == "bias"
-    }
-    for site in plan.all_sites():
-        if isinstance(site.call.module, averaged.LAYERS):
-            found.update(site.leaves.values())
+    uses = (use for uses in plan.uses.values() for use in uses)
+    found = {use.edge.op for use in uses if use.bound and use.bound.is_bias}
+    for ruled in plan.calls:
+        if isinstance(ruled.call.module, averaged.LAYERS):
+            found.update(ruled.leaves)
     return {leaf for leaf in found if len(leaf.shapes[0]) == 1}
 
 
@@ -168,10 +167,13 @@ class HBP(ColumnStatistic):
         return averaged.rule_from(module, rule)
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        key = (_is_bias, plan)
-        if key not in backward.shared:
-            backward.shared[key] = _is_bias(plan)
-        return _FactorSums(self, backward, leaf, leaf in backward.shared[key])
+        biases = backward.planned((_is_bias, plan), lambda: _is_bias(plan))
+        return _FactorSums(self, backward, leaf, leaf in biases)
+
+    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
+        walk = super().walk(plan, sink, signs)
+        walk.keeps_factors = True
+        return walk
 
     def merge_rule(self) -> MergeRule:
         rule = FactorByFactor()

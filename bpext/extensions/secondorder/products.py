@@ -5,24 +5,24 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
 from torch import Tensor, nn
 
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.products import CurvatureGraph, Term
 from bpext.core.curvature.residuals import Residuals
-from bpext.core.engine.plan import Plan, Site
+from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.engine.plan import RuledCall
 from bpext.core.engine.walk import Walk
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.binding import Binding, bound
 from bpext.core.recording.calls import Call
+from bpext.core.recording.replay import arguments_of
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.secondorder.base import CurvatureExtension
-
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
 
 Multiply = Callable[[Tensor], Tensor]
 
@@ -58,9 +58,12 @@ def _block(curvature: CurvatureGraph, edge: Edge, name: str) -> BlockProduct:
 
 def _rebound(call: Call, multiply: Multiply) -> Multiply:
     """A rule's function may read `module.input0` when it is called, long after the pass."""
+    record = call.record
+    with suppress(LookupError):
+        arguments_of(record)
 
     def product(vectors: Tensor) -> Tensor:
-        with bound(Binding(call)):
+        with bound(Binding(record)):
             return multiply(vectors)
 
     return product
@@ -72,14 +75,14 @@ class _RuleWalk(Walk):
     curvature: CurvatureGraph
 
     def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
-        edges = [site.output.edge for site in self.plan.sites.get(op, ())]
+        edges = [ruled.output.edge for ruled in self.plan.steps[op].calls]
         return {edge.slot: _block(self.curvature, edge, "a module's output") for edge in edges}
 
     def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
         return {}
 
-    def from_rule(self, site: Site, quantity: Any) -> Any:
-        return _rebound(site.call, quantity)
+    def from_rule(self, ruled: RuledCall, quantity: Any) -> Any:
+        return _rebound(ruled.call, quantity)
 
     def seed(self, edge: Edge, quantity: Any) -> None:
         self.curvature.cuts[edge] = Term([edge], lambda parts: {edge: quantity(parts[edge])})
@@ -101,7 +104,7 @@ class MatrixProduct(CurvatureExtension):
     def _loss_term(self, loss: Loss, backward: BackwardPass) -> Term:
         edge, stated = loss.edges[0], self.rule_result(loss)
         if stated is not None:
-            backward.retained.add(loss.call)
+            backward.retained.add(loss.call.record)
             multiply, weight = _rebound(loss.call, stated), loss.weight.reshape(())
             return Term([edge], lambda parts: {edge: multiply(parts[edge]) * weight})
         return Term(loss.edges, (self.closed_form(loss) or loss.second_derivative()).multiply)
@@ -115,9 +118,9 @@ class MatrixProduct(CurvatureExtension):
             backward.graph, terms + self.further_terms(objective), gradients, state
         )
         backward.keep_graph()
-        ruled = self._follow_rules(backward, curvature) if self._module_exts else []
+        served = self._follow_rules(backward, curvature) if self._module_exts else []
         for leaf in objective.leaves:
-            if leaf not in ruled:
+            if leaf not in served:
                 backward.publish(
                     self, leaf, _block(curvature, Edge(leaf, 0), f"'{backward.wanted[leaf]}'")
                 )
@@ -128,17 +131,21 @@ class MatrixProduct(CurvatureExtension):
         objective = self.objective(backward)
         loss_calls = {loss.call for loss in objective.losses}
 
-        def rule_for(call: Call) -> Any:
-            return None if call in loss_calls else self._module_exts.get(type(call.module))
-
-        plan = Plan(backward.models, objective.placement, backward.wanted, rule_for, True, False)
-        sites = {leaf: site for site in plan.all_sites() for leaf in site.leaves.values()}
+        plan = backward.plan(
+            lambda call: self._module_exts.get(type(call.module)),
+            operations=None,
+            propagates=True,
+            placement=objective.placement,
+            serves=lambda call: call not in loss_calls,
+            checked=False,
+        )
+        calls = {leaf: ruled for ruled in plan.calls for leaf in ruled.leaves}
         reused = [
-            leaf for leaf in sites if plan.arrivals[leaf] > 1 or leaf in plan.unserved_leaves()
+            leaf for leaf in calls if plan.arrivals[leaf] > 1 or leaf in plan.unserved_leaves()
         ]
         moved = [
             s
-            for s in plan.all_sites()
+            for s in plan.calls
             if (s.layout and s.layout.axis) or s.output.shape != s.output.edge.shape
         ]
         if reused or moved:
@@ -152,7 +159,7 @@ class MatrixProduct(CurvatureExtension):
 
         def publish(leaf: Operation, uses: list[Any]) -> None:
             for multiply in uses:
-                product = _rebound(sites[leaf].call, multiply)
+                product = _rebound(calls[leaf].call, multiply)
                 backward.publish(
                     self, leaf, BlockProduct(product, leaf.shapes[0], backward.wanted[leaf])
                 )
@@ -160,7 +167,7 @@ class MatrixProduct(CurvatureExtension):
 
         walk = _RuleWalk(plan, self, publish)
         walk.curvature = curvature
-        backward.retained.update(site.call for site in plan.all_sites())
+        backward.retained.update(ruled.call.record for ruled in plan.calls)
         backward.expect(plan.leaves)
         backward.follow(walk)
         return plan.leaves

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms import Form, Need, summarize
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.forms import Form, Need
+from bpext.core.graph.operations import Operation
 from bpext.core.kernels import memory
+from bpext.core.kernels.needs import Summary
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import SideBySide
 
-if TYPE_CHECKING:
-    from bpext.core.engine.backward_pass import BackwardPass
-
 
 class _Stack(Reducer):
+    needs = frozenset([Need.DENSE])
+
     def __init__(self, columns: int, dtype: torch.dtype) -> None:
         self.columns, self.dtype, self.filled = columns, dtype, 0
         self.values: Tensor | None = None
 
-    def add(self, form: Form, sign: float | Tensor) -> None:
-        block = summarize(form, [Need.DENSE])[Need.DENSE].to(self.dtype)
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+        block = summary[Need.DENSE].to(self.dtype)
         if len(block) >= self.columns:
             self.values = block
             return
@@ -49,7 +50,7 @@ class SqrtGGN(ColumnStatistic):
     any_root = False
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        return _Stack(columns, Edge(leaf, 0).dtype)
+        return _Stack(columns, leaf.leaf.dtype)
 
     def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
         backward.require_memory(self, plan, copies=columns)

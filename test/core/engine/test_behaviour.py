@@ -429,14 +429,13 @@ def test_autocast(device, dtype, backward_inside):
     output = plain(x.double())
     gradients = per_sample_gradients(plain, output, output.sum())
     with torch.autocast(device.type, dtype):
-        grads = torch.autograd.grad(model(x).float().sum(), list(model.parameters()))
-    with torch.autocast(device.type, dtype):
         loss = extend(model)(x).float().sum()
     with torch.autocast(device.type, dtype, enabled=backward_inside), everything():
         loss.backward()
     assert_first_order(model, gradients)
-    for parameter, grad in zip(model.parameters(), grads):
-        assert torch.equal(parameter.grad, grad)
+    for name, parameter in model.named_parameters():
+        # The exact sum, rounded once by the cast that autograd's own passes through.
+        assert torch.equal(parameter.grad, gradients[name].sum(0).to(dtype).float())
         assert {getattr(parameter, name).dtype for name in STATISTICS} == {torch.float32}
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Edge, Graph
+from bpext.core.graph.operations import Edge, Graph, Scan
 from bpext.core.samples import transfer
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.following import follow
@@ -234,7 +234,7 @@ def _operations(name, seed):
     start = x.grad_fn
     result = OPERATIONS[name](r, x)
     roots = [y for y in (result if isinstance(result, tuple) else [result]) if y.requires_grad]
-    graph = Graph(roots)
+    graph = Graph(Scan(roots))
     scaffolding = [op for op in graph.order if op.node is start or op.leaf is not None]
     return [op for op in graph.order if op not in scaffolding][:3], r
 

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from bpext.core.engine.plan import Site
+from bpext.core.engine.plan import RuledCall
 from bpext.core.forms import Dense, Form
+from bpext.core.forms.batching import is_small
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import nodes
+from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Address, Edge
-from bpext.core.recording.binding import Binding, bound
-from bpext.core.recording.recorder import is_loss_type
+from bpext.core.recording.binding import Binding, bound, surviving
+from bpext.core.recording.kept import is_ordinary
+from bpext.core.recording.records import is_loss_type
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 from bpext.errors import RuleError
 from bpext.utils.subsampling import spread, subsample
-
-if TYPE_CHECKING:
-    from bpext.core.engine.walk import Walk
 
 
 def map_columns(quantity: Any, shape: Sequence[int], change: Callable[[Tensor], Tensor]) -> Any:
@@ -34,88 +34,93 @@ def map_columns(quantity: Any, shape: Sequence[int], change: Callable[[Tensor], 
     return quantity
 
 
-class SiteRun:
+class RuleRun:
     """Translates between the graph's tensors and those that a rule sees."""
 
-    def __init__(self, walk: Walk, site: Site) -> None:
-        self.walk, self.site = walk, site
-        self.axis = 0 if site.layout is None else site.layout.axis
+    def __init__(self, walk: Any, ruled: RuledCall) -> None:
+        self.walk, self.ruled = walk, ruled
+        self.layout = now(ruled.layout)
+        self.leaves = {id(leaf.leaf): leaf for leaf in ruled.leaves}
+        self.axis = 0 if self.layout is None else self.layout.axis
         # Forms are cut down afterwards, so their rules always see the whole batch.
-        self.subsampling = None if site.rule.gives_forms else walk.extension.get_subsampling()
+        self.subsampling = None if ruled.rule.gives_forms else walk.extension.get_subsampling()
         self.delivered: set[int] = set()
 
     def run(self, grads: dict[int, Tensor | None], quantity: Any) -> None:
-        walk, site = self.walk, self.site
-        propagates, call = walk.plan.propagates, site.call
+        walk, ruled = self.walk, self.ruled
+        propagates, call = walk.plan.propagates, ruled.call
         starts = propagates and quantity is None and walk.plan.from_losses
         has_gradient = not propagates and any(grad is not None for grad in grads.values())
         if starts or quantity is not None or has_gradient:
-            binding = Binding(call)
-            binding.starts = starts and (is_loss_type(call.module) or not site.leaves)
-            binding.operation = site.output.edge.op
-            if 0 in site.outputs:
-                shape, axis = site.output.shape, self.axis
+            binding = Binding(call.record)
+            binding.starts = starts and (is_loss_type(call.module) or not ruled.leaves)
+            if 0 in ruled.outputs:
+                shape, axis = ruled.output.shape, self.axis
                 binding.output_shape = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
-            binding.wants = lambda parameter: id(parameter) in site.leaves
+            binding.wants = lambda parameter: id(parameter) in self.leaves
             binding.deliver, binding.arrange = self._deliver, self._arrange
-            binding.output_key = Address(site.output.address, None)
-            binding.input_keys = [
-                Address(argument.address, argument.key) for argument, _ in site.inputs
-            ]
+            binding.output_key = self._address(None)
+            binding.input_keys = [self._address(key) for key, _ in ruled.inputs]
             if propagates and quantity is not None:
-                given = map_columns(quantity, site.output.edge.shape, self._columns_for_rule)
+                given = map_columns(quantity, ruled.output.edge.shape, self._columns_for_rule)
                 walk.store.save_quantity(
-                    binding.output_key, walk.for_rule(site, given), walk.accumulate
+                    binding.output_key, walk.for_rule(ruled, given), walk.accumulate
                 )
             with bound(binding):
                 walk.extension(call.module, self._input_grads(grads), self._output_grads(grads))
             walk.store.retrieve_quantity(binding.output_key, True)
-            for key, (argument, edge) in zip(binding.input_keys, site.inputs):
-                if (result := walk.store.retrieve_quantity(key, True)) is not None:
-                    walk.seed(edge, self._from_rule(result, argument.key, edge))
-        for identity, leaf in site.leaves.items():
+            for address, (key, edge) in zip(binding.input_keys, ruled.inputs):
+                if (result := walk.store.retrieve_quantity(address, True)) is not None:
+                    walk.seed(edge, self._from_rule(result, key, edge))
+        for identity, leaf in self.leaves.items():
             if identity not in self.delivered:
                 walk.arrive(Edge(leaf, 0), None)
 
+    def _address(self, key: int | str | None) -> Address:
+        """Where the rule finds or leaves the quantity of an argument, or of the output."""
+        tensor = surviving(self.ruled.call.record, key)
+        return Address(tensor.data_ptr() if tensor is not None and is_ordinary(tensor) else 0, key)
+
     def _deliver(self, parameter: Tensor, result: Any) -> None:
-        site, leaf = self.site, self.site.leaves[id(parameter)]
-        layout, shape = site.layout, site.output.shape
+        ruled, leaf = self.ruled, self.leaves[id(parameter)]
+        layout, shape = self.layout, ruled.output.shape
         if isinstance(result, Form) and layout is not None:
             if (result.samples, result.shape) != (shape[self.axis], tuple(parameter.shape)):
                 raise RuleError(
-                    f"{site.rule.name} returned shape {[result.samples, *result.shape]} for "
+                    f"{ruled.rule.name} returned shape {[result.samples, *result.shape]} for "
                     f"'{self.walk.plan.models.names[leaf]}', where "
                     f"{[shape[self.axis], *parameter.shape]} is right: a gradient for each sample."
                 )
             if not layout.is_plain(shape):  # The rule took each row for a sample.
                 result = Dense(Cotangent(dense(result), layout.on_axis(0)).by_sample().sum(2))
+            elif type(result) is Dense and is_small(
+                result
+            ):  # It may be autograd's gradient itself.
+                result = Dense(result.values.clone())
         self.delivered.add(id(parameter))
         self.walk.arrive(Edge(leaf, 0), result)
 
     def _layout_of(self, key: int | str) -> Layout | None:
         plan = self.walk.plan
-        argument = next((a for a in self.site.call.arguments if a.key == key), None)
-        return argument and plan.placement.layout(plan.graph.edge(argument.node, argument.slot))
+        edges = (one.edge for one in plan.graph.arguments(self.ruled.call) if one.key == key)
+        layout: Layout | None = now(plan.placement.layout(next(edges, None)))
+        return layout
 
     def _axis_of(self, key: int | str | None, shape: Sequence[int]) -> int:
         """The axis that holds the samples of an argument, or of the output."""
-        if (
-            key is None
-            or self.site.rule.optional
-            or (self.site.layout and self.site.layout.samples == 1)
-        ):
+        if key is None or self.ruled.rule.optional or (self.layout and self.layout.samples == 1):
             return self.axis
         if (layout := self._layout_of(key)) is not None:
             return layout.axis
         along = slice(self.axis, self.axis + 1)
-        return self.axis if tuple(shape[along]) == self.site.output.shape[along] else 0
+        return self.axis if tuple(shape[along]) == self.ruled.output.shape[along] else 0
 
     def _arrange(self, key: int | str | None, value: Any) -> Any:
         axis = self._axis_of(key, value.shape) if isinstance(value, Tensor) else 0
         return value.movedim(axis, 0) if axis else value
 
     def _columns_for_rule(self, columns: Tensor) -> Tensor:
-        columns = columns.reshape(len(columns), *self.site.output.shape)
+        columns = columns.reshape(len(columns), *self.ruled.output.shape)
         columns = columns.movedim(self.axis + 1, 1) if self.axis else columns
         return subsample(columns, 1, self.subsampling) if columns.ndim > 1 else columns
 
@@ -129,7 +134,7 @@ class SiteRun:
                 [rows, *shape],
                 lambda columns: spread(columns, 1, self.subsampling, size).movedim(1, axis + 1),
             )
-        quantity = self.walk.from_rule(self.site, quantity)
+        quantity = self.walk.from_rule(self.ruled, quantity)
         if self.walk.plan.generic and not (
             isinstance(quantity, Tensor) and quantity.shape[1:] == edge.shape
         ):
@@ -137,35 +142,40 @@ class SiteRun:
                 list(quantity.shape) if isinstance(quantity, Tensor) else type(quantity).__name__
             )
             raise RuleError(
-                f"{self.site.rule.name}.backpropagate returned {found}, where a tensor "
+                f"{self.ruled.rule.name}.backpropagate returned {found}, where a tensor "
                 f"[V, *{list(edge.shape)}] is right: columns shaped like the module's input."
             )
         return quantity
 
     def _output_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
-        found: list[Tensor | None] = [None] * self.site.call.output_count
+        found: list[Tensor | None] = [None] * self.ruled.call.record.output_count
         for index, grad in grads.items():
-            output = self.site.outputs[index]
+            output = self.ruled.outputs[index]
             if grad is not None:
                 grad = grad if grad.shape == output.shape else grad.reshape(output.shape)
                 layout = self.walk.plan.placement.layout(output.edge)
-                axis = self.axis if output is self.site.output or not layout else layout.axis
+                axis = self.axis if output is self.ruled.output or not layout else layout.axis
                 found[index] = grad.movedim(axis, 0) if axis else grad
         return tuple(found)
 
     def _input_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
         """The real gradients at the positional inputs, found ahead of autograd."""
-        site, graph = self.site, self.walk.plan.graph
-        arguments = [a for a in site.call.arguments if isinstance(a.key, int)]
-        arguments = arguments or site.call.arguments
+        ruled, graph = self.ruled, self.walk.plan.graph
+        arguments = graph.arguments(ruled.call)
+        arguments = [one for one in arguments if isinstance(one.key, int)] or arguments
         grad = grads[min(grads)]
-        if site.rule.optional or not site.rule.reads_input_grads or len(grads) > 1 or grad is None:
+        if (
+            ruled.rule.optional
+            or not ruled.rule.reads_input_grads
+            or len(grads) > 1
+            or grad is None
+        ):
             return (None,) * len(arguments)
-        edges = [graph.edge(argument.node, argument.slot) for argument in arguments]
+        edges = [argument.edge for argument in arguments]
         targets = [edge for edge in edges if edge is not None]
-        region = graph.region(site.call) & graph.leading_to(edge.op for edge in targets)
-        ops = [op for op in graph.order if op in region]
-        found = nodes.pull_through(ops, {site.output.edge: grad}, targets, nodes.pull)
+        region = graph.region(ruled.call)
+        ops = graph.ordered(region & graph.leading_to((edge.op for edge in targets), region))
+        found = nodes.pull_through(ops, {ruled.output.edge: grad}, targets, nodes.pull)
         return tuple(
             self._arrange(argument.key, found.get(edge) if edge else None)
             for argument, edge in zip(arguments, edges)

@@ -1,0 +1,75 @@
+"""Derivatives of a shared tensor that meets the data element by element: a gain, a shift, a token."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from bpext.core.derivatives.families import (
+    Bound,
+    Cotangents,
+    Layouts,
+    OperationDerivatives,
+    sample_axis,
+)
+from bpext.core.forms import Dense, Form
+from bpext.core.graph import kinds, nodes
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import reshaped
+
+
+class BroadcastDerivatives(OperationDerivatives):
+    """Such a parameter belongs to no layer in particular, so its rule is that of `nn.Module`."""
+
+    layers: tuple[type[nn.Module], ...] = (nn.Module,)
+    kinds = kinds.ELEMENTWISE | {"Expand", "Repeat"}
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        return bind_broadcast(op, layouts)
+
+
+def bind_broadcast(op: Operation, layouts: Layouts) -> Bound | None:
+    if sample_axis(layouts) in (None, -1) or Edge(op, 0).dtype.is_complex:
+        return None
+    if op.kind == "Repeat":
+        return Bound(_repeated)
+    if op.kind == "Mul" and len(op.inputs) == 2:
+        return Bound(_multiplied, True)
+    return Bound(_added, True) if op.kind == "Expand" or op.is_plain_sum else Bound(_by_node)
+
+
+def _added(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    return Dense(cotangents[0].summed_to(op.input(index).shape))
+
+
+def _multiplied(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+    other = op.tensor("self" if index else "other")
+    other = other if other.layout is torch.strided else other.to_dense()
+    return Dense(cotangents[0].times(other).summed_to(op.input(index).shape))
+
+
+def _by_node(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+    """An elementwise node returns a gradient of its output's shape, which is summed by sample."""
+    tensor, layout = cotangents[0]
+    columns = [nodes.unreduced(op, {0: column})[index] for column in tensor]
+    full = [column for column in columns if column is not None and column.shape == op.shapes[0]]
+    if len(full) < len(columns):
+        return None
+    return Dense(Cotangent(torch.stack(full), layout).summed_to(op.input(index).shape))
+
+
+def _repeated(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+    cotangent, shape = cotangents[0], op.input(index).shape
+    assert cotangent.layout is not None
+    full = cotangent.shape
+    aligned = (1,) * (len(full) - len(shape)) + shape
+    tiled = [n for size, own in zip(full, aligned) for n in (size // max(own, 1), own)]
+    layout = reshaped(cotangent.layout, full, tiled)
+    if layout is None or not math.prod(full):
+        return None
+    split = Cotangent(cotangent.tensor.reshape(-1, *tiled), layout)
+    return Dense(split.summed_to([n for own in aligned for n in (1, own)])).reshaped(shape)

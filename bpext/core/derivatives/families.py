@@ -1,0 +1,100 @@
+"""How a derivative object serves the operations of its family of layers.
+
+It is bound to an operation once, when the plan is made, whether that operation came from a module,
+from a functional call or from autocast. An operation that none serves is run once for each sample,
+so these add speed only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from bpext.core.forms import Form
+from bpext.core.graph import kinds
+from bpext.core.graph.nodes import InputProduct
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import Layout
+
+Cotangents = Mapping[int, Cotangent]
+#: The layout of each output, by slot; `None` if each sample has a whole gradient of its own.
+Layouts = Mapping[int, Layout] | None
+
+
+class Bound(NamedTuple):
+    """A way to the per-sample gradients of one input of an operation. It holds no tensor or size.
+
+    Attributes:
+        form: Takes the operation, the input's index, the cotangents, and a dict that the inputs of
+            one operation share. It may return `None` unless it `replaces_autograd` or has an `edge`.
+        replaces_autograd: The form's total is the input's gradient, and costs no more.
+        edge: The tensor that the form is for, if that lies beyond the input.
+        is_bias: The input is the bias of a linear layer or a convolution.
+    """
+
+    form: Callable[[Operation, int, Cotangents, dict[str, Any]], Form | None]
+    replaces_autograd: bool = False
+    edge: Edge | None = None
+    is_bias: bool = False
+
+
+class OperationDerivatives:
+    """The derivatives of the operations that a family of layers is made of.
+
+    Attributes:
+        layers: The classes of module in the family.
+        kinds: Those of its operations.
+    """
+
+    layers: tuple[type[nn.Module], ...] = ()
+    kinds: Collection[str] = ()
+
+    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+        """The class whose rule is to serve an operation of one of `kinds`; `None` for another's."""
+        return self.layers[0]
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        """The way to the form of input `index`, if there is a fast one."""
+        return None
+
+    def bind_input(self, op: Operation, wanted: Collection[int]) -> InputProduct | None:
+        """The way to carry columns to the layer's input, if it beats calling the node."""
+        return None
+
+
+def sample_axis(layouts: Layouts) -> int | None:
+    """That of an operation's only output: `None` if it is shared, and -1 if there are others."""
+    if layouts is None:
+        return None
+    return layouts[0].axis if list(layouts) == [0] else -1
+
+
+def past_copies(edge: Edge, transposes: bool = False) -> tuple[Edge, bool]:
+    """Skip the casts and copies of a parameter, which leave a form as it is.
+
+    With `transposes`, skip those of a matrix too, and tell whether they leave it transposed.
+    """
+    transposed = False
+    while edge.op.source is not None:
+        kind = edge.op.kind
+        if kind == "T" and transposes:
+            transposed = not transposed
+        elif kind not in kinds.COPIES or edge.dtype.is_complex:
+            break
+        edge = edge.op.input(0)
+    return edge, transposed
+
+
+def may_view_parameter(edge: Edge | None) -> bool:
+    """Whether an optimiser that steps during the pass may change this tensor under a form."""
+    while edge is not None and edge.op.kind in _VIEWS:
+        edge = edge.op.inputs[0]
+    return edge is not None and edge.op.leaf is not None and isinstance(edge.op.leaf, nn.Parameter)
+
+
+_VIEWS = (kinds.REARRANGEMENTS - {"Clone", "ToCopy"}) | {
+    *("Expand", "Slice", "Select", "Unbind", "AsStrided", "Diagonal", "Unfold")
+}

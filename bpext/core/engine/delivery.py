@@ -1,0 +1,156 @@
+"""Take `.grad` from the products that make the statistics, and deliver it as it becomes ready.
+
+The engine is told to leave these parameters out, and so skips the products for their gradients.
+The sums reach them in buckets, through their ordinary nodes and hooks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.autograd.graph import GradientEdge
+
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Operation
+from bpext.core.recording.calls import CallGraph
+from bpext.core.recording.records import is_stock
+
+#: A bucket is full at this many bytes of gradient.
+BUCKET_BYTES = 2**22
+#: Among several ranks it is also full at this share of the parameters, however small they are.
+BUCKETS_AMONG_RANKS = 8
+
+
+class Withheld:
+    """Which gradients autograd is spared. It is a part of a plan.
+
+    Args:
+        graph: The graph.
+        leaves: Those whose gradient is the total of forms that are made anyway.
+        targets: What the pass was asked for, if not for everything.
+
+    Attributes:
+        routes: For each withheld leaf, the views and casts of it that the total is passed through.
+        readers: The operations that would have made the gradients, each with its leaves.
+        inputs: What makes the engine run every other node.
+    """
+
+    def __init__(
+        self, graph: CallGraph, leaves: Iterable[Operation], targets: Collection[Operation]
+    ) -> None:
+        routes = {leaf: _route(graph, leaf) for leaf in leaves}
+        self.routes = {leaf: route for leaf, route in routes.items() if route is not None}
+        self.readers: dict[Operation, list[Operation]] = {}
+        for op in graph.order:
+            read = [edge.op.rearranged_leaf for edge in op.inputs if edge and not op.source]
+            if own := [leaf for leaf in read if leaf is not None and leaf in self.routes]:
+                self.readers[op] = own
+        sinks = targets or [op for op in graph.order if not any(op.inputs)]
+        needed = [*(op for op in sinks if op not in self.routes), *self.readers]
+        implied = graph.leading_to(reader for op in needed for reader, _ in graph.consumers[op])
+        self.inputs = [op for op in needed if op not in implied]
+
+
+def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
+    """Start the total's way at the last tensor that a user could have hooked, or at a cast.
+
+    A cast then rounds it, and lets it overflow, as it does autograd's. Returns `None` if a copy
+    that could have a hook carries only a part of the gradient.
+    """
+    chain, op = [], leaf
+    while len(readers := graph.consumers[op]) == 1:
+        if readers[0][0].source is None or readers[0][0].kind in kinds.SPLITS:
+            break
+        chain.append(op := readers[0][0])
+    unseen = [op]
+    while unseen:
+        views = [reader for reader, _ in graph.consumers[unseen.pop()] if reader.source]
+        if any(view.kind in kinds.COPIES and _is_visible(graph, view) for view in views):
+            return None
+        unseen += views
+    while chain and chain[-1].kind != "ToCopy" and not _is_visible(graph, chain[-1]):
+        chain.pop()
+    return chain
+
+
+def _is_visible(graph: CallGraph, op: Operation) -> bool:
+    """Whether the result of `op` may have passed through a user's code."""
+    call = graph.enclosing_call(op)
+    return call is None or not is_stock(type(call.module)) or bool(call.module._modules)
+
+
+class _HandOver(torch.autograd.Function):
+    """Hands finished gradients to their leaves, which can then take them over without a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, totals: list[Tensor], *leaves: Tensor) -> Tensor:
+        ctx.totals = totals
+        return leaves[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        totals = tuple(ctx.totals)
+        ctx.totals.clear()
+        return None, *totals
+
+
+class Delivery:
+    """The totals of one pass, on their way to `.grad`.
+
+    Attributes:
+        awaited: The leaves whose totals are still to be supplied, with their routes.
+    """
+
+    def __init__(self, withheld: Withheld | None = None) -> None:
+        self.awaited = dict(withheld.routes) if withheld else {}
+        self._leaves: list[Tensor] = []
+        self._totals: list[Tensor] = []
+        self._routed: list[tuple[GradientEdge, Tensor]] = []
+        self._bytes = self._count = 0
+        among_ranks = distributed.is_available() and distributed.is_initialized()
+        self._most = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
+        # An optimiser in backward frees each gradient at once, so a hook is not kept waiting.
+        self._hooked = {leaf for leaf in self.awaited if torch_api.has_gradient_hooks(leaf.leaf)}
+
+    def is_due(self, leaves: list[Operation]) -> bool:
+        """Note that a node has used these leaves, and tell whether to deliver now."""
+        self._count += len(leaves)
+        if self._bytes >= BUCKET_BYTES or self._count > self._most:
+            return True
+        return bool(self._hooked) and not self._hooked.isdisjoint(leaves)
+
+    def supply(self, leaf: Operation, total: Tensor) -> None:
+        """Take a total that nothing else refers to."""
+        route = self.awaited.pop(leaf)
+        self._bytes += total.nbytes
+        if not route:
+            self._leaves.append(leaf.leaf)
+            self._totals.append(total)
+            return
+        for op in route:
+            if op.kind == "T":
+                total = total.t()
+            elif op.kind in kinds.PERMUTATIONS:
+                total = total.permute(op.permutation)
+            elif op.kind in kinds.RESHAPES:
+                total = total.reshape(op.shapes[0])
+            elif op.kind == "ToCopy":
+                output = torch_api.output_metadata(op.node)[0]
+                total = total.to(output.device, output.dtype)
+        self._routed.append((GradientEdge(route[-1].node, 0), total))
+
+    def take(self) -> tuple[list[Any], list[Tensor]]:
+        """Empty the bucket, into the roots and gradients of a pass that accumulates it."""
+        roots: list[Any] = [edge for edge, _ in self._routed]
+        grads = [total for _, total in self._routed]
+        if self._leaves:
+            with torch.enable_grad():
+                roots.append(_HandOver.apply(self._totals, *self._leaves))
+            grads.append(roots[-1].detach())
+        self._leaves, self._totals, self._routed = [], [], []
+        self._bytes = self._count = 0
+        return roots, grads

@@ -1,0 +1,211 @@
+"""Attach a pass's walks to autograd's nodes, and run the engine."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from bpext.core import torch_api
+from bpext.core.engine.delivery import Delivery, Withheld
+from bpext.core.engine.module_hook import ModuleHook
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.request import Request
+from bpext.core.engine.streams import StreamLock
+from bpext.core.engine.walk import Grads, Walk
+from bpext.core.forms.batching import Batch
+from bpext.core.graph.guards import now
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.recording.calls import CallGraph
+from bpext.core.recording.models import Models
+from bpext.core.recording.records import CallRecord
+from bpext.core.recording.replay import arguments_of
+from bpext.core.samples.anchors import refuse_stray_gradient
+from bpext.core.samples.layout import Layout
+from bpext.core.samples.sweep import Entry, Placement
+
+
+class Driver:
+    """Lets the real backward pass drive the walks.
+
+    Most work is done before a node runs. A node whose weight gradient is withheld gets a hook for
+    afterwards, when the weight may be updated, and if nothing else is to do there, only that one.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        graph: CallGraph,
+        walks: Sequence[Walk],
+        batch: Batch,
+        module_hook: ModuleHook | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self.graph, self.walks, self.batch, self.module_hook = graph, walks, batch, module_hook
+        self.delivery = Delivery()
+        self._late: set[Operation] = set()
+        self._handles: list[Any] = []
+        on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
+        # Autograd has one thread for each device.
+        self._lock: Any = StreamLock() if on_cuda else threading.RLock()
+        if request.autocast is not None:
+            self._lock = _WithoutAutocast(self._lock)
+        cleanup.callback(self._detach)
+
+    def _detach(self) -> None:
+        torch_api.remove_hooks(self._handles)
+        self._handles.clear()
+
+    def guard(self, models: Models, placement: Placement) -> None:
+        """Refuse a gradient that arrives in slices which no sample owns."""
+
+        def check(edge: Edge, layout: Layout, grads: Grads) -> None:
+            refuse_stray_gradient(models, edge, layout, grads[edge.slot])
+
+        for edge, layout in placement.frontier.items():
+            if layout.has_gaps():
+                hook = functools.partial(check, edge, now(layout))
+                self._handles.append(edge.op.node.register_prehook(hook))
+
+    def withhold(
+        self, supplier: Plan, plans: Sequence[Plan], targets: Collection[Operation]
+    ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
+        """Spare autograd the gradients that `supplier` gives. Also returns the engine's inputs."""
+
+        def make() -> tuple[Withheld, set[Operation]]:
+            native = set().union(*(plan.needs_autograd() for plan in plans))
+            withheld = Withheld(
+                self.graph, [x for x in supplier.leaves if x not in native], targets
+            )
+            return withheld, {op for op in withheld.readers if _can_wait(op, self.walks)}
+
+        key = Withheld, supplier, *plans, *(walk.plan for walk in self.walks)
+        withheld, can_wait = self.graph.planned(key, make)
+        watched: set[Operation] = set()
+        for op, leaves in withheld.readers.items():
+            node = op.node
+            # A checkpoint gives each saved tensor out once, unless we get to it first.
+            late = (
+                op in can_wait and not self.module_hook and not torch_api.saves_through_hooks(node)
+            )
+            handle = node.register_hook(functools.partial(self._after, op, leaves, late))
+            self._handles.append(handle)
+            if late:
+                self._late.add(op)
+            if len(hooks := torch_api.hooks_beside(handle)) > 1 and _has_users_hook(hooks):
+                watched.update(leaves)
+        if watched:  # A user's hook on a node is to see the gradient that the node makes.
+            withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)
+        self.delivery = Delivery(withheld)
+        if not withheld.routes:
+            return self.delivery, ()
+        # This comes before other callbacks, such as DDP's, look at the gradients.
+        first = self.graph.roots[0].op.node
+        queue = functools.partial(torch_api.after_this_pass, self._deliver)
+        self._handles.append(first.register_prehook(lambda _: queue()))
+        return self.delivery, tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
+
+    def run(self, request: Request) -> Any:
+        steps = set().union(*(walk.plan.steps for walk in self.walks))
+        if self.module_hook is not None:
+            steps |= self.module_hook.steps
+        for op in steps - self._late:
+            self._handles.append(op.node.register_prehook(functools.partial(self._before, op)))
+        self._hold_arguments()
+        with self._lock:
+            for walk in self.walks:
+                for entry in walk.plan.entries:
+                    if entry.consumer is None:
+                        walk.enter(entry, request.root_grad(entry.number, entry.edge))
+                    else:
+                        hook = functools.partial(self._enter, walk, entry)
+                        self._handles.append(entry.consumer.node.register_hook(hook))
+        results = request.run()
+        with self._lock:
+            self.batch.flush()
+        return results
+
+    def _hold_arguments(self) -> None:
+        """Keep what rules and the module hook may read, beyond the nodes that would release it."""
+        ruled = [one for walk in self.walks for one in walk.plan.calls]
+        hooked = list(self.module_hook.first_calls.values()) if self.module_hook else []
+        if not ruled and not hooked:
+            return
+        readers = [call.record for call in (*hooked, *(one.call for one in ruled))]
+        bare = [record for record in readers if record.arguments is None]
+        outermost = [call for call in self.graph.calls if call.outermost] if bare else []
+        for call in (*hooked, *outermost, *(one.call for one in ruled if len(one.outputs) > 1)):
+            call.record.pinned = True
+        if bare and any(map(torch_api.has_gradient_hooks, self.graph.scan.leaves.values())):
+            # An optimiser may step during the pass, and a replay after that would be another model's.
+            for record in bare:
+                with suppress(LookupError):
+                    arguments_of(record)
+
+    def _before(self, op: Operation, grads: Grads) -> None:
+        with self._lock:
+            for walk in self.walks:
+                if op in walk.plan.steps:
+                    walk.visit(op, grads)
+            if self.module_hook is not None:
+                self.module_hook.done(op)
+                self.module_hook.fire()
+
+    def _after(
+        self, op: Operation, leaves: list[Operation], late: bool, _: Any, grads: Grads
+    ) -> None:
+        with self._lock:
+            for walk in self.walks if late else ():
+                if op in walk.plan.steps:
+                    walk.visit(op, grads)
+            is_due = self.delivery.is_due(leaves)
+        if is_due:
+            self._deliver()
+
+    def _enter(self, walk: Walk, entry: Entry, grads: Sequence[Tensor | None], _: Any) -> None:
+        with self._lock:
+            walk.enter(entry, grads[entry.number])
+
+    def _deliver(self) -> None:
+        with self._lock, torch.no_grad():
+            self.batch.flush()
+            roots, grads = self.delivery.take()
+        if roots:  # Without the lock, which the thread of a leaf's device may be waiting for.
+            torch_api.accumulate_within_pass(roots, grads)
+
+
+def _can_wait(op: Operation, walks: Sequence[Walk]) -> bool:
+    """Whether the work at `op` only reads its gradient and what it saved."""
+    for walk in walks:
+        if (step := walk.plan.steps.get(op)) is not None:
+            is_bound = all(use.bound and use.bound.replaces_autograd for use in step.uses)
+            if step.calls or step.crossing or not is_bound:
+                return False
+    return True
+
+
+def _has_users_hook(hooks: Collection[Any]) -> bool:
+    owners = (getattr(getattr(hook, "func", hook), "__self__", None) for hook in hooks)
+    return any(not isinstance(owner, (CallRecord, Driver)) for owner in owners)
+
+
+class _WithoutAutocast:
+    """A lock for a pass that was started under autocast, which its hooks inherit."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self._held = lock, []  # type: ignore[var-annotated]
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._lock)
+            stack.enter_context(torch_api.without_autocast())
+            self._held.append(stack.pop_all())
+
+    def __exit__(self, *exception: object) -> None:
+        self._held.pop().close()

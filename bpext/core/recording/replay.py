@@ -1,0 +1,143 @@
+"""Run a recorded call again, for values that the forward pass did not keep."""
+
+from __future__ import annotations
+
+import random
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.core.recording import demand, kept
+from bpext.core.recording.records import CallRecord, OriginRecord, modules_in, tensors_in
+
+# A larger buffer is a table or a mask, and no state that a call advances.
+_LARGEST_STATE = 2**14
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: For each call that has begun: its record, module, frame, arguments and keywords' ids.
+        self.open_calls: list[Any] = []
+        self.on_origin: Any = None
+
+
+thread = _Thread()
+
+
+class Replay:
+    """The state in which an outermost call began, and a few of the numbers that it returned."""
+
+    def __init__(self, module: nn.Module, arguments: kept.Arguments) -> None:
+        self.arguments, self.python_random = arguments, random.getstate()
+        parts = modules_in([module])
+        self.training = [part.training for part in parts]
+        # Spectral normalisation and moving averages change their buffers, and then read them.
+        self.buffers = [
+            (place, name, buffer.detach().clone())
+            for place, part in enumerate(parts)
+            if part._buffers
+            and part.training
+            and not isinstance(part, nn.modules.batchnorm._NormBase)
+            for name, buffer in part._buffers.items()
+            if type(buffer) is Tensor and buffer.numel() <= _LARGEST_STATE
+        ]
+        self.excerpt: Tensor | None = None
+        self.records: list[CallRecord] | None = None
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        self.excerpt = _excerpt(outputs)
+
+    def run(self, module: nn.Module) -> list[CallRecord]:
+        """The records of the calls inside, each with its arguments."""
+        if self.records is None:
+            parts, origin = modules_in([module]), OriginRecord(module, [], 0)
+            if len(parts) != len(self.training):
+                raise LookupError("the model has changed since")
+            origin.keeps_all, origin.collected = True, []
+            with ExitStack() as stack:
+                stack.enter_context(replaying(module, self.arguments))
+                stack.enter_context(torch.enable_grad())
+                stack.callback(random.setstate, random.getstate())
+                stack.callback(setattr, thread, "open_calls", thread.open_calls)
+                for part, training in zip(parts, self.training):
+                    stack.callback(part.__dict__.update, dict(part.__dict__))
+                    part.training = training
+                for place, name, buffer in self.buffers:
+                    parts[place]._buffers[name] = buffer.clone()
+                random.setstate(self.python_random)
+                thread.open_calls = [(CallRecord(module, origin, -1), None, sys._getframe())]
+                output = call_on_copies(module, kept.restore(self.arguments.values))
+            records, origin.collected = origin.collected, []
+            if not _agree(self.excerpt, _excerpt(list(tensors_in(output)))):
+                raise LookupError("a second run of the model gave other outputs")
+            self.records = records
+        return self.records
+
+
+def _excerpt(outputs: list[Tensor]) -> Tensor | None:
+    for x in outputs:
+        if x.grad_fn is not None and kept.is_ordinary(x):
+            return x.detach()[tuple([slice(None, None, size // 4 + 1) for size in x.shape])].clone()
+    return None
+
+
+def _agree(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or first.shape != second.shape:
+        return first is second
+    tolerance = torch.finfo(first.dtype).eps ** (2 / 3)
+    scale = float(first.abs().nan_to_num(0, 0).max()) if first.numel() else 0
+    return torch.allclose(first, second.to(first), tolerance, tolerance * scale, equal_nan=True)
+
+
+def arguments_of(record: CallRecord) -> kept.Arguments:
+    """Those that the call kept, or else those of its twin in a replay. Raises `LookupError`."""
+    if record.arguments is None:
+        module, origin = record.module(), record.origin
+        if origin is None:
+            raise LookupError("the call only passed a tensor through")
+        demand.ask(module)
+        if origin.replay is None or (model := origin.module()) is None:
+            raise LookupError("freed with the graph")
+        twins = origin.replay.run(model)[record.number : record.number + 1]
+        if not twins or twins[0].module() is not module or twins[0].arguments is None:
+            raise LookupError("a second run of the model made other calls")
+        record.arguments, record.borrowed = twins[0].arguments, True
+    return record.arguments
+
+
+def call_on_copies(module: nn.Module, values: Mapping[int | str, Any]) -> Any:
+    """Run `forward`, which may change its arguments in place."""
+    copies = {key: x.clone() if isinstance(x, Tensor) else x for key, x in values.items()}
+    args = [value for key, value in copies.items() if isinstance(key, int)]
+    return module.forward(*args, **{key: x for key, x in copies.items() if isinstance(key, str)})
+
+
+@contextmanager
+def replaying(module: nn.Module, arguments: kept.Arguments | None = None) -> Iterator[None]:
+    """Run `module` in the state of a call, and leave its buffers and the random streams alone."""
+    with ExitStack() as stack:
+        for part in module.modules():
+            buffers = part._buffers
+            stack.callback(buffers.update, dict(buffers.items()))
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+        then = [] if arguments is None else arguments.random_state
+        devices = {torch.device("cpu"), *(device for device, _ in then)}
+        for device in devices | {parameter.device for parameter in module.parameters()}:
+            stack.callback(_set_random_state, kept.random_state(device))
+        _set_random_state(then)
+        if arguments is not None and arguments.autocast is not None:
+            stack.enter_context(torch.autocast(*arguments.autocast))
+        yield
+
+
+def _set_random_state(states: list[tuple[torch.device, Tensor]]) -> None:
+    for device, state in states:
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)

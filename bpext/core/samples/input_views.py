@@ -1,0 +1,61 @@
+"""Find what reads a view of the model's input, by comparing where the two lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpext.core import torch_api
+from bpext.core.graph.operations import Operation
+from bpext.core.recording.calls import Call, Origin
+from bpext.core.recording.kept import is_ordinary
+from bpext.core.recording.records import Footprint
+from bpext.core.samples.layout import Layout, layouts_of
+
+_DATA_OPERANDS = ("indices", "input", "mat1", "mat2", "self", "other", "i1")
+
+
+class View(NamedTuple):
+    """A view of the input. Unless `is_batch`, it is some other part, such as a few samples."""
+
+    shape: tuple[int, ...]
+    layout: Layout | None
+    is_batch: bool
+
+
+def find(
+    origin: Origin, calls: Sequence[Call], ops: Sequence[Operation]
+) -> list[tuple[Call | Operation, View]]:
+    """The calls that were given such a view, and the operations that saved one."""
+    reads: list[tuple[Call | Operation, Footprint, Footprint]] = [
+        (call, *call.record.reads_input) for call in calls if call.record.reads_input
+    ]
+    for op in ops:
+        for name in _DATA_OPERANDS:
+            saved = op.tensor(name) if torch_api.has_saved_tensor(op.node, name) else None
+            if isinstance(saved, Tensor) and is_ordinary(saved):
+                storage = saved.untyped_storage()
+                bases = (base for base in origin.record.footprints if base.storage() is storage)
+                reads += [(op, base, Footprint.of(saved)) for base in bases]
+    return [(reader, _view(base, view, origin.batch_dim)) for reader, base, view in reads]
+
+
+def _view(base: Footprint, view: Footprint, dim: int) -> View:
+    samples, step = base.shape[dim], base.stride[dim]
+    for axis, (size, stride) in enumerate(zip(view.shape, view.stride)):
+        if stride and step and step % stride == 0:
+            inner = step // stride
+            folded = math.prod(view.shape) == math.prod(base.shape)
+            if size == samples * inner or (folded and size % (samples * inner) == 0):
+                return View(view.shape, Layout(samples, axis, inner), True)
+    # Only if the input fills its memory is every view of that memory a part of it.
+    if math.prod(base.shape) != view.capacity or not step or not math.prod(view.shape):
+        return View(view.shape, None, False)
+    places = torch.tensor(view.offset, device="cpu")
+    for size, stride in zip(view.shape, view.stride):
+        places = places[..., None] + torch.arange(size, device="cpu") * stride
+    return View(view.shape, next(iter(layouts_of(places // step % samples, samples)), None), False)
