@@ -8,7 +8,7 @@ from types import TracebackType
 from torch import nn
 
 from bpext.core.engine import dispatch
-from bpext.core.recording import recorder
+from bpext.core.recording import recorder, records
 from bpext.errors import UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.instrument import unextend
@@ -71,15 +71,15 @@ class disable:
     """Record nothing about the forward passes inside a `with` block."""
 
     def __enter__(self) -> None:
-        recorder.disabled.append(self)
+        records.disabled.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        recorder.disabled.remove(self)
+        records.disabled.remove(self)
 
     @staticmethod
     def should_store_io() -> bool:
         """Whether forward passes are being recorded."""
-        return not recorder.disabled
+        return not records.disabled
 
 
 class CTX:

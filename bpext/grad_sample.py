@@ -15,7 +15,7 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
-from bpext.core.recording import replay
+from bpext.core.recording import records
 from bpext.core.recording.records import OriginRecord
 from bpext.errors import SampleLayoutError, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
@@ -67,7 +67,7 @@ def call_for_per_sample_grads(
 @contextmanager
 def _on_origin(action: Callable[[OriginRecord], None]) -> Iterator[None]:
     """Make the next call an outermost one, even inside another model, and pass it to `action`."""
-    thread = replay.thread
+    thread = records.thread
     previous = thread.on_origin, thread.open_calls
     thread.on_origin, thread.open_calls = action, []
     try:

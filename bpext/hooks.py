@@ -5,29 +5,6 @@ A pickled model refers to these two functions by name and holds the attributes
 so must `BlockProduct`, which stands in a pickle for a matrix product.
 """
 
-from __future__ import annotations
+from bpext.core.recording.recorder import after_forward, before_forward
 
-import sys
-from typing import Any
-
-from torch import is_grad_enabled, nn
-from torch.compiler import is_compiling
-
-from bpext.core.recording import recorder
-from bpext.core.torch_api import inside_func_transform, is_jit_tracing
-
-
-def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if (
-        not is_compiling()
-        and is_grad_enabled()
-        and not (inside_func_transform() or is_jit_tracing())
-    ):
-        recorder.enter(module, args, kwargs, sys._getframe(1))
-
-
-def after_forward(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> None:
-    if not is_compiling() and is_grad_enabled() and not inside_func_transform():
-        recorder.leave(module, args, kwargs, output, after_forward)
+__all__ = ["after_forward", "before_forward"]

@@ -130,10 +130,15 @@ def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
     return [node._sequence_nr() for node in nodes]
 
 
-def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[list[int]], list[torch.dtype]]:
+def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[Sequence[int]], list[torch.dtype]]:
     """How many outputs each node's operation has, and the shapes and dtypes of all of them."""
     counts, shapes, dtypes = [], [], []
     for node in nodes:
+        if type(node) is LeafNode:  # The tensor tells in a tenth of the time.
+            counts.append(1)
+            shapes.append((leaf := node.variable).shape)
+            dtypes.append(leaf.dtype)
+            continue
         outputs = node._input_metadata
         counts.append(len(outputs))
         for output in outputs:
@@ -157,6 +162,8 @@ def hooks_beside(handle: Any) -> Collection[Any]:
 
 #: The type of the nodes that stand for leaves.
 LeafNode: type = _C._functions.AccumulateGrad
+#: Those with which a Linear ends, on an input of more than two axes.
+ViewNode, AddmmNode = _C._functions.ViewBackward0, _C._functions.AddmmBackward0
 
 
 def is_python_function(node: Node) -> bool:
@@ -185,7 +192,7 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
     The results match `node.next_functions`. The engine, not the node, undoes broadcasting and
     type promotion, so a result may be larger than its input or have another dtype.
     """
-    _make_rereadable(node)
+    make_rereadable(node)
     if not is_python_function(node):
         with own_recomputation() if is_opaque(node) else nullcontext():
             results = node(*grads)
@@ -217,7 +224,7 @@ def quiet_vmap() -> Iterator[None]:
 
 @functools.cache
 def option_reader(name: str) -> Callable[[Node], Any]:
-    """Reads a saved option of a node, such as a stride. Pass the result through `signed`."""
+    """Reads what a node saved. Pass an option, such as a stride, through `signed`."""
     return operator.attrgetter(f"_saved_{name}")
 
 
@@ -241,13 +248,13 @@ def saved_tensor(node: Node, name: str) -> Any:
     """A tensor that the node saved, leaving it readable for the node itself."""
     slot = getattr(node, "_raw_saved_" + name)
     if type(slot) is tuple or slot.unpack_hook is not None:
-        _make_rereadable(node)
+        make_rereadable(node)
     return getattr(node, "_saved_" + name)
 
 
 def function_tensors(node: Node) -> tuple[Tensor, ...]:
     """What a Python function passed to `save_for_backward`, leaving it readable."""
-    _make_rereadable(node)
+    make_rereadable(node)
     return tuple(node.saved_tensors)
 
 
@@ -269,8 +276,10 @@ def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
     return vars(cells["frame"].cell_contents), False
 
 
-def saves_through_hooks(node: Node) -> bool:
-    """Whether reading what the node saved runs a checkpoint's or a user's code."""
+def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
+    """Whether reading what the node saved, or these tensors, runs a checkpoint's or a user's code."""
+    if names is not None:
+        return bool(names) and getattr(node, "_raw_saved_" + names[0]).unpack_hook is not None
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
         slot = getattr(node, name)
         if type(slot) is tuple:
@@ -303,7 +312,8 @@ class _LastingHandles(dict[Any, Any]):
             super().__setitem__(key, handle)
 
 
-def _make_rereadable(node: Node) -> None:
+def make_rereadable(node: Node) -> None:
+    """Let what the node saved be read before the node itself does."""
     for slot in saved_slots(node):
         if slot.unpack_hook is not None:
             holder = slot.data
@@ -415,6 +425,14 @@ def wide_bmm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 # Modules
+
+#: The attribute by which `Module.compile` reroutes a module's calls. Copies and pickles lack it.
+CALL_ROUTE = "_compiled_call_impl"
+#: The tables of the hooks for all modules.
+GLOBAL_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global_{name}")
+    for name in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+)
 
 
 def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:

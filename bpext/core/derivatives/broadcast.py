@@ -13,6 +13,7 @@ from bpext.core.derivatives.families import (
     Cotangents,
     Layouts,
     OperationDerivatives,
+    may_view_parameter,
     sample_axis,
 )
 from bpext.core.forms import Dense, Form
@@ -29,17 +30,22 @@ class BroadcastDerivatives(OperationDerivatives):
     kinds = kinds.ELEMENTWISE | {"Expand", "Repeat"}
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        return bind_broadcast(op, layouts)
+        return bind_broadcast(op, index, layouts)
 
 
-def bind_broadcast(op: Operation, layouts: Layouts) -> Bound | None:
+def bind_broadcast(op: Operation, index: int, layouts: Layouts) -> Bound | None:
     if sample_axis(layouts) in (None, -1) or Edge(op, 0).dtype.is_complex:
         return None
     if op.kind == "Repeat":
         return Bound(_repeated)
     if op.kind == "Mul" and len(op.inputs) == 2:
-        return Bound(_multiplied, True)
-    return Bound(_added, True) if op.kind == "Expand" or op.is_plain_sum else Bound(_by_node)
+        same_rows = op.input_shape(1 - index) == op.shapes[0] and not may_view_parameter(
+            op.inputs[1 - index]
+        )
+        return Bound(_multiplied, True, rows=("self" if index else "other",) if same_rows else None)
+    return (
+        Bound(_added, True, rows=()) if op.kind == "Expand" or op.is_plain_sum else Bound(_by_node)
+    )
 
 
 def _added(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:

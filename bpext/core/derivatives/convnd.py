@@ -42,9 +42,11 @@ class ConvNDDerivatives(FormDerivatives):
         if not index or sample_axis(layouts):
             return None
         if index == 2:
-            return Bound(channel_bias, True, is_bias=True)
+            return Bound(channel_bias, True, is_bias=True, rows=())
         options = nodes.geometry_of(op), may_view_parameter(op.inputs[0])
-        return Bound(functools.partial(_kernel, *options), True)
+        return Bound(
+            functools.partial(_kernel, *options), True, rows=None if options[1] else ("input",)
+        )
 
     def bind_input(self, op: Operation, wanted: Collection[int]) -> nodes.InputProduct | None:
         return nodes.layer_input_product(op, wanted)

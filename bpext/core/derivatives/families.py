@@ -33,12 +33,15 @@ class Bound(NamedTuple):
         replaces_autograd: The form's total is the input's gradient, and costs no more.
         edge: The tensor that the form is for, if that lies beyond the input.
         is_bias: The input is the bias of a linear layer or a convolution.
+        rows: If `form` treats the rows of the output alike, and reads no saved tensor but those
+            that have the same rows, their names. Operations can then be laid end to end.
     """
 
     form: Callable[[Operation, int, Cotangents, dict[str, Any]], Form | None]
     replaces_autograd: bool = False
     edge: Edge | None = None
     is_bias: bool = False
+    rows: tuple[str, ...] | None = None
 
 
 class OperationDerivatives:

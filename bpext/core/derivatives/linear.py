@@ -43,7 +43,9 @@ class LinearDerivatives(FormDerivatives):
         if axis == -1:
             return None
         if op.kind == "Add":
-            return Bound(functools.partial(_bias, 1), True, is_bias=True) if index else None
+            return (
+                Bound(functools.partial(_bias, 1), True, is_bias=True, rows=()) if index else None
+            )
         if op.kind == "Mv":
             return Bound(_matrix_vector) if not axis and index == 1 else None
         left, names, scale = nodes.matmul_factors(op)
@@ -52,12 +54,13 @@ class LinearDerivatives(FormDerivatives):
         if edge.op.leaf is None and Edge(op, 0).dtype.is_complex:
             return None
         if index < left:
-            return Bound(functools.partial(_bias, op.option("beta")), True, is_bias=True)
+            return Bound(functools.partial(_bias, op.option("beta")), True, is_bias=True, rows=())
         if axis is not None and len(op.shapes[0]) - axis != 1 + index - left:
             return None
         copy = may_view_parameter(op.inputs[left if is_right else left + 1])
         options = names[0 if is_right else 1], is_right, transposed, scale, copy
-        return Bound(functools.partial(_weight, *options), True, edge)
+        rows = options[:1] if is_right and not copy and op.kind in ("Mm", "Addmm") else None
+        return Bound(functools.partial(_weight, *options), True, edge, rows=rows)
 
     def bind_input(self, op: Operation, wanted: Collection[int]) -> nodes.InputProduct | None:
         return nodes.layer_input_product(op, wanted)

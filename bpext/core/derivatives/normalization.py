@@ -20,6 +20,9 @@ from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 
+#: What a norm saves: its input, and for most the mean and the reciprocal deviation.
+_STATISTICS = ("input", "result1", "result2")
+
 
 def per_channel(cotangent: Cotangent) -> Form:
     """The form of a vector that was broadcast along axis 1."""
@@ -99,7 +102,8 @@ class LayerNormDerivatives(_ChannelwiseDerivatives):
         axis, shape = sample_axis(layouts), op.option("normalized_shape")
         if not index or not (axis is None or 0 <= axis < len(op.shapes[0]) - len(shape)):
             return None
-        return Bound(functools.partial(_layer_norm, shape), True)
+        saved = _STATISTICS[: 2 if op.kind == "FusedRmsNorm" else 3] if index == 1 else ()
+        return Bound(functools.partial(_layer_norm, shape), True, rows=saved)
 
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return F.layer_norm(inputs, module.normalized_shape, eps=module.eps)
@@ -144,14 +148,16 @@ class GroupNormDerivatives(_ChannelwiseDerivatives):
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
         if not index or sample_axis(layouts):
             return None
-        return Bound(_group_norm_weight if index == 1 else channel_bias, True)
+        if index == 1:
+            return Bound(_group_norm_weight, True, rows=_STATISTICS)
+        return Bound(channel_bias, True, rows=())
 
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return torch.group_norm(inputs, module.num_groups, eps=module.eps)
 
 
 def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
-    cotangent, inputs, mean, rstd = cotangents[0], *map(op.tensor, ("input", "result1", "result2"))
+    cotangent, inputs, mean, rstd = cotangents[0], *map(op.tensor, _STATISTICS)
     if not _suits_one_sweep(cotangent, inputs):
         return per_channel(cotangent.times(standardized(inputs, mean, rstd)))
     each = inputs.shape[1] // mean.shape[1]
@@ -256,7 +262,7 @@ class PReLUDerivatives(_ChannelwiseDerivatives):
     kinds = ("PreluKernel",)
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        return bind_broadcast(op, layouts)
+        return bind_broadcast(op, index, layouts)
 
     def scaled(self, module: Any, inputs: Tensor) -> Tensor:
         return inputs.clamp(max=0)

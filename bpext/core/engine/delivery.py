@@ -143,6 +143,20 @@ class Delivery:
                 total = total.to(output.device, output.dtype)
         self._routed.append((GradientEdge(route[-1].node, 0), total))
 
+    def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
+        """Take those that are awaited of the totals [L, *P]."""
+        routes = list(map(self.awaited.get, leaves))
+        if routes.count([]) < len(leaves):
+            for leaf, route, total in zip(leaves, routes, totals.unbind()):
+                if route is not None:
+                    self.supply(leaf, total)
+            return
+        self._bytes += totals.nbytes
+        self._totals += totals.unbind()
+        for leaf in leaves:
+            self._leaves.append(leaf.leaf)
+            del self.awaited[leaf]
+
     def take(self) -> tuple[list[Any], list[Tensor]]:
         """Empty the bucket, into the roots and gradients of a pass that accumulates it."""
         roots: list[Any] = [edge for edge, _ in self._routed]

@@ -78,23 +78,23 @@ class Driver:
     ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
         """Spare autograd the gradients that `supplier` gives. Also returns the engine's inputs."""
 
-        def make() -> tuple[Withheld, set[Operation]]:
+        def make() -> tuple[Withheld, list[Any]]:
             native = set().union(*(plan.needs_autograd() for plan in plans))
-            withheld = Withheld(
-                self.graph, [x for x in supplier.leaves if x not in native], targets
-            )
-            return withheld, {op for op in withheld.readers if _can_wait(op, self.walks)}
+            leaves = [leaf for leaf in supplier.leaves if leaf not in native]
+            withheld = Withheld(self.graph, leaves, targets)
+            return withheld, [
+                (op, x, *_waiting(op, self.walks)) for op, x in withheld.readers.items()
+            ]
 
         key = Withheld, supplier, *plans, *(walk.plan for walk in self.walks)
-        withheld, can_wait = self.graph.planned(key, make)
+        withheld, readers = self.graph.planned(key, make)
         watched: set[Operation] = set()
-        for op, leaves in withheld.readers.items():
+        after, may_wait = self._after, self.module_hook is None
+        for op, leaves, can_wait, reads in readers:
             node = op.node
             # A checkpoint gives each saved tensor out once, unless we get to it first.
-            late = (
-                op in can_wait and not self.module_hook and not torch_api.saves_through_hooks(node)
-            )
-            handle = node.register_hook(functools.partial(self._after, op, leaves, late))
+            late = can_wait and may_wait and not torch_api.saves_through_hooks(node, reads)
+            handle = node.register_hook(functools.partial(after, op, leaves, late))
             self._handles.append(handle)
             if late:
                 self._late.add(op)
@@ -151,7 +151,9 @@ class Driver:
     def _before(self, op: Operation, grads: Grads) -> None:
         with self._lock:
             for walk in self.walks:
-                if op in walk.plan.steps:
+                if (step := walk.plan.steps.get(op)) is not None:
+                    if step.stack:
+                        torch_api.make_rereadable(op.node)
                     walk.visit(op, grads)
             if self.module_hook is not None:
                 self.module_hook.done(op)
@@ -180,14 +182,16 @@ class Driver:
             torch_api.accumulate_within_pass(roots, grads)
 
 
-def _can_wait(op: Operation, walks: Sequence[Walk]) -> bool:
-    """Whether the work at `op` only reads its gradient and what it saved."""
-    for walk in walks:
-        if (step := walk.plan.steps.get(op)) is not None:
-            is_bound = all(use.bound and use.bound.replaces_autograd for use in step.uses)
-            if step.calls or step.crossing or not is_bound:
-                return False
-    return True
+def _waiting(op: Operation, walks: Sequence[Walk]) -> tuple[bool, tuple[str, ...] | None]:
+    """Whether the work at `op` only reads its gradient and saved tensors; and which, if known."""
+    steps = [walk.plan.steps[op] for walk in walks if op in walk.plan.steps]
+    bounds = [use.bound for step in steps for use in step.uses]
+    if any(step.calls or step.crossing for step in steps):
+        return False, None
+    if not all(bound and bound.replaces_autograd for bound in bounds):
+        return False, None
+    rows = [bound.rows for bound in bounds if bound]
+    return True, None if None in rows else tuple(name for names in rows for name in names or ())
 
 
 def _has_users_hook(hooks: Collection[Any]) -> bool:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from bpext.core import torch_api
 from bpext.core.derivatives.families import Bound, Layouts, past_copies
 from bpext.core.engine.protocols import OperationRules, Traits
 from bpext.core.graph import nodes
@@ -85,6 +88,8 @@ class Step(NamedTuple):
         layouts: The place of its outputs' layouts in the plan's table.
         owner: The sample that they all belong to, and the batch size, if it is served by itself.
         outputs: Where the quantities for its outputs are saved.
+        stack: The number of the operations that it can be served together with, and the names
+            and readers of the saved tensors that this takes.
     """
 
     calls: list[RuledCall]
@@ -93,6 +98,7 @@ class Step(NamedTuple):
     owner: tuple[int, int] | None
     crossing: Crossing | None
     outputs: list[Address]
+    stack: tuple[int, tuple[str, ...], list[Callable[[Any], Tensor]]] | None = None
 
 
 class Plan:
@@ -145,6 +151,8 @@ class Plan:
         self.representatives = list(sizes.values())
         self.layout_table: list[Layouts] = []
         self.steps = self._steps()
+        self._number_stacks()
+        self.has_functions = any(op.kind in ("Function", "CppFunction") for op in self.graph.order)
 
     def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:
         graph, output = self.graph, outputs[min(outputs)]
@@ -318,6 +326,44 @@ class Plan:
             owner = self._owner(op) if uses else None
             steps[op] = Step(calls.get(op, []), uses, place, owner, self.crossings.get(op), outputs)
         return steps
+
+    def _number_stacks(self) -> None:
+        alike: dict[Any, list[Operation]] = {}
+        for op, step in self.steps.items():
+            if (key := self._stack_key(op, step)) is not None:
+                alike.setdefault(key, []).append(op)
+        for number, ((names, *_), ops) in enumerate(alike.items()):
+            readers = list(map(torch_api.option_reader, names))
+            for op in ops if len(ops) > 1 else ():
+                self.steps[op] = self.steps[op]._replace(stack=(number, names, readers))
+
+    def _stack_key(self, op: Operation, step: Step) -> Any:
+        """Equal for operations that differ in their values alone, each with its own parameters."""
+        layouts = self.layout_table[step.layouts]
+        if step.calls or not layouts or list(layouts) != [0] or layouts[0].owners is not None:
+            return None
+        samples, axis, inner, _ = layouts[0]
+        shape = op.shapes[0]
+        if axis or samples * inner != shape[0]:
+            return None
+        names: dict[str, None] = {}
+        uses = []
+        for number, edge, bound, *_ in step.uses:
+            if (
+                not bound
+                or bound.rows is None
+                or edge.op.leaf is None
+                or self.arrivals[edge.op] > 1
+            ):
+                return None
+            if self.placement.handed[op][number] is not None:
+                return (
+                    None  # It has a row for each of the output's, and is not broadcast over them.
+                )
+            names |= dict.fromkeys(bound.rows)
+            form = getattr(bound.form, "func", bound.form), getattr(bound.form, "args", ())
+            uses.append((number, form, edge.shape, edge.dtype))
+        return tuple(names), op.kind, step.layouts, shape, Edge(op, 0).dtype, *uses
 
     def batch_sizes(self) -> list[int]:
         """The numbers of samples that the parameters meet in this step, in order."""

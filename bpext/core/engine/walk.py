@@ -14,7 +14,9 @@ from bpext.core.derivatives.carry import carry
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.ruled_calls import RuleRun
+from bpext.core.engine.stacking import Stacker, StackSink
 from bpext.core.forms import Dense, Form, add_uses
+from bpext.core.forms.batching import Batch
 from bpext.core.forms.lone import Lone, side_by_side
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import nodes
@@ -49,6 +51,12 @@ class Walk:
         self._waiting = dict(plan.arrivals)
         self._uses: dict[Operation, dict[int, list[Any]]] = {}
         self._call_grads: dict[RuledCall, dict[Operation, Grads]] = {}
+        self._stacker: Stacker | None = None
+
+    def let_stack(self, batch: Batch, sink: StackSink) -> None:
+        """Let small operations wait in `batch`. Their parameters then go to this sink."""
+        if batch.waits:
+            self._stacker = Stacker(self.plan, self._layouts, batch, sink)
 
     def seed(self, edge: Edge, quantity: Any) -> None:
         """Add `quantity` to what has reached `edge`."""
@@ -69,12 +77,13 @@ class Walk:
         Most nodes can then be called just as autograd calls them.
         """
         save, take = self.store.save_quantity, self.store.retrieve_quantity
+        stacker = self._stacker
         for edge, seed in seeds.items():
             self.seed(edge, seed)
         with torch_api.own_recomputation():
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
-                if step.uses:
+                if step.uses and not (step.stack and stacker and stacker.offer(op, step, grads[0])):
                     self._serve(op, step, _as_columns(grads))
                 if step.crossing is None or all([grad is None for grad in grads]):
                     continue
@@ -92,7 +101,9 @@ class Walk:
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
-        step = self.plan.steps[op]
+        step, stacker = self.plan.steps[op], self._stacker
+        if step.stack and stacker and stacker.offer(op, step, grads[0]):
+            return
         quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
         for ruled in step.calls:
             self._reach_call(ruled, op, grads, quantities)

@@ -150,7 +150,7 @@ class Guards:
         self._places: list[int] = []
         self._counts: list[int] = []
         self._dtypes: list[torch.dtype] = []
-        self._shapes: list[list[int]] = []
+        self._shapes: list[Sequence[int]] = []
         self._shape_numbers: list[int] = []
         self._symbolic_shapes: list[tuple[Any, ...]] = []
 
@@ -197,11 +197,13 @@ class Guards:
 
     def shapes(self, place: int, node: torch_api.Node) -> list[tuple[Any, ...]]:
         """Those of a node's outputs, as symbols. This guards their dtypes too."""
-        outputs, found = torch_api.output_metadata(node), []
+        counts, shapes, dtypes = torch_api.outputs_of([node])
         self._places.append(place)
-        self._counts.append(len(outputs))
-        for output in outputs:
-            shape = output.shape
+        self._counts += counts
+        self._shapes += shapes
+        self._dtypes += dtypes
+        found = []
+        for shape in shapes:
             found.append(tuple(map(self._symbol, shape)))
             number = self._known.setdefault(
                 tuple(map(_tag_of, found[-1])), len(self._symbolic_shapes)
@@ -209,8 +211,6 @@ class Guards:
             if number == len(self._symbolic_shapes):
                 self._symbolic_shapes.append(found[-1])
             self._shape_numbers.append(number)
-            self._shapes.append(shape)
-            self._dtypes.append(output.dtype)
         return found
 
     def read(self, place: int, node: torch_api.Node, reader: Callable[[Any], T]) -> T:

@@ -15,6 +15,16 @@ from bpext.core.graph import kinds
 from bpext.core.graph.guards import Guards
 
 T = TypeVar("T")
+_KEEP_SIZES = kinds.PERMUTATIONS | {
+    "Alias",
+    "Clone",
+    "Gelu",
+    "Neg",
+    "Relu",
+    "Rsqrt",
+    "Silu",
+    "Tanh",
+}
 
 
 class Operation:
@@ -50,11 +60,22 @@ class Operation:
         """The shape of each output. While a plan is made, the sizes are symbols."""
         if self.guards.recording:
             if self._symbols is None:
-                self._symbols = self.guards.shapes(self.place, self.node)
+                self._symbols = self._derived_shapes() or self.guards.shapes(self.place, self.node)
             return self._symbols
         if self._shapes is None:
             self._shapes = [tuple(meta.shape) for meta in torch_api.output_metadata(self.node)]
         return self._shapes
+
+    def _derived_shapes(self) -> list[tuple[int, ...]] | None:
+        """A shape and a dtype that follow from those of the input need no guard of their own."""
+        if self.kind not in _KEEP_SIZES or (edge := self.inputs[0]) is None:
+            return None
+        if edge.op._symbols is None and edge.op.kind in _KEEP_SIZES:
+            return None  # A long chain of these would exhaust the stack.
+        shape = edge.shape
+        if self.kind in kinds.PERMUTATIONS:
+            return [tuple([shape[axis] for axis in self._permutation(len(shape))])]
+        return [shape]
 
     @property
     def rearranged_leaf(self) -> Operation | None:
@@ -103,7 +124,10 @@ class Operation:
     @property
     def permutation(self) -> list[int]:
         """For each output axis of a transposition, the input axis that it was."""
-        order = list(range(len(self.shapes[0])))
+        return self._permutation(len(self.shapes[0]))
+
+    def _permutation(self, rank: int) -> list[int]:
+        order = list(range(rank))
         if self.kind == "T" or not order:
             return order[::-1]
         if self.kind == "Permute":

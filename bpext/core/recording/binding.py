@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bpext.core.recording import demand, kept
-from bpext.core.recording.records import MARKS, CallRecord, tensors_in
+from bpext.core.recording.records import CallRecord, records_on, tensors_in
 from bpext.core.recording.replay import arguments_of, call_on_copies, replaying
 from bpext.core.torch_api import version_of
 
@@ -116,9 +116,13 @@ def argument_keys(record: CallRecord) -> list[int | str]:
 
 def surviving(record: CallRecord, key: int | str | None) -> Tensor | None:
     """An argument, or with `None` the output, if something still holds it unchanged."""
-    found = [record.output] if key is None else [x[4:] for x in record.tensors if x[0] == key]
-    for reference, version in filter(None, found):
-        if (tensor := reference()) is not None and version_of(tensor) == version:
+    found = [x[4:] for x in record.tensors if x[0] == key]
+    for reference, version in [(record.output, record.output_version)] if key is None else found:
+        if (
+            reference is not None
+            and (tensor := reference()) is not None
+            and version_of(tensor) == version
+        ):
             return tensor
     return None
 
@@ -132,8 +136,8 @@ def argument_of(record: CallRecord, key: int | str) -> Any:
     except LookupError:
         for name, node, slot, *_ in record.tensors:
             if name == key and node is not None and not isinstance(node, Tensor):
-                for producer, *mark in node.metadata.get(MARKS, ()):
-                    if mark == [0, slot, False] and producer.origin is not None:
+                for producer, marks in records_on(node):
+                    if marks[:3] == (0, slot, False) and producer.origin is not None:
                         return output_of(producer)
         raise
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -148,15 +148,14 @@ class CallGraph(Graph):
         self.origins = list(origins.values())
         self._calls = [Call(self, one, origins.get(one.origin)) for one in survey.records]
         found: dict[Call, dict[int, Output]] = {}
-        for place, number, index, slot, on_base in zip(*[iter(survey.marks)] * 5):
-            call, edge = self._calls[number], Edge(self.operations[place], slot)
-            if survey.modules[number] is None:
-                continue
-            if not on_base:
-                found.setdefault(call, {}).setdefault(index, Output(edge))
-            elif any(reader.kind not in kinds.RESHAPES for reader, _ in self.consumers[edge.op]):
-                # The view's gradient can reach its base other than through the view's node.
-                found.setdefault(call, {})[index] = Output(edge, (call, index))
+        for place, number, marks in _triples(survey.marks):
+            call, op = self._calls[number], self.operations[place]
+            for index, slot, on_base in () if survey.modules[number] is None else _triples(marks):
+                if not on_base:
+                    found.setdefault(call, {}).setdefault(index, Output(Edge(op, slot)))
+                elif any(reader.kind not in kinds.RESHAPES for reader, _ in self.consumers[op]):
+                    # The view's gradient can reach its base other than through the view's node.
+                    found.setdefault(call, {})[index] = Output(Edge(op, slot), (call, index))
         self.calls = {call: found[call] for call in sorted(found, key=_outer_and_earlier_first)}
         self.one_of_each_type = list({type(call.module): call for call in self.calls}.values())
 
@@ -237,6 +236,10 @@ class CallGraph(Graph):
         for call in self.calls:
             found[call.origin][1].append(call)
         return found
+
+
+def _triples(flat: Sequence[Any]) -> Iterator[Any]:
+    return zip(flat[::3], flat[1::3], flat[2::3])
 
 
 def _arguments(call: Call, graph: CallGraph) -> list[Argument]:

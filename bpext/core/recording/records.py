@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,15 +17,29 @@ from bpext.core import torch_api
 from bpext.core.graph.operations import node_and_slot
 from bpext.core.recording import kept
 
-#: Keys of a node's metadata: module outputs, `mark_samples`, and calls under `disable`.
-MARKS, STATED, DISABLED = "bpext", "bpext_samples", "bpext_disabled"
+#: Keys of a node's metadata, for `mark_samples` and for calls under `disable`. Its other keys are
+#: records, each with a flat tuple of marks. A mark is the index of one of the call's outputs, the
+#: node's slot, and whether the node made only the base of that output: a later in-place operation
+#: cuts a view's own node out of the graph.
+STATED, DISABLED = "bpext_samples", "bpext_disabled"
 
-#: A call's record, the number of its output, the node's slot, and whether the node made only the
-#: base of that output. A later in-place operation cuts a view's own node out of the graph.
-Mark = tuple["CallRecord", int, int, bool]
 #: A tensor argument: its key, its node (or itself, if it is a trainable leaf), the slot there, its
-#: shape, a weak reference and its version. Every call makes these, and plain tuples are quickest.
+#: shape, a weak reference and its version.
 TensorRecord = tuple[int | str, Any, int, torch.Size, "weakref.ref[Tensor]", int]
+
+
+#: One entry for each `disable` block that is open, in any thread.
+disabled: list[object] = []
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: The records of the calls whose first hook has run, and whose last one has not.
+        self.open_calls: list[Any] = []
+        self.on_origin: Any = None
+
+
+thread = _Thread()
 
 
 class Footprint(NamedTuple):
@@ -52,7 +68,9 @@ class OriginRecord:
         order: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
         replay: What it takes to run the call again, for as long as the graph is alive.
         keeps_all: The call cannot be run again, so the calls inside keep their arguments.
-        collected: The records of those calls, if this is a replay.
+        rerouted: The attributes of the modules that are called past their hooks meanwhile.
+        depth: How many such calls are running.
+        collected: The records of those calls by their number, if this is a replay.
     """
 
     def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
@@ -65,7 +83,9 @@ class OriginRecord:
         self.order: Any = None
         self.replay: Any = None
         self.keeps_all = False
-        self.collected: list[CallRecord] | None = None
+        self.rerouted: list[dict[str, Any]] = []
+        self.depth = 0
+        self.collected: dict[int, CallRecord] | None = None
         dim = self.batch_dim
         batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]
         self.samples = batched[0].shape[dim] if batched else None
@@ -79,34 +99,48 @@ class OriginRecord:
 class CallRecord:
     """One call of a module, and the range of nodes that it created.
 
-    Most calls keep no tensor alive. The class attributes are the defaults of what few calls set.
+    Most calls keep no tensor alive. The recorder sets what differs from the class's defaults.
 
     Attributes:
+        module: A weak reference.
         number: How many calls its origin had made before.
         positional: The number of positional arguments, and `keywords` the names of the others.
-        output: A weak reference to the first output, and that tensor's version.
+        first: A weak reference to the only argument, if that has a history. It comes with its
+            `version`, `node` and `slot`. Any other tensor arguments are in `others`.
+        output: A weak reference to the first output, which had `output_version`.
         arguments: The values, if a rule or a hook is expected to ask for them.
+        borrowed: They come from a replay.
+        pinned: A running pass still needs them, and releases them itself.
         held: The module, if nothing else may be holding it.
         view_shapes: Those of the outputs that are also marked on their base.
         reads_input: The model's input, and how the first argument views its memory, if it does.
-        borrowed: The arguments come from a replay.
-        pinned: A running pass still needs the arguments, and releases them itself.
+        given: The arguments while the call runs, and `frame` the one that runs its hooks.
     """
 
+    module: Any
+    origin: OriginRecord | None = None
+    first: Any = None
+    node: Any = None
+    output: Any = None
+    given: Any = None
+    frame: Any = None
+    number = -1
+    start = end = version = slot = output_version = 0
+    positional = output_count = 1
     outermost = pinned = borrowed = False
     keywords: tuple[str, ...] = ()
-    output: tuple[weakref.ref[Tensor], int] | None = None
-    output_count = 1
+    others: Sequence[TensorRecord] = ()
     arguments: kept.Arguments | None = None
     held: nn.Module | None = None
-    view_shapes: Mapping[int, torch.Size] = {}
+    view_shapes: Mapping[int, torch.Size] = MappingProxyType({})
     reads_input: tuple[Footprint, Footprint] | None = None
 
-    def __init__(self, module: nn.Module, origin: OriginRecord | None, number: int) -> None:
-        self.module: Any = weakref.ref(module)
-        self.origin, self.number = origin, number
-        self.start = self.end = self.positional = 0
-        self.tensors: list[TensorRecord] = []
+    @property
+    def tensors(self) -> Sequence[TensorRecord]:
+        if self.first is None:
+            return self.others
+        shape = torch.Size(torch_api.output_metadata(self.node)[self.slot].shape)
+        return [(0, self.node, self.slot, shape, self.first, self.version)]
 
     def spans(self, node: torch_api.Node) -> bool:
         return self.start <= torch_api.sequence_number(node) < self.end
@@ -122,15 +156,21 @@ class CallRecord:
             self.release()
 
 
+def records_on(node: torch_api.Node) -> list[tuple[CallRecord, tuple[int, ...]]]:
+    """The calls that returned an output of the node, inner ones first, with their marks."""
+    return [item for item in node.metadata.items() if type(item[0]) is CallRecord]
+
+
 def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
     """Each module once, breadth first. `Module.modules` takes five times as long."""
     found = list(roots)
     seen: set[Any] = {None, *found}
     for module in found:
-        for child in module._modules.values():
-            if child not in seen:
-                seen.add(child)
-                found.append(child)  # type: ignore[arg-type]
+        if module._modules:
+            for child in module._modules.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)  # type: ignore[arg-type]
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,28 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.recording import demand, kept
-from bpext.core.recording.records import CallRecord, OriginRecord, modules_in, tensors_in
+from bpext.core.recording.records import CallRecord, OriginRecord, modules_in, tensors_in, thread
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        #: For each call that has begun: its record, module, frame, arguments and keywords' ids.
-        self.open_calls: list[Any] = []
-        self.on_origin: Any = None
-
-
-thread = _Thread()
-
-
 class Replay:
     """The state in which an outermost call began, and a few of the numbers that it returned."""
 
-    def __init__(self, module: nn.Module, arguments: kept.Arguments) -> None:
+    def __init__(self, parts: list[nn.Module], arguments: kept.Arguments) -> None:
         self.arguments, self.python_random = arguments, random.getstate()
-        parts = modules_in([module])
         self.training = [part.training for part in parts]
         # Spectral normalisation and moving averages change their buffers, and then read them.
         self.buffers = [
@@ -47,18 +35,18 @@ class Replay:
             if type(buffer) is Tensor and buffer.numel() <= _LARGEST_STATE
         ]
         self.excerpt: Tensor | None = None
-        self.records: list[CallRecord] | None = None
+        self.records: dict[int, CallRecord] | None = None
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         self.excerpt = _excerpt(outputs)
 
-    def run(self, module: nn.Module) -> list[CallRecord]:
+    def run(self, module: nn.Module) -> dict[int, CallRecord]:
         """The records of the calls inside, each with its arguments."""
         if self.records is None:
             parts, origin = modules_in([module]), OriginRecord(module, [], 0)
             if len(parts) != len(self.training):
                 raise LookupError("the model has changed since")
-            origin.keeps_all, origin.collected = True, []
+            origin.keeps_all, origin.collected = True, {}
             with ExitStack() as stack:
                 stack.enter_context(replaying(module, self.arguments))
                 stack.enter_context(torch.enable_grad())
@@ -70,9 +58,12 @@ class Replay:
                 for place, name, buffer in self.buffers:
                     parts[place]._buffers[name] = buffer.clone()
                 random.setstate(self.python_random)
-                thread.open_calls = [(CallRecord(module, origin, -1), None, sys._getframe())]
+                thread.open_calls = [enclosing := CallRecord()]
+                enclosing.module, enclosing.origin = lambda: None, origin
+                enclosing.frame = sys._getframe()
+                stack.callback(delattr, enclosing, "frame")
                 output = call_on_copies(module, kept.restore(self.arguments.values))
-            records, origin.collected = origin.collected, []
+            records, origin.collected = origin.collected, {}
             if not _agree(self.excerpt, _excerpt(list(tensors_in(output)))):
                 raise LookupError("a second run of the model gave other outputs")
             self.records = records
@@ -103,10 +94,10 @@ def arguments_of(record: CallRecord) -> kept.Arguments:
         demand.ask(module)
         if origin.replay is None or (model := origin.module()) is None:
             raise LookupError("freed with the graph")
-        twins = origin.replay.run(model)[record.number : record.number + 1]
-        if not twins or twins[0].module() is not module or twins[0].arguments is None:
+        twin = origin.replay.run(model).get(record.number)
+        if twin is None or twin.module() is not module:
             raise LookupError("a second run of the model made other calls")
-        record.arguments, record.borrowed = twins[0].arguments, True
+        record.arguments, record.borrowed = twin.arguments, True
     return record.arguments
 
 

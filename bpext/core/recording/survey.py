@@ -15,7 +15,6 @@ from bpext.core.graph.operations import Scan, types_of
 from bpext.core.recording import recorder
 from bpext.core.recording.records import (
     DISABLED,
-    MARKS,
     STATED,
     CallRecord,
     OriginRecord,
@@ -27,8 +26,7 @@ class Survey:
     """The live side of a `CallGraph`.
 
     Attributes:
-        marks: For each mark the node's place, the record's number, the index of the output, the
-            slot, and whether it is on a base, all in one flat list.
+        marks: A node's place, a record's number and its marks there, then the next three.
         stated: What `mark_samples` said, by the node's place and the slot.
         disabled: The models that ran under `disable`.
         roots: The extended models that were called, wholly or in part.
@@ -36,19 +34,22 @@ class Survey:
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge]) -> None:
         self.scan = Scan(roots)
-        self.marks: list[int] = []
+        self.marks: list[Any] = []
         self.stated: dict[tuple[int, int], Any] = {}
         self.disabled: list[str] = []
         numbers: dict[CallRecord, int] = {}
         marks = self.marks
+        leaves = self.scan.leaves
         for place, node in enumerate(self.scan.nodes):
-            if metadata := node.metadata:
-                for record, index, slot, on_base in metadata.get(MARKS, ()):
-                    marks += place, numbers.setdefault(record, len(numbers)), index, slot, on_base
-                if STATED in metadata:
-                    self.stated |= {(place, slot): x for slot, x in metadata[STATED].items()}
-                if DISABLED in metadata:
-                    self.disabled.append(metadata[DISABLED])
+            if place in leaves or not (metadata := node.metadata):
+                continue
+            for key, value in metadata.items():
+                if type(key) is CallRecord:
+                    marks += place, numbers.setdefault(key, len(numbers)), value
+                elif key == STATED:
+                    self.stated |= {(place, slot): layout for slot, layout in value.items()}
+                elif key == DISABLED:
+                    self.disabled.append(value)
         self.records = list(numbers)
         #: Holding the modules keeps them from dying during the pass.
         self.modules = [record.module() for record in numbers]

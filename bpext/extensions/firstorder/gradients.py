@@ -29,6 +29,7 @@ class BatchGrad(GradientStatistic):
     """
 
     needs = (Need.DENSE,)
+    _verbatim = Need.DENSE
 
     def __init__(self, subsampling: Sequence[int] | None = None) -> None:
         super().__init__("grad_batch", subsampling)
@@ -51,6 +52,7 @@ class BatchL2Grad(GradientStatistic):
     """Writes `batch_l2`, [N]: the squared norm of each g_n, parameter by parameter."""
 
     needs = (Need.SQUARED_NORMS,)
+    _verbatim = Need.SQUARED_NORMS
 
     def __init__(self) -> None:
         super().__init__("batch_l2")
@@ -77,6 +79,7 @@ class SumGradSquared(GradientStatistic):
     """Writes `sum_grad_squared`, shaped like the parameter: the sum of g_n squared elementwise."""
 
     needs = (Need.SUM_OF_SQUARES,)
+    _verbatim = Need.SUM_OF_SQUARES
 
     def __init__(self) -> None:
         super().__init__("sum_grad_squared")
@@ -92,6 +95,7 @@ class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
     needs: Collection[Need] = (Need.VARIANCE,)
+    _verbatim = Need.VARIANCE
 
     def __init__(self) -> None:
         super().__init__("variance")
@@ -129,6 +133,7 @@ class BatchDotGrad(GradientStatistic):
     """Writes `batch_dot`, [N, N]: the inner products of the g_n, parameter by parameter."""
 
     needs = (Need.DOTS,)
+    _verbatim = Need.DOTS
 
     def __init__(self) -> None:
         super().__init__("batch_dot")

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
-from bpext.core.forms import Form, Need, add_uses, summarize
+from bpext.core.forms import Dense, Form, Need, add_uses, summarize
 from bpext.core.forms.base import Summary
+from bpext.core.forms.batching import read_stack, summarize_stack
 from bpext.core.graph.operations import Operation
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
@@ -59,9 +60,13 @@ class GradientStatistic(FirstOrderBackpropExtension):
     """
 
     needs: Collection[Need] = ()
+    #: The need whose value `evaluate` returns unchanged, which then is not called for small forms.
+    _verbatim: Need | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "_verbatim" not in vars(cls) and not {"evaluate", "receive"}.isdisjoint(vars(cls)):
+            cls._verbatim = None
         # Another quantity need not merge like the one that it was derived from.
         if "evaluate" in vars(cls) and "merge_rule" not in vars(cls):
             cls.merge_rule = FirstOrderBackpropExtension.merge_rule  # type: ignore[method-assign]
@@ -106,7 +111,9 @@ class GradientStatistic(FirstOrderBackpropExtension):
             plan = backward.plan(self.rule_for, LayerRules(self))
             backward.shared[key] = plan, (reader := _Reader(backward))
             backward.expect(plan.leaves)
-            reader.supplies = backward.follow(Walk(plan, self, reader.take), gives_totals=True)
+            walk = Walk(plan, self, reader.take)
+            walk.let_stack(backward.batch, reader.take_stack)
+            reader.supplies = backward.follow(walk, gives_totals=True)
         plan, reader = backward.shared[key]
         self.prepare(backward, plan)
         reader.join(self)
@@ -126,10 +133,13 @@ class _Reader:
         self.members: list[tuple[GradientStatistic, list[int] | None]] = []
         self.needs: frozenset[Need] = frozenset()
         self.choosy: list[GradientStatistic] = []
+        self.verbatim = True
 
     def join(self, member: GradientStatistic) -> None:
         self.members.append((member, member.get_subsampling()))
+        self.verbatim &= {member._verbatim} == set(member.needs) and "evaluate" not in vars(member)
         if member.get_subsampling() is not None:
+            self.verbatim = False
             return
         if type(member).needs_of is GradientStatistic.needs_of:
             self.needs |= frozenset(member.needs)
@@ -146,12 +156,30 @@ class _Reader:
                 self._finish((leaf, given, self.needs), None, {})
                 return
             form = add_uses(forms)
-        needs = self.needs
-        for member in self.choosy:
-            needs = needs.union(member.needs_of(form))
+        needs = self._needs_of(form) if self.choosy else self.needs
         supplies = self.supplies and leaf in self.backward.delivery.awaited
         everything = needs | _TOTAL if supplies else needs
         self.backward.batch.add((leaf, given, needs), form, everything, self._finish)
+
+    def take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
+        needs = self._needs_of(Dense(stack[0])) if self.choosy else self.needs
+        backward = self.backward
+        supplies = self.supplies and bool(backward.delivery.awaited)
+        if not self.verbatim or backward.debug or {x.leaf.dtype for x in leaves} != {stack.dtype}:
+            keys: list[Any] = [(leaf, [], needs) for leaf in leaves]
+            summarize_stack(keys, stack, needs | _TOTAL if supplies else needs, self._finish)
+            return
+        for member, _ in self.members:
+            field, results = member.savefield, read_stack(stack, member._verbatim)  # type: ignore[arg-type]
+            if member._verbatim is Need.DENSE:
+                results = results[:, 0]
+            for leaf, result in zip(leaves, results.unbind()):
+                setattr(leaf.leaf, field, result)
+        if supplies:
+            backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
+
+    def _needs_of(self, form: Form) -> frozenset[Need]:
+        return self.needs.union(*[member.needs_of(form) for member in self.choosy])
 
     def _finish(self, key: Any, form: Form | None, summary: Summary) -> None:
         (leaf, given, needs), backward, whole = key, self.backward, None

@@ -19,6 +19,7 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Dense, Form, add_uses
+from bpext.core.forms.batching import summarize_stack
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
@@ -164,7 +165,11 @@ class ColumnPass:
             return
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
             seeds = {edge: x[0].to(edge.dtype) for edge, x in self.groups[0].make(0, 1).items()}
-            self._walk(self.groups, last=True).run_one_column(seeds)
+            walk = self._walk(self.groups, last=True)
+            needs = {reducer.needs for reducer in self.reducers.values()}
+            if self.extension.get_subsampling() is None and len(needs) == 1 and all(needs):
+                walk.let_stack(self.backward.batch, self._collect_stack)
+            walk.run_one_column(seeds)
             self.backward.batch.flush()
             return
         step = columns_at_once(self.plan)
@@ -211,6 +216,10 @@ class ColumnPass:
         sign = signs.of(form)
         needs = frozenset() if isinstance(sign, Tensor) else self.reducers[leaf].needs
         self.backward.batch.add((leaf, sign, last, results), form, needs, self._reduce)
+
+    def _collect_stack(self, leaves: list[Operation], stack: Tensor) -> None:
+        keys: list[Any] = [(leaf, self.groups[0].sign, True, []) for leaf in leaves]
+        summarize_stack(keys, stack, self.reducers[leaves[0]].needs, self._reduce)
 
     def _reduce(self, key: Any, form: Form | None, summary: Summary) -> None:
         (leaf, sign, last, results), backward = key, self.backward

@@ -1,0 +1,132 @@
+"""Record the calls inside a model without going through their hooks.
+
+PyTorch's way of running hooks costs as much as all the recording. So while an outermost call
+lasts, its modules are called through `_record_call`, in the way that `Module.compile` reroutes
+them. Whatever is out of the ordinary, such as a module with a user's hook, takes the usual way.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType, MethodType
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.modules.loss import _Loss
+
+from bpext.core.recording import marks
+from bpext.core.recording.demand import asked
+from bpext.core.recording.records import CallRecord, OriginRecord, disabled, tensors_in, thread
+from bpext.core.torch_api import (
+    CALL_ROUTE,
+    GLOBAL_HOOKS,
+    AddmmNode,
+    ViewNode,
+    next_sequence_number,
+)
+
+_NOT_REROUTED = _Loss, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
+_FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
+
+
+def reroute(origin: OriginRecord, parts: list[nn.Module]) -> None:
+    """Those with a `_bpext_batch_dim` have our hooks. Models and losses keep their arguments.
+
+    Containers are never called.
+    """
+    for part in parts:
+        state = part.__dict__
+        is_inner = "_bpext_batch_dim" in state and "_bpext_root" not in state
+        if is_inner and CALL_ROUTE not in state and not isinstance(part, _NOT_REROUTED):
+            state[CALL_ROUTE] = MethodType(_record_call, part)
+            origin.rerouted.append(state)
+
+
+def restore(origin: OriginRecord) -> None:
+    for state in origin.rerouted:
+        if getattr(state.get(CALL_ROUTE), "__func__", None) is _record_call:
+            del state[CALL_ROUTE]
+    origin.rerouted = []
+
+
+def drop_interrupted(frame: FrameType | None) -> None:
+    """A KeyboardInterrupt skips the closing hooks, so forget the calls that no longer run."""
+    open_calls = thread.open_calls
+    while open_calls:
+        caller, enclosing = frame, open_calls[-1].frame
+        while caller is not None and caller is not enclosing:
+            caller = caller.f_back
+        if caller is not None:
+            return
+        close_innermost()
+
+
+def close_innermost() -> Any:
+    """Returns its record, and the arguments that it was opened with."""
+    record = thread.open_calls.pop()
+    given, record.given, record.frame = record.given, None, None
+    if record.outermost:
+        restore(record.origin)
+    return record, given
+
+
+def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_compiling():
+        return module._call_impl(*args, **kwargs)
+    open_calls, state = thread.open_calls, module.__dict__
+    if open_calls and not open_calls[-1].origin.depth:
+        drop_interrupted(sys._getframe())
+    if not open_calls:
+        # DataParallel copies a module's attributes to its replicas, and calls those in threads.
+        called = sys._getframe(1).f_locals.get("self")
+        return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
+    origin = open_calls[-1].origin
+    if (
+        len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]) != 2
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or any(GLOBAL_HOOKS)
+        or origin.keeps_all
+        or disabled
+        or (asked and (id(module) in asked or id(type(module)) in asked))
+    ):
+        return module._call_impl(*args, **kwargs)
+    record = CallRecord()
+    record.module, record.origin, record.number = ref(module), origin, origin.calls
+    origin.calls += 1
+    x: Any = args[0] if len(args) == 1 and not kwargs else None
+    if type(x) is Tensor and (node := x.grad_fn) is not None:
+        record.first, record.version, record.node, record.slot = (
+            ref(x),
+            x._version,
+            node,
+            x.output_nr,
+        )
+    else:
+        marks.note_tensors(record, module, args, kwargs)
+    start = record.start = next_sequence_number()
+    origin.depth += 1
+    try:
+        output = module.forward(*args, **kwargs)
+    finally:
+        origin.depth -= 1
+    record.end = next_sequence_number()
+    if type(output) is not Tensor or output.output_nr or output.is_nested:
+        marks.mark_outputs(record, list(tensors_in(output)))
+        return output
+    made: Any = output.grad_fn
+    if made is None:
+        return output
+    if not start <= made._sequence_nr() < record.end:
+        marks.mark_passed_through(record, 0, output, made)
+        return output
+    record.output, record.output_version = ref(output), output._version
+    made.metadata[record] = _FIRST_OUTPUT
+    base = made.next_functions[0][0] if type(made) is ViewNode else None
+    if type(base) is AddmmNode and base._sequence_nr() >= start:
+        base.metadata[record], record.view_shapes = _BASE_OF_FIRST_OUTPUT, {0: output.shape}
+    elif output._base is not None:
+        marks.mark_base(record, 0, output)
+    return output

@@ -1,0 +1,97 @@
+"""Note a call's tensors in its record, and hang the record on the nodes of its outputs."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, nn
+
+from bpext.core import torch_api
+from bpext.core.recording import kept
+from bpext.core.recording.records import DISABLED, CallRecord, Footprint, is_stock
+
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+
+def note_tensors(
+    record: CallRecord, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    record.positional = len(args)
+    named: Any = enumerate(args)
+    if kwargs:
+        named, record.keywords = (*named, *kwargs.items()), tuple(kwargs)
+    found = record.others = []
+    for key, x in named:
+        if type(x) in _PLAIN_TENSORS and not x.is_nested:
+            node = x.grad_fn
+            if node is None:
+                if not found and module._parameters and trains(module):
+                    _note_view_of_input(record, module, x)
+                node = x if x.requires_grad else None
+            found.append((key, node, x.output_nr, x.shape, ref(x), torch_api.version_of(x)))
+
+
+def _note_view_of_input(record: CallRecord, module: nn.Module, x: Tensor) -> None:
+    if record.origin is not None and is_stock(type(module)) and kept.is_ordinary(x):
+        for footprint in record.origin.footprints:
+            if footprint.storage() is x.untyped_storage():
+                record.reads_input = footprint, Footprint.of(x)
+
+
+def trains(module: nn.Module) -> bool:
+    for parameter in module._parameters.values():
+        if parameter is not None and parameter.requires_grad:
+            return True
+    return False
+
+
+def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
+    record.output_count = len(outputs)
+    for index, tensor in enumerate(outputs):
+        node: Any = tensor.grad_fn
+        if node is None or tensor.is_nested:
+            continue
+        if not record.spans(node):
+            mark_passed_through(record, index, tensor, node)
+            continue
+        if not index:
+            record.output, record.output_version = ref(tensor), torch_api.version_of(tensor)
+        node.metadata[record] = *node.metadata.get(record, ()), index, tensor.output_nr, False
+        base = mark_base(record, index, tensor)
+        if record.arguments is not None:
+            (base or node).register_hook(record.release_with_graph)
+
+
+def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: Any) -> None:
+    """The full record refers to this very node, and would keep it alive for ever."""
+    bare = CallRecord()
+    bare.module, bare.start, bare.end, bare.positional = (
+        record.module,
+        record.start,
+        record.start,
+        0,
+    )
+    node.metadata[bare] = index, tensor.output_nr, False
+
+
+def mark_base(record: CallRecord, index: int, view: Tensor) -> Any:
+    """If the output merely reshapes a tensor of this call, mark that one's node and return it."""
+    base = torch_api.base_of(view)
+    node: Any = None if base is None else base.grad_fn
+    if base is None or node is None or not record.spans(node) or view.is_nested:
+        return None
+    if view.numel() != base.numel() or not (view.is_contiguous() and base.is_contiguous()):
+        return None
+    node.metadata[record] = *node.metadata.get(record, ()), index, base.output_nr, True
+    record.view_shapes = {**record.view_shapes, index: view.shape}
+    return node
+
+
+def mark_disabled(record: CallRecord, module: nn.Module, outputs: list[Tensor]) -> None:
+    if record.outermost and any(p.requires_grad for p in module.parameters()):
+        for tensor in outputs:
+            for part in (tensor, torch_api.base_of(tensor)):
+                node: Any = None if part is None else part.grad_fn
+                if node is not None and record.spans(node):
+                    node.metadata[DISABLED] = type(module).__name__
