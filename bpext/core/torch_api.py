@@ -283,13 +283,14 @@ def memory_fraction(device: torch.device) -> float:
     return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index))
 
 
-def cpu_name() -> str:
-    """The processor's name, or where torch does not tell it, whatever Linux says about it."""
+def cpu_description() -> str:
+    """The processor's name and its instruction sets, from Linux where torch does not tell them."""
     if hasattr(torch.cpu, "get_capabilities"):
-        return str(torch.cpu.get_capabilities().get("cpu_name", ""))
+        found = torch.cpu.get_capabilities()
+        return " ".join([str(found.get("cpu_name")), *(name for name in found if found[name])])
     try:
         with open("/proc/cpuinfo") as lines:
-            return lines.read(512)
+            return lines.read(4096)
     except OSError:
         return ""
 

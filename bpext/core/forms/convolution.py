@@ -12,11 +12,12 @@ from torch import Tensor
 
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack
 from bpext.core.forms.product import PLAIN, Product
-from bpext.core.forms.statistics import summarize
+from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.forms.windowed import Windowed
-from bpext.core.kernels import costs, fused
+from bpext.core.kernels import costs, fused, grams
 from bpext.core.kernels.matmul import add_up
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
+from bpext.core.kernels.slicing import Axis
 
 #: The methods beside the fused kernel. The first is followed by what is done with the patches.
 PATCHES, GROUPED = "patches, ", "grouped convolution"
@@ -121,38 +122,45 @@ class Convolution(Form):
         return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
 
     def tile_size(self) -> tuple[int, int]:
-        at_once, budget = super().tile_size()
-        return max(at_once, costs.threads(self.like.device)), budget
+        factors, device = (self.grads[0].numel() + self.inputs.numel()), self.like.device
+        at_once = costs.convolution_tile(self.numel, factors // max(self.samples, 1), device)
+        return at_once, costs.block_numbers(device)
 
     def _layer(self) -> costs.Layer:
         """A transposed convolution is a direct one with its inputs and gradients swapped."""
         height, channels = self.shape[:2]
         positions, taps = self.positions, math.prod(self.shape[2:])
         if self.geometry.transposed:
-            positions = self.inputs.shape[1] * math.prod(self.inputs.shape[3:])
+            positions = self._pixels()
         return costs.Layer(self.columns, self.samples, positions, height, channels, taps, True)
 
     def _fuses(self, needs: Set[Need]) -> bool:
         if self.geometry.groups != 1 or not fused.takes(self.grads):
             return False
         grads, inputs = self.grads, self.inputs
-        if max(math.prod(inputs.shape[3:]) * inputs.shape[1], self.positions) >= fused.MOST_COUNTED:
+        if max(self._pixels(), self.positions) >= fused.MOST_COUNTED:
             return False
         copied = grads.numel() * (grads.stride(3) != 1) + inputs.numel() * (inputs.stride(2) != 1)
         return fused.choose(self._layer(), needs, grads, copied) == costs.FUSED
 
-    def _fused(self, needs: Set[Need]) -> Summary | None:
-        geometry = self.geometry
-        grads, inputs = self.grads.movedim(3, -1), self.inputs.movedim(2, -1)[None]
-        left, right = (inputs, grads) if geometry.transposed else (grads, inputs)
+    def _axes(self) -> list[Axis]:
+        geometry, spaces = self.geometry, (self.grads.shape[4:], self.inputs.shape[3:])
+        sizes = *(spaces[::-1] if geometry.transposed else spaces), self.shape[2:]
         # Like `aten.convolution`, a geometry may give one number for all axes.
-        spatial, options = (
-            len(self.shape) - 2,
-            (geometry.stride, geometry.dilation, geometry.padding),
-        )
-        sizes = left.shape[3:-1], right.shape[3:-1], self.shape[2:]
-        axes = [fused.Axis(*x) for x in zip(*sizes, *(list(o) * spatial for o in options))]
-        return fused.reduce_product(self._layer(), needs, left, right, self.shape, axes)
+        options = (list(x) * 3 for x in (geometry.stride, geometry.dilation, geometry.padding))
+        return [Axis(*numbers) for numbers in zip(*sizes, *options)]
+
+    def _fused(self, needs: Set[Need]) -> Summary | None:
+        grads, inputs = self.grads.movedim(3, -1), self.inputs.movedim(2, -1)[None]
+        left, right = (inputs, grads) if self.geometry.transposed else (grads, inputs)
+        return fused.reduce_product(self._layer(), needs, left, right, self.shape, self._axes())
+
+    def _gram_norms(self) -> Tensor:
+        grads, pixels = self.grads_by_position()[0], self.inputs.movedim(2, -1).flatten(1, -2)
+        return with_lost_norms(self, *grams.squared_norms(grads, pixels, axes=self._axes()))
+
+    def _pixels(self) -> int:
+        return self.inputs.shape[1] * math.prod(self.inputs.shape[3:])
 
     def _all_patches_at_once(self) -> bool:
         """Those of a pointwise convolution are its input."""
@@ -165,10 +173,16 @@ class Convolution(Form):
         if self._fuses(needs):
             return costs.FUSED
         d_out, positions, device = self.shape[0], self.positions, self.like.device
-        is_plain = not self.geometry.transposed and self.geometry.groups == 1 and positions
-        if not (
-            is_plain and costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device)
+        if self.geometry.transposed or self.geometry.groups > 1 or not positions:
+            return GROUPED
+        if (
+            needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
+            and self.numel > d_out * self.shape[1]
+            and costs.may_look_at_values(device)
+            and costs.pixel_gram_is_cheaper(self._layer(), self._pixels())
         ):
+            return costs.GRAM
+        if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device):
             return GROUPED
         if self._all_patches_at_once():
             layer = costs.Layer(self.columns, self.samples, positions, d_out, self.numel // d_out)
@@ -180,6 +194,8 @@ class Convolution(Form):
         method = self.last_method = self.method(needs)
         if method == costs.FUSED:
             return self._fused(needs) or self.shortcuts(needs)
+        if method == costs.GRAM:
+            return {Need.SQUARED_NORMS: self._gram_norms()}
         return self._from_patches(needs) if method.startswith(PATCHES) else {}
 
     def _from_patches(self, needs: Set[Need]) -> Summary:

@@ -39,18 +39,27 @@ def may_look_at_values(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def blas_is_slow(device: torch.device) -> bool:
-    """Whether PyTorch's own matrix product is well behind oneDNN's kernels.
+def blas_lags(device: torch.device) -> bool:
+    """Whether PyTorch's own matrix product is behind oneDNN's kernels.
 
-    It calls MKL, which is the faster of the two on Intel's processors and half as fast on AMD's.
+    It calls MKL, which is the faster of the two on Intel's processors and not on AMD's.
     """
-    return device.type == "cpu" and _mkl_runs_on_amd()
+    return device.type == "cpu" and _mkl_runs_on("AMD|EPYC|Ryzen")
+
+
+def blas_is_slow(device: torch.device) -> bool:
+    """Whether it is so far behind, at half the speed, that oneDNN repays a transposed copy.
+
+    MKL leaves AMD's AVX-512 unused. That is twice as wide as AVX2 only from Zen 5 on, which is
+    also the first to have this instruction.
+    """
+    return blas_lags(device) and _mkl_runs_on("avx512_vp2intersect")
 
 
 @functools.cache
-def _mkl_runs_on_amd() -> bool:
-    is_amd = re.search("AMD|EPYC|Ryzen", torch_api.cpu_name()) is not None
-    return is_amd and torch.backends.mkl.is_available()
+def _mkl_runs_on(pattern: str) -> bool:
+    matches = re.search(pattern, torch_api.cpu_description()) is not None
+    return matches and torch.backends.mkl.is_available()
 
 
 def threads(device: torch.device) -> int:
@@ -61,12 +70,20 @@ def product_tile(numbers: int, device: torch.device, inputs: int = 1) -> tuple[i
     """The samples and the most numbers in a tile that one batched product makes.
 
     Each thread gets whole samples, and on a CPU few enough numbers for its own cache. `inputs` is
-    how many numbers have to be copied for a sample first.
+    how many numbers have to be copied for a sample first. A gradient may take twice its share
+    before it is cut into rows, because each range of rows packs the other factor again.
     """
     count, block = threads(device), block_numbers(device)
     budget = count * block // 8 if device.type == "cpu" else block
     fitting = min(budget // numbers, block // inputs)
-    return max(fitting // count, 1) * count, budget
+    return max(fitting // count, 1) * count, 2 * budget if device.type == "cpu" else budget
+
+
+def convolution_tile(numbers: int, factors: int, device: torch.device) -> int:
+    """The samples for one call of the library's kernel, which on a CPU copies all it is given."""
+    count, block = threads(device), block_numbers(device)
+    fitting = 3 * block // (4 * (numbers + factors)) if device.type == "cpu" else block // numbers
+    return max(fitting // count, 1) * count
 
 
 def lanes_are_affordable(tile: int, device: torch.device) -> bool:
@@ -85,6 +102,13 @@ def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
     The product that makes the explicit gradients is not counted: it also yields `.grad`.
     """
     return positions * positions * (d_in + d_out) < 3 * SWEEP * d_in * d_out
+
+
+def pixel_gram_is_cheaper(layer: Layer, pixels: int) -> bool:
+    """As `gram_is_cheaper`, with the patches' Gram matrix added up from that of the pixels."""
+    _, _, positions, height, channels, taps, _ = layer
+    grams = pixels * pixels * (channels + 6 * SWEEP) + positions * positions * height
+    return grams < 3 * SWEEP * height * channels * taps
 
 
 def pairwise_gram_is_cheaper(layer: Layer, device: torch.device) -> bool:
@@ -117,10 +141,12 @@ def patches_are_cheaper(positions: int, d_in: int, d_out: int, device: torch.dev
 
     The kernel, given one group for each sample, needs no copy of the input but rearranges its
     result. It wins if there is little to do with a copied number, or if one sample's patches
-    outgrow the cache. Beside a slow product, it loses only if its result is much the larger.
+    outgrow the cache. The further the product lags behind it, the more often it wins.
     """
     if blas_is_slow(device):
         return 4 * positions <= d_out
+    if blas_lags(device) and positions > 2 * d_out and d_in >= 16 * SWEEP:
+        return False
     fits = positions * d_in <= 2 * block_numbers(device)
     return all_patches_at_once(positions, d_out) or (fits and d_out >= 2 * SWEEP)
 
@@ -135,9 +161,12 @@ def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
     return rows * inner * columns >= 2**21 and min(rows, inner, columns) >= 2 * SWEEP
 
 
-def symmetric_strips(rows: int, width: int) -> int:
+def symmetric_strips(rows: int, width: int, device: torch.device) -> int:
     """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
-    return max(1, min(width // 256, 4)) if rows >= 128 * SWEEP else 1
+    enough = 2**25 * threads(device) if device.type == "cpu" else 8 * LAUNCH
+    if rows < 16 * SWEEP or width < 256 or rows * width * width < enough:
+        return 1
+    return min(max(width // 256, 3), 8)
 
 
 # Accelerators. The unit is a half-precision multiply-add with the whole card at work, and the

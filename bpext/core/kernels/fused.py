@@ -10,7 +10,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Callable, Sequence, Set
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from bpext.core import torch_api
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import wide_like, widen
+from bpext.core.kernels.slicing import Axis
 from bpext.errors import KernelWarning, ResultTooLargeError, warn
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,21 +31,9 @@ _POOLED_AT_ONCE = 256
 _NORM_TILE = 64, 128
 _Result = TypeVar("_Result")
 
-_has_failed = False
-
-
-class Axis(NamedTuple):
-    """How a convolution's window moves along one axis of an image."""
-
-    outputs: int = 1
-    size: int = 1
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    padding: int = 0
-
-
 _NO_AXES: tuple[int, ...] = (*Axis(), *Axis(), *Axis())
+
+_has_failed = False
 
 
 @functools.cache

@@ -7,36 +7,45 @@ gradient does. So a caller either asks for `double` precision, or heeds the samp
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import batched_matmul, contract
 from bpext.core.kernels.precision import alike, widen
-from bpext.core.kernels.slicing import slices
+from bpext.core.kernels.slicing import ALL, Axis, slices
 
 #: A sum that cancels keeps three float32 digits down to this fraction of its terms.
 CANCELLED = 2e-3
 
 
 def squared_norms(
-    left: Tensor, right: Tensor, table: tuple[Tensor, Tensor] | None = None, double: bool = False
+    left: Tensor,
+    right: Tensor,
+    table: tuple[Tensor, Tensor] | None = None,
+    double: bool = False,
+    axes: Sequence[Axis] = (),
 ) -> tuple[Tensor, Tensor]:
     """Return each sample's squared norm, and whether it is lost.
 
     `table` is indices [N, S] and rows [N, S, columns], which are added to the gradient's rows.
+    With `axes`, `right` holds a convolution's pixels, [N, images * pixels, channels].
     """
     count, positions, height = left.shape
     as_they_are = not double and (left.element_size() >= 4 or torch_api.has_wide_product(left))
-    lookups = 0 if table is None else table[0].shape[1]
-    each = (positions + lookups) ** 2 + (not as_they_are) * positions * (height + right.shape[2])
+    longest = max(positions, right.shape[1]) + (0 if table is None else table[0].shape[1])
+    each = longest * (longest + (not as_they_are) * (height + right.shape[2]))
     pieces = []
     for part in slices(count, costs.block_numbers(left.device) // max(each, 1)):
         a, b = (left, right) if part.stop - part.start == count else (left[part], right[part])
         if not as_they_are:
             a, b = (a.double(), b.double()) if double else (widen(a), widen(b))
-        norms, terms = _sum_and_trace(_pairs(a, a) * _pairs(b, b))
+        norms, terms = _sum_and_trace(_pairs(a, a) * _of_patches(_pairs(b, b), axes))
         if table is not None:
             # A table's left factor is one-hot, so its inner products are look-ups.
             indices, rows = table[0][part], table[1][part].to(norms.dtype)
@@ -51,6 +60,21 @@ def squared_norms(
 
 def _pairs(first: Tensor, second: Tensor) -> Tensor:
     return batched_matmul(first, second.mT, exact=True)
+
+
+def _of_patches(pairs: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The inner product of two patches is the sum of those of their pixels, tap by tap."""
+    if not axes:
+        return pairs
+    image, between = (-1, *(axis.size for axis in axes)), (ALL,) * len(axes)
+    pads = [0, 0, *(axis.padding for axis in reversed(axes) for _ in range(2))]
+    # With the samples innermost, the sums run along contiguous memory.
+    pairs = pairs.permute(1, 2, 0).contiguous().unflatten(1, image).unflatten(0, image)
+    pairs = F.pad(pairs, pads * 2)
+    for index, axis in enumerate(axes):
+        taps = (pairs[(ALL,) * (index + 1) + (tap, *between, tap)] for tap in axis.taps())
+        pairs = functools.reduce(torch.add, taps)
+    return pairs.flatten(0, len(axes)).flatten(1, -2).permute(2, 0, 1)
 
 
 def _sum_and_trace(pairs: Tensor) -> tuple[Tensor, Tensor]:

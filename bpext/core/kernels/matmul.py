@@ -10,13 +10,14 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.kernels import costs
 from bpext.core.kernels.precision import widen
-from bpext.core.kernels.slicing import slices
+from bpext.core.kernels.slicing import ranges, slices
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     """Whether the product of the last two axes should go to oneDNN."""
     return (
-        costs.blas_is_slow(left.device)
+        costs.blas_lags(left.device)
+        and (costs.blas_is_slow(left.device) or (left.ndim == 2 and left.is_contiguous()))
         and costs.is_worth_a_kernel(left.shape[-2], *right.shape[-2:])
         and left.dtype is right.dtype is torch.float32
         and not torch.is_grad_enabled()
@@ -27,9 +28,9 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply [..., K] by the matrix [K, N], in their own dtype."""
-    if not costs.blas_is_slow(left.device) or not left.numel():
+    if not costs.blas_lags(left.device) or not left.numel():
         return left @ right
-    rows = left.reshape(-1, left.shape[-1])
+    rows = left if left.ndim == 2 else left.reshape(-1, left.shape[-1])
     if not suits_onednn(rows, right):
         return left @ right
     return _onednn_product(rows, right).view(*left.shape[:-1], right.shape[1])
@@ -120,16 +121,18 @@ def gram(rows: Tensor) -> Tensor:
         if torch_api.has_wide_product(rows):
             return torch_api.wide_bmm(rows.T, rows)
         return add_up(gram(rows[part].float()) for part in _tiles(rows, rows))
-    width, strips = rows.shape[1], costs.symmetric_strips(*rows.shape)
+    count, width = rows.shape
+    strips = costs.symmetric_strips(count, width, rows.device)
     if strips == 1 or torch.is_grad_enabled():
         return matmul(rows.T, rows)
     by_feature, result = rows.T, rows.new_empty(width, width)
-    if suits_onednn(by_feature, rows):  # It would copy each strip's factors otherwise.
-        by_feature = by_feature[None].contiguous()[0]
-    step = -(-width // strips)
-    for start in range(0, width, step):
-        stop = min(start + step, width)
-        strip = matmul(by_feature[:stop], by_feature[start:stop].T)
-        result[:stop, start:stop] = strip
-        result[None, start:stop, :start] = strip[None, :start].mT
+    if by_onednn := costs.blas_is_slow(rows.device) and suits_onednn(by_feature, rows):
+        by_feature = by_feature[None].contiguous()[0]  # It would copy each strip's factors.
+    for part in ranges(width, -(-width // (16 * strips)) * 16):
+        strip = result[: part.stop, part]
+        if by_onednn:
+            strip.copy_(matmul(by_feature[: part.stop], by_feature[part].T))
+        else:
+            torch.mm(by_feature[: part.stop], rows[:, part], out=strip)
+        result[None, part, : part.start] = strip[None, : part.start].mT
     return result

@@ -18,7 +18,7 @@ def pretend(patch, card=H200, triton=True, out_dtype=True):
     """Treat every device as `card`. Without `out_dtype`, torch is older than 2.8."""
     patch.setattr(costs, "card_of", lambda device: card)
     patch.setattr(costs, "may_look_at_values", lambda device: False)
-    patch.setattr(costs, "blas_is_slow", lambda device: False)
+    patch.setattr(costs, "blas_lags", lambda device: False)
     patch.setattr(costs, "block_numbers", lambda device: costs.ACCELERATOR_BLOCK)
     patch.setattr(costs, "threads", lambda device: 1)
     patch.setattr(torch_api, "wide_bmm", wide_bmm)

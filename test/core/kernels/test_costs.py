@@ -31,6 +31,8 @@ CHOICES = [
     "all_patches_at_once",
     "lanes_are_affordable",
     "blas_is_slow",
+    "blas_lags",
+    "pixel_gram_is_cheaper",
     "plain_squares_are_likely_to_do",
 ]
 
@@ -104,9 +106,10 @@ def test_each_choice_either_way(name, block, dtype, monkeypatch):
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_symmetric_product_in_strips(onednn, monkeypatch):
-    monkeypatch.setattr(costs, "blas_is_slow", lambda device: onednn)
+    for choice in "blas_lags", "blas_is_slow":
+        monkeypatch.setattr(costs, choice, lambda device: onednn)
     factor = torch.randn(1100, 801, generator=torch.Generator().manual_seed(0))
-    assert costs.symmetric_strips(*factor.shape) > 1
+    assert costs.symmetric_strips(*factor.shape, factor.device) > 1
     with torch.no_grad():
         assert_close(gram(factor), factor.double().T @ factor.double())
 

@@ -108,7 +108,10 @@ def draw_case(kind, draw, patch, batch_sizes):
     """A model and its input, on a processor of any make, cache size and number of cores."""
     torch.manual_seed(draw(st.integers(0, 99)))
     slow, threads = draw(FLAG), draw(one_of(1, 2, 3, 8, 64))
+    lags, by_pixels = slow or draw(FLAG), draw(FLAG)
     patch.setattr(costs, "blas_is_slow", lambda device: slow)
+    patch.setattr(costs, "blas_lags", lambda device: lags)
+    patch.setattr(costs, "pixel_gram_is_cheaper", lambda layer, pixels: by_pixels and pixels < 300)
     patch.setattr(costs, "threads", lambda device: threads)
     patch.setattr(costs, "CPU_BLOCK", draw(one_of(2**20, 2**14, 2**11)))
     patch.setattr(costs, "is_worth_a_kernel", lambda *sides: min(sides) >= 16)
@@ -220,7 +223,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("differentiable", [False, True])
 @pytest.mark.parametrize("make", FIRST_ORDER)
 def test_the_patches_of_a_whole_batch_are_never_copied(make, differentiable, monkeypatch):
-    monkeypatch.setattr(costs, "blas_is_slow", lambda device: False)
+    monkeypatch.setattr(costs, "blas_lags", lambda device: False)
     monkeypatch.setattr(costs, "threads", lambda device: 2)
     monkeypatch.setattr(costs, "CPU_BLOCK", 2**16)
     layer, x = extend(nn.Conv2d(8, 16, 5, padding=2)), torch.randn(37, 8, 16, 16)
