@@ -90,6 +90,10 @@ class Form(ABC):
         """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
         return {}
 
+    def is_worth_expanding(self) -> bool:
+        """Whether a later `weighted_sum` is better taken of the explicit gradients."""
+        return False
+
     def real_positions(self, positions: int) -> Tensor:
         """`real`, spelled out."""
         every = self.like.new_ones(self.samples, positions, dtype=torch.bool)

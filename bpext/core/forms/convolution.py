@@ -22,6 +22,7 @@ from bpext.core.kernels.slicing import Axis
 #: The methods beside the fused kernel. The first is followed by what is done with the patches.
 PATCHES, GROUPED = "patches, ", "grouped convolution"
 _DENSE = frozenset({Need.DENSE})
+_BY_SAMPLE = _DENSE | {Need.SAMPLE_SQUARES}
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Convolution(Form):
     def explicit(self) -> Tensor:
         if self._fuses(_DENSE) and (found := self._fused(_DENSE)) is not None:
             return found[Need.DENSE]
+        if self._is_pointwise():
+            return self._pointwise().explicit()
         inputs = widen(self.inputs)
         return stack([self._by_sample(grads, inputs) for grads in widen(self.grads).unbind()])
 
@@ -122,7 +125,7 @@ class Convolution(Form):
         return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
 
     def tile_size(self) -> tuple[int, int]:
-        factors, device = (self.grads[0].numel() + self.inputs.numel()), self.like.device
+        factors, device = self.grads[0].numel() + self.inputs.numel(), self.like.device
         at_once = costs.convolution_tile(self.numel, factors // max(self.samples, 1), device)
         return at_once, costs.block_numbers(device)
 
@@ -133,6 +136,9 @@ class Convolution(Form):
         if self.geometry.transposed:
             positions = self._pixels()
         return costs.Layer(self.columns, self.samples, positions, height, channels, taps, True)
+
+    def is_worth_expanding(self) -> bool:
+        return costs.explicit_is_worth_keeping(self._layer(), self.grads, self.inputs)
 
     def _fuses(self, needs: Set[Need]) -> bool:
         if self.geometry.groups != 1 or not fused.takes(self.grads):
@@ -162,60 +168,66 @@ class Convolution(Form):
     def _pixels(self) -> int:
         return self.inputs.shape[1] * math.prod(self.inputs.shape[3:])
 
-    def _all_patches_at_once(self) -> bool:
-        """Those of a pointwise convolution are its input."""
-        is_pointwise = self.numel == self.shape[0] * self.shape[1]
-        return is_pointwise or costs.all_patches_at_once(self.positions, self.shape[0])
+    def _is_plain(self) -> bool:
+        return not self.geometry.transposed and self.geometry.groups == 1 and self.positions > 0
+
+    def _is_pointwise(self) -> bool:
+        return self.numel == self.shape[0] * self.shape[1] > 0 and self._is_plain()
+
+    def _pointwise(self) -> Product:
+        """With a kernel of one entry, the patches are the input."""
+        return Product(self.grads_by_position(), self.patches(self.inputs), shape=self.shape)
 
     def method(self, needs: Set[Need]) -> str:
+        route = self._route(needs)
+        return route + self._with_patches(needs).method(needs) if route == PATCHES else route
+
+    def _route(self, needs: Set[Need]) -> str:
         if len(needs) == (Need.TOTAL in needs):
             return PLAIN
         if self._fuses(needs):
             return costs.FUSED
         d_out, positions, device = self.shape[0], self.positions, self.like.device
-        if self.geometry.transposed or self.geometry.groups > 1 or not positions:
+        if not self._is_plain():
             return GROUPED
         if (
             needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
-            and self.numel > d_out * self.shape[1]
+            and not self._is_pointwise()
             and costs.may_look_at_values(device)
             and costs.pixel_gram_is_cheaper(self._layer(), self._pixels())
         ):
             return costs.GRAM
         if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device):
             return GROUPED
-        if self._all_patches_at_once():
-            layer = costs.Layer(self.columns, self.samples, positions, d_out, self.numel // d_out)
-            return PATCHES + fused.choose(layer, needs, self.grads)
+        at_once = self._is_pointwise() or costs.all_patches_at_once(positions, d_out)
         # Autograd would keep every tile's patches.
-        return GROUPED if torch.is_grad_enabled() else PATCHES + costs.BMM
+        return GROUPED if torch.is_grad_enabled() and not at_once else PATCHES
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        method = self.last_method = self.method(needs)
-        if method == costs.FUSED:
+        route = self.last_method = self._route(needs)
+        if route == costs.FUSED:
             return self._fused(needs) or self.shortcuts(needs)
-        if method == costs.GRAM:
-            return {Need.SQUARED_NORMS: self._gram_norms()}
-        return self._from_patches(needs) if method.startswith(PATCHES) else {}
+        if route != PATCHES:
+            return {Need.SQUARED_NORMS: self._gram_norms()} if route == costs.GRAM else {}
+        form = self._with_patches(needs)
+        found = summarize(form, needs)
+        self.last_method += form.last_method
+        if not (needs & _BY_SAMPLE or self._is_pointwise()):
+            for need in found.keys() - {Need.SQUARED_NORMS, Need.DOTS}:
+                found[need] = _channels_first(found[need])
+        return found
 
-    def _from_patches(self, needs: Set[Need]) -> Summary:
-        grads, by_sample = self.grads_by_position(), bool(needs & {Need.DENSE, Need.SAMPLE_SQUARES})
-        at_once, is_pointwise = self._all_patches_at_once(), math.prod(self.shape[2:]) == 1
-        if is_pointwise or (by_sample and at_once):
-            patches = self.patches(self.inputs) if is_pointwise else self._gathered_patches()
-            return self._through(Product(grads, patches, shape=self.shape), needs)
-        # Patches copy fastest with their channels last, and a statistic is put in order only once.
+    def _with_patches(self, needs: Set[Need]) -> Form:
+        """Patches copy fastest with their channels last, and a sum is put in order only once."""
+        if self._is_pointwise():
+            return self._pointwise()
+        grads, by_sample = self.grads_by_position(), bool(needs & _BY_SAMPLE)
+        at_once = costs.all_patches_at_once(self.positions, self.shape[0])
+        if by_sample and at_once:
+            return Product(grads, self._gathered_patches(), shape=self.shape)
         windows = self._windows(self.inputs, last=1).movedim(1, -1).unflatten(0, (self.samples, -1))
         form = Windowed(grads, windows, self.shape[2:], channels_last=not by_sample)
-        found = self._through(form.product() if at_once else form, needs)
-        for need in () if by_sample else found.keys() - {Need.SQUARED_NORMS, Need.DOTS}:
-            found[need] = _channels_first(found[need])
-        return found
-
-    def _through(self, form: Form, needs: Set[Need]) -> Summary:
-        found = summarize(form, needs)
-        self.last_method = PATCHES + form.last_method
-        return found
+        return form.product() if at_once else form
 
     def _gathered_patches(self) -> Tensor:
         """`patches` for a small feature map, whose rows are too short to be copied in runs."""

@@ -67,7 +67,9 @@ class Product(Form):
         self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
     ) -> Tensor:
         left, right = self.sides(column)
-        left, right = left[samples, :, rows].mT, right[samples]
+        if samples != ALL or rows != ALL:
+            left, right = left[samples, :, rows], right[samples]
+        left = left.mT
         count, height = left.shape[:2]
         out = None if out is None else out.view(count, height, self.matrix[1])
         result = batched_matmul(left, right, out)
@@ -85,10 +87,12 @@ class Product(Form):
         return made.reshape(self.columns, self.samples, *self.shape)
 
     def tile_size(self) -> tuple[int, int]:
-        left, right = self.sides()
-        if suits_onednn(left.mT, right):  # It multiplies one pair at a time.
-            return 1, costs.block_numbers(left.device)
-        return costs.product_tile(self.numel, left.device)
+        device = self.like.device
+        if costs.blas_is_slow(device):
+            left, right = self.sides()
+            if suits_onednn(left.mT, right):  # It multiplies one pair at a time.
+                return 1, costs.block_numbers(device)
+        return costs.product_tile(self.numel, device)
 
     def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
         sides = [self.sides(column) for column in range(self.columns)]
@@ -122,6 +126,9 @@ class Product(Form):
         """Float16 factors are too narrow to be weighted, but their float32 products are not."""
         is_native = self.grads.dtype is torch.float16 and torch_api.has_wide_product(self.grads)
         return is_native and self.samples > 0 and costs.blocks_beat_widening(self.positions)
+
+    def is_worth_expanding(self) -> bool:
+        return costs.explicit_is_worth_keeping(self.layer(), self.grads, self.inputs)
 
     def layer(self) -> costs.Layer:
         return costs.Layer(self.columns, self.samples, self.positions, *self.matrix)

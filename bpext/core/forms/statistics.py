@@ -31,10 +31,13 @@ def summarize_in_blocks(form: Form, needs: Set[Need]) -> Summary:
         size = numbers * form.like.element_size()
         memory.require(size, device, "A differentiable per-sample gradient")
         return Dense(form.explicit()).shortcuts(needs)
-    if costs.card_of(device) is not None and form.columns == 1 and Need.DENSE not in needs:
-        at_once, budget = form.tile_size()
-        if at_once >= form.samples and numbers <= budget:  # One tile needs no running sums.
-            return Dense(form.block(0, ALL)[None]).shortcuts(needs)
+    at_once, budget = form.tile_size()
+    fits = at_once >= form.samples and numbers <= min(budget, 2 * costs.block_numbers(device))
+    if fits and form.columns == 1:
+        # One tile needs no running sums.
+        values = form.block(0, ALL)[None].contiguous()
+        found = Dense(values).shortcuts(needs - {Need.DENSE})
+        return found | {Need.DENSE: values} if Need.DENSE in needs else found
     centred = not costs.plain_squares_are_likely_to_do(form.samples, device)
     return Stream(form, needs, centred).run()
 

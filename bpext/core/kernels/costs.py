@@ -13,6 +13,7 @@ import re
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.kernels.needs import Need
@@ -74,9 +75,10 @@ def product_tile(numbers: int, device: torch.device, inputs: int = 1) -> tuple[i
     before it is cut into rows, because each range of rows packs the other factor again.
     """
     count, block = threads(device), block_numbers(device)
-    budget = count * block // 8 if device.type == "cpu" else block
-    fitting = min(budget // numbers, block // inputs)
-    return max(fitting // count, 1) * count, 2 * budget if device.type == "cpu" else budget
+    share, most = count * block // 8, count * block // 4
+    if device.type != "cpu":
+        share = most = 2 * block
+    return max(min(share // numbers, block // inputs) // count, 1) * count, most
 
 
 def convolution_tile(numbers: int, factors: int, device: torch.device) -> int:
@@ -122,9 +124,13 @@ def pairwise_gram_is_cheaper(layer: Layer, device: torch.device) -> bool:
     return has_float64(device) and grams * rate(card, 8, False) < explicit
 
 
-def explicit_is_worth_keeping(gradient: int, factors: int) -> bool:
-    """Keep a sample's explicit gradient for later, against its factors and a second product."""
-    return gradient <= 3 * factors
+def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bool:
+    """Keep the explicit gradients for later, against their factors and a second product."""
+    columns, samples, positions, height, channels, taps, _ = layer
+    size, card = grads.element_size(), card_of(grads.device)
+    explicit = columns * samples * height * channels * taps * max(size, 4)
+    is_faster = card is None or positions * rate(card, size, False) >= 4 * BYTE
+    return is_faster and explicit <= 3 * size * (grads.numel() + inputs.numel())
 
 
 def may_round(dtype: torch.dtype, work: int) -> bool:

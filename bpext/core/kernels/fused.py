@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.kernels import costs, memory
+from bpext.core.kernels.matmul import stays_narrow
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import wide_like, widen
 from bpext.core.kernels.slicing import Axis
@@ -67,7 +68,7 @@ def choose(
     if card is None:
         cheaper = has_grams and costs.gram_is_cheaper(layer.positions, layer.channels, layer.height)
         return costs.GRAM if cheaper else costs.BMM
-    native = size < 4 and torch_api.has_wide_product(factor)
+    native = size < 4 and stays_narrow(factor, layer.positions * layer.height * layer.channels)
     rate = costs.rate(card, size if native else max(size, 4), torch_api.allows_tf32(False))
     fused = gram = math.inf
     if fusable and takes(factor) and _fits(layer, needs):

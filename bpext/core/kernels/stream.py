@@ -78,7 +78,7 @@ class Stream:
         heights = [len(range(self.shape[0])[rows]) for rows in row_ranges]
         largest = at_once * heights[0] * math.prod(self.shape[1:])
         like = self.form.like
-        if largest > costs.block_numbers(like.device):
+        if largest > 2 * costs.block_numbers(like.device):
             memory.require(largest * 8, like.device, "A block of gradients")
         buffer = like.new_empty(largest)
         for rows, height in zip(row_ranges, heights):

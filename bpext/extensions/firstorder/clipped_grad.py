@@ -13,10 +13,9 @@ from torch import Tensor
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms import Convolution, Dense, Form, Need, Product
+from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.batching import is_small, weighted_sums
 from bpext.core.graph.operations import Operation
-from bpext.core.kernels import costs
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
@@ -49,11 +48,8 @@ class ClippedGrad(GradientStatistic):
         return form, gradients[Need.SQUARED_NORMS]
 
     def needs_of(self, form: Form) -> Collection[Need]:
-        if isinstance(form, (Product, Convolution)) and not is_small(form):
-            factors = (form.grads.numel() + form.inputs.numel()) // form.samples
-            if costs.explicit_is_worth_keeping(form.numel, factors):
-                return (*self.needs, Need.DENSE)
-        return self.needs
+        expands = not is_small(form) and form.is_worth_expanding()
+        return (*self.needs, Need.DENSE) if expands else self.needs
 
     def merge_rule(self) -> MergeRule:
         return Summed(power=None)

@@ -69,6 +69,13 @@ def test_the_cost_model_picks_the_measured_winner(row, monkeypatch):
     assert form.method({Need.VARIANCE, *NORMS}) == min(zip(times[3:], [costs.BMM, costs.FUSED]))[1]
 
 
+def test_clipping_keeps_explicit_gradients_only_of_long_samples(monkeypatch):
+    cards.pretend(monkeypatch)
+    assert linear(16, 1024, 3072, 768).is_worth_expanding()
+    assert not linear(64, 197, 256, 256).is_worth_expanding()  # A second product is faster.
+    assert not linear(8, 1024, 8192, 2048).is_worth_expanding()  # The factors are much smaller.
+
+
 def test_the_switch_and_what_else_keeps_triton_out(monkeypatch):
     cards.pretend(monkeypatch)
     form = linear(16, 1024, 3072, 768)

@@ -1,11 +1,13 @@
 """Every branch of the cost model gives the same numbers as explicit outer products."""
 
 import itertools
+import platform
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from bpext.core import torch_api
 from bpext.core.forms import Convolution, Geometry, Need, Product, Rows, add_uses, summarize
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.matmul import gram
@@ -97,7 +99,8 @@ def test_each_choice_either_way(name, block, dtype, monkeypatch):
             )
         for needs in REQUESTS:
             with torch.no_grad():
-                found = summarize(form, needs)
+                method, found = form.method(needs), summarize(form, needs)
+            assert form.last_method == method
             for need in needs:
                 assert_close(
                     found[need], EXPECTED[need](dense), f"{need.name}, {flipped}, {others}"
@@ -121,6 +124,44 @@ def test_large_results_do_not_share_memory():
     del first
     second = memory.allocate((2**21,), like).fill_(2)
     assert view.max() == 1 and second.min() == 2
+
+
+@pytest.mark.parametrize(
+    ("description", "lags", "is_slow"),
+    [
+        ("Intel(R) Xeon(R) avx512_f avx512_vp2intersect", False, False),
+        ("AMD EPYC avx512_f", True, False),
+        ("AMD EPYC avx512_f avx512_vp2intersect", True, True),
+    ],
+)
+def test_the_library_follows_the_processor(description, lags, is_slow, monkeypatch):
+    assert "avx" in torch_api.cpu_description() or platform.machine() != "x86_64"
+    monkeypatch.setattr(torch_api, "cpu_description", lambda: description)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(costs, "_mkl_runs_on", costs._mkl_runs_on.__wrapped__)
+    cpu = torch.device("cpu")
+    assert (costs.blas_lags(cpu), costs.blas_is_slow(cpu)) == (lags, is_slow)
+
+
+@pytest.mark.parametrize("images", [1, 2])
+@pytest.mark.parametrize("block", [64, 2**20])
+def test_norms_from_the_pixels_keep_their_digits(images, block, monkeypatch):
+    monkeypatch.setattr(costs, "CPU_BLOCK", block)
+    grads, inputs = torch.randn(N, images, 64, 2, 3), torch.randn(N, images, 32, 5, 5)
+    grads -= grads.mean((3, 4), keepdim=True)
+    inputs[[1, 4]] += 1000
+    options, shape = ((2, 1), (0, 0), (1, 2)), (64, 32, 3, 2)
+    dense = by_autograd(
+        lambda w: F.conv2d(inputs.double().flatten(0, 1), w, None, *options).view_as(grads),
+        shape,
+        grads,
+    )
+    form = Convolution(grads[None], inputs, shape, Geometry(*options, False, (0, 0), 1))
+    with torch.no_grad():
+        found = summarize(form, {Need.SQUARED_NORMS})[Need.SQUARED_NORMS]
+    assert form.last_method == costs.GRAM
+    expected = EXPECTED[Need.SQUARED_NORMS](dense)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-3, atol=0)
 
 
 def test_choices_follow_the_sizes():
