@@ -227,8 +227,13 @@ class Product(Form):
             if not costs.has_float64(device):
                 return summarize_in_blocks(self, {Need.VARIANCE})[Need.VARIANCE]
             left, right = left.double(), right.double()
-            exact = left.square().T @ right.square() / count - (left.T @ right / count).square()
-            return exact.clamp(min=0).to(total.dtype).view(self.shape)
+            mean_squares, mean = (
+                (left.square() / count).T @ right.square(),
+                (left / count).T @ right,
+            )
+            exact = torch.addcmul(mean_squares, mean, mean, value=-1)
+            is_noise = exact < mean_squares * (4 * count * torch.finfo(exact.dtype).eps)
+            return exact.to(total.dtype).masked_fill(is_noise, 0).view(self.shape)
         shares = total.new_full([count], 1 / count)
         variance = squares.weighted_sum(shares) if summed is None else summed / count
         if (lost := subtract_squared_mean(variance, total, count, grams.CANCELLED)) is not None:

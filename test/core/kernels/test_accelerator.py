@@ -155,6 +155,13 @@ def test_variance_keeps_its_digits_beside_a_large_mean(block, monkeypatch):
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_samples_of_one_position_have_no_variance(dtype, monkeypatch):
+    cards.pretend(monkeypatch)
+    grads, inputs = torch.randn(2, 1, 1, 40, dtype=dtype).expand(-1, 7, -1, -1)
+    assert not summarize(Product(grads[None], inputs), {Need.VARIANCE})[Need.VARIANCE].any()
+
+
 @pytest.mark.parametrize("name", ["product", "convolution"])
 @pytest.mark.parametrize("first", [costs.FUSED, costs.GRAM])
 def test_a_kernel_that_fails_gives_way_with_one_warning(name, first, monkeypatch):
