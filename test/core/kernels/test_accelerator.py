@@ -69,6 +69,13 @@ def test_the_cost_model_picks_the_measured_winner(row, monkeypatch):
     assert form.method({Need.VARIANCE, *NORMS}) == min(zip(times[3:], [costs.BMM, costs.FUSED]))[1]
 
 
+def test_clipping_keeps_explicit_gradients_only_of_long_samples(monkeypatch):
+    cards.pretend(monkeypatch)
+    assert linear(16, 1024, 3072, 768).is_worth_expanding()
+    assert not linear(64, 197, 256, 256).is_worth_expanding()  # A second product is faster.
+    assert not linear(8, 1024, 8192, 2048).is_worth_expanding()  # The factors are much smaller.
+
+
 def test_the_switch_and_what_else_keeps_triton_out(monkeypatch):
     cards.pretend(monkeypatch)
     form = linear(16, 1024, 3072, 768)
@@ -146,6 +153,13 @@ def test_variance_keeps_its_digits_beside_a_large_mean(block, monkeypatch):
     found = summarize(Product(grads[None], inputs), {Need.VARIANCE})[Need.VARIANCE]
     expected = EXPECTED[Need.VARIANCE](grads.double().mT @ inputs.double())
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_samples_of_one_position_have_no_variance(dtype, monkeypatch):
+    cards.pretend(monkeypatch)
+    grads, inputs = torch.randn(2, 1, 1, 40, dtype=dtype).expand(-1, 7, -1, -1)
+    assert not summarize(Product(grads[None], inputs), {Need.VARIANCE})[Need.VARIANCE].any()
 
 
 @pytest.mark.parametrize("name", ["product", "convolution"])
