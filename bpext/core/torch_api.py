@@ -353,6 +353,16 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+#: Inside, operations record no history and their views no base, which halves the cost of a view.
+without_bookkeeping: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
+
+
+def pieces(stack: Tensor) -> Sequence[Tensor]:
+    """`unbind` for results: each has a version counter of its own, and is no view of a base."""
+    with without_bookkeeping():
+        return stack.unbind()
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

@@ -33,8 +33,8 @@ def lookup_form(
 ) -> Form:
     """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
     row, padding_idx = (1,) * (len(shape) - 1), -1 if padding_idx is None else padding_idx
-    real = indices != padding_idx
-    if padding_idx >= 0:
+    real = indices != padding_idx if padding_idx >= 0 else None
+    if real is not None:
         cotangent = cotangent.times(real.view(*indices.shape, *row))
     if scale_by_frequency:
         # The count is that of the whole batch, as in the gradient that the samples add up to.
@@ -44,7 +44,7 @@ def lookup_form(
         cotangent = cotangent.times(1 / counts[indices].view(*indices.shape, *row).to(dtype))
     if not indices.ndim:
         cotangent, indices = Cotangent(cotangent.tensor[:, :, None], None), indices[None]
-        real = real[None]
+        real = None if real is None else real[None]
     axis = 0 if cotangent.layout is None else cotangent.layout.axis
     places = cotangent.matching(indices, axis).flatten(1)
     size = (len(cotangent.tensor), *places.shape, math.prod(shape[1:]))
@@ -52,7 +52,7 @@ def lookup_form(
         cotangent.by_sample(axis).reshape(size),
         places,
         shape,
-        cotangent.matching(real, axis).flatten(1),
+        None if real is None else cotangent.matching(real, axis).flatten(1),
     )
 
 

@@ -20,15 +20,19 @@ MOST_OPERATIONS = 100_000
 #: Each new set of rules or of requested parameters adds plans to a graph.
 MOST_PLANS = 64
 
-_graphs: OrderedDict[Hashable, list[CallGraph]] = OrderedDict()
+#: By the hash of their key, which is long, and so is hashed only once in a step.
+_graphs: OrderedDict[int, tuple[Hashable, list[CallGraph]]] = OrderedDict()
 _lock = threading.Lock()
 
 
 @contextmanager
 def graph_for(survey: Survey, key: Hashable) -> Iterator[CallGraph]:
     """Lend out a graph that is bound to this step: one whose guards hold, or else a new one."""
+    digest = hash(key)
     with _lock:
-        variants = _graphs.pop(key, [])
+        kept, variants = _graphs.pop(digest, (key, []))
+    if kept != key:
+        kept, variants = key, []
     graph = None
     try:
         graph = _take_fitting(variants, survey) or CallGraph(survey)
@@ -38,7 +42,7 @@ def graph_for(survey: Survey, key: Hashable) -> Iterator[CallGraph]:
     finally:
         if graph is not None:
             graph.unbind()
-        _give_back(key, variants)
+        _give_back(digest, kept, variants)
 
 
 def _take_fitting(variants: list[CallGraph], survey: Survey) -> CallGraph | None:
@@ -58,23 +62,23 @@ def _take_fitting(variants: list[CallGraph], survey: Survey) -> CallGraph | None
     return None
 
 
-def _give_back(key: Hashable, variants: list[CallGraph]) -> None:
+def _give_back(digest: int, key: Hashable, variants: list[CallGraph]) -> None:
     if not variants:
         return
     with _lock:
-        _graphs[key] = (variants + _graphs.get(key, []))[:MOST_VARIANTS]
-        sizes = [len(graph.operations) for group in _graphs.values() for graph in group]
+        _graphs[digest] = key, variants[:MOST_VARIANTS]
+        sizes = [len(graph.operations) for _, group in _graphs.values() for graph in group]
         count, operations = len(sizes), sum(sizes)
         while count > 1 and (count > MOST_GRAPHS or operations > MOST_OPERATIONS):
             oldest = next(iter(_graphs))
-            count, operations = count - 1, operations - len(_graphs[oldest].pop().operations)
-            if not _graphs[oldest]:
+            count, operations = count - 1, operations - len(_graphs[oldest][1].pop().operations)
+            if not _graphs[oldest][1]:
                 del _graphs[oldest]
 
 
 def kept_graphs() -> list[CallGraph]:
     with _lock:
-        return [graph for group in _graphs.values() for graph in group]
+        return [graph for _, group in _graphs.values() for graph in group]
 
 
 def clear() -> None:

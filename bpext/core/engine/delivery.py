@@ -147,12 +147,12 @@ class Delivery:
         """Take those that are awaited of the totals [L, *P]."""
         routes = list(map(self.awaited.get, leaves))
         if routes.count([]) < len(leaves):
-            for leaf, route, total in zip(leaves, routes, totals.unbind()):
+            for leaf, route, total in zip(leaves, routes, torch_api.pieces(totals)):
                 if route is not None:
                     self.supply(leaf, total)
             return
         self._bytes += totals.nbytes
-        self._totals += totals.unbind()
+        self._totals += torch_api.pieces(totals)
         for leaf in leaves:
             self._leaves.append(leaf.leaf)
             del self.awaited[leaf]

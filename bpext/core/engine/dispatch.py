@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,10 @@ def _dispatch(
         for tensor in inputs:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
-    _thread.busy = True
+    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
+    # on the full ones that take longer than a step.
+    _thread.busy, collects = True, gc.isenabled()
+    gc.disable()
     try:
         with (
             torch.set_grad_enabled(create_graph),
@@ -100,6 +104,8 @@ def _dispatch(
             return _run_pass(request, survey, settings, extensions)
     finally:
         _thread.busy = False
+        if collects:
+            gc.enable()
 
 
 def _run_pass(

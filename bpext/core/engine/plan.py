@@ -12,7 +12,7 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.derivatives.families import Bound, Layouts, past_copies
 from bpext.core.engine.protocols import OperationRules, Traits
-from bpext.core.graph import nodes
+from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Address, Edge, Graph, Operation, upstream
 from bpext.core.recording.binding import argument_keys
 from bpext.core.recording.calls import Call, Output
@@ -24,6 +24,11 @@ from bpext.errors import SampleLayoutError, UnsupportedError
 
 # Their rules keep a structure that is lost if one sample is served by itself.
 _SERVED_AS_BATCH = ("MkldnnRnnLayer", "EmbeddingBag")
+_MAKE_GRADIENTS = (
+    kinds.NORMS
+    | kinds.SPLITS
+    | {"Addmm", "Convolution", "Gelu", "Mm", "Mul", "Pow", "Relu", "Silu", "Tanh", "Unbind"}
+)
 
 
 @dataclass(eq=False)
@@ -81,6 +86,20 @@ class Crossing(NamedTuple):
     exact: bool
 
 
+class Stack(NamedTuple):
+    """An operation's part in a group of equal ones.
+
+    Attributes:
+        names: Those of the saved tensors that their rules read, and `readers` what reads each.
+        owns_gradient: The tensor that arrives as its gradient goes nowhere else.
+    """
+
+    group: int
+    names: tuple[str, ...]
+    readers: list[Callable[[Any], Tensor]]
+    owns_gradient: bool
+
+
 class Step(NamedTuple):
     """The work at one operation.
 
@@ -88,8 +107,7 @@ class Step(NamedTuple):
         layouts: The place of its outputs' layouts in the plan's table.
         owner: The sample that they all belong to, and the batch size, if it is served by itself.
         outputs: Where the quantities for its outputs are saved.
-        stack: The number of the operations that it can be served together with, and the names
-            and readers of the saved tensors that this takes.
+        stack: How it can be served together with others.
     """
 
     calls: list[RuledCall]
@@ -98,7 +116,7 @@ class Step(NamedTuple):
     owner: tuple[int, int] | None
     crossing: Crossing | None
     outputs: list[Address]
-    stack: tuple[int, tuple[str, ...], list[Callable[[Any], Tensor]]] | None = None
+    stack: Stack | None = None
 
 
 class Plan:
@@ -335,7 +353,8 @@ class Plan:
         for number, ((names, *_), ops) in enumerate(alike.items()):
             readers = list(map(torch_api.option_reader, names))
             for op in ops if len(ops) > 1 else ():
-                self.steps[op] = self.steps[op]._replace(stack=(number, names, readers))
+                stack = Stack(number, names, readers, _owns_gradient(self.graph, op))
+                self.steps[op] = self.steps[op]._replace(stack=stack)
 
     def _stack_key(self, op: Operation, step: Step) -> Any:
         """Equal for operations that differ in their values alone, each with its own parameters."""
@@ -391,6 +410,17 @@ class Plan:
                     found.add(use.edge.op)
         found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
+
+
+def _owns_gradient(graph: Graph, op: Operation) -> bool:
+    """Whether the gradient was freshly computed, and reaches `op` by views alone."""
+    while readers := graph.consumers[op]:
+        if readers[1:] or readers[0][0].kind not in kinds.RESHAPES | kinds.PERMUTATIONS:
+            break
+        op = readers[0][0]
+    # Only the first input of an Addmm may be handed the gradient as it is.
+    fresh = [x.kind in _MAKE_GRADIENTS and (x.kind, index) != ("Addmm", 0) for x, index in readers]
+    return bool(fresh) and all(fresh)
 
 
 def _propagated_keys(call: Call) -> list[int | str]:

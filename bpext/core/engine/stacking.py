@@ -6,12 +6,13 @@ than running them, their gradients and saved tensors wait, and are laid end to e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.engine.plan import Plan, Step
 from bpext.core.forms.batching import Batch
 from bpext.core.graph.operations import Operation
@@ -56,17 +57,17 @@ class Stacker:
         """
         if grad is None or grad.is_sparse:
             return False
-        number, _, readers = step.stack
+        number, _, readers, owns_gradient = step.stack
         node = op.node
         saved = [read(node) for read in readers]
         key = number, grad.device, saved[0].shape if saved else None
         group = self._groups.get(key) or self._open(key, step, grad, saved)
         if not group.numbers or (saved and saved[0].layout is not torch.strided):
             return False
-        # A hook may write into a gradient, and a custom function into what it saved.
+        # A hook may write into a gradient that it shares with us, and a custom function into what it saved.
         if self.plan.has_functions:
             saved = [tensor.clone() for tensor in saved]
-        group.members.append((op, grad.clone(), *saved))
+        group.members.append((op, grad if owns_gradient else grad.clone(), *saved))
         self.batch.room -= group.share
         if self.batch.room < 0:
             self.batch.flush()
@@ -81,16 +82,24 @@ class Stacker:
 
     def flush(self) -> None:
         for group in self._groups.values():
-            if group.members:
-                columns = list(zip(*group.members))
-                group.members.clear()
-                self._serve(*columns)
+            columns = list(zip(*group.members))
+            group.members.clear()
+            with torch_api.without_bookkeeping():
+                served = list(self._served(*columns)) if columns else []
+            for leaves, values in served:
+                if {leaf.leaf.device for leaf in leaves} == {values.device}:
+                    self.batch.queue(leaves, values, self.sink)
+                    continue
+                for leaf, own in zip(leaves, values.split(1)):
+                    self.batch.queue([leaf], own.to(leaf.leaf.device), self.sink)
 
-    def _serve(self, ops: tuple[Operation, ...], grads: Any, *saved: Any) -> None:
+    def _served(
+        self, ops: tuple[Operation, ...], grads: Any, *saved: Any
+    ) -> Iterator[tuple[list[Operation], Tensor]]:
         steps: list[Any] = [self.plan.steps[op] for op in ops]
         first, count = steps[0], len(ops)
         samples, _, inner, _ = self.layouts[first.layouts][0]
-        joined: Any = _Joined(ops[0], dict(zip(first.stack[1], map(torch.cat, saved))))
+        joined: Any = _Joined(ops[0], dict(zip(first.stack.names, map(torch.cat, saved))))
         cotangents = {
             0: Cotangent(torch.cat(grads).unsqueeze(0), Layout(count * samples, 0, inner))
         }
@@ -98,9 +107,4 @@ class Stacker:
             form = use.bound.form(joined, use.number, cotangents, {})
             assert form is not None
             values = form.explicit().reshape(count, 1, samples, *form.shape)
-            leaves = [step.uses[place].edge.op for step in steps]
-            if {leaf.leaf.device for leaf in leaves} == {values.device}:
-                self.sink(leaves, values)
-                continue
-            for leaf, own in zip(leaves, values.split(1)):
-                self.sink([leaf], own.to(leaf.leaf.device))
+            yield [step.uses[place].edge.op for step in steps], values

@@ -40,6 +40,14 @@ class Rows(Form):
         tile = self.grads.new_zeros(size) if out is None else out.zero_()
         return self.add_block(tile, column, samples, rows)
 
+    def explicit(self) -> Tensor:
+        grads = self.grads
+        table = grads.new_zeros(self.columns, self.samples, self.shape[0], self.width)
+        table.scatter_add_(2, self.indices.unsqueeze(2).expand(grads.shape), grads)
+        return (
+            table if len(self.shape) == 2 else table.view(self.columns, self.samples, *self.shape)
+        )
+
     def add_block(self, tile: Tensor, column: int, samples: slice, rows: slice) -> Tensor:
         """Add g[column, samples, rows] to the contiguous `tile`, in place."""
         count, height = tile.shape[:2]

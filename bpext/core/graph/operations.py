@@ -15,16 +15,14 @@ from bpext.core.graph import kinds
 from bpext.core.graph.guards import Guards
 
 T = TypeVar("T")
-_KEEP_SIZES = kinds.PERMUTATIONS | {
-    "Alias",
-    "Clone",
-    "Gelu",
-    "Neg",
-    "Relu",
-    "Rsqrt",
-    "Silu",
-    "Tanh",
-}
+#: The inputs that decide the shape and the dtype of an operation's only output.
+_SIZES_FROM: dict[str, tuple[int, ...]] = {"Mm": (0, 1), "Addmm": (1, 2)} | dict.fromkeys(
+    [
+        *kinds.PERMUTATIONS,
+        *["Alias", "Clone", "Gelu", "NativeLayerNorm", "Neg", "Relu", "Rsqrt", "Silu", "Tanh"],
+    ],
+    (0,),
+)
 
 
 class Operation:
@@ -67,15 +65,20 @@ class Operation:
         return self._shapes
 
     def _derived_shapes(self) -> list[tuple[int, ...]] | None:
-        """A shape and a dtype that follow from those of the input need no guard of their own."""
-        if self.kind not in _KEEP_SIZES or (edge := self.inputs[0]) is None:
+        """A shape and a dtype that follow from those of the inputs need no guard of their own."""
+        read = [self.inputs[index] for index in _SIZES_FROM.get(self.kind, ())]
+        edges = [edge for edge in read if edge is not None]
+        if not edges or len(edges) < len(read):
             return None
-        if edge.op._symbols is None and edge.op.kind in _KEEP_SIZES:
+        unknown = [edge.op for edge in edges if edge.op._symbols is None]
+        if any(op.kind in _SIZES_FROM and op.source is None for op in unknown):
             return None  # A long chain of these would exhaust the stack.
-        shape = edge.shape
+        first, last = edges[0], edges[-1]
         if self.kind in kinds.PERMUTATIONS:
-            return [tuple([shape[axis] for axis in self._permutation(len(shape))])]
-        return [shape]
+            return [tuple([first.shape[axis] for axis in self._permutation(len(first.shape))])]
+        if self.kind in ("Mm", "Addmm"):
+            return [(first.shape[0], last.shape[1])]
+        return [first.shape]
 
     @property
     def rearranged_leaf(self) -> Operation | None:

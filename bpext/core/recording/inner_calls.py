@@ -13,12 +13,19 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.loss import _Loss
 
 from bpext.core.recording import marks
 from bpext.core.recording.demand import asked
-from bpext.core.recording.records import CallRecord, OriginRecord, disabled, tensors_in, thread
+from bpext.core.recording.records import (
+    CallRecord,
+    OriginRecord,
+    Tree,
+    disabled,
+    tensors_in,
+    thread,
+)
 from bpext.core.torch_api import (
     CALL_ROUTE,
     GLOBAL_HOOKS,
@@ -31,13 +38,12 @@ _NOT_REROUTED = _Loss, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
 _FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
 
 
-def reroute(origin: OriginRecord, parts: list[nn.Module]) -> None:
+def reroute(origin: OriginRecord, tree: Tree) -> None:
     """Those with a `_bpext_batch_dim` have our hooks. Models and losses keep their arguments.
 
     Containers are never called.
     """
-    for part in parts:
-        state = part.__dict__
+    for part, state in zip(tree.modules[1:], tree.states[1:]):
         is_inner = "_bpext_batch_dim" in state and "_bpext_root" not in state
         if is_inner and CALL_ROUTE not in state and not isinstance(part, _NOT_REROUTED):
             state[CALL_ROUTE] = MethodType(_record_call, part)
@@ -46,7 +52,7 @@ def reroute(origin: OriginRecord, parts: list[nn.Module]) -> None:
 
 def restore(origin: OriginRecord) -> None:
     for state in origin.rerouted:
-        if getattr(state.get(CALL_ROUTE), "__func__", None) is _record_call:
+        if type(state.get(CALL_ROUTE)) is MethodType:  # It may have been compiled meanwhile.
             del state[CALL_ROUTE]
     origin.rerouted = []
 
@@ -73,16 +79,17 @@ def close_innermost() -> Any:
 
 
 def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_compiling():
+    if is_dynamo_compiling():
         return module._call_impl(*args, **kwargs)
     open_calls, state = thread.open_calls, module.__dict__
-    if open_calls and not open_calls[-1].origin.depth:
-        drop_interrupted(sys._getframe())
-    if not open_calls:
-        # DataParallel copies a module's attributes to its replicas, and calls those in threads.
-        called = sys._getframe(1).f_locals.get("self")
-        return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
-    origin = open_calls[-1].origin
+    origin: Any = open_calls[-1].origin if open_calls else None
+    if origin is None or not origin.depth:
+        drop_interrupted(sys._getframe(1))
+        if not open_calls:
+            # DataParallel copies a module's attributes to its replicas, and calls those in threads.
+            called = sys._getframe(1).f_locals.get("self")
+            return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
+        origin = open_calls[-1].origin
     if (
         len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]) != 2
         or state["_backward_hooks"]

@@ -24,11 +24,11 @@ from bpext.core.recording.demand import asked
 from bpext.core.recording.records import (
     CallRecord,
     OriginRecord,
+    Tree,
     disabled,
     is_plain_container,
     is_stock,
     leaves_in,
-    modules_in,
     records_on,
     tensors_in,
     thread,
@@ -164,9 +164,9 @@ def _keep_arguments(
         if not module._modules or PASSING in module.__dict__ or not arguments.is_self_contained():
             record.origin.keeps_all = True
         else:
-            parts = modules_in([module])
-            record.origin.replay = Replay(parts, arguments)
-            inner_calls.reroute(record.origin, parts[1:])
+            tree = Tree([module])
+            record.origin.replay = Replay(tree, arguments)
+            inner_calls.reroute(record.origin, tree)
 
 
 def _replace_arguments(

@@ -6,6 +6,8 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, filterfalse
+from operator import itemgetter, methodcaller
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -161,17 +163,44 @@ def records_on(node: torch_api.Node) -> list[tuple[CallRecord, tuple[int, ...]]]
     return [item for item in node.metadata.items() if type(item[0]) is CallRecord]
 
 
-def modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """Each module once, breadth first. `Module.modules` takes five times as long."""
-    found = list(roots)
-    seen: set[Any] = {None, *found}
-    for module in found:
-        if module._modules:
-            for child in module._modules.values():
-                if child not in seen:
-                    seen.add(child)
-                    found.append(child)  # type: ignore[arg-type]
-    return found
+class Tree:
+    """Some modules and their descendants, each once and breadth first.
+
+    It is read in every step, level by level in C, in a tenth of the time of `Module.modules`.
+
+    Attributes:
+        places: The number of each module. `None`, which may stand for a child, has -1.
+        states: The attributes of each.
+        children: Those of each in turn, by `tables`.
+    """
+
+    def __init__(self, roots: Iterable[nn.Module]) -> None:
+        self.modules: list[nn.Module] = []
+        self.places: dict[Any, int] = {None: -1}
+        self.states: list[dict[str, Any]] = []
+        self.tables: list[Any] = []
+        self.children: list[Any] = []
+        self.add(roots)
+
+    def add(self, level: Iterable[Any]) -> None:
+        while level := list(filterfalse(self.places.__contains__, dict.fromkeys(level))):
+            self.places.update(zip(level, count(len(self.modules))))
+            self.modules += level
+            self.states += (states := list(map(vars, level)))
+            self.tables += (tables := list(map(itemgetter("_modules"), states)))
+            self.children += (level := values_in(tables))
+
+    def each(self, attribute: str) -> list[Any]:
+        return list(map(itemgetter(attribute), self.states))
+
+
+def values_in(tables: Iterable[Any]) -> list[Any]:
+    return list(chain.from_iterable(map(methodcaller("values"), filter(None, tables))))
+
+
+def keys_in(tables: list[Any]) -> tuple[Any, ...]:
+    """How many names each table has, and all the names."""
+    return *map(len, tables), *chain.from_iterable(map(methodcaller("keys"), filter(None, tables)))
 
 
 def is_stock(module_type: type) -> bool:

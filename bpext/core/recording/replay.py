@@ -6,13 +6,15 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core.recording import demand, kept
-from bpext.core.recording.records import CallRecord, OriginRecord, modules_in, tensors_in, thread
+from bpext.core.recording.records import CallRecord, OriginRecord, Tree, tensors_in, thread
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
@@ -21,17 +23,15 @@ _LARGEST_STATE = 2**14
 class Replay:
     """The state in which an outermost call began, and a few of the numbers that it returned."""
 
-    def __init__(self, parts: list[nn.Module], arguments: kept.Arguments) -> None:
+    def __init__(self, tree: Tree, arguments: kept.Arguments) -> None:
         self.arguments, self.python_random = arguments, random.getstate()
-        self.training = [part.training for part in parts]
+        self.training = tree.each("training")
         # Spectral normalisation and moving averages change their buffers, and then read them.
         self.buffers = [
             (place, name, buffer.detach().clone())
-            for place, part in enumerate(parts)
-            if part._buffers
-            and part.training
-            and not isinstance(part, nn.modules.batchnorm._NormBase)
-            for name, buffer in part._buffers.items()
+            for place, buffers in filter(itemgetter(1), enumerate(tree.each("_buffers")))
+            if self.training[place] and not isinstance(tree.modules[place], _NormBase)
+            for name, buffer in buffers.items()
             if type(buffer) is Tensor and buffer.numel() <= _LARGEST_STATE
         ]
         self.excerpt: Tensor | None = None
@@ -43,7 +43,7 @@ class Replay:
     def run(self, module: nn.Module) -> dict[int, CallRecord]:
         """The records of the calls inside, each with its arguments."""
         if self.records is None:
-            parts, origin = modules_in([module]), OriginRecord(module, [], 0)
+            parts, origin = Tree([module]).modules, OriginRecord(module, [], 0)
             if len(parts) != len(self.training):
                 raise LookupError("the model has changed since")
             origin.keeps_all, origin.collected = True, {}

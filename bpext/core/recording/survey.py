@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,9 @@ from bpext.core.recording.records import (
     STATED,
     CallRecord,
     OriginRecord,
-    modules_in,
+    Tree,
+    keys_in,
+    values_in,
 )
 
 
@@ -72,52 +75,35 @@ class Survey:
         """
         numbers = torch_api.sequence_numbers(self.scan.nodes)
         ordered = self.sequence_numbers = sorted(numbers)
-        self.ranks = tuple(map(functools.partial(bisect_left, ordered), numbers))
-        places: dict[Any, int] = {None: -1}
-        slots: list[Any] = []
-        trees = self._trees(self.roots, places, slots)
+        rank = functools.partial(bisect_left, ordered)
+        self.ranks = tuple(map(rank, numbers))
+        tree = Tree(self.roots)
+        own = tree.each("_parameters")
+        slots = values_in(own)
         self.parameters = [parameter for parameter in slots if parameter is not None]
+        # A module that was extended by itself need not be a child of the one that calls it.
+        in_roots, places = len(tree.modules), tree.places
+        tree.add(self.modules)
+        if len(tree.modules) > in_roots:
+            slots = values_in(own := tree.each("_parameters"))
         origins: dict[Any, int] = {origin: number for number, origin in enumerate(self.origins)}
-        calls: list[Any] = []
-        for record, module in zip(self.records, self.modules):
-            if module not in places:  # It was extended by itself, and is no child of its caller.
-                trees += self._trees([module], places, slots)
-            calls += (
-                places[module],
-                origins.get(record.origin),
-                record.outermost,
-                bisect_left(ordered, record.start),
-                bisect_left(ordered, record.end),
-            )
+        calls = [
+            *map(places.get, self.modules),
+            *map(origins.get, map(attrgetter("origin"), self.records)),
+            *map(attrgetter("outermost"), self.records),
+            *map(rank, map(attrgetter("start"), (*self.records, *self.origins))),
+            *map(rank, map(attrgetter("end"), (*self.records, *self.origins))),
+        ]
         for origin in self.origins:
-            span = bisect_left(ordered, origin.start), bisect_left(ordered, origin.end)
-            calls += places.get(origin.module()), origin.batch_dim, origin.declared, *span
+            calls += places.get(origin.module()), origin.batch_dim, origin.declared
         leaves = self.scan.leaves.values()
         return (
             *(self.scan.key, self.ranks, tuple(self.marks), tuple(self.stated), tuple(calls)),
-            *(len(self.roots), trees, types_of(places), types_of(leaves)),
+            *(len(self.roots), in_roots, types_of(tree.modules), types_of(leaves)),
+            *(keys_in(tree.tables), tuple(map(places.get, tree.children)), keys_in(own)),
             tuple(map(self.leaf_places.get, map(id, slots))),
             tuple([leaf.requires_grad and leaf.dtype for leaf in leaves]),
         )
-
-    @staticmethod
-    def _trees(roots: Iterable[nn.Module], places: dict[Any, int], slots: list[Any]) -> Any:
-        """Number the modules and list their parameters. Returns the names and the links."""
-        modules = [root for root in roots if root not in places]
-        places.update({root: number for number, root in enumerate(modules, len(places))})
-        key: list[Any] = []
-        for module in modules:
-            for name, child in module._modules.items():
-                place = places.get(child)
-                if place is None:
-                    place = places[child] = len(places)
-                    modules.append(child)  # type: ignore[arg-type]
-                key += name, place
-            key.append(None)
-            if own := module._parameters:
-                key += own.keys()
-                slots += own.values()
-        return tuple(key)
 
 
 def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:
@@ -125,7 +111,7 @@ def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:
     roots = dict.fromkeys(module for module, declared in called.items() if declared)
     parts = {module for module, declared in called.items() if not declared}
     for candidate in list(recorder.roots) if parts else ():
-        if inside := parts.intersection(modules_in([candidate])):
+        if inside := parts.intersection(Tree([candidate]).modules):
             roots = {candidate: None} | roots
             parts -= inside
     return [*roots, *(module for module in called if module in parts)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form, Need
-from bpext.core.forms.batching import is_small, weighted_sums
+from bpext.core.forms.batching import read_stack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
@@ -48,7 +48,7 @@ class ClippedGrad(GradientStatistic):
         return form, gradients[Need.SQUARED_NORMS]
 
     def needs_of(self, form: Form) -> Collection[Need]:
-        expands = not is_small(form) and form.is_worth_expanding()
+        expands = form.is_worth_expanding()
         return (*self.needs, Need.DENSE) if expands else self.needs
 
     def merge_rule(self) -> MergeRule:
@@ -61,7 +61,7 @@ class ClippedGrad(GradientStatistic):
                 f"ClippedGrad needs one norm for each sample, but the pass has batches of "
                 f"{sizes[0]} and {sizes[1]} samples. Give each its own backward pass."
             )
-        backward.shared[self] = {}
+        backward.shared[self] = []
         backward.expect(plan.leaves)
         backward.at_end(functools.partial(self._clip, backward, plan))
 
@@ -78,18 +78,25 @@ class ClippedGrad(GradientStatistic):
                 "clipping needs the per-sample gradients. Use `register_grad_sampler`."
             )
         if gradients is not None:
-            backward.shared[self][leaf] = self.evaluate(gradients)
+            backward.shared[self].append((leaf, *self.evaluate(gradients)))
+
+    def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
+        backward.shared[self].append((leaves, stack, read_stack(stack, Need.SQUARED_NORMS).sum(0)))
 
     def _clip(self, backward: BackwardPass, plan: Plan) -> None:
-        kept: dict[Operation, tuple[Form, Tensor]] = backward.shared.pop(self)
+        kept: list[tuple[Any, Any, Tensor]] = backward.shared.pop(self)
         if kept:
-            device = next(iter(kept.values()))[1].device
-            squares = [x if x.device == device else x.to(device) for _, x in kept.values()]
+            device = kept[0][2].device
+            squares = [x if x.device == device else x.to(device) for *_, x in kept]
             factors = _clipping_factors(torch.stack(squares).sum(0), self.max_norm)
-            forms = {leaf: kept.pop(leaf)[0] for leaf in list(kept)}
-            for leaf, total in weighted_sums(forms, factors):
-                backward.publish(self, leaf, as_result(total, leaf))
-        for leaf in plan.leaves:
+        while kept:  # Each is freed as soon as it is done.
+            leaves, gradients, _ = kept.pop()
+            if isinstance(gradients, Form):
+                backward.publish(self, leaves, as_result(gradients.weighted_sum(factors), leaves))
+                continue
+            for leaf, total in zip(leaves, weighted_sums(gradients, factors)):
+                setattr(leaf.leaf, self.savefield, total)
+        for leaf in plan.leaves if backward.extension_hook else ():
             backward.settle(leaf)
 
 

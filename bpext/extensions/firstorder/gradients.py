@@ -17,7 +17,11 @@ from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
-from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+from bpext.extensions.firstorder.statistic import (
+    GradientStatistic,
+    PerSampleGradients,
+    publish_stack,
+)
 from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
 
 
@@ -29,7 +33,7 @@ class BatchGrad(GradientStatistic):
     """
 
     needs = (Need.DENSE,)
-    _verbatim = Need.DENSE
+    receive_stack = publish_stack
 
     def __init__(self, subsampling: Sequence[int] | None = None) -> None:
         super().__init__("grad_batch", subsampling)
@@ -52,7 +56,7 @@ class BatchL2Grad(GradientStatistic):
     """Writes `batch_l2`, [N]: the squared norm of each g_n, parameter by parameter."""
 
     needs = (Need.SQUARED_NORMS,)
-    _verbatim = Need.SQUARED_NORMS
+    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("batch_l2")
@@ -79,7 +83,7 @@ class SumGradSquared(GradientStatistic):
     """Writes `sum_grad_squared`, shaped like the parameter: the sum of g_n squared elementwise."""
 
     needs = (Need.SUM_OF_SQUARES,)
-    _verbatim = Need.SUM_OF_SQUARES
+    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("sum_grad_squared")
@@ -95,7 +99,7 @@ class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
     needs: Collection[Need] = (Need.VARIANCE,)
-    _verbatim = Need.VARIANCE
+    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("variance")
@@ -124,8 +128,6 @@ class Variance(GradientStatistic):
         if Need.TOTAL in self.needs and gradients is not None:
             result = getattr(leaf.leaf, self.savefield, None)
             if isinstance(result, Tensor):
-                if not result.requires_grad:  # Results that were batched share a version counter.
-                    setattr(leaf.leaf, self.savefield, result := result.data)
                 with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
 
 
@@ -133,7 +135,7 @@ class BatchDotGrad(GradientStatistic):
     """Writes `batch_dot`, [N, N]: the inner products of the g_n, parameter by parameter."""
 
     needs = (Need.DOTS,)
-    _verbatim = Need.DOTS
+    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("batch_dot")

@@ -14,8 +14,9 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Need, add_uses, summarize
 from bpext.core.forms.base import Summary
-from bpext.core.forms.batching import read_stack, summarize_stack
+from bpext.core.forms.batching import is_small, read_stack, summaries
 from bpext.core.graph.operations import Operation
+from bpext.core.torch_api import pieces
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -60,13 +61,16 @@ class GradientStatistic(FirstOrderBackpropExtension):
     """
 
     needs: Collection[Need] = ()
-    #: The need whose value `evaluate` returns unchanged, which then is not called for small forms.
-    _verbatim: Need | None = None
+    #: What does the work of `receive` for many small parameters at once, if anything does. It takes
+    #: the pass, their leaves and their gradients [L, 1, N, *P], which have their dtype.
+    receive_stack: Any = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_verbatim" not in vars(cls) and not {"evaluate", "receive"}.isdisjoint(vars(cls)):
-            cls._verbatim = None
+        if "receive_stack" not in vars(cls) and not {"evaluate", "receive", "needs"}.isdisjoint(
+            vars(cls)
+        ):
+            cls.receive_stack = None
         # Another quantity need not merge like the one that it was derived from.
         if "evaluate" in vars(cls) and "merge_rule" not in vars(cls):
             cls.merge_rule = FirstOrderBackpropExtension.merge_rule  # type: ignore[method-assign]
@@ -119,6 +123,16 @@ class GradientStatistic(FirstOrderBackpropExtension):
         reader.join(self)
 
 
+def publish_stack(
+    statistic: GradientStatistic, backward: BackwardPass, leaves: list[Operation], stack: Tensor
+) -> None:
+    """`receive_stack` for a statistic whose result is the value of its first need."""
+    need = next(iter(statistic.needs))
+    results = read_stack(stack, need)
+    for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
+        setattr(leaf.leaf, statistic.savefield, result)
+
+
 def as_result(value: Any, leaf: Operation) -> Any:
     differs = isinstance(value, Tensor) and value.dtype is not leaf.leaf.dtype
     return value.to(leaf.leaf.dtype) if differs and value.is_floating_point() else value
@@ -133,13 +147,14 @@ class _Reader:
         self.members: list[tuple[GradientStatistic, list[int] | None]] = []
         self.needs: frozenset[Need] = frozenset()
         self.choosy: list[GradientStatistic] = []
-        self.verbatim = True
+        self.takes_stacks = True
 
     def join(self, member: GradientStatistic) -> None:
         self.members.append((member, member.get_subsampling()))
-        self.verbatim &= {member._verbatim} == set(member.needs) and "evaluate" not in vars(member)
+        self.takes_stacks &= member.receive_stack is not None and "evaluate" not in vars(member)
+        self.takes_stacks &= tuple(member.needs) == tuple(type(member).needs)
         if member.get_subsampling() is not None:
-            self.verbatim = False
+            self.takes_stacks = False
             return
         if type(member).needs_of is GradientStatistic.needs_of:
             self.needs |= frozenset(member.needs)
@@ -153,36 +168,51 @@ class _Reader:
             forms = [use for use in uses if isinstance(use, Form)]
             given = [use for use in uses if not isinstance(use, Form)]
             if not forms:
-                self._finish((leaf, given, self.needs), None, {})
+                self._finish(leaf, given, self.needs, None, {})
                 return
             form = add_uses(forms)
+        batch = self.backward.batch
+        if batch.waits and not given and is_small(form):
+            # Unlike the form, the explicit gradients hold no activation.
+            batch.queue([leaf], form.explicit().unsqueeze(0), self.take_stack)
+            return
         needs = self._needs_of(form) if self.choosy else self.needs
         supplies = self.supplies and leaf in self.backward.delivery.awaited
         everything = needs | _TOTAL if supplies else needs
-        self.backward.batch.add((leaf, given, needs), form, everything, self._finish)
+        self._finish(leaf, given, needs, form, summarize(form, everything) if everything else {})
 
     def take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
-        needs = self._needs_of(Dense(stack[0])) if self.choosy else self.needs
         backward = self.backward
         supplies = self.supplies and bool(backward.delivery.awaited)
-        if not self.verbatim or backward.debug or {x.leaf.dtype for x in leaves} != {stack.dtype}:
-            keys: list[Any] = [(leaf, [], needs) for leaf in leaves]
-            summarize_stack(keys, stack, needs | _TOTAL if supplies else needs, self._finish)
+        if (
+            not self.takes_stacks
+            or backward.debug
+            or {x.leaf.dtype for x in leaves} != {stack.dtype}
+        ):
+            forms = [Dense(values) for values in pieces(stack)]
+            needs = self._needs_of(forms[0])
+            for leaf, form, summary in zip(
+                leaves, forms, summaries(stack, needs | _TOTAL if supplies else needs)
+            ):
+                self._finish(leaf, [], needs, form, summary)
             return
         for member, _ in self.members:
-            field, results = member.savefield, read_stack(stack, member._verbatim)  # type: ignore[arg-type]
-            if member._verbatim is Need.DENSE:
-                results = results[:, 0]
-            for leaf, result in zip(leaves, results.unbind()):
-                setattr(leaf.leaf, field, result)
+            member.receive_stack(backward, leaves, stack)
         if supplies:
             backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
 
     def _needs_of(self, form: Form) -> frozenset[Need]:
         return self.needs.union(*[member.needs_of(form) for member in self.choosy])
 
-    def _finish(self, key: Any, form: Form | None, summary: Summary) -> None:
-        (leaf, given, needs), backward, whole = key, self.backward, None
+    def _finish(
+        self,
+        leaf: Operation,
+        given: list[Any],
+        needs: frozenset[Need],
+        form: Form | None,
+        summary: Summary,
+    ) -> None:
+        backward, whole = self.backward, None
         if form is not None:
             if self.supplies and leaf in backward.delivery.awaited:
                 # `.grad` takes the tensor over, and later passes add to it.

@@ -18,8 +18,8 @@ from bpext.core.derivatives.hessians import Columns, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Sink, Walk
-from bpext.core.forms import Dense, Form, add_uses
-from bpext.core.forms.batching import summarize_stack
+from bpext.core.forms import Dense, Form, add_uses, summarize
+from bpext.core.forms.batching import is_small, summaries
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
@@ -156,6 +156,7 @@ class ColumnPass:
             leaf: extension.reducer(backward, plan, leaf, total) for leaf in plan.leaves
         }
         self.reached: set[Operation] = set()
+        self.needs = frozenset().union(*[reducer.needs for reducer in self.reducers.values()])
 
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
@@ -166,9 +167,11 @@ class ColumnPass:
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
             seeds = {edge: x[0].to(edge.dtype) for edge, x in self.groups[0].make(0, 1).items()}
             walk = self._walk(self.groups, last=True)
-            needs = {reducer.needs for reducer in self.reducers.values()}
-            if self.extension.get_subsampling() is None and len(needs) == 1 and all(needs):
-                walk.let_stack(self.backward.batch, self._collect_stack)
+            if self.extension.get_subsampling() is None and self.needs:
+                walk.let_stack(
+                    self.backward.batch,
+                    functools.partial(self._reduce_stack, self.groups[0].sign, True),
+                )
             walk.run_one_column(seeds)
             self.backward.batch.flush()
             return
@@ -194,7 +197,10 @@ class ColumnPass:
 
     def _walk(self, groups: list[Columns], last: bool) -> Walk:
         signs = Signs(groups)
-        return self.extension.walk(self.plan, functools.partial(self._collect, signs, last), signs)
+        stacked = functools.partial(self._reduce_stack, groups[0].sign, last)
+        return self.extension.walk(
+            self.plan, functools.partial(self._collect, signs, last, stacked), signs
+        )
 
     def _seeded(
         self, groups: list[Columns], columns: Columns, start: int, stop: int, last: bool
@@ -204,25 +210,41 @@ class ColumnPass:
             walk.seed(edge, part.to(edge.dtype))
         return walk
 
-    def _collect(self, signs: Signs, last: bool, leaf: Operation, uses: list[Any]) -> None:
+    def _collect(
+        self, signs: Signs, last: bool, stacked: Any, leaf: Operation, uses: list[Any]
+    ) -> None:
         forms = [use for use in uses if isinstance(use, Form)]
         results = [use for use in uses if not isinstance(use, Form)]
         if not forms:
-            self._reduce((leaf, 1.0, last, results), None, {})
+            self._reduce(leaf, 1.0, last, results, None, {})
             return
         form = forms[0] if len(forms) == 1 else add_uses(_equally_wide(forms))
         if (chosen := self.extension.get_subsampling()) is not None:
             form = form.select(torch.tensor(chosen, device=form.like.device) % form.samples)
-        sign = signs.of(form)
-        needs = frozenset() if isinstance(sign, Tensor) else self.reducers[leaf].needs
-        self.backward.batch.add((leaf, sign, last, results), form, needs, self._reduce)
+        sign, batch = signs.of(form), self.backward.batch
+        needs = frozenset() if isinstance(sign, Tensor) else self.needs
+        if batch.waits and needs and not results and not self.plan.calls and is_small(form):
+            batch.queue([leaf], form.explicit().unsqueeze(0), stacked)
+        else:
+            self._reduce(leaf, sign, last, results, form, summarize(form, needs) if needs else {})
 
-    def _collect_stack(self, leaves: list[Operation], stack: Tensor) -> None:
-        keys: list[Any] = [(leaf, self.groups[0].sign, True, []) for leaf in leaves]
-        summarize_stack(keys, stack, self.reducers[leaves[0]].needs, self._reduce)
+    def _reduce_stack(
+        self, sign: float, last: bool, leaves: list[Operation], stack: Tensor
+    ) -> None:
+        form = Dense(stack[0])  # With the statistics at hand, a reducer reads only its sizes.
+        for leaf, summary in zip(leaves, summaries(stack, self.needs)):
+            self._reduce(leaf, sign, last, [], form, summary)
 
-    def _reduce(self, key: Any, form: Form | None, summary: Summary) -> None:
-        (leaf, sign, last, results), backward = key, self.backward
+    def _reduce(
+        self,
+        leaf: Operation,
+        sign: float | Tensor,
+        last: bool,
+        results: list[Any],
+        form: Form | None,
+        summary: Summary,
+    ) -> None:
+        backward = self.backward
         reducer = self.reducers.pop(leaf) if last else self.reducers[leaf]
         if form is not None:
             reducer.add(form, summary, sign)
