@@ -24,6 +24,7 @@ lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy bpext
+	$(BIN)/lint-imports
 
 docs: .venv/installed-docs
 	$(BIN)/sphinx-build -q -W --keep-going -E docs_src docs_src/_build

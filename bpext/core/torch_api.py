@@ -161,7 +161,7 @@ def hooks_beside(handle: Any) -> Collection[Any]:
 
 
 #: The type of the nodes that stand for leaves.
-LeafNode: type = _C._functions.AccumulateGrad
+LeafNode: Any = _C._functions.AccumulateGrad
 #: Those with which a Linear ends, on an input of more than two axes.
 ViewNode, AddmmNode = _C._functions.ViewBackward0, _C._functions.AddmmBackward0
 
@@ -265,7 +265,7 @@ saved_tensor_hooks: Callable[[], Any] = functools.partial(
 
 
 def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
-    """A dict that a checkpoint's first run shares with its recomputation, and whether this is it."""
+    """A dict that a checkpoint's run shares with its recomputation, and whether this is that."""
     pack = hooks[0]
     if getattr(pack, "__module__", None) != checkpoint.__name__:
         return None, False
@@ -277,7 +277,7 @@ def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
 
 
 def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
-    """Whether reading what the node saved, or these tensors, runs a checkpoint's or a user's code."""
+    """Whether reading the node's saved tensors, or these, runs a checkpoint's or a user's code."""
     if names is not None:
         return bool(names) and getattr(node, "_raw_saved_" + names[0]).unpack_hook is not None
     for name in _slot_names(type(node)):  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from torch import nn
 
 from bpext.context import backpack
 from bpext.core.engine.report import Report, UseReport, reports
+from bpext.core.forms import Need
 from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import call_on_copies, without_trace
 from bpext.errors import BpextWarning, UsageError
@@ -34,6 +35,9 @@ class Explanation(str):
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     """Tabulate each use of each parameter: where its samples lie, and the rule that serves it.
+
+    The notes name the algorithm that gave the statistics, unless the parameter is so small that
+    its gradients were simply written out.
 
     Args:
         model: A model, or a part of one. Alone, its last pass with extensions is described.
@@ -60,8 +64,10 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     return Explanation("\n\n".join([table, *remarks]))
 
 
-class _Nothing(GradientStatistic):
-    """Makes a pass plan and walk the graph, without computing a statistic."""
+class _Trial(GradientStatistic):
+    """Makes a pass plan and walk the graph, and choose its ways to the norms."""
+
+    needs = (Need.SQUARED_NORMS,)
 
     def evaluate(self, gradients: PerSampleGradients) -> None:
         return None
@@ -75,7 +81,7 @@ def _run_trial(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) ->
             "No output of the model depends on a trainable parameter, so there is no backward "
             "pass to explain. Unfreeze a parameter, or return the tensors without `detach`."
         )
-    with backpack(_Nothing("_bpext_trial")):
+    with backpack(_Trial("_bpext_trial")):
         torch.autograd.grad([x.sum() for x in outputs], trainable, allow_unused=True)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -234,7 +234,7 @@ class LayerRules:
                     self._replaced.add(layer)
             else:
                 self._rules[layer] = rule and stock
-        self.key = tuple([rule and rule.derivatives for rule in self._rules.values()])
+        self.key: Hashable = tuple([rule and rule.derivatives for rule in self._rules.values()])
 
     def rule_for(self, op: Operation, layouts: Layouts) -> ModuleExtension | None:
         layers = (family.layer_of(op, layouts) for family in _FAMILIES_BY_KIND.get(op.kind, ()))

@@ -1,4 +1,4 @@
-"""Derivatives of a shared tensor that meets the data element by element: a gain, a shift, a token."""
+"""Derivatives of a shared tensor that meets the data elementwise: a gain, a shift, a token."""
 
 from __future__ import annotations
 

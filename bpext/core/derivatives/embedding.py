@@ -33,8 +33,9 @@ def lookup_form(
 ) -> Form:
     """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
     row, padding_idx = (1,) * (len(shape) - 1), -1 if padding_idx is None else padding_idx
-    real = indices != padding_idx if padding_idx >= 0 else None
-    if real is not None:
+    is_ragged = cotangent.layout is not None and cotangent.layout.owners is not None
+    real = indices != padding_idx if padding_idx >= 0 or is_ragged else None
+    if real is not None and padding_idx >= 0:
         cotangent = cotangent.times(real.view(*indices.shape, *row))
     if scale_by_frequency:
         # The count is that of the whole batch, as in the gradient that the samples add up to.

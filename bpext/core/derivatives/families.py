@@ -29,7 +29,7 @@ class Bound(NamedTuple):
 
     Attributes:
         form: Takes the operation, the input's index, the cotangents, and a dict that the inputs of
-            one operation share. It may return `None` unless it `replaces_autograd` or has an `edge`.
+            one operation share. If it returns `None`, the node serves the input.
         replaces_autograd: The form's total is the input's gradient, and costs no more.
         edge: The tensor that the form is for, if that lies beyond the input.
         is_bias: The input is the bias of a linear layer or a convolution.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from bpext.core.forms import Dense, Form
 from bpext.core.forms.base import widen
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
+from bpext.core.kernels import fused
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 
@@ -118,17 +120,29 @@ class LayerNormDerivatives(_ChannelwiseDerivatives):
 def _layer_norm(
     shape: Sequence[int], op: Operation, index: int, cotangents: Cotangents, memo: Any
 ) -> Form:
-    cotangent = cotangents[0]
-    if index == 1:
-        inputs, first = op.tensor("input"), op.tensor("result1")
-        if op.kind == "FusedRmsNorm":
-            normalized = standardized(inputs, None, first)
-        elif torch.is_grad_enabled():
-            normalized = standardized(inputs, first, op.tensor("result2"))
-        else:
-            normalized = (inputs - widen(first)).mul_(op.tensor("result2"))
-        cotangent = Cotangent(cotangent.tensor * normalized, cotangent.layout)
-    return Dense(cotangent.summed_to(shape))
+    cotangent = grads, layout = cotangents[0]
+    if index == 2:
+        return Dense(memo["bias"] if memo else cotangent.summed_to(shape))
+    inputs, rstd = op.tensor("input"), op.tensor("result1")
+    mean, rstd = (None, rstd) if op.kind == "FusedRmsNorm" else (rstd, op.tensor("result2"))
+    in_order = (
+        layout
+        and not (layout.axis or layout.owners)
+        and layout.samples * layout.inner == inputs.shape[0]
+    )
+    if not layout or not in_order or torch.is_grad_enabled() or not inputs.numel():
+        return Dense(cotangent.times(standardized(inputs, mean, rstd)).summed_to(shape))
+    columns, samples, width = grads.shape[0], layout.samples, math.prod(shape)
+    weight, bias = fused.layer_norm_sums(
+        grads.reshape(columns, samples, -1, width),
+        inputs.reshape(samples, -1, width),
+        None if mean is None else mean.reshape(samples, -1),
+        rstd.reshape(samples, -1),
+    )
+    if len(shape) > 1:
+        weight, bias = weight.unflatten(2, shape), bias.unflatten(2, shape)
+    memo["bias"] = bias
+    return Dense(weight)
 
 
 class RMSNormDerivatives(LayerNormDerivatives):
@@ -208,7 +222,8 @@ def _batch_normalized(op: Operation) -> Tensor:
     """The layer's output before its weight and bias."""
     if op.uses_batch_statistics:
         return by_batch(op.tensor("input"), None, None, _epsilon(op))
-    return by_batch(*map(op.tensor, ("input", "running_mean", "running_var")), _epsilon(op))
+    inputs, mean, variance = map(op.tensor, ("input", "running_mean", "running_var"))
+    return by_batch(inputs, mean, variance, _epsilon(op))
 
 
 class InstanceNormDerivatives(_ChannelwiseDerivatives):

@@ -127,7 +127,8 @@ class BackwardPass:
 
         rules = map(ruling, self.graph.one_of_each_type)
         traits = tuple([None if rule is None else Traits.of(rule) for rule in rules])
-        key = traits, operations and operations.key, propagates, id(placement), checked
+        bound = None if operations is None else operations.key
+        key = traits, bound, propagates, id(placement), checked
         plan, findings = self.planned(key, make)
         for category, message in findings.warnings:
             self.warn(category, message)

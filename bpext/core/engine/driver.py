@@ -143,7 +143,7 @@ class Driver:
         for call in (*hooked, *outermost, *(one.call for one in ruled if len(one.outputs) > 1)):
             call.record.pinned = True
         if bare and any(map(torch_api.has_gradient_hooks, self.graph.scan.leaves.values())):
-            # An optimiser may step during the pass, and a replay after that would be another model's.
+            # An optimiser may step during the pass, and a later replay would differ.
             for record in bare:
                 with suppress(LookupError):
                     arguments_of(record)

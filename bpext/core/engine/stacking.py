@@ -64,7 +64,7 @@ class Stacker:
         group = self._groups.get(key) or self._open(key, step, grad, saved)
         if not group.numbers or (saved and saved[0].layout is not torch.strided):
             return False
-        # A hook may write into a gradient that it shares with us, and a custom function into what it saved.
+        # A custom function may write into what it saved, and a hook into a shared gradient.
         if self.plan.has_functions:
             saved = [tensor.clone() for tensor in saved]
         group.members.append((op, grad if owns_gradient else grad.clone(), *saved))
@@ -103,8 +103,9 @@ class Stacker:
         cotangents = {
             0: Cotangent(torch.cat(grads).unsqueeze(0), Layout(count * samples, 0, inner))
         }
+        memo: dict[str, Any] = {}
         for place, use in enumerate(first.uses):
-            form = use.bound.form(joined, use.number, cotangents, {})
+            form = use.bound.form(joined, use.number, cotangents, memo)
             assert form is not None
             values = form.explicit().reshape(count, 1, samples, *form.shape)
             yield [step.uses[place].edge.op for step in steps], values

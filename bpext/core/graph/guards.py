@@ -74,7 +74,7 @@ def with_sizes(value: Any, change: Callable[[Any], Any]) -> Any:
     if not isinstance(value, (tuple, list)):
         return value
     if hasattr(kind, "resized"):
-        return value.resized(change)
+        return kind.resized(value, change)
     items = [with_sizes(item, change) for item in value]
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
@@ -165,7 +165,7 @@ class Guards:
             self.recording = before
 
     def _symbol(self, value: int) -> Any:
-        """Equal sizes share a symbol. 0 and 1 broadcast and vanish, so they stand for themselves."""
+        """Equal sizes share a symbol. 0 and 1 behave like no other, and stand for themselves."""
         if type(value) is not int or value < 2:
             return value
         size = self._by_value.get(value)

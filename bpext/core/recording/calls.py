@@ -178,8 +178,10 @@ class CallGraph(Graph):
         else:
             super().unbind()
         del self.survey
-        for holder in (*self._calls, *self.origins):
-            holder.record = None
+        for call in self._calls:
+            call.record = None
+        for origin in self.origins:
+            origin.record = None
 
     def planned(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` returned for this key in an earlier step, or else now, under guards.

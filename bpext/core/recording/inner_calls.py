@@ -131,7 +131,7 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return output
     record.output, record.output_version = ref(output), output._version
     made.metadata[record] = _FIRST_OUTPUT
-    base = made.next_functions[0][0] if type(made) is ViewNode else None
+    base: Any = made.next_functions[0][0] if type(made) is ViewNode else None
     if type(base) is AddmmNode and base._sequence_nr() >= start:
         base.metadata[record], record.view_shapes = _BASE_OF_FIRST_OUTPUT, {0: output.shape}
     elif output._base is not None:

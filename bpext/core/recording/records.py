@@ -177,7 +177,7 @@ class Tree:
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         self.modules: list[nn.Module] = []
         self.places: dict[Any, int] = {None: -1}
-        self.states: list[dict[str, Any]] = []
+        self.states: list[Any] = []
         self.tables: list[Any] = []
         self.children: list[Any] = []
         self.add(roots)
@@ -191,7 +191,8 @@ class Tree:
             self.children += (level := values_in(tables))
 
     def each(self, attribute: str) -> list[Any]:
-        return list(map(itemgetter(attribute), self.states))
+        """The attribute of each; `None` for a wrapper that forwards it."""
+        return list(map(methodcaller("get", attribute), self.states))
 
 
 def values_in(tables: Iterable[Any]) -> list[Any]:

@@ -54,7 +54,8 @@ class Replay:
                 stack.callback(setattr, thread, "open_calls", thread.open_calls)
                 for part, training in zip(parts, self.training):
                     stack.callback(part.__dict__.update, dict(part.__dict__))
-                    part.training = training
+                    if training is not None:
+                        part.training = training
                 for place, name, buffer in self.buffers:
                     parts[place]._buffers[name] = buffer.clone()
                 random.setstate(self.python_random)

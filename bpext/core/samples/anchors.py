@@ -32,7 +32,7 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     stated_in: dict[Origin | None, dict[Edge, Layout]] = {}
     for edge, layout in stated.items():
         stated_in.setdefault(graph.origin_of(edge.op), {})[edge] = layout
-    by_origin = {
+    by_origin: dict[Origin | None, _Finder] = {
         origin: _Finder(
             graph, scope, origin, outputs, stated_in.get(origin, {}), callers[origin.module] > 1
         )
@@ -45,9 +45,8 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     anchors |= {edge: Anchor(layout) for edge, layout in stated.items()}
 
     def owner(edge: Edge) -> Layout | None:
-        origin = graph.origin_of(edge.op)
-        known = origin is not None and origin in by_origin
-        return by_origin[origin].ownership().owned.get(edge) if known else None
+        finder = by_origin.get(graph.origin_of(edge.op))
+        return None if finder is None else finder.ownership().owned.get(edge)
 
     placement = sweep(graph, scope, anchors, owner, recorded_by_backward(graph, models.origins))
     if placement.left_out:

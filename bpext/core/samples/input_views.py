@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def find(
     origin: Origin, calls: Sequence[Call], ops: Sequence[Operation]
 ) -> list[tuple[Call | Operation, View]]:
     """The calls that were given such a view, and the operations that saved one."""
-    reads: list[tuple[Call | Operation, Footprint, Footprint]] = [
+    reads: list[Any] = [
         (call, *call.record.reads_input) for call in calls if call.record.reads_input
     ]
     for op in ops:

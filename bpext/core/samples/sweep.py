@@ -46,7 +46,7 @@ class Placement:
     Attributes:
         packed: The layouts, by slot, of the operations whose outputs all have one.
         handed: For each of those, the layouts that it alone implies for its inputs.
-        shared: The batch sizes, in order, that meet at each of the other operations, leaves included.
+        shared: The batch sizes that meet at each other operation or leaf, in order.
         mixed: Shared tensors that some operation did see samples in.
         left_out: Tensors that receive a gradient which belongs to no sample.
         frontier: The packed tensors that receive a gradient from outside.

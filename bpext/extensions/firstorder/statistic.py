@@ -179,7 +179,10 @@ class _Reader:
         needs = self._needs_of(form) if self.choosy else self.needs
         supplies = self.supplies and leaf in self.backward.delivery.awaited
         everything = needs | _TOTAL if supplies else needs
-        self._finish(leaf, given, needs, form, summarize(form, everything) if everything else {})
+        summary = summarize(form, everything) if everything else {}
+        if summary:
+            self.backward.note(leaf, form.last_method)
+        self._finish(leaf, given, needs, form, summary)
 
     def take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
         backward = self.backward

@@ -226,7 +226,10 @@ class ColumnPass:
         if batch.waits and needs and not results and not self.plan.calls and is_small(form):
             batch.queue([leaf], form.explicit().unsqueeze(0), stacked)
         else:
-            self._reduce(leaf, sign, last, results, form, summarize(form, needs) if needs else {})
+            summary = summarize(form, needs) if needs else {}
+            if summary:
+                self.backward.note(leaf, form.last_method)
+            self._reduce(leaf, sign, last, results, form, summary)
 
     def _reduce_stack(
         self, sign: float, last: bool, leaves: list[Operation], stack: Tensor
