@@ -1,4 +1,7 @@
-"""Every use of undocumented PyTorch. `test/core/test_torch_api.py` pins the behaviour relied on."""
+"""Every use of undocumented PyTorch, and every difference between its versions from 2.6 on.
+
+`test/core/test_torch_api.py` pins the behaviour relied on.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ import inspect
 import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -221,6 +225,10 @@ def quiet_vmap() -> Iterator[None]:
 
 # Saved tensors
 
+#: From torch 2.10, a saved tensor shows its hooks, and reads can share a checkpoint's
+#: recomputation. `_watch_hooks` makes up for both in earlier versions.
+_SHOWS_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
+
 
 @functools.cache
 def option_reader(name: str) -> Callable[[Node], Any]:
@@ -246,9 +254,10 @@ def signed(value: Any) -> Any:
 
 def saved_tensor(node: Node, name: str) -> Any:
     """A tensor that the node saved, leaving it readable for the node itself."""
-    slot = getattr(node, "_raw_saved_" + name)
-    if type(slot) is tuple or slot.unpack_hook is not None:
-        make_rereadable(node)
+    if _SHOWS_HOOKS:
+        slot = getattr(node, "_raw_saved_" + name)
+        if type(slot) is tuple or slot.unpack_hook is not None:
+            make_rereadable(node)
     return getattr(node, "_saved_" + name)
 
 
@@ -259,8 +268,10 @@ def function_tensors(node: Node) -> tuple[Tensor, ...]:
 
 
 #: The pack and unpack hooks by which checkpointing or offloading decides what is saved, if any.
-saved_tensor_hooks: Callable[[], Any] = functools.partial(
-    _C._autograd._top_saved_tensors_default_hooks, True
+saved_tensor_hooks: Callable[[], Any] = (
+    functools.partial(_C._autograd._top_saved_tensors_default_hooks, True)
+    if _SHOWS_HOOKS
+    else lambda: _watched.entered[-1]
 )
 
 
@@ -269,15 +280,21 @@ def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
     pack = hooks[0]
     if getattr(pack, "__module__", None) != checkpoint.__name__:
         return None, False
+    return vars(_frame_of(pack)), "target_frame_ref" in inspect.unwrap(pack).__code__.co_freevars
+
+
+def _frame_of(pack: Any) -> Any:
     pack = inspect.unwrap(pack)
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__))
     if "target_frame_ref" in cells:
-        return vars(cells["target_frame_ref"].cell_contents()), True
-    return vars(cells["frame"].cell_contents), False
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents
 
 
 def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
     """Whether reading the node's saved tensors, or these, runs a checkpoint's or a user's code."""
+    if not _SHOWS_HOOKS:
+        return bool(_unpackers) and _peek(node)[1]
     if names is not None:
         return bool(names) and getattr(node, "_raw_saved_" + names[0]).unpack_hook is not None
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
@@ -304,6 +321,30 @@ def saved_slots(node: Node) -> list[Any]:
     return [slot for slot in slots if slot is not None]
 
 
+def replace_saved(
+    node: Node, chosen: Callable[[Tensor], bool], copy: Callable[[Tensor], Tensor]
+) -> bool:
+    """Give the node copies of the `chosen` saved tensors. Tells whether hooks keep some from us."""
+    if not _SHOWS_HOOKS:
+        plain, hooked = _peek(node, strict=True)
+        for slot, tensor in plain:
+            if chosen(tensor):
+                slot.register_hooks(copy, _unchanged)
+        return hooked
+    hooked = False
+    for slot in saved_slots(node):
+        if slot.unpack_hook is not None:
+            hooked |= slot.unpack_hook is not _unchanged
+        elif slot.data is not None and chosen(slot.data):
+            slot.unpack()  # Raises if it was changed since the forward pass.
+            slot.register_hooks(copy, _unchanged)
+    return hooked
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class _LastingHandles(dict[Any, Any]):
     """Checkpointing drops a recomputed tensor once it is read; this keeps it for its node."""
 
@@ -314,14 +355,24 @@ class _LastingHandles(dict[Any, Any]):
 
 def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
-    for slot in saved_slots(node):
+    for slot in saved_slots(node) if _SHOWS_HOOKS else ():
         if slot.unpack_hook is not None:
             holder = slot.data
             if isinstance(holder, checkpoint._Holder) and type(holder.handles) is dict:
                 holder.handles = _LastingHandles(holder.handles)
 
 
-_READS_OUTSIDE_BACKWARD = checkpoint.GraphExecGroup()
+class _Recomputed:
+    """Stands in for a `GraphExecGroup`, and holds each tensor for as long as its node needs it."""
+
+    def __init__(self) -> None:
+        self.tensors: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+
+_Group: Any = checkpoint.GraphExecGroup if _SHOWS_HOOKS else _Recomputed
+_READS_OUTSIDE_BACKWARD = _Group()
+#: The stand-ins in use. They hold for the whole process, so as to reach the devices' threads.
+_groups: list[_Recomputed] = []
 
 
 def one_recomputation(fresh: bool = False) -> AbstractContextManager[None]:
@@ -329,23 +380,115 @@ def one_recomputation(fresh: bool = False) -> AbstractContextManager[None]:
 
     A pass asks for a `fresh` group, since autograd's own reads use up what was recomputed.
     """
-    own = checkpoint.GraphExecGroup() if fresh else _READS_OUTSIDE_BACKWARD
-    return _in_group(_C._get_graph_exec_group() or own)
+    current = _C._get_graph_exec_group() if _SHOWS_HOOKS else next(reversed(_groups), None)
+    return _in_group(current or (_Group() if fresh else _READS_OUTSIDE_BACKWARD))
 
 
 def own_recomputation() -> AbstractContextManager[None]:
     """Let nodes be called once each, without using up what was recomputed for anyone else."""
-    return _in_group(checkpoint.GraphExecGroup())
+    return _in_group(_Group()) if _SHOWS_HOOKS else one_recomputation(fresh=True)
 
 
 @contextmanager
 def _in_group(group: Any) -> Iterator[None]:
-    previous = _C._get_graph_exec_group()
-    _C._set_graph_exec_group(group)
+    if _SHOWS_HOOKS:
+        leave = functools.partial(_C._set_graph_exec_group, _C._get_graph_exec_group())
+        _C._set_graph_exec_group(group)
+    else:
+        leave = functools.partial(_groups.remove, group)
+        _groups.append(group)
     try:
         yield
     finally:
-        _C._set_graph_exec_group(previous)
+        leave()
+
+
+# Saved-tensor hooks before torch 2.10
+
+
+class _Watched(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[Any] = [None]
+        self.peeking = False
+
+
+class _HookedError(Exception):
+    """Ends a read that was only to find out whether it would run a hook."""
+
+
+_watched = _Watched()
+#: The unpack hooks that a block or a saved tensor still holds.
+_unpackers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _watch_hooks() -> None:
+    """Send every unpack hook through `_unpack`, which only passes the call on outside a pass."""
+    hooks: Any = torch.autograd.graph.saved_tensors_hooks
+    leave = hooks.__exit__
+
+    def __enter__(self: Any) -> None:
+        pack, unpack = self.pack_hook, self.unpack_hook
+        if not isinstance(unpack, torch.fx.GraphModule):  # The compiler inlines those.
+            is_checkpoint = isinstance(self, checkpoint._checkpoint_hook)
+            frame = _frame_of(pack) if is_checkpoint else None
+            _unpackers.add(unpack := functools.partial(_unpack, unpack, frame))
+        _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+        _watched.entered.append((pack, unpack))
+
+    def __exit__(self: Any, *exception: object) -> None:
+        leave(self, *exception)
+        if len(_watched.entered) > 1:  # It may have been entered before bpext was imported.
+            _watched.entered.pop()
+
+    hooks.__enter__, hooks.__exit__ = __enter__, __exit__
+
+
+def _unpack(hook: Callable[[Any], Tensor], frame: Any, packed: Any) -> Tensor:
+    if _watched.peeking:
+        raise _HookedError
+    group = None if frame is None else next(reversed(_groups), None)
+    if group is None:
+        return hook(packed)
+    if packed not in group.tensors:
+        key, inputs = object(), frame.input_saver.grad_fn
+        arguments = inputs.get_args(inputs.saved_tensors)
+        recording = checkpoint._recomputation_hook(weakref.ref(frame), key)  # type: ignore[arg-type]
+        with suppress(checkpoint._StopRecomputationError), recording, torch.enable_grad():
+            frame.recompute_fn(*arguments)
+        frame.check_recomputed_tensors_match(key)
+        tensors = frame.recomputed.pop(key, {})
+        for holder in filter(None, [reference() for reference in frame.weak_holders]):
+            if (handle := holder.handles.pop(key, None)) is not None:
+                group.tensors[holder] = tensors[handle]
+    return group.tensors[packed]
+
+
+def _peek(node: Node, strict: bool = False) -> tuple[list[tuple[Any, Tensor]], bool]:
+    """The slots that no hook serves with their tensors, and whether there are others."""
+    plain: list[tuple[Any, Tensor]] = []
+    hooked, _watched.peeking = False, True
+    try:
+        for name in _slot_names(type(node)):  # type: ignore[arg-type]
+            try:
+                slots = getattr(node, name)
+                found = node.saved_tensors if is_python_function(node) else getattr(node, name[4:])
+            except _HookedError:
+                hooked = True
+            except RuntimeError:  # It was freed, or changed in place.
+                if strict:
+                    raise
+            else:
+                plain += zip(slots, found) if type(slots) is tuple else [(slots, found)]
+    finally:
+        _watched.peeking = False
+    return [(slot, tensor) for slot, tensor in plain if tensor is not None], hooked
+
+
+if not _SHOWS_HOOKS:
+    _watch_hooks()
+
+
+# Tensors
 
 
 def version_of(tensor: Tensor) -> int:

@@ -69,5 +69,9 @@ def call_on_copies(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> An
         return model(*map(copied, args), **{key: copied(value) for key, value in kwargs.items()})
     except (TypeError, AttributeError) as error:
         given = [*(type(x).__name__ for x in args), *(f"{key}=..." for key in kwargs)]
-        error.add_note(f"bpext called `model({', '.join(given)})`. {_HOW_TO_PASS}")
+        note = f"bpext called `model({', '.join(given)})`. {_HOW_TO_PASS}"
+        if hasattr(error, "add_note"):
+            error.add_note(note)
+        else:  # Python 3.10
+            error.args = (f"{error}\n{note}",)
         raise

@@ -146,7 +146,8 @@ def test_checkpointed_tensors_can_be_read_again_after_one_recomputation():
 
 
 def test_vmap_fallback_is_silenced():
-    with warnings.catch_warnings(action="error"), torch_api.quiet_vmap():
+    with warnings.catch_warnings(), torch_api.quiet_vmap():
+        warnings.simplefilter("error")
         counts = torch.vmap(lambda x: x.histc(2, 0, 1))(torch.zeros(2, 3))
     assert counts.tolist() == [[3, 0], [3, 0]]
 

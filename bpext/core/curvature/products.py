@@ -64,13 +64,7 @@ class CurvatureGraph:
             return tensor.detach().new_empty(0).set_(copies[storage.data_ptr()], *geometry)
 
         for op in upstream(edge.op for term in self.terms for edge in term.edges):
-            for slot in torch_api.saved_slots(op.node):
-                saved = slot.data
-                if slot.unpack_hook is not None:
-                    recomputes |= slot.unpack_hook is not _unchanged
-                elif saved is not None and _address(saved) in storages:
-                    slot.unpack()  # Raises if it was changed since the forward pass.
-                    slot.register_hooks(copy, _unchanged)
+            recomputes |= torch_api.replace_saved(op.node, lambda x: _address(x) in storages, copy)
         copies.clear()
         return [(tensor, torch_api.version_of(tensor)) for tensor in state] if recomputes else []
 
@@ -134,10 +128,6 @@ class CurvatureGraph:
 
 def _address(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else None
-
-
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _push_through(

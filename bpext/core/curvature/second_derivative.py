@@ -108,12 +108,13 @@ class SecondDerivative:
                 for edge, (_, place) in places.items()
             }
             for edge, rows in self.multiply(units).items():
-                blocks[part, *places[edge]] = rows
+                blocks[(part, *places[edge])] = rows
         values, vectors = _eigh(blocks.movedim(0, -1))
         groups = []
         for sign in [1.0, -1.0] if (values < 0).any() else [1.0]:
             roots = (vectors * safe_sqrt(values * sign)[:, None]).movedim(-1, 0)
-            groups.append(fixed({edge: roots[:, *place] for edge, place in places.items()}, sign))
+            parts = {edge: roots[:, owners, rank] for edge, (owners, rank) in places.items()}
+            groups.append(fixed(parts, sign))
         hessian = Given(groups, layouts)
         return hessian if self.equals(hessian) else None
 

@@ -62,12 +62,13 @@ class _Save(torch.autograd.Function):
 class Hooked(Kept):
     """Saved through the active saved-tensor hooks, so that checkpointing still frees it."""
 
-    __slots__ = ("node", "version", "witness")
+    __slots__ = ("output", "version", "witness")
     _TRIGGER = torch.empty(0, device="cpu", requires_grad=True)
 
     def __init__(self, tensor: Tensor) -> None:
         # A hook may keep the very tensor that it is given, so give it an alias, as `Strong` does.
-        self.node = _Save.apply(self._TRIGGER, torch_api.unlinked_alias(tensor)).grad_fn
+        # The output is kept, since a Function's node need not outlive it.
+        self.output = _Save.apply(self._TRIGGER, torch_api.unlinked_alias(tensor))
         # Autograd checks no version under hooks. This shares the counter, but not the memory.
         self.witness, self.version = tensor.detach(), version_of(tensor)
         self.witness.data = self.witness.new_empty(0)
@@ -76,7 +77,7 @@ class Hooked(Kept):
         return version_of(self.witness) == self.version
 
     def get(self) -> Tensor | None:
-        return torch_api.function_tensors(self.node)[0] if self.is_intact() else None
+        return torch_api.function_tensors(self.output.grad_fn)[0] if self.is_intact() else None
 
 
 class Lost(NamedTuple):
