@@ -147,8 +147,12 @@ def output_of(record: CallRecord) -> Tensor:
     if (output := surviving(record, None)) is not None:
         return output
     module, arguments = record.module(), arguments_of(record)
-    if module.training != arguments.training:
+    if module.training != arguments.training and module._modules:
         raise LookupError("the module has changed since")
     values = {key: argument_of(record, key) for key in argument_keys(record)}
-    with replaying(module, arguments):
-        return next(tensors_in(call_on_copies(module, values)))
+    training, module.training = module.training, arguments.training
+    try:
+        with replaying(module, arguments):
+            return next(tensors_in(call_on_copies(module, values)))
+    finally:
+        module.training = training

@@ -182,10 +182,24 @@ def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
     if of_leaf:
         return [None]
     index = indices[used[0]]
+    if len(used) > 1 and (regular := _picks_samples_in_order(indices, used, shape, layout)):
+        return [regular]
     if len(used) > 1 or index.ndim != 1 or index.dtype == torch.uint8:
         return None
     places = index.nonzero().flatten() if masks else index
     return [_picked(layout, places.tolist(), used[0], shape[used[0]])]
+
+
+def _picks_samples_in_order(
+    indices: Sequence[Any], used: list[int], shape: Sequence[int], layout: Layout
+) -> Layout | None:
+    """The layout of `hidden` in `hidden[arange(N), last]`, which holds whatever `last` is."""
+    if any(indices[axis].ndim != 1 or indices[axis].element_size() == 1 for axis in used):
+        return None
+    rows = max(len(indices[axis]) for axis in used)
+    picked = [_picked(layout, indices[a].expand(rows).tolist(), a, shape[a]) for a in used]
+    regular = [one for one in picked if one and one.owners is None]
+    return regular[0] if len(regular) == 1 else None
 
 
 @_rule("Cat")

@@ -1,0 +1,239 @@
+"""Recording keeps nothing until a rule or a hook asks, and then still has what they read."""
+
+import copy
+import random
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from bpext import backpack, extend
+from bpext.extensions import BatchGrad, ModuleExtension
+from test.reference import assert_close, assert_first_order, per_sample_gradients
+
+
+def shift_class():
+    """A class that no rule has asked for yet. Autograd saves neither its input nor its output."""
+
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.randn(3))
+
+        def forward(self, x, scale=1.0):
+            return nn.functional.dropout(x, 0.3, self.training) * scale + self.bias
+
+    return Shift
+
+
+class Model(nn.Module):
+    def __init__(self, before=lambda self, h: h, **parts):
+        super().__init__()
+        self.first, self.shift, self.last = nn.Linear(3, 3), shift_class()(), nn.Linear(3, 2)
+        self.before, self.parts, self.runs = before, nn.ModuleDict(parts), []
+        self.double()
+
+    def middle(self, h):
+        return self.shift(self.before(self, h) + 1, scale=2.0) + 1
+
+    def forward(self, x):
+        self.runs.append(1)
+        return self.last(self.middle(self.first(x)))
+
+
+class Reader(ModuleExtension):
+    def __init__(self):
+        super().__init__(["bias"])
+
+    def bias(self, ext, module, g_inp, g_out, nothing):
+        self.read = module.input0.detach(), module.output.detach()
+        return g_out[0]
+
+
+def watch(module):
+    """Copies of what the module's first call takes and returns."""
+    seen = []
+    forward = module.forward
+
+    def watched(x, **kwargs):
+        seen.extend([x.detach().clone(), (output := forward(x, **kwargs)).detach().clone()])
+        return output
+
+    module.forward = watched
+    return seen
+
+
+@pytest.fixture
+def x():
+    return torch.randn(4, 3, dtype=torch.float64)
+
+
+STATES = {
+    "dropout": lambda: Model(lambda m, h: m.parts.a(h), a=nn.Dropout()),
+    "python's random": lambda: Model(lambda m, h: h * random.random()),
+    "spectral norm": lambda: Model(
+        lambda m, h: m.parts.a(h), a=nn.utils.spectral_norm(nn.Linear(3, 3))
+    ),
+    "parametrized": lambda: Model(
+        lambda m, h: m.parts.a(h), a=nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+    ),
+    "batch norm": lambda: Model(
+        lambda m, h: m.parts.a(h.detach()) + h, a=nn.BatchNorm1d(3, affine=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("reader", ["rule", "hook"])
+@pytest.mark.parametrize("state", [*STATES, "checkpoint", "autocast", "eval afterwards"])
+def test_what_is_named_after_the_forward_pass_reads_its_tensors(x, state, reader):
+    model = extend(STATES.get(state, STATES["dropout"])())
+    if state == "checkpoint":
+        model.middle = lambda h: checkpoint(Model.middle, model, h, use_reentrant=False)
+    if state == "autocast":
+        model, x = model.float(), x.float()
+    for _ in range(2):
+        seen, rule, extension = watch(model.shift), Reader(), BatchGrad()
+        with torch.autocast("cpu", enabled=state == "autocast"):
+            loss = model.train()(x).sum()
+        model.train(state != "eval afterwards" or bool(model.runs[1:]))
+        after = copy.deepcopy(model.state_dict()), torch.get_rng_state(), model.training
+        python_random = random.getstate()
+
+        def hook(module, rule=rule):
+            if module is model.shift and reader == "hook":
+                rule.bias(None, module, None, [None], None)
+
+        if reader == "rule":
+            extension.set_module_extension(type(model.shift), rule)
+        with backpack(extension, extension_hook=hook):
+            loss.backward()
+        torch.testing.assert_close(list(rule.read), seen[:2], rtol=0, atol=0)
+        torch.testing.assert_close(
+            (model.state_dict(), torch.get_rng_state(), model.training), after
+        )
+        assert random.getstate() == python_random
+        del extension, model.shift.forward
+    assert len(model.runs) == 3, "the first step is replayed once, and the second one not at all"
+
+
+def test_a_rule_that_is_named_in_time_needs_no_replay(x):
+    model, extension = extend(Model()), BatchGrad()
+    extension.set_module_extension(type(model.shift), Reader())
+    with backpack(extension):
+        model(x).sum().backward()
+    assert len(model.runs) == 1
+
+
+def test_a_replay_that_differs_is_refused_and_the_next_step_works(x):
+    model = extend(Model(lambda m, h: h * len(m.runs)))
+
+    def step():
+        loss, extension = model(x).sum(), BatchGrad()
+        extension.set_module_extension(type(model.shift), rule := Reader())
+        with backpack(extension):
+            loss.backward()
+        return rule.read[0]
+
+    with pytest.raises(AttributeError, match=r"other outputs.*before the forward pass"):
+        step()
+    assert_close(step(), model.first(x) * 3 + 1)
+
+
+def test_a_replay_comes_before_an_optimizer_steps_in_backward(x):
+    model = extend(Model())
+    seen, read = watch(model.shift), []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: torch.optim.SGD([p], 1.0).step())
+    loss = model(x).sum()
+    with backpack(BatchGrad(), extension_hook=lambda m: m is model.shift and read.append(m.input0)):
+        loss.backward()
+    assert torch.equal(read[0], seen[0])
+
+
+def test_a_model_with_an_argument_that_cannot_be_kept_records_everything(x):
+    class Taking(Model):
+        def forward(self, batch):
+            return super().forward(batch.x)
+
+    class Batch:
+        def __init__(self):
+            self.x = x
+
+    model = extend(Taking())
+    seen, loss, extension = watch(model.shift), model(Batch()).sum(), BatchGrad()
+    extension.set_module_extension(type(model.shift), rule := Reader())
+    with backpack(extension):
+        loss.backward()
+    assert torch.equal(rule.read[0], seen[0]) and len(model.runs) == 1
+
+
+def test_an_idle_forward_pass_keeps_no_activation_that_autograd_does_not(x):
+    storages = []
+    model = extend(Model(lambda m, h: storages.append(weakref.ref(h.untyped_storage())) or h))
+    forward = model.shift.forward
+    model.shift.forward = lambda h, scale: (
+        storages.append(weakref.ref(h.untyped_storage())) or forward(h)
+    )
+    loss = model(x).sum()
+    assert loss.requires_grad and [storage() for storage in storages] == [None, None]
+
+
+@pytest.mark.parametrize("error", [None, ZeroDivisionError, KeyboardInterrupt])
+def test_calls_are_rerouted_only_while_the_model_runs(x, error):
+    def fail(model, h):
+        if error:
+            raise error
+        return h
+
+    model = extend(Model(fail))
+    names = [set(vars(part)) for part in model.modules()]
+    try:
+        model(x)
+    except (ZeroDivisionError, KeyboardInterrupt):
+        output = model.last(x)  # A part by itself, which must not count as a call of the old run.
+        gradients = per_sample_gradients(model, output, output.sin().sum())
+        with backpack(BatchGrad()):
+            output.sin().sum().backward()
+        assert_first_order(model, gradients, ["grad_batch"])
+    assert [set(vars(part)) for part in model.modules()] == names
+
+
+def test_hooks_that_are_added_during_the_forward_pass_run(x):
+    fired = []
+
+    def add_hooks(model, h):
+        model.last.register_forward_pre_hook(lambda *_: fired.append("own"))
+        handle = nn.modules.module.register_module_forward_hook(lambda *_: fired.append("all"))
+        with handle:
+            return model.parts.a(h)
+
+    extend(Model(add_hooks, a=nn.Tanh()))(x)
+    assert fired == ["all", "own"]
+
+
+def test_a_replica_that_is_made_during_the_forward_pass_uses_its_own_parameters(x):
+    outputs = []
+
+    def replicate(model, h):
+        replica = model.parts.a._replicate_for_data_parallel()
+        replica.weight, replica.bias = torch.eye(3).double(), None
+        (thread := threading.Thread(target=lambda: outputs.append(replica(x)))).start()
+        thread.join()
+        return h
+
+    extend(Model(replicate, a=nn.Linear(3, 3)))(x)
+    assert torch.equal(outputs[0], x)
+
+
+def test_a_compiled_part_is_compiled_once(x):
+    graphs = []
+    torch.compiler.reset()
+    model = Model(lambda m, h: m.parts.a(h), a=nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
+    model.before = torch.compile(model.before, backend=lambda g, _: graphs.append(g) or g)
+    for _ in range(3):
+        extend(model)(x).sum().backward()
+    torch.compiler.reset()
+    assert len(graphs) == 1
