@@ -14,7 +14,7 @@ from bpext.core.derivatives.convnd import ConvNDDerivatives
 from bpext.core.derivatives.embedding import EmbeddingBagDerivatives, EmbeddingDerivatives
 from bpext.core.derivatives.families import Bound, Layouts, OperationDerivatives
 from bpext.core.derivatives.linear import BilinearDerivatives, LinearDerivatives
-from bpext.core.derivatives.recurrent import LSTMDerivatives
+from bpext.core.derivatives.recurrent import CellDerivatives, CudnnRNNDerivatives, LSTMDerivatives
 from bpext.core.forms import Dense
 from bpext.core.forms.base import widen
 from bpext.core.graph.nodes import InputProduct
@@ -194,6 +194,8 @@ _FAMILIES: tuple[OperationDerivatives, ...] = (
     EmbeddingDerivatives(),
     EmbeddingBagDerivatives(),
     LSTMDerivatives(),
+    CudnnRNNDerivatives(),
+    CellDerivatives(),
     normalization.LayerNormDerivatives(),
     normalization.RMSNormDerivatives(),
     normalization.GroupNormDerivatives(),

@@ -1,4 +1,7 @@
-"""The fused float32 LSTM of the CPU. Other recurrent layers are chains of ordinary matmuls."""
+"""The fused recurrent layers: the CPU's float32 LSTM, cuDNN's layers and CUDA's cells.
+
+The others are chains of ordinary matmuls.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from bpext.core.derivatives.families import (
 )
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.forms.base import widen
+from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.matmul import matmul
 from bpext.core.samples.cotangent import Cotangent
@@ -93,3 +97,62 @@ def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor,
         )
         d_hidden, d_cell = matmul(d_gates[step], w_hidden), d_cell * forget[step]
     return torch.stack(d_gates, 1), inputs, hidden
+
+
+class CudnnRNNDerivatives(OperationDerivatives):
+    layers = (nn.RNNBase,)
+    kinds = ("CudnnRnn",)
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not layouts or not 0 < index < len(op.inputs) - 2 or not fused.can_unroll(op):
+            return None
+        axes = 0 if op.option("batch_first") else 1, 1, 1
+        (first, *others) = (x.on_axis(1) for x in layouts.values())
+        by_sample = all(x.axis == axes[slot] for slot, x in layouts.items())
+        return Bound(_cudnn_form) if by_sample and all(x == first for x in others) else None
+
+
+def _cudnn_form(
+    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
+) -> Form | None:
+    if "factors" not in memo:
+        memo["factors"] = fused.rnn_factors(op, {s: x.tensor for s, x in cotangents.items()})
+    (tensor, layout), factors = next(iter(cotangents.values())), memo["factors"]
+    if factors is None or layout is None:
+        return None
+    grads, operand = factors[index - 1]
+    cotangent = Cotangent(grads.unflatten(1, (len(tensor), -1)).movedim(1, 0), layout.on_axis(1))
+    gates = cotangent.by_sample(1).flatten(2, 3)
+    if operand is None:
+        return Dense(gates.sum(2))
+    return Product(
+        gates, cotangent.matching(operand, 1).flatten(1, 2), real=cotangent.real(len(grads))
+    )
+
+
+class CellDerivatives(OperationDerivatives):
+    """For the biases. The weights are those of ordinary products."""
+
+    layers = (nn.RNNCellBase,)
+    kinds = kinds.FUSED_CELLS
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        if not layouts or index < 3 or op.inputs[index - 3] is None:
+            return None
+        first, *others = layouts.values()
+        by_sample = first.axis == 0 and all(x == first for x in others)
+        return Bound(_cell_bias, is_bias=True) if by_sample else None
+
+
+def _cell_bias(
+    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
+) -> Form | None:
+    """A bias has the gradient of the product that it is added to."""
+    if not memo:
+        columns = zip(*(cotangent.tensor for cotangent in cotangents.values()))
+        memo["results"] = [nodes.unreduced(op, dict(zip(cotangents, one))) for one in columns]
+    grads = [results[index - 3] for results in memo["results"]]
+    if any(grad is None for grad in grads):
+        return None
+    layout = next(iter(cotangents.values())).layout
+    return Dense(Cotangent(torch.stack(grads), layout).summed_to(op.input(index).shape))

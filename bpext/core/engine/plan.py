@@ -23,7 +23,7 @@ from bpext.core.samples.sweep import Placement
 from bpext.errors import SampleLayoutError, UnsupportedError
 
 # Their rules keep a structure that is lost if one sample is served by itself.
-_SERVED_AS_BATCH = ("MkldnnRnnLayer", "EmbeddingBag")
+_SERVED_AS_BATCH = ("MkldnnRnnLayer", "CudnnRnn", "EmbeddingBag")
 _MAKE_GRADIENTS = (
     kinds.NORMS
     | kinds.SPLITS

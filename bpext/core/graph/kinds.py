@@ -74,8 +74,10 @@ BATCH_NORMS = _names(
 )
 LAYER_NORMS = _names("NativeLayerNorm FusedRmsNorm")
 NORMS = BATCH_NORMS | LAYER_NORMS | {"NativeGroupNorm"}
+#: CUDA's kernels for `LSTMCell` and `GRUCell`: two products, a state and two biases go in.
+FUSED_CELLS = _names("ThnnFusedLstmCell ThnnFusedGruCell")
 #: Where weights meet data in earnest.
-LAYERS = MULTILINEAR | NORMS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn")
+LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn")
 
 _SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpool)\D*(\d)D")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
-from bpext.core.graph import kinds
+from bpext.core.graph import fused, kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
@@ -76,8 +75,8 @@ def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable
 
 def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
     """What the node returns, before broadcasting is undone."""
-    if op.kind == "ScaledDotProductFlashAttentionForCpu" and torch.is_grad_enabled():
-        return _differentiable_attention(op, grads[0])
+    if torch.is_grad_enabled() and (found := fused.differentiable_backward(op, grads)) is not None:
+        return found
     slots = range(len(op.shapes))
     typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
     if op.kind == "Function":
@@ -284,22 +283,3 @@ def _push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
         include_last_offset=len(offsets) > op.shapes[0][0],
         padding_idx=None if padding < 0 else padding,
     )
-
-
-def _differentiable_attention(op: Operation, grad: Tensor) -> list[Tensor | None]:
-    """The CPU flash kernel's backward step has no derivative, so spell it out."""
-    query, key, value, mask = map(op.tensor, ("query", "key", "value", "attn_mask"))
-    scale = op.option("scale")
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    sharing = query.shape[1] // key.shape[1]
-    key, value = (x.repeat_interleave(sharing, 1) for x in (key, value))
-    scores = query @ key.mT * scale
-    scores = scores if mask is None else scores + mask
-    if op.option("is_causal"):
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    grad_weights = grad @ value.mT
-    grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True)) * scale
-    shared = grad_scores.mT @ query, weights.mT @ grad
-    return [grad_scores @ key, *(x.unflatten(1, (-1, sharing)).sum(2) for x in shared)]

@@ -35,7 +35,8 @@ class Operation:
         node: That of the current step.
         leaf: The tensor of the current step, if the node stands for a leaf such as a parameter.
         source: The leaf's operation, if this only rearranges a leaf's numbers.
-        sequence: Its rank in the order in which the forward pass made the nodes.
+        sequence: What the spans of calls know it by: its rank in the order in which the nodes
+            were made, if one thread made them all.
     """
 
     __slots__ = (

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
+from bpext.core.recording import threads
 from bpext.core.recording.records import CallRecord, OriginRecord
 from bpext.core.recording.replay import arguments_of
 from bpext.core.recording.survey import Survey
@@ -31,6 +33,7 @@ class Origin:
         self.record: Any = record
         self.batch_dim, self.declared = record.batch_dim, record.declared
         self.start, self.end = graph.span_of(record)
+        self.span: Collection[int] = range(self.start, self.end)
         samples, batches, *facts = graph.guards.observe(Origin._facts, self, graph)
         self.samples: int | None = samples[0] if samples else None
         self.float_batches: tuple[int, ...] = batches
@@ -62,7 +65,7 @@ class Origin:
         return self.batch_dim % len(shape) if -len(shape) <= self.batch_dim < len(shape) else None
 
     def spans(self, op: Operation) -> bool:
-        return self.start <= op.sequence < self.end
+        return op.sequence in self.span
 
 
 class Argument(NamedTuple):
@@ -81,6 +84,7 @@ class Call:
         self.record: Any = record
         self.guards, self.origin, self.outermost = graph.guards, origin, record.outermost
         self.start, self.end = graph.span_of(record)
+        self.span: Collection[int] = range(self.start, self.end)
 
     @property
     def module(self) -> nn.Module:
@@ -97,7 +101,7 @@ class Call:
         return self.observe(_is_stock)
 
     def spans(self, op: Operation) -> bool:
-        return self.start <= op.sequence < self.end
+        return op.sequence in self.span
 
 
 def _is_stock(call: Call) -> bool:
@@ -158,6 +162,38 @@ class CallGraph(Graph):
                     found.setdefault(call, {})[index] = Output(Edge(op, slot), (call, index))
         self.calls = {call: found[call] for call in sorted(found, key=_outer_and_earlier_first)}
         self.one_of_each_type = list({type(call.module): call for call in self.calls}.values())
+        unnumbered = bisect_left(survey.sequence_numbers, 2**63)
+        disordered = threads.out_of_order(self, unnumbered)
+        if disordered or any(a.end > b.start for a, b in pairwise(self.origins)):
+            self._span_by_wiring(threads.Wiring(self, unnumbered), disordered)
+
+    def _span_by_wiring(self, wiring: threads.Wiring, disordered: list[Operation]) -> None:
+        """Give each call what led to its outputs. Ranks decide the rest, where they are sound."""
+        with self.guards.record():
+            given = {c: {x.edge.op for x in self.arguments(c) if x.edge} for c in self.calls}
+        ends = {c: [output.edge.op for output in self.calls[c].values()] for c in self.calls}
+        spans: dict[Any, set[Operation]] = {}
+        after: dict[Any, set[Operation]] = {}
+        for origin in self.origins:
+            calls = [call for call in self.calls if call.origin is origin]
+            own = [call for call in calls if call.outermost]
+            stops = {edge.op for edge in origin.input_edges}.union(*(given[c] for c in own))
+            spans[origin] = wiring.between(
+                (op for c in calls for op in ends[c]), stops, origin.start
+            )
+            after[origin] = self.leading_to(op for call in own for op in ends[call])
+        unsound = self.leading_to(disordered)
+        unclaimed = set(self.order).difference(unsound, *spans.values())
+        for origin in self.origins:
+            spans[origin] |= set(filter(origin.spans, unclaimed - after[origin]))
+        for call in self.calls:
+            inside = spans.get(call.origin, set())
+            led = wiring.between(ends[call], given[call], call.start) & inside
+            spans[call] = led.union(filter(call.spans, inside - unsound))
+        for op in self.operations:
+            op.sequence = op.place
+        for one in (*self.origins, *self._calls):
+            one.span = {op.place for op in spans.get(one, ())}
 
     def span_of(self, record: CallRecord | OriginRecord) -> tuple[int, int]:
         ordered = self.survey.sequence_numbers
@@ -214,7 +250,7 @@ class CallGraph(Graph):
 
     @functools.cached_property
     def _innermost(self) -> dict[int, Call]:
-        return {rank: call for call in self.calls for rank in range(call.start, call.end)}
+        return {rank: call for call in self.calls for rank in call.span}
 
     def enclosing_call(self, op: Operation) -> Call | None:
         """The innermost call that ran `op`."""
@@ -222,7 +258,7 @@ class CallGraph(Graph):
 
     @functools.cached_property
     def _outermost(self) -> dict[int, Origin]:
-        return {rank: one for one in self.origins for rank in range(one.start, one.end)}
+        return {rank: one for one in self.origins for rank in one.span}
 
     def origin_of(self, op: Operation) -> Origin | None:
         return None if op.leaf is not None else self._outermost.get(op.sequence)

@@ -127,7 +127,10 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if made is None:
         return output
     if not start <= made._sequence_nr() < record.end:
-        marks.mark_passed_through(record, 0, output, made)
+        if made is record.node:
+            marks.mark_passed_through(record, 0, output, made)
+        else:
+            marks.mark_outputs(record, [output])
         return output
     record.output, record.output_version = ref(output), output._version
     made.metadata[record] = _FIRST_OUTPUT

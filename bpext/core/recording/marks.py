@@ -52,7 +52,7 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
         node: Any = tensor.grad_fn
         if node is None or tensor.is_nested:
             continue
-        if not record.spans(node):
+        if not (record.spans(node) or _follows_from(record, node)):
             mark_passed_through(record, index, tensor, node)
             continue
         if not index:
@@ -61,6 +61,19 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
         base = mark_base(record, index, tensor)
         if record.arguments is not None:
             (base or node).register_hook(record.release_with_graph)
+
+
+def _follows_from(record: CallRecord, node: Any) -> bool:
+    """Whether the node reads one of the call's. Then another thread made it during the call."""
+    seen = {None, *(tensor[1] for tensor in record.tensors if not isinstance(tensor[1], Tensor))}
+    unseen = [node] if record.start < record.end else []
+    while unseen:
+        if (node := unseen.pop()) not in seen:
+            if record.spans(node):
+                return True
+            seen.add(node)
+            unseen += [following for following, _ in node.next_functions]
+    return False
 
 
 def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: Any) -> None:

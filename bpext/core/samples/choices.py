@@ -28,6 +28,9 @@ def preferred(op: Operation, slot: int, choices: Choices) -> Layout:
     layout, shape = choices[0], op.shapes[slot]
     if op.kind == "MkldnnRnnLayer" and len(present := layout.present()) == 1:
         return whole(layout.samples, present.pop(), shape, len(shape) - 2) or layout
+    if op.kind == "CudnnRnn" and len(shape) == 3 and len(present := layout.present()) == 1:
+        axis = 0 if op.option("batch_first") and not slot else 1
+        return whole(layout.samples, present.pop(), shape, axis) or layout
     return completed(layout)
 
 

@@ -338,6 +338,20 @@ def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout.on_axis(1), None, None, None, None, *states]
 
 
+@_rule("CudnnRnn")
+def _cudnn_rnn(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    """The data and the two states enclose the weights. Packed sequences are measured."""
+    axis = 0 if op.option("batch_first") else 1
+    if op.option("batch_sizes") or layout.axis != (1 if slot else axis):
+        return None
+    return [layout.on_axis(axis), *[None] * (len(op.inputs) - 3), *[layout.on_axis(1)] * 2]
+
+
+@_rule(kinds.FUSED_CELLS)
+def _fused_cell(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout] * 3 if layout.axis == 0 else None
+
+
 @_rule("CopySlices")
 def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     alone = all(edge is None for edge in op.inputs[1:])

@@ -1,0 +1,226 @@
+"""Fused kernels spelled out, for what their own backward steps cannot give.
+
+Those steps have no derivative, and show no gates. Each kernel's conventions are read from its
+node, so the spelled-out result is compared with the one that the kernel saved. Where the two
+differ, or where the kernel drew random numbers, the functions here return `None`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.kernels.precision import widen
+
+_TANH, _LSTM, _GRU = 1, 2, 3  # The modes, after ReLU.
+_RNN_OPTIONS = "mode", "weight_stride0", "num_layers", "bidirectional", "batch_first", "proj_size"
+#: The variants of recurrent layer whose results have agreed. Comparing waits for the device.
+_confirmed: set[Hashable] = set()
+
+
+def differentiable_backward(
+    op: Operation, grads: Mapping[int, Tensor]
+) -> Sequence[Tensor | None] | None:
+    """The gradients of the inputs of an attention or a recurrent layer, with a history."""
+    if kinds.is_attention(op.kind):
+        return _attention_backward(op, grads[0])
+    if not can_unroll(op):
+        return None
+    # Aliases, since one argument may have been computed from another, or be another.
+    arguments: list[Any] = [x if x is None else _alias(x) for x in rnn_arguments(op)]
+    outputs, _ = _unroll(op, arguments, tapped=False)
+    if not _rnn_agrees(op, outputs[0]):
+        return None
+    wanted = [x for x, edge in zip(arguments, op.inputs) if edge is not None]
+    found = iter(_gradients(outputs, grads, wanted, True))
+    return [None if edge is None else next(found) for edge in op.inputs]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    wide = widen(tensor)
+    return wide.view_as(wide) if wide.requires_grad else wide.detach().requires_grad_()
+
+
+def _gradients(
+    outputs: Sequence[Tensor], grads: Mapping[int, Tensor], inputs: Sequence[Tensor], keep: bool
+) -> Sequence[Tensor | None]:
+    slots = [slot for slot in grads if slot < len(outputs)]
+    roots = tuple(outputs[slot] for slot in slots)
+    seeds = tuple(grads[slot].to(outputs[slot].dtype) for slot in slots)
+    found: Sequence[Tensor | None] = torch_api.run_engine(
+        roots, seeds, keep, keep, tuple(inputs), True, accumulate_grad=False
+    )
+    return found
+
+
+def _agrees(found: Tensor, saved: Tensor) -> bool:
+    """Within what half precision or TF32 explains. Another convention is off by far more."""
+    if found.shape != saved.shape:
+        return False
+    tolerance = max(2**-8, 4 * torch.finfo(saved.dtype).eps)
+    error, size = (found.detach() - saved.detach()).norm(), found.detach().norm()
+    return bool(error <= tolerance * size)
+
+
+# Attention
+
+
+def _attention_backward(op: Operation, grad: Tensor) -> list[Tensor | None] | None:
+    if op.option_or("dropout_p", 0) or not torch_api.has_saved_tensor(op.node, "output"):
+        return None
+    query, key, value = (widen(op.tensor(name)) for name in ("query", "key", "value"))
+    scale, grad = op.option("scale"), grad.to(query.dtype)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    heads = key.shape[-3], value.shape[-3]
+    key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * scale
+    for name in ("attn_mask", "attn_bias"):
+        if torch_api.has_saved_tensor(op.node, name) and (bias := op.tensor(name)) is not None:
+            scores = scores + bias
+    if op.option("is_causal"):
+        rows, columns = scores.shape[-2:]
+        # CUDA's flash kernel alone lines the last query up with the last key.
+        shift = columns - rows if op.kind == "ScaledDotProductFlashAttention" else 0
+        future = scores.new_ones(rows, columns, dtype=torch.bool).triu(1 + shift)
+        scores = scores.masked_fill(future, -math.inf)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if not _agrees(weights.detach() @ value.detach(), op.tensor("output")):
+        return None
+    grad_weights = grad @ value.mT
+    grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
+    shared = grad_scores.mT @ query * scale, weights.mT @ grad
+    summed = [x.unflatten(-3, (count, -1)).sum(-3) for x, count in zip(shared, heads)]
+    return [grad_scores @ key * scale, *summed, grad_scores][: len(op.inputs)]
+
+
+# The recurrent layers of cuDNN, whose inputs are the data, the weights and two states
+
+
+class Factors(NamedTuple):
+    """For a weight, the gradient [T, B, out] at its product, and its operand [T, B, in]."""
+
+    grads: Tensor
+    operand: Tensor | None
+
+
+def can_unroll(op: Operation) -> bool:
+    """Not on packed sequences, nor with dropout between layers, whose masks are private."""
+    if op.kind != "CudnnRnn" or op.option("batch_sizes") or op.option("mode") > _GRU:
+        return False
+    layers, directions = op.option("num_layers"), 1 + op.option("bidirectional")
+    count = layers * directions * op.option("weight_stride0")
+    return len(op.inputs) == count + 3 and not (layers > 1 and op.option("dropout"))
+
+
+def rnn_arguments(op: Operation) -> list[Any]:
+    return [op.tensor("input"), *op.tensor("weight"), op.tensor("hx"), op.tensor("cx")]
+
+
+def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[Factors] | None:
+    """Those of each weight, for gradients [V, *shape]. The columns lie along B, the outermost."""
+    count, batch_axis = len(next(iter(grads.values()))), int(not op.option("batch_first"))
+    data, *weights, hidden, cell = (
+        x if x is None else widen(x.detach()) for x in rnn_arguments(op)
+    )
+    batch = data.shape[batch_axis]
+    states = [x if x is None else x.repeat(1, count, 1) for x in (hidden, cell)]
+    axes = batch_axis, 1, 1
+    seeds = {s: x.movedim(0, axes[s]).flatten(axes[s], axes[s] + 1) for s, x in grads.items()}
+    with torch.enable_grad():
+        arguments = [torch.cat([data] * count, batch_axis), *weights, *states]
+        outputs, tapped = _unroll(op, arguments, tapped=True)
+    if not _rnn_agrees(op, outputs[0].narrow(batch_axis, 0, batch)):
+        return None
+    taps = list({id(tap): tap for tap, _ in tapped}.values())
+    found = dict(zip(map(id, taps), _gradients(outputs, seeds, taps, False)))
+    return [
+        Factors(
+            torch.zeros_like(tap) if (grad := found[id(tap)]) is None else grad,
+            None if operand is None else operand[:, :batch],
+        )
+        for tap, operand in tapped
+    ]
+
+
+def _rnn_agrees(op: Operation, output: Tensor) -> bool:
+    # A single step or sample would agree in more ways than one.
+    variant = *map(op.option, _RNN_OPTIONS), Edge(op, 0).dtype, min(output.shape[:2]) > 1
+    if variant not in _confirmed and _agrees(output, op.tensor("result0")):
+        _confirmed.add(variant)
+    return variant in _confirmed
+
+
+def _unroll(
+    op: Operation, arguments: Sequence[Any], tapped: bool
+) -> tuple[list[Tensor], list[Factors]]:
+    """The outputs. With `tapped`, also a zero that was added to each weight's product."""
+    mode, stride, layers, bidirectional, batch_first, projects = map(op.option, _RNN_OPTIONS)
+    data, *weights, hidden, cell = arguments
+    data, directions = data.transpose(0, 1) if batch_first else data, 1 + bidirectional
+    finals, factors = [], []
+    for layer in range(layers):
+        halves = []
+        for number in range(layer * directions, (layer + 1) * directions):
+            own = weights[number * stride : (number + 1) * stride]
+            state = hidden[number], None if cell is None else cell[number]
+            reverse = bool(number % directions)
+            steps, state, found = _direction(
+                mode, own, bool(projects), data, state, reverse, tapped
+            )
+            halves.append(steps)
+            finals.append(state)
+            factors += found
+        data = torch.cat(halves, -1)
+    last = [torch.stack(states) for states in zip(*finals) if states[0] is not None]
+    return [data.transpose(0, 1) if batch_first else data, *last], factors
+
+
+def _direction(
+    mode: int,
+    weights: Sequence[Tensor],
+    projects: bool,
+    data: Tensor,
+    state: tuple[Tensor, Any],
+    reverse: bool,
+    tapped: bool,
+) -> tuple[Tensor, tuple[Tensor, Any], list[Factors]]:
+    w_input, w_hidden = weights[:2]
+    biases = weights[2 : len(weights) - projects]
+    b_input, b_hidden = biases or (None, None)
+    # Only in a GRU do the two products have different gradients.
+    widths = [len(w_input), len(w_hidden) * (mode == _GRU), len(weights[-1]) * projects]
+    taps = [data.new_zeros(*data.shape[:2], width, requires_grad=tapped) for width in widths]
+    from_input = (F.linear(data, w_input, b_input) + taps[0]).unbind()
+    at_hidden, at_projection = taps[1].unbind(), taps[2].unbind()
+    (hidden, cell), length = state, len(data)
+    before, unprojected, after = [hidden] * length, [hidden] * length, [hidden] * length
+    for step in reversed(range(length)) if reverse else range(length):
+        before[step], from_hidden = hidden, F.linear(hidden, w_hidden, b_hidden)
+        if mode == _GRU:
+            x, h = from_input[step].chunk(3, 1), (from_hidden + at_hidden[step]).chunk(3, 1)
+            new = torch.addcmul(x[2], (x[0] + h[0]).sigmoid(), h[2]).tanh()
+            hidden = torch.lerp(new, hidden, (x[1] + h[1]).sigmoid())
+        elif mode == _LSTM:
+            enter, forget, update, leave = (from_input[step] + from_hidden).chunk(4, 1)
+            cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), update.tanh())
+            hidden = unprojected[step] = leave.sigmoid() * cell.tanh()
+            hidden = F.linear(hidden, weights[-1]) + at_projection[step] if projects else hidden
+        else:
+            hidden = (torch.tanh if mode == _TANH else torch.relu)(from_input[step] + from_hidden)
+        after[step] = hidden
+    factors = []
+    if tapped:
+        gates = taps[0], taps[mode == _GRU]
+        factors = [*map(Factors, gates, (data.detach(), torch.stack(before).detach()))]
+        factors += [Factors(tap, None) for tap, _ in zip(gates, biases)]
+        factors += [Factors(taps[2], torch.stack(unprojected).detach())] if projects else []
+    return torch.stack(after), (hidden, cell), factors
