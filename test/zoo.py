@@ -291,7 +291,10 @@ def _add_bag(name, weighted=False, **options):
             offsets = F.pad(offsets, (0, 1), value=len(flat))
         if weighted:
             weights = m.weights[flat]
-        return m.a(m.bag(flat, offsets, weights)) + m.bag(x)
+        # On a matrix, older versions of torch heed `include_last_offset` and drop the last bag.
+        closed = flat, torch.arange(0, len(flat) + 1, x.shape[1])
+        rows = m.bag(*closed) if options.get("include_last_offset") else m.bag(x)
+        return m.a(m.bag(flat, offsets, weights)) + rows
 
     forward.__name__ = f"bag_{name}"
     slow = weighted or options["mode"] == "max"

@@ -554,6 +554,11 @@ def allows_tf32(convolution: bool) -> bool:
     return bool((backends.cudnn if by_cudnn else backends.cuda.matmul).allow_tf32)
 
 
+def rounds_to_tf32(like: Tensor, convolution: bool) -> bool:
+    """Whether such a product of tensors like this one has only ten bits of each factor."""
+    return like.is_cuda and like.dtype is torch.float32 and allows_tf32(convolution)
+
+
 def memory_fraction(device: torch.device) -> float:
     """The share of a CUDA device's memory that this process has been limited to."""
     index = torch.cuda.current_device() if device.index is None else device.index

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.context import backpack
+from bpext.core import torch_api
 from bpext.core.curvature.functional import as_module
 from bpext.diagnosis.expectations import Context, Reference, compare, expectation_for
 from bpext.diagnosis.report import CheckReport, Comparison
@@ -22,7 +23,7 @@ from bpext.extensions.backprop_extension import BackpropExtension, check_extensi
 from bpext.instrument import temporarily_extended, unwrapped
 
 _DEFAULT_RTOL = {8: 1e-8, 4: 1e-3}
-_HALF_RTOL = 5e-2
+_HALF_RTOL, _TF32_RTOL = 5e-2, 1e-2
 
 
 def check(
@@ -50,8 +51,8 @@ def check(
         inputs: The model's argument, a tuple of its arguments, or a mapping of its keywords.
         targets: Passed to `loss`.
         *extensions: What to check, with the rules that they hold. By default `BatchGrad()`.
-        rtol: The largest error that passes. By default 1e-8 in float64, 1e-3 in float32, and
-            5e-2 in half precision or under autocast.
+        rtol: The largest error that passes. By default 1e-8 in float64, 1e-3 in float32, 1e-2
+            in TF32, and 5e-2 in half precision or under autocast.
         references: By savefield, for quantities that `check` does not know: a function from a
             parameter's per-sample gradients [N, *P] to its result, or the results by name.
     """
@@ -93,6 +94,8 @@ def check(
 def _default_rtol(parameters: Sequence[Tensor]) -> float:
     if any(torch.is_autocast_enabled(p.device.type) for p in parameters):
         return _HALF_RTOL
+    if any(torch_api.rounds_to_tf32(p, convolution=p.ndim > 2) for p in parameters):
+        return _TF32_RTOL
     return max(_DEFAULT_RTOL.get(p.dtype.itemsize, _HALF_RTOL) for p in parameters)
 
 

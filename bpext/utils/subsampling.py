@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
+
+from bpext.utils.constants import constant
 
 
 def subsample(tensor: Tensor, dim: int = 0, subsampling: Sequence[int] | None = None) -> Tensor:
     """Return the slices of `tensor` along `dim` at these indices; all of them for `None`."""
     if subsampling is None:
         return tensor
-    indices = torch.as_tensor(subsampling, dtype=torch.long, device=tensor.device)
+    indices = constant(map(int, subsampling), tensor.device)
     return tensor.index_select(dim, indices % tensor.shape[dim])
 
 
@@ -22,5 +23,5 @@ def spread(tensor: Tensor, dim: int, subsampling: Sequence[int] | None, size: in
         return tensor
     places = {index % size: place for place, index in enumerate(subsampling)}
     full = tensor.new_zeros(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
-    indices = torch.tensor(list(places), device=tensor.device)
+    indices = constant(places, tensor.device)
     return full.index_copy(dim, indices, subsample(tensor, dim, list(places.values())))

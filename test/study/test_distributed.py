@@ -297,6 +297,8 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_on_two_ranks(outcomes, name):
+    if name.startswith("fsdp") and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot shard on the CPU")
     failures = "".join(outcome[name] for outcome in outcomes)
     assert not failures, failures
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.derivatives.hessians import (
     Elementwise,
     Given,
@@ -17,13 +18,15 @@ from bpext.core.derivatives.hessians import (
     safe_sqrt,
 )
 from bpext.core.forms.base import slices, widen
-from bpext.core.graph import nodes
+from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Graph, Operation, Scan
 from bpext.core.kernels import memory
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
 
 COLUMNS_AT_ONCE = 32
+#: The relative error of a few products in TF32.
+_TF32_ERROR = 2**-7
 
 
 class SecondDerivative:
@@ -109,7 +112,7 @@ class SecondDerivative:
             }
             for edge, rows in self.multiply(units).items():
                 blocks[(part, *places[edge])] = rows
-        values, vectors = _eigh(blocks.movedim(0, -1))
+        values, vectors = _eigh(blocks.movedim(0, -1), self._product_error())
         groups = []
         for sign in [1.0, -1.0] if (values < 0).any() else [1.0]:
             roots = (vectors * safe_sqrt(values * sign)[:, None]).movedim(-1, 0)
@@ -135,7 +138,17 @@ class SecondDerivative:
         precision = max(torch.finfo(edge.dtype).eps for edge in self.arguments)
         scale = max(part.abs().max() for part in first.values())
         error = max((first[edge] - second[edge]).abs().max() for edge in first)
-        return not bool(error > min(precision ** (2 / 3), 0.02) * 4 * scale)
+        tolerance = max(min(precision ** (2 / 3), 0.02) * 4, self._product_error())
+        return not bool(error > tolerance * scale)
+
+    def _product_error(self) -> float:
+        """What a GPU's products and convolutions lose, beyond the rounding of their dtype."""
+        for op in self._ops:
+            convolution = op.kind.startswith("Convolution")
+            is_product = convolution or op.kind in kinds.MATMULS
+            if is_product and torch_api.rounds_to_tf32(Edge(op, 0).zeros(0), convolution):
+                return _TF32_ERROR
+        return 0.0
 
 
 def eigenterms(blocks: Tensor, edges: Sequence[Edge]) -> list[Elementwise]:
@@ -158,11 +171,11 @@ def is_flat(op: Operation, arguments: Sequence[Edge]) -> bool:
     return SecondDerivative([op], seeds, arguments).as_elementwise() == []
 
 
-def _eigh(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _eigh(blocks: Tensor, error: float = 0.0) -> tuple[Tensor, Tensor]:
     """Eigenvalues within rounding of zero are zero, so that a convex loss stays convex."""
     values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
     largest = values.abs().amax(-1, keepdim=True)
-    noise = 100 * torch.finfo(values.dtype).eps * largest.maximum(largest.mean())
+    noise = max(100 * torch.finfo(values.dtype).eps, error) * largest.maximum(largest.mean())
     return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
 
 

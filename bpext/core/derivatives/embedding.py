@@ -38,11 +38,10 @@ def lookup_form(
     if real is not None and padding_idx >= 0:
         cotangent = cotangent.times(real.view(*indices.shape, *row))
     if scale_by_frequency:
-        # The count is that of the whole batch, as in the gradient that the samples add up to.
-        flat = indices.flatten().long()
-        counts = flat.new_zeros(shape[0]).index_add_(0, flat, torch.ones_like(flat))
         dtype = torch.promote_types(cotangent.tensor.dtype, torch.float32)
-        cotangent = cotangent.times(1 / counts[indices].view(*indices.shape, *row).to(dtype))
+        cotangent = cotangent.times(
+            1 / _counts(indices, shape[0]).view(*indices.shape, *row).to(dtype)
+        )
     if not indices.ndim:
         cotangent, indices = Cotangent(cotangent.tensor[:, :, None], None), indices[None]
         real = None if real is None else real[None]
@@ -55,6 +54,12 @@ def lookup_form(
         shape,
         None if real is None else cotangent.matching(real, axis).flatten(1),
     )
+
+
+def _counts(indices: Tensor, rows: int) -> Tensor:
+    """How often each index occurs in the whole batch, as in the gradient that samples add up to."""
+    flat = indices.flatten().long()
+    return flat.new_zeros(rows).index_add_(0, flat, torch.ones_like(flat))[indices]
 
 
 class EmbeddingDerivatives(FormDerivatives):
@@ -78,6 +83,13 @@ class EmbeddingDerivatives(FormDerivatives):
         shape = module.weight.shape
         padding_idx = None if module.padding_idx is None else module.padding_idx % shape[0]
         return lookup_form(cotangent, inputs, shape, padding_idx, module.scale_grad_by_freq)
+
+    def _weight_jac_mat_prod(self, module: Any, g_inp: Any, g_out: Any, mat: Tensor) -> Tensor:
+        """The transpose of what is backpropagated. Autograd's own leaves out the frequencies."""
+        pushed = super()._weight_jac_mat_prod(module, g_inp, g_out, mat)
+        if not module.scale_grad_by_freq:
+            return pushed
+        return pushed / _counts(module.input0, len(module.weight))[..., None]
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > 0

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bpext.core.kernels import costs
 from bpext.core.samples.layout import NOBODY, Layout
 from bpext.utils.subsampling import spread, subsample
 
@@ -76,6 +77,12 @@ def safe_sqrt(values: Tensor) -> Tensor:
     """The root of the positive part, with a finite derivative at zero."""
     positive = ~(values <= 0)
     return values.where(positive, 1).sqrt().where(positive, 0)
+
+
+def _root_or_nan(values: Tensor) -> Tensor:
+    """`safe_sqrt` for values that must not be negative."""
+    nonzero = values != 0
+    return values.where(nonzero, 1).sqrt().where(nonzero, 0)
 
 
 class Hessian(ABC):
@@ -176,7 +183,7 @@ class Elementwise(Hessian):
         self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
     ) -> Parts:
         noise = _draw(lambda x: x.new_empty(draws, *x.shape).normal_(), self.scale.detach(), rows)
-        return self._spread(noise * safe_sqrt(self.scale / draws))
+        return self._spread(noise * _root_or_nan(self.scale / draws))
 
     def is_convex(self) -> bool:
         return not bool((self.scale < 0).any())
@@ -198,7 +205,7 @@ class Bernoulli(Elementwise):
             return torch.binomial(torch.ones_like(chances), chances)
 
         drawn = _draw(labels, self.probabilities.detach(), rows)
-        return self._spread((self.probabilities - drawn) * safe_sqrt(self.weights / draws))
+        return self._spread((self.probabilities - drawn) * _root_or_nan(self.weights / draws))
 
 
 class Categorical(Hessian):
@@ -252,11 +259,14 @@ class Categorical(Hessian):
         self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
     ) -> Parts:
         def labels(chances: Tensor) -> Tensor:
+            if not costs.may_look_at_values(chances.device):  # As `multinomial` would, to check.
+                clocks = chances.new_empty(draws, *chances.shape).exponential_()
+                return torch.div(chances, clocks, out=clocks).argmax(-1, keepdim=True)
             flat = torch.multinomial(chances.reshape(-1, chances.shape[-1]), draws, True)
             return flat.T.reshape(draws, *chances.shape[:-1], 1)
 
         drawn = _draw(labels, self.probabilities.detach(), rows)
-        sizes = safe_sqrt(self.weights / draws)[..., None].expand(drawn.shape)
+        sizes = _root_or_nan(self.weights / draws)[..., None].expand(drawn.shape)
         return self._as_logits((self.probabilities * sizes).scatter_add_(-1, drawn, -sizes))
 
     def is_convex(self) -> bool:

@@ -115,6 +115,8 @@ class CudnnRNNDerivatives(OperationDerivatives):
 def _cudnn_form(
     op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
 ) -> Form | None:
+    if torch.is_grad_enabled():
+        return None  # The factors have no history, and the node's own gradients do.
     if "factors" not in memo:
         memo["factors"] = fused.rnn_factors(op, {s: x.tensor for s, x in cotangents.items()})
     (tensor, layout), factors = next(iter(cotangents.values())), memo["factors"]

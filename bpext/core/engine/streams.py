@@ -25,7 +25,11 @@ class StreamLock:
         if seen and seen[-1] == current:
             return
         if seen:
-            current.wait_stream(seen[-1])
+            try:
+                current.wait_stream(seen[-1])
+            except BaseException:
+                self._lock.release()
+                raise
         self._seen = [*(stream for stream in seen if stream != current), current]
 
     def __exit__(self, *exception: object) -> None:

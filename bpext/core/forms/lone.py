@@ -13,6 +13,7 @@ from bpext.core.forms.convolution import Convolution
 from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import dense
+from bpext.utils.constants import constant
 
 
 class Lone(NamedTuple):
@@ -72,7 +73,7 @@ def _padded(uses: Sequence[Lone]) -> Form:
         for form, use, start in zip(forms, uses, starts)
         for place in range(use.owner * most + start, use.owner * most + start + form.grads.shape[2])
     ]
-    index = torch.tensor(places, dtype=torch.long, device=first.like.device)
+    index = constant(places, first.like.device)
 
     def placed(parts: list[Tensor], axis: int) -> Tensor:
         rows = torch.cat(parts, axis + 1).select(axis, 0)

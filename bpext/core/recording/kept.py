@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.torch_api import version_of
+from bpext.utils.constants import is_capturing
 
 
 class Kept:
@@ -187,6 +188,6 @@ def settings_of(module: nn.Module) -> list[Any]:
 
 def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
     states = [(torch.device("cpu"), torch.get_rng_state())]
-    if device.type not in ("cpu", "meta"):
+    if device.type not in ("cpu", "meta") and not is_capturing(device):
         states.append((device, torch.get_device_module(device).get_rng_state(device)))
     return states

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from bpext.core.engine.backward_pass import BackwardPass
@@ -20,6 +19,7 @@ from bpext.core.torch_api import pieces
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
+from bpext.utils.constants import constant
 
 
 class PerSampleGradients:
@@ -228,7 +228,7 @@ class _Reader:
         for member, indices in self.members:
             gradients = whole
             if form is not None and indices is not None:
-                chosen = torch.tensor(indices, device=form.like.device) % form.samples
+                chosen = constant(indices, form.like.device) % form.samples
                 gradients = PerSampleGradients(form.select(chosen), member.needs)
             member.receive(backward, leaf, gradients, given)
         backward.settle(leaf)

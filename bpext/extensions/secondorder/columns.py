@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.curvature.objective import Loss, Objective
-from bpext.core.derivatives.hessians import Columns, fixed, joined
+from bpext.core.derivatives.hessians import Columns, Given, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Sink, Walk
@@ -24,9 +24,11 @@ from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Need, Summary
+from bpext.core.recording.calls import Call
 from bpext.errors import UnsupportedError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
+from bpext.utils.constants import constant
 
 #: A block holds this many columns at most, so that memory does not grow with the classes.
 MOST_COLUMNS = 64
@@ -87,13 +89,19 @@ class ColumnStatistic(CurvatureExtension):
 
     def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
         hessians = list(self.loss_hessians(objective))
+        # Looking waits for an accelerator. Before a draw there, only a weighted loss is looked at,
+        # and only in a plan's first step. Any other negative weight makes the draws NaN.
+        convex: set[Call] = objective.backward.planned(ColumnStatistic, set)
         for loss, hessian in hessians:
-            if not hessian.is_convex():
+            trusted = loss.call in convex or loss.output.edge in objective.graph.roots
+            is_free = isinstance(hessian, Given) or costs.may_look_at_values(loss.weight.device)
+            if (is_free or not trusted or self._mc_samples is None) and not hessian.is_convex():
                 raise UnsupportedError(
                     f"{type(self).__name__} needs a square root of the Hessian of "
                     f"{plan.models.describe(loss.call.module)}, but that loss is not convex, or "
                     "has a negative weight. Use GGNMP, HMP or DiagHessian, which need none."
                 )
+        convex.update([loss.call for loss, _ in hessians])
         layouts = objective.layouts
         if self._mc_samples is None:
             compact = self.any_root and not plan.has_users_rules()
@@ -220,7 +228,7 @@ class ColumnPass:
             return
         form = forms[0] if len(forms) == 1 else add_uses(_equally_wide(forms))
         if (chosen := self.extension.get_subsampling()) is not None:
-            form = form.select(torch.tensor(chosen, device=form.like.device) % form.samples)
+            form = form.select(constant(chosen, form.like.device) % form.samples)
         sign, batch = signs.of(form), self.backward.batch
         needs = frozenset() if isinstance(sign, Tensor) else self.needs
         if batch.waits and needs and not results and not self.plan.calls and is_small(form):
@@ -269,7 +277,8 @@ class Signs(list[float]):
 
     def of(self, form: Form) -> float | Tensor:
         signs = self[: form.columns]
-        return signs[0] if len(set(signs)) == 1 else form.like.new_tensor(signs)
+        like = form.like
+        return signs[0] if len(set(signs)) == 1 else constant(signs, like.device, like.dtype)
 
 
 def padded_columns(columns: Tensor, count: int) -> Tensor:

@@ -265,6 +265,16 @@ def test_derivative_objects_match_autograd(kind, device, data):
         assert_adjoint(derivatives.jac_mat_prod(*call, tangents), columns, pulled, tangents)
 
 
+def test_an_embedding_scaled_by_frequency_pushes_as_it_pulls(device):
+    layer = nn.Embedding(3, 2, scale_grad_by_freq=True).to(device).double()
+    layer.input0 = torch.tensor([[1, 1, 0], [2, 1, 0]], device=device)
+    layer.output = output = layer(layer.input0)
+    columns, tangents = torch.randn_like(output)[None], torch.randn_like(layer.weight)[None]
+    derivatives = DERIVATIVE_RULES[nn.Embedding].derivatives
+    pushed = derivatives.weight_jac_mat_prod(layer, None, (columns[0],), tangents)
+    assert_adjoint(pushed, columns, pull(output, layer.weight, columns), tangents)
+
+
 def test_second_order_products_of_a_derivative_object_match_autograd(device):
     layer = nn.LayerNorm(3).to(device).double()
     derivatives = DERIVATIVE_RULES[nn.LayerNorm].derivatives
