@@ -13,6 +13,8 @@ from typing import Any
 from benchmarks import report, timing
 from benchmarks.footprint import in_fresh_process
 from benchmarks.library_models import LIBRARY_MODELS
+from benchmarks.narrow_models import NARROW_MODELS
+from benchmarks.overhead import times, under_autocast
 from benchmarks.targets import SPEED
 from benchmarks.workloads import WORKLOADS
 
@@ -33,6 +35,11 @@ def speed(options: argparse.Namespace) -> dict[str, Any]:
         }
         for quantity in SPEED
     }
+
+
+def overhead(options: argparse.Namespace) -> dict[str, Any]:
+    rows = {name: shown(name, times(name)) for name in NARROW_MODELS}
+    return {"time": rows} | shown("autocast", under_autocast())
 
 
 def together(options: argparse.Namespace) -> dict[str, Any]:
@@ -67,7 +74,7 @@ def scaling(options: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-PARTS = {part.__name__: part for part in (speed, together, libraries, memory, scaling)}
+PARTS = {part.__name__: part for part in (overhead, speed, together, libraries, memory, scaling)}
 
 
 def main() -> None:

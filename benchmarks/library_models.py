@@ -14,7 +14,7 @@ BATCH = 8
 LENGTHS = (128, 97, 120, 104, 111)
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, inner: nn.Module, read: Callable[[Any], Tensor]) -> None:
         super().__init__()
         self.inner, self.read = inner, read
@@ -28,7 +28,7 @@ def gpt2() -> Problem:
 
     model = GPT2LMHeadModel(GPT2Config(n_layer=2, use_cache=False))
     tokens = [torch.randint(50257, (BATCH, length)) for length in LENGTHS]
-    return _Logits(model, lambda out: out.logits.flatten(0, 1)), [(x, x.flatten()) for x in tokens]
+    return Logits(model, lambda out: out.logits.flatten(0, 1)), [(x, x.flatten()) for x in tokens]
 
 
 def bert() -> Problem:
@@ -36,7 +36,7 @@ def bert() -> Problem:
 
     model = BertForSequenceClassification(BertConfig(num_hidden_layers=2))
     batches = [(torch.randint(30522, (BATCH, n)), torch.randint(2, (BATCH,))) for n in LENGTHS]
-    return _Logits(model, lambda out: out.logits), batches
+    return Logits(model, lambda out: out.logits), batches
 
 
 def vit() -> Problem:
@@ -48,7 +48,7 @@ def vit() -> Problem:
 
 def _sequences(body: nn.Module, read: Callable[[Any], Tensor], batch: int) -> Problem:
     batches = [(torch.randn(batch, n, 512), torch.randint(10, (batch,))) for n in LENGTHS]
-    return nn.Sequential(_Logits(body, read), nn.Linear(512, 10)), batches
+    return nn.Sequential(Logits(body, read), nn.Linear(512, 10)), batches
 
 
 def encoder() -> Problem:

@@ -35,6 +35,12 @@ def rounded(value: Any) -> Any:
 
 def _limits(results: Results) -> Iterator[tuple[str, float, float | None]]:
     """Each figure that has been measured, with its name and its target."""
+    if overhead := results.get("overhead"):
+        limits = targets.OVERHEAD | {"first step": targets.FIRST_NARROW_STEP}
+        for name, row in overhead["time"].items():
+            yield from ((f"{q} on the narrow {name}", x, limits[q]) for q, x in row.items())
+        yield from ((f"flops of {q}", x, targets.FLOPS[q]) for q, x in overhead["flops"].items())
+        yield from ((f"memory kept by {m}", x, targets.KEPT) for m, x in overhead["kept"].items())
     for quantity, row in results.get("speed", {}).items():
         for name, cell in row.items():
             yield f"{quantity} on {name}", cell["bpext"], targets.SPEED[quantity][name]
@@ -82,6 +88,17 @@ def _sections(results: Results) -> dict[str, str]:
         for part, quantities in {"speed": results["speed"], "headline": HEADLINE}.items():
             rows = ([q, *map(_speed_cell, results["speed"][q].values())] for q in quantities)
             found[part] = _table(["", *WORKLOADS], rows)
+    if overhead := results.get("overhead"):
+        rows = ([name, *row.values()] for name, row in overhead["time"].items())
+        found["overhead"] = _table(["", *targets.OVERHEAD, "first step"], rows)
+        flops, kept = (
+            ", ".join(f"{x:.2f} for {name}" for name, x in overhead[part].items())
+            for part in ("flops", "kept")
+        )
+        found["autocast"] = (
+            f"- Flops of the matrix products: {flops}.\n"
+            f"- Memory that an idle forward pass keeps alive: {kept}.\n"
+        )
     if "together" in results:
         found["together"] = _table(list(WORKLOADS), [list(results["together"].values())])
     for part in {"libraries", "memory"} & results.keys():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -43,6 +43,7 @@ def extended(package: str, quantity: str, model: nn.Module, batches: Batches) ->
     model, loss = library.extend(model), library.extend(nn.CrossEntropyLoss())
     arguments = [MAX_NORM] if quantity == "ClippedGrad" else []
     names = QUANTITIES.get(quantity, [quantity])
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def step() -> list[object]:
         x, y = next(stream)
@@ -54,14 +55,14 @@ def extended(package: str, quantity: str, model: nn.Module, batches: Batches) ->
         extensions = [getattr(library.extensions, name)(*arguments) for name in names]
         with library.backpack(*extensions):
             value.backward()
-        return [_take(model, extension.savefield) for extension in extensions]
+        return [_take(trainable, extension.savefield) for extension in extensions]
 
     return step
 
 
-def _take(model: nn.Module, attribute: str) -> list[Tensor]:
+def _take(parameters: Iterable[Tensor], attribute: str) -> list[Tensor]:
     """Remove and return every parameter's result; raise if one has none."""
-    return [parameter.__dict__.pop(attribute) for parameter in model.parameters()]
+    return [parameter.__dict__.pop(attribute) for parameter in parameters]
 
 
 def opacus(quantity: str, model: nn.Module, batches: Batches) -> Step:
@@ -111,7 +112,7 @@ def expanded_weights(quantity: str, model: nn.Module, batches: Batches) -> Step:
 
     def step() -> list[object]:
         F.cross_entropy(call_for_per_sample_grads(model)(x), y).backward()
-        return [(g.sum(0), reduce(g)) for g in _take(model, "grad_sample")]
+        return [(g.sum(0), reduce(g)) for g in _take(model.parameters(), "grad_sample")]
 
     return step
 

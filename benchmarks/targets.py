@@ -23,3 +23,9 @@ MEMORY = {"BatchL2Grad": 1.25, "Variance": 1.35}
 FIRST_STEP = 3.0
 #: The peak memory of DiagGGNExact with 1,000 classes, as a multiple of that with 100.
 CLASSES = 1.5
+#: On the models without width. Their first step is a multiple of a steady one.
+OVERHEAD = {"idle": 1.25, "BatchL2Grad": 2.1, "Variance": 2.3, "ClippedGrad": 2.4, "DiagGGNMC": 3.5}
+FIRST_NARROW_STEP = 10.0
+#: Under autocast: the flops of matrix products, and the memory that an idle forward pass keeps.
+FLOPS = {"BatchL2Grad": 1.1, "Variance": 1.1, "ClippedGrad": 1.4}
+KEPT = 1.02

@@ -54,7 +54,7 @@ def resnet(n: int = 32) -> Workload:
     return model, torch.randn(n, 3, 32, 32), torch.randint(10, (n,))
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     def __init__(self, d: int) -> None:
         super().__init__()
         self.norm, self.qkv, self.out = nn.LayerNorm(d), nn.Linear(d, 3 * d), nn.Linear(d, d)
@@ -68,11 +68,11 @@ class _Block(nn.Module):
         return x + self.mlp(x)
 
 
-class _Encoder(nn.Module):
+class Encoder(nn.Module):
     def __init__(self, d: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(8192, d), nn.Embedding(128, d)
-        self.blocks = nn.Sequential(*(_Block(d) for _ in range(4)), nn.LayerNorm(d))
+        self.blocks = nn.Sequential(*(Block(d) for _ in range(4)), nn.LayerNorm(d))
         self.head = nn.Linear(d, 10)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class _Encoder(nn.Module):
 
 
 def transformer(n: int = 16) -> Workload:
-    return _Encoder(256), torch.randint(8192, (n, 128)), torch.randint(10, (n,))
+    return Encoder(256), torch.randint(8192, (n, 128)), torch.randint(10, (n,))
 
 
 WORKLOADS = {build.__name__: build for build in (mlp, cnn, resnet, transformer)}

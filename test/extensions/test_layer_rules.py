@@ -1,4 +1,4 @@
-"""Stock layers are served by rules like anyone's, for module calls, functional calls and autocast."""
+"""Stock layers are served by rules like any other, in module and functional calls alike."""
 
 import pytest
 import torch
