@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The versions that the figures in the manual were measured with.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
+# The oldest that bpext runs on. It has builds for Python 3.10 to 3.13.
+OLDEST_TORCH ?= torch==2.6.0 torchvision==0.21.0
+DEVICE ?= cpu
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-oldest lint docs bench
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -20,6 +23,14 @@ demo: .venv/installed-examples
 test: .venv/installed-test
 	$(BIN)/python -m pytest -q
 
+.venv-oldest/installed: setup.cfg
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $(OLDEST_TORCH) -e ".[test]"
+	touch $@
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -q
+
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,4 +41,4 @@ docs: .venv/installed-docs
 	$(BIN)/sphinx-build -q -W --keep-going -E docs_src docs_src/_build
 
 bench: .venv/installed-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m $(if $(filter cpu,$(DEVICE)),benchmarks,benchmarks.gpu --device $(DEVICE))

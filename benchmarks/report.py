@@ -64,7 +64,7 @@ def misses(results: Results) -> list[str]:
     ]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def line(cells: Sequence[Any]) -> str:
         return "| " + " | ".join(f"{x:.2f}" if isinstance(x, float) else x for x in cells) + " |\n"
 
@@ -87,10 +87,10 @@ def _sections(results: Results) -> dict[str, str]:
     if "speed" in results:
         for part, quantities in {"speed": results["speed"], "headline": HEADLINE}.items():
             rows = ([q, *map(_speed_cell, results["speed"][q].values())] for q in quantities)
-            found[part] = _table(["", *WORKLOADS], rows)
+            found[part] = table(["", *WORKLOADS], rows)
     if overhead := results.get("overhead"):
         rows = ([name, *row.values()] for name, row in overhead["time"].items())
-        found["overhead"] = _table(["", *targets.OVERHEAD, "first step"], rows)
+        found["overhead"] = table(["", *targets.OVERHEAD, "first step"], rows)
         flops, kept = (
             ", ".join(f"{x:.2f} for {name}" for name, x in overhead[part].items())
             for part in ("flops", "kept")
@@ -100,14 +100,14 @@ def _sections(results: Results) -> dict[str, str]:
             f"- Memory that an idle forward pass keeps alive: {kept}.\n"
         )
     if "together" in results:
-        found["together"] = _table(list(WORKLOADS), [list(results["together"].values())])
+        found["together"] = table(list(WORKLOADS), [list(results["together"].values())])
     for part in {"libraries", "memory"} & results.keys():
         rows = ([name, *row.values()] for name, row in results[part].items())
-        found[part] = _table(["", "BatchL2Grad", "Variance"], rows)
+        found[part] = table(["", "BatchL2Grad", "Variance"], rows)
     if scaling := results.get("scaling"):
         rows = ([name, *row.values()] for name, row in scaling["sizes"].items())
         first = ", ".join(f"{value:.1f} on {name}" for name, value in scaling["first step"].items())
-        found["scaling"] = _table(["Variance", "time", "peak memory"], rows) + (
+        found["scaling"] = table(["Variance", "time", "peak memory"], rows) + (
             f"\n- The first step of a process, in steady steps: {first}.\n"
             f"- Resident memory from step 100 to step 1,000: {scaling['growth']:+.1f} MB.\n"
             f"- Peak memory of DiagGGNExact on the ResNet with 1,000 classes: "
@@ -116,14 +116,18 @@ def _sections(results: Results) -> dict[str, str]:
     return found
 
 
-def write(results: Results) -> None:
+def publish(sections: dict[str, str]) -> None:
     """Replace what stands between `<!-- name -->` and `<!-- end -->` in the manual and README."""
     for page in (MANUAL / "performance.md", MANUAL.with_name("README.md")):
         text = page.read_text()
-        for name, section in _sections(results).items():
+        for name, section in sections.items():
             pattern = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
             text = re.sub(pattern, f"\n{section}\n", text, count=1)
         page.write_text(text)
+
+
+def write(results: Results) -> None:
+    publish(_sections(results))
     if "speed" in results:
         _chart(results["speed"], MANUAL / "pictures" / "speed.png")
 
