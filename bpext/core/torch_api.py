@@ -331,14 +331,20 @@ def replace_saved(
             if chosen(tensor):
                 slot.register_hooks(copy, _unchanged)
         return hooked
-    hooked = False
-    for slot in saved_slots(node):
-        if slot.unpack_hook is not None:
-            hooked |= slot.unpack_hook is not _unchanged
-        elif slot.data is not None and chosen(slot.data):
-            slot.unpack()  # Raises if it was changed since the forward pass.
-            slot.register_hooks(copy, _unchanged)
+    hooked, node = False, wrapped_node(node) or node
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, name)
+        for slot in filter(None, found if isinstance(found, tuple) else [found]):
+            if slot.unpack_hook is not None:
+                hooked |= slot.unpack_hook is not _unchanged
+            elif slot.data is not None and chosen(slot.data):
+                _read(node, name)  # Raises if it was changed since the forward pass.
+                slot.register_hooks(copy, _unchanged)
     return hooked
+
+
+def _read(node: Node, slot_name: str) -> Any:
+    return node.saved_tensors if is_python_function(node) else getattr(node, slot_name[4:])
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -416,7 +422,7 @@ class _HookedError(Exception):
     """Ends a read that was only to find out whether it would run a hook."""
 
 
-_watched = _Watched()
+_watched: _Watched = _Watched()
 #: The unpack hooks that a block or a saved tensor still holds.
 _unpackers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -471,7 +477,7 @@ def _peek(node: Node, strict: bool = False) -> tuple[list[tuple[Any, Tensor]], b
         for name in _slot_names(type(node)):  # type: ignore[arg-type]
             try:
                 slots = getattr(node, name)
-                found = node.saved_tensors if is_python_function(node) else getattr(node, name[4:])
+                found = _read(node, name)
             except _HookedError:
                 hooked = True
             except RuntimeError:  # It was freed, or changed in place.

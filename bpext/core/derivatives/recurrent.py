@@ -125,11 +125,11 @@ def _cudnn_form(
     grads, operand = factors[index - 1]
     cotangent = Cotangent(grads.unflatten(1, (len(tensor), -1)).movedim(1, 0), layout.on_axis(1))
     gates = cotangent.by_sample(1).flatten(2, 3)
+    shape = op.input(index).shape
     if operand is None:
-        return Dense(gates.sum(2))
-    return Product(
-        gates, cotangent.matching(operand, 1).flatten(1, 2), real=cotangent.real(len(grads))
-    )
+        return Dense(gates.sum(2)).reshaped(shape)
+    operand = cotangent.matching(operand, 1).flatten(1, 2)
+    return Product(gates, operand, shape=shape, real=cotangent.real(len(grads)))
 
 
 class CellDerivatives(OperationDerivatives):

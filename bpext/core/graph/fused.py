@@ -36,7 +36,10 @@ def differentiable_backward(
         return None
     # Aliases, since one argument may have been computed from another, or be another.
     arguments: list[Any] = [x if x is None else _alias(x) for x in rnn_arguments(op)]
-    outputs, _ = _unroll(op, arguments, tapped=False)
+    try:
+        outputs, _ = _unroll(op, arguments, tapped=False)
+    except RuntimeError:
+        return None  # The node raises any fault that is not this code's.
     if not _rnn_agrees(op, outputs[0]):
         return None
     wanted = [x for x, edge in zip(arguments, op.inputs) if edge is not None]
@@ -128,16 +131,18 @@ def rnn_arguments(op: Operation) -> list[Any]:
 def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[Factors] | None:
     """Those of each weight, for gradients [V, *shape]. The columns lie along B, the outermost."""
     count, batch_axis = len(next(iter(grads.values()))), int(not op.option("batch_first"))
-    data, *weights, hidden, cell = (
-        x if x is None else widen(x.detach()) for x in rnn_arguments(op)
-    )
+    saved: list[Any] = [x if x is None else widen(x.detach()) for x in rnn_arguments(op)]
+    data, *weights, hidden, cell = saved
     batch = data.shape[batch_axis]
     states = [x if x is None else x.repeat(1, count, 1) for x in (hidden, cell)]
     axes = batch_axis, 1, 1
     seeds = {s: x.movedim(0, axes[s]).flatten(axes[s], axes[s] + 1) for s, x in grads.items()}
     with torch.enable_grad():
         arguments = [torch.cat([data] * count, batch_axis), *weights, *states]
-        outputs, tapped = _unroll(op, arguments, tapped=True)
+        try:
+            outputs, tapped = _unroll(op, arguments, tapped=True)
+        except RuntimeError:
+            return None
     if not _rnn_agrees(op, outputs[0].narrow(batch_axis, 0, batch)):
         return None
     taps = list({id(tap): tap for tap, _ in tapped}.values())
@@ -165,6 +170,10 @@ def _unroll(
     """The outputs. With `tapped`, also a zero that was added to each weight's product."""
     mode, stride, layers, bidirectional, batch_first, projects = map(op.option, _RNN_OPTIONS)
     data, *weights, hidden, cell = arguments
+    gates = op.option("hidden_size") * {_LSTM: 4, _GRU: 3}.get(mode, 1)
+    # Autocast hands each weight over as one column.
+    shapes = [(gates, -1)] * 2 + [(gates,)] * (stride - 2 - bool(projects)) + [(projects, -1)]
+    weights = [weight.reshape(shapes[number % stride]) for number, weight in enumerate(weights)]
     data, directions = data.transpose(0, 1) if batch_first else data, 1 + bidirectional
     finals, factors = [], []
     for layer in range(layers):

@@ -98,6 +98,8 @@ def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
         return edge.zeros()
     grad = grad if grad.layout is torch.strided else grad.to_dense()
     grad = grad if grad.shape == edge.shape else grad.sum_to_size(edge.shape)
+    if not grad.ndim:  # A scalar on the CPU may have met tensors on a GPU.
+        grad = grad.to(torch_api.output_metadata(edge.op.node)[edge.slot].device)
     return (grad.real if grad.is_complex() and not edge.dtype.is_complex else grad).to(edge.dtype)
 
 

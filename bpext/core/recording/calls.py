@@ -192,7 +192,8 @@ class CallGraph(Graph):
             spans[call] = led.union(filter(call.spans, inside - unsound))
         for op in self.operations:
             op.sequence = op.place
-        for one in (*self.origins, *self._calls):
+        holders: list[Origin | Call] = [*self.origins, *self._calls]
+        for one in holders:
             one.span = {op.place for op in spans.get(one, ())}
 
     def span_of(self, record: CallRecord | OriginRecord) -> tuple[int, int]:

@@ -218,7 +218,9 @@ def test_curvature_from_a_reused_plan_matches_autograd(plans):
     for samples in 4, 7:
         x = torch.randn(samples, 3).double()
         with backpack(DiagGGNExact()):
-            extend(nn.MSELoss(reduction="sum"))(model(x), torch.zeros(samples, 2)).backward()
+            extend(nn.MSELoss(reduction="sum"))(
+                model(x), torch.zeros(samples, 2).double()
+            ).backward()
     rows = [torch.autograd.grad(z, model[0].weight, retain_graph=True) for z in model(x).flatten()]
     assert_close(model[0].weight.diag_ggn_exact, 2 * sum(row**2 for (row,) in rows))
     assert len(plans) == 1

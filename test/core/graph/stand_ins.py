@@ -35,12 +35,14 @@ def vjp(function, arguments, grads):
 
 
 def rnn(stride, options, x, hx, cx, *weights):
-    mode, _, projected, layers, batch_first, dropout, train, both, sizes, _ = options
+    mode, hidden, projected, layers, batch_first, dropout, train, both, sizes, _ = options
+    rows = [hidden * [1, 1, 4, 3][mode]] * (stride - bool(projected)) + [projected]
+    weights = [w.view(rows[n % stride], -1).squeeze(1) for n, w in enumerate(weights)]
     state, biased = hx if cx is None else (hx, cx), stride - bool(projected) == 4
     rest = weights, biased, layers, dropout, train, both
     layer = getattr(torch, MODES[mode])
     x = x + surprise[0]
-    with torch.random.fork_rng([]), torch.backends.mkldnn.flags(False):
+    with torch.random.fork_rng([]):
         torch.manual_seed(0)
         if sizes:
             return layer(x, torch.tensor(sizes), state, *rest)
@@ -57,17 +59,17 @@ def rnn_backward(x, weights, stride, buffer, hx, cx, output, *rest):
     return *found[:3], found[3:]
 
 
-def call_rnn(mode, x, *rest):
-    sizes, rest = (
-        (rest[0].tolist(), (*rest[1:], False))
-        if len(rest) == 8 and isinstance(rest[3], bool)
-        else ([], rest)
-    )
+def call_rnn(mode, as_columns, x, *rest):
+    sizes = []
+    if isinstance(rest[3], bool):  # The sizes of packed sequences come first.
+        sizes, rest = rest[0].tolist(), (*rest[1:], False)
     state, weights, _, layers, dropout, train, both, batch_first = rest
     hx, cx = state if mode == 2 else (state, None)
     hidden = (hx if cx is None else cx).shape[2]
     options = mode, hidden, hx.shape[2] % hidden, layers, batch_first, dropout, train, both
     stride = len(weights) // len(hx)
+    if as_columns:
+        weights = [w.new_empty(w.numel(), 1).copy_(w.view(-1, 1)) for w in weights]
     found = aten._cudnn_rnn(x, weights, stride, None, hx, cx, *options, sizes, None)
     return found[: 2 + (mode == 2)]
 
@@ -170,10 +172,10 @@ def register_kernels():
     return library
 
 
-def install(patch, backend="efficient"):
-    """Send the stock layers to the fused nodes, as CUDA does."""
+def install(patch, backend="efficient", as_columns=False):
+    """Send the stock layers to the fused nodes. Autocast copies recurrent weights `as_columns`."""
     register_kernels()
-    calls = {name: partial(call_rnn, mode) for mode, name in enumerate(MODES)}
+    calls = {name: partial(call_rnn, mode, as_columns) for mode, name in enumerate(MODES)}
     for name, call in (calls | {"lstm_cell": call_lstm_cell, "gru_cell": call_gru_cell}).items():
         patch.setitem(vars(torch._VF), name, call)
     patch.setattr(F, "scaled_dot_product_attention", partial(call_attention, backend))

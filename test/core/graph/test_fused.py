@@ -67,6 +67,7 @@ MODELS = {
     "projected": ("CudnnRnn", lambda: Recurrent(nn.LSTM(3, 4, 2, proj_size=3))),
     "no bias": ("CudnnRnn", lambda: Recurrent(nn.LSTM(3, 4, 1, False, True, proj_size=2))),
     "gru": ("CudnnRnn", lambda: Recurrent(nn.GRU(3, 4, 2, True, True, bidirectional=True))),
+    "autocast": ("CudnnRnn", lambda: Recurrent(nn.LSTM(3, 4, proj_size=2))),
     "tanh": ("CudnnRnn", lambda: Recurrent(nn.RNN(3, 4))),
     "relu": ("CudnnRnn", lambda: Recurrent(nn.RNN(3, 4, nonlinearity="relu", bias=False))),
     "lstm cell": ("ThnnFusedLstmCell", lambda: Cells(nn.LSTMCell(3, 4))),
@@ -92,7 +93,7 @@ def problem(name, samples=4):
 
     def run(*extensions):
         with pytest.MonkeyPatch.context() as patch:
-            stand_ins.install(patch, name)
+            stand_ins.install(patch, name, name == "autocast")
             output = model(x)
         assert any(node in one.name() for one in Scan([output]).nodes)
         with backpack(*extensions):

@@ -1,4 +1,4 @@
-"""Graphs whose nodes several threads have numbered, as on a GPU after a pass with `create_graph`."""
+"""Graphs whose nodes several threads have numbered, as on a GPU after `create_graph`."""
 
 import copy
 import warnings
