@@ -236,6 +236,19 @@ class LayerRules:
                 self._rules[layer] = rule and stock
         self.key: Hashable = tuple([rule and rule.derivatives for rule in self._rules.values()])
 
+    @staticmethod
+    def of(extension: BackpropExtension) -> LayerRules:
+        """Those of a built-in extension without rules of its own depend on the registries alone."""
+        kind = type(extension)
+        is_plain = not extension._module_exts and "get_module_extension" not in vars(extension)
+        if not is_plain or not kind.__module__.startswith("bpext."):
+            return LayerRules(extension)
+        registries, rules = _LAST_RULES.get(kind, (None, None))
+        if rules is None or registries != (DERIVATIVE_RULES, GRAD_SAMPLERS):
+            rules = LayerRules(extension)
+            _LAST_RULES[kind] = (dict(DERIVATIVE_RULES), dict(GRAD_SAMPLERS)), rules
+        return rules
+
     def rule_for(self, op: Operation, layouts: Layouts) -> ModuleExtension | None:
         layers = (family.layer_of(op, layouts) for family in _FAMILIES_BY_KIND.get(op.kind, ()))
         rule: ModuleExtension | None = self._rules.get(next(filter(None, layers), None))
@@ -243,3 +256,6 @@ class LayerRules:
 
     def replace_rule_for(self, call: Call) -> bool:
         return type(call.module) in self._replaced
+
+
+_LAST_RULES: dict[type, tuple[Any, LayerRules]] = {}

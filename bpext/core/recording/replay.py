@@ -18,6 +18,7 @@ from bpext.core.recording.records import CallRecord, OriginRecord, Tree, tensors
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
+_WHOLE_OUTPUT = 2**12
 
 
 class Replay:
@@ -74,6 +75,8 @@ class Replay:
 def _excerpt(outputs: list[Tensor]) -> Tensor | None:
     for x in outputs:
         if x.grad_fn is not None and kept.is_ordinary(x):
+            if x.numel() <= _WHOLE_OUTPUT:
+                return x.detach().clone()
             return x.detach()[tuple([slice(None, None, size // 4 + 1) for size in x.shape])].clone()
     return None
 

@@ -77,6 +77,8 @@ class Cotangent(NamedTuple):
             kept = len(full) - len(shape)
             if kept > 0 and full[kept:] == list(shape):  # Only leading axes are summed.
                 rows = layout.inner * math.prod(full[1:kept])
+                if rows == 1:  # A reduction takes twice as long as a copy.
+                    return widen(tensor).reshape(columns, layout.samples, *shape).clone()
                 return tensor.reshape(columns, layout.samples, rows, *shape).sum(2, dtype=dtype)
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
         lead = tensor.ndim - len(full)

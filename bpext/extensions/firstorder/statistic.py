@@ -112,7 +112,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
         # Statistics without rules of their own see the same forms, and so share a walk.
         key = (GradientStatistic, id(self) if self._module_exts else None)
         if key not in backward.shared:
-            plan = backward.plan(self.rule_for, LayerRules(self))
+            plan = backward.plan(self.rule_for, LayerRules.of(self))
             backward.shared[key] = plan, (reader := _Reader(backward))
             backward.expect(plan.leaves)
             walk = Walk(plan, self, reader.take)

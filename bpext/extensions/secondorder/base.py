@@ -69,7 +69,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             reached = next(iter(backward.graph.calls[call].values())).edge.op in objective.below
             return reached and call not in loss_calls
 
-        operations = LayerRules(self) if generic else None
+        operations = LayerRules.of(self) if generic else None
         plan = backward.plan(self.rule_for, operations, True, objective.placement, serves)
         refuse_batch_statistics(objective, type(self).__name__)
         return plan
