@@ -126,7 +126,8 @@ def main() -> None:
     elif not (options.tiny and device.type == "cpu"):
         parser.error("it needs a CUDA device, or else --device cpu --tiny")
     warnings.simplefilter("ignore")
-    results = {"command": f"make bench DEVICE={device}", "machine": _machine(device), "models": {}}
+    command = "python -m benchmarks.gpu --tiny" if options.tiny else f"make bench DEVICE={device}"
+    results = {"command": command, "machine": _machine(device), "models": {}}
     for name in options.models:
         torch.manual_seed(0)
         with device:

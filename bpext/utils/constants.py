@@ -17,7 +17,7 @@ def constant(
 ) -> Tensor:
     """A vector that other steps share, so it must not be changed."""
     tensor = _on_device(tuple(values), device, dtype)
-    if is_capturing(device):
+    if is_capturing(tensor.device):
         _captured[id(tensor)] = tensor
     return tensor
 
@@ -27,7 +27,7 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _on_device(values: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)

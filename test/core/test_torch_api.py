@@ -174,3 +174,35 @@ def test_hooks_are_found_and_removed_by_identity():
     assert torch_api.earlier_hooks_may_alter_output(module, ours)
     torch_api.remove_forward_hooks(module, ours)
     assert module(torch.ones(1)).item() == 0
+
+
+def test_saved_tensors_are_replaced_unless_hooks_keep_them():
+    x, unpacked = leaf(3), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: unpacked.append(x) or x):
+        hooked = x.sin()
+    plain = x.sin()
+    for y, expected in (hooked, True), (plain, False):
+        assert torch_api.saves_through_hooks(y.grad_fn) == expected
+        assert torch_api.replace_saved(y.grad_fn, lambda _: True, torch.zeros_like) == expected
+    assert not unpacked
+    assert torch.autograd.grad(plain.sum(), x)[0].tolist() == [1, 1, 1]
+
+
+def test_nested_checkpoints_are_recomputed_once_and_then_freed():
+    runs, x = [], leaf(3)
+
+    def inner(x):
+        hidden = x.exp()
+        runs.append(weakref.ref(hidden.untyped_storage()))
+        return hidden.sin()
+
+    def outer(x):
+        return checkpoint(inner, x.cos(), use_reentrant=False)
+
+    y = checkpoint(outer, x, use_reentrant=False)
+    with torch_api.one_recomputation(fresh=True):
+        assert torch.equal(torch_api.saved_tensor(y.grad_fn, "self"), x.cos().exp())
+        count = len(runs)
+        y.sum().backward()
+        assert len(runs) == count and not any(reference() for reference in runs)
+    assert torch.equal(x.grad, torch.autograd.grad(x.cos().exp().sin().sum(), x)[0])

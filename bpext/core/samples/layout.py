@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bpext.utils.constants import constant
+
 NOBODY = -1
 
 
@@ -45,7 +47,7 @@ class Layout(NamedTuple):
         if self.owners is None:
             owners = torch.arange(size, device=device) // int(self.inner) % int(self.samples)
         else:
-            owners = torch.tensor(self.owners, dtype=torch.long, device=device)
+            owners = constant(self.owners, device)
         return owners.view(size, *[1] * (len(shape) - self.axis - 1))
 
     def is_plain(self, shape: Sequence[int]) -> bool:
@@ -83,7 +85,9 @@ class Layout(NamedTuple):
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
         places, most = _places_by_sample(self.owners, self.samples)
         zeros = tensor.new_zeros(*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :])
-        gathered = torch.cat([tensor, zeros], axis).index_select(axis, places.to(tensor.device))
+        gathered = torch.cat([tensor, zeros], axis).index_select(
+            axis, constant(places, tensor.device)
+        )
         return gathered.unflatten(axis, (self.samples, most))
 
     def describe(self, shape: Sequence[int]) -> str:
@@ -92,7 +96,7 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Tensor, int]:
+def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[tuple[int, ...], int]:
     """The slices of each sample in turn, padded with the index one past the last slice."""
     groups: list[list[int]] = [[] for _ in range(samples)]
     for index, owner in enumerate(owners):
@@ -100,7 +104,7 @@ def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Tensor, in
             groups[owner].append(index)
     most = max(1, *map(len, groups))
     places = [index for group in groups for index in group + [len(owners)] * (most - len(group))]
-    return torch.tensor(places, dtype=torch.long, device="cpu"), most
+    return tuple(places), most
 
 
 def from_owners(samples: int, axis: int, owners: Sequence[int]) -> Layout:

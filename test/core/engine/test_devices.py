@@ -67,6 +67,14 @@ class Looped(nn.Linear):
         return torch.stack([nn.Linear.forward(self, row) for row in x])
 
 
+class Doubled(nn.Linear):
+    """The first samples have a second row, so that the layout is ragged, but fixed."""
+
+    def forward(self, x):
+        rows = nn.Linear.forward(self, torch.cat([x, x[:2].flip(1)]))
+        return rows[:5] + torch.cat([rows[5:], rows[2:5]])
+
+
 def images():
     layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Tanh(), nn.Flatten(), nn.Linear(64, 6)
     return nn.Sequential(*layers), torch.randn(5, 2, 6, 6)
@@ -80,7 +88,12 @@ def tokens():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, 6)), torch.randint(9, (5, 3))
 
 
-PROBLEMS = {"images": images, "tokens": tokens, "loop": lambda: (Looped(3, 6), torch.randn(5, 3))}
+PROBLEMS = {
+    "images": images,
+    "ragged": lambda: (Doubled(3, 6), torch.randn(5, 3)),
+    "loop": lambda: (Looped(3, 6), torch.randn(5, 3)),
+    "tokens": tokens,
+}
 LOSSES = {
     nn.CrossEntropyLoss: lambda: torch.randint(6, (5,)),
     nn.MSELoss: lambda: torch.randn(5, 6),
@@ -97,9 +110,7 @@ EXTENSIONS = {
 
 
 @pytest.mark.parametrize("name", EXTENSIONS)
-@pytest.mark.parametrize(
-    ("problem", "loss"), [*zip(PROBLEMS, LOSSES), ("tokens", nn.CrossEntropyLoss)]
-)
+@pytest.mark.parametrize(("problem", "loss"), list(zip(PROBLEMS, [*LOSSES, nn.CrossEntropyLoss])))
 def test_a_step_does_not_wait_for_the_device(problem, loss, name, monkeypatch):
     cards.pretend(monkeypatch, triton=False)
     (model, x), y, criterion = PROBLEMS[problem](), LOSSES[loss](), extend(loss())

@@ -12,8 +12,11 @@ import bpext
 from bpext import backpack, extend
 from bpext import extensions as E
 from bpext.core.graph import fused
-from bpext.core.graph.operations import Scan
+from bpext.core.graph.operations import Graph, Scan
+from bpext.core.samples import transfer
+from bpext.core.samples.layout import Layout
 from test.core.graph import stand_ins
+from test.core.samples.test_samples import _assert_sound
 from test.reference import assert_close, assert_first_order, gradients_of_terms
 
 
@@ -171,3 +174,16 @@ def test_attention_that_cannot_be_spelled_out_is_exact_or_refused(case, monkeypa
     assert_close(bias.ggnmp(vector), 2 * jacobian.T @ (jacobian @ vector))
     with pytest.raises(bpext.UnsupportedError, match="no second derivative"):
         bias.hmp(vector)
+
+
+@pytest.mark.parametrize("name", ["lstm", "deep lstm", "gru", "lstm cell", "gru cell"])
+def test_layouts_by_rule_hold_for_autograd(name, monkeypatch):
+    stand_ins.install(monkeypatch)
+    node, make = MODELS[name]
+    graph = Graph(Scan([make().double()(torch.randn(4, 4, 3).double())]))
+    op = next(op for op in graph.order if op.kind == node)
+    for slot in range(1 + (name != "gru cell") + name.endswith("lstm")):
+        layouts = [Layout(size, axis) for axis, size in enumerate(op.shapes[slot])]
+        found = [(x, implied) for x in layouts if (implied := transfer.by_rule(op, slot, x))]
+        assert len(found) == 1
+        _assert_sound(op, slot, *found[0])

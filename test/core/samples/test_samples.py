@@ -299,6 +299,7 @@ def test_every_rule_is_exercised():
         "NativeGroupNorm",
     }
     fused = set() if torch.backends.mkldnn.is_available() else {"MkldnnRnnLayer"}
+    fused |= {"CudnnRnn", *kinds.FUSED_CELLS}  # In test_fused.py.
     assert set(transfer.RULES) - seen - other_devices_or_compilers - fused == {"GridSampler3D"}
 
 
