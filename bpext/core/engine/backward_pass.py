@@ -24,6 +24,7 @@ from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms.batching import Batch
 from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.kernels import memory
+from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
@@ -240,6 +241,7 @@ class BackwardPass:
             self._module_hook.finish()
         self._give_warnings()
         self.report.file(self.graph)
+        demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
 
     def _give_warnings(self) -> None:

@@ -414,6 +414,10 @@ class Plan:
 
 def _owns_gradient(graph: Graph, op: Operation) -> bool:
     """Whether the gradient was freshly computed, and reaches `op` by views alone."""
+    if op.kind == "Addmm" and op.inputs[0] and not op.inputs[0].op.rearranged_leaf:
+        return False
+    if op.kind in kinds.ELEMENTWISE_LINEAR or op.kind == "Expand":  # They too pass it on as it is.
+        return False
     while readers := graph.consumers[op]:
         if readers[1:] or readers[0][0].kind not in kinds.RESHAPES | kinds.PERMUTATIONS:
             break

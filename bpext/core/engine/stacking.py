@@ -60,7 +60,8 @@ class Stacker:
         number, _, readers, owns_gradient = step.stack
         node = op.node
         saved = [read(node) for read in readers]
-        key = number, grad.device, saved[0].shape if saved else None
+        # The input's shape, or that of a norm's statistics, which tells its number of groups.
+        key = number, grad.device, saved[-1].shape if saved else None
         group = self._groups.get(key) or self._open(key, step, grad, saved)
         if not group.numbers or (saved and saved[0].layout is not torch.strided):
             return False

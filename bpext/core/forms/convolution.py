@@ -45,6 +45,9 @@ class Geometry:
     ) -> Tensor:
         """The gradients of `copies` kernels of `shape`, whose channels lie side by side."""
         weight = grads.new_empty(copies * shape[0], *shape[1:])
+        if 1 in inputs.shape[2:] or 1 in grads.shape[2:]:
+            # Their strides could pass for channels last, which the float64 kernel then trips over.
+            grads, inputs = (x.flatten().view(x.shape) for x in (grads, inputs))
         return self._backward(grads, inputs, weight, copies * self.groups, 1)
 
     def _backward(

@@ -9,6 +9,9 @@ from torch import nn
 
 #: The `id` of each class and of each module that was asked for, with the number of askers.
 asked: Counter[int] = Counter()
+#: The models whose calls keep nothing else: those that can be replayed, and those that a pass with
+#: extensions has gone through.
+trusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def ask(subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:

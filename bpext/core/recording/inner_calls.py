@@ -8,11 +8,12 @@ them. Whatever is out of the ordinary, such as a module with a user's hook, take
 from __future__ import annotations
 
 import sys
+import weakref
 from types import FrameType, MethodType
 from typing import Any
 from weakref import ref
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.loss import _Loss
 
@@ -31,10 +32,12 @@ from bpext.core.torch_api import (
     GLOBAL_HOOKS,
     AddmmNode,
     ViewNode,
+    inside_func_transform,
     next_sequence_number,
 )
 
 _NOT_REROUTED = _Loss, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
+_BY_CLASS: dict[int, bool] = {}
 _FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
 
 
@@ -43,11 +46,28 @@ def reroute(origin: OriginRecord, tree: Tree) -> None:
 
     Containers are never called.
     """
+    known = _BY_CLASS.get
     for part, state in zip(tree.modules[1:], tree.states[1:]):
         is_inner = "_bpext_batch_dim" in state and "_bpext_root" not in state
-        if is_inner and CALL_ROUTE not in state and not isinstance(part, _NOT_REROUTED):
+        if (
+            is_inner
+            and CALL_ROUTE not in state
+            and (known(id(type(part))) or _is_rerouted(type(part)))
+        ):
             state[CALL_ROUTE] = MethodType(_record_call, part)
             origin.rerouted.append(state)
+
+
+def _is_rerouted(kind: type) -> bool:
+    """A class with its own way of being called, or of being copied, keeps the usual route."""
+    found = _BY_CLASS.get(id(kind))
+    if found is None:
+        is_usual = all(
+            getattr(kind, x) is getattr(nn.Module, x) for x in ("_call_impl", "__getstate__")
+        )
+        found = _BY_CLASS[id(kind)] = is_usual and not issubclass(kind, _NOT_REROUTED)
+        weakref.finalize(kind, _BY_CLASS.pop, id(kind)).atexit = False
+    return found
 
 
 def restore(origin: OriginRecord) -> None:
@@ -75,6 +95,7 @@ def close_innermost() -> Any:
     given, record.given, record.frame = record.given, None, None
     if record.outermost:
         restore(record.origin)
+        record.origin.probation = None
     return record, given
 
 
@@ -100,6 +121,8 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         or (asked and (id(module) in asked or id(type(module)) in asked))
     ):
         return module._call_impl(*args, **kwargs)
+    if not is_grad_enabled() or inside_func_transform():
+        return module.forward(*args, **kwargs)
     record = CallRecord()
     record.module, record.origin, record.number = ref(module), origin, origin.calls
     origin.calls += 1

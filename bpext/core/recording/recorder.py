@@ -20,7 +20,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
-from bpext.core.recording.demand import asked
+from bpext.core.recording.demand import asked, trusted
+from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
     CallRecord,
     OriginRecord,
@@ -70,6 +71,8 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     is_own = record.outermost or "_bpext_root" in module.__dict__ or isinstance(module, _Loss)
     if is_own or origin.keeps_all or _is_asked(module):
         _keep_arguments(record, module, args, kwargs)
+        if origin.probation is not None and not (is_own or _is_asked(module)):
+            origin.probation.records.append(record)
     record.start = next_sequence_number()
     open_calls.append(record)
 
@@ -78,7 +81,7 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     """Close the record of a call, and hang it on the nodes of its outputs."""
     if is_compiling() or not any(record.module() is module for record in thread.open_calls[::-1]):
         return
-    end = next_sequence_number()
+    end, probation = next_sequence_number(), thread.open_calls[0].origin.probation
     record, given = inner_calls.close_innermost()
     while record.module() is not module:
         record, given = inner_calls.close_innermost()
@@ -96,7 +99,7 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
         return
     marks.mark_outputs(record, outputs)
     if record.held is not None:
-        _close_own_model(record, module, leaves, outputs)
+        _close_own_model(record, module, leaves, outputs, probation)
 
 
 # Pickled models refer to the hooks by these names.
@@ -167,6 +170,8 @@ def _keep_arguments(
             tree = Tree([module])
             record.origin.replay = Replay(tree, arguments)
             inner_calls.reroute(record.origin, tree)
+            if module not in trusted:
+                record.origin.keeps_all, record.origin.probation = True, Probation(tree)
 
 
 def _replace_arguments(
@@ -205,7 +210,7 @@ def _note_settings(record: CallRecord, module: nn.Module, kwargs: Keywords) -> N
 
 
 def _close_own_model(
-    record: CallRecord, module: nn.Module, leaves: list[Any], outputs: list[Tensor]
+    record: CallRecord, module: nn.Module, leaves: list[Any], outputs: list[Tensor], probation: Any
 ) -> None:
     """Finish the record of an outermost call, or of a module that was extended by itself."""
     nodes: list[Any] = [x.grad_fn for x in outputs if x.grad_fn is not None]
@@ -226,6 +231,10 @@ def _close_own_model(
             origin.packed[index] = tuple(sample for size in sizes for sample in order[:size])
     if origin.replay is not None:
         origin.replay.note_outputs(outputs)
+    if probation is not None and probation.is_passed(module):
+        trusted.add(module)
+        for inner in probation.records:
+            inner.arguments = None
 
 
 _NO_SHAPE = torch.Size()

@@ -69,7 +69,8 @@ class OriginRecord:
         packed: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
         replay: What it takes to run the call again, for as long as the graph is alive.
-        keeps_all: The call cannot be run again, so the calls inside keep their arguments.
+        keeps_all: The call may be impossible to run again, so those inside keep their arguments.
+        probation: What finds that out, while the call runs.
         rerouted: The attributes of the modules that are called past their hooks meanwhile.
         depth: How many such calls are running.
         collected: The records of those calls by their number, if this is a replay.
@@ -85,6 +86,7 @@ class OriginRecord:
         self.order: Any = None
         self.replay: Any = None
         self.keeps_all = False
+        self.probation: Any = None
         self.rerouted: list[dict[str, Any]] = []
         self.depth = 0
         self.collected: dict[int, CallRecord] | None = None

@@ -21,6 +21,13 @@ _LARGEST_STATE = 2**14
 _WHOLE_OUTPUT = 2**12
 
 
+def is_restored(module: nn.Module, buffer: Any) -> bool:
+    """Whether a replay is right although the call changes this buffer."""
+    if isinstance(module, _NormBase):  # It updates its statistics only when it does not read them.
+        return True
+    return module.training and type(buffer) is Tensor and buffer.numel() <= _LARGEST_STATE
+
+
 class Replay:
     """The state in which an outermost call began, and a few of the numbers that it returned."""
 
@@ -31,15 +38,15 @@ class Replay:
         self.buffers = [
             (place, name, buffer.detach().clone())
             for place, buffers in filter(itemgetter(1), enumerate(tree.each("_buffers")))
-            if self.training[place] and not isinstance(tree.modules[place], _NormBase)
+            if not isinstance(tree.modules[place], _NormBase)
             for name, buffer in buffers.items()
-            if type(buffer) is Tensor and buffer.numel() <= _LARGEST_STATE
+            if is_restored(tree.modules[place], buffer)
         ]
-        self.excerpt: Tensor | None = None
+        self.excerpts: list[Tensor] = []
         self.records: dict[int, CallRecord] | None = None
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
-        self.excerpt = _excerpt(outputs)
+        self.excerpts = _excerpts(outputs)
 
     def run(self, module: nn.Module) -> dict[int, CallRecord]:
         """The records of the calls inside, each with its arguments."""
@@ -66,24 +73,31 @@ class Replay:
                 stack.callback(delattr, enclosing, "frame")
                 output = call_on_copies(module, kept.restore(self.arguments.values))
             records, origin.collected = origin.collected, {}
-            if not _agree(self.excerpt, _excerpt(list(tensors_in(output)))):
+            excerpts = _excerpts(list(tensors_in(output)))
+            if len(excerpts) != len(self.excerpts) or not all(map(_agree, self.excerpts, excerpts)):
                 raise LookupError("a second run of the model gave other outputs")
             self.records = records
         return self.records
 
 
-def _excerpt(outputs: list[Tensor]) -> Tensor | None:
+def _excerpts(outputs: list[Tensor]) -> list[Tensor]:
+    """Small outputs whole; of a large one the norm of each row, and a few of its entries."""
+    found = []
     for x in outputs:
-        if x.grad_fn is not None and kept.is_ordinary(x):
-            if x.numel() <= _WHOLE_OUTPUT:
-                return x.detach().clone()
-            return x.detach()[tuple([slice(None, None, size // 4 + 1) for size in x.shape])].clone()
-    return None
+        if x.grad_fn is None or not kept.is_ordinary(x):
+            continue
+        x = x.detach()
+        if x.numel() <= _WHOLE_OUTPUT:
+            found.append(x.clone())
+            continue
+        found.append(torch.linalg.vector_norm(x, dim=list(range(1, x.ndim)) or None))
+        found.append(x[tuple([slice(None, None, size // 4 + 1) for size in x.shape])].clone())
+    return found
 
 
-def _agree(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or first.shape != second.shape:
-        return first is second
+def _agree(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
     tolerance = torch.finfo(first.dtype).eps ** (2 / 3)
     scale = float(first.abs().nan_to_num(0, 0).max()) if first.numel() else 0
     return torch.allclose(first, second.to(first), tolerance, tolerance * scale, equal_nan=True)
@@ -117,9 +131,10 @@ def replaying(module: nn.Module, arguments: kept.Arguments | None = None) -> Ite
     """Run `module` in the state of a call, and leave its buffers and the random streams alone."""
     with ExitStack() as stack:
         for part in module.modules():
-            buffers = part._buffers
-            stack.callback(buffers.update, dict(buffers.items()))
-            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+            for name, buffer in list(part._buffers.items()):
+                stack.callback(part._buffers.__setitem__, name, buffer)
+                if buffer is not None:
+                    part._buffers[name] = buffer.clone()
         then = [] if arguments is None else arguments.random_state
         devices = {torch.device("cpu"), *(device for device, _ in then)}
         for device in devices | {parameter.device for parameter in module.parameters()}:

@@ -67,10 +67,6 @@ class GradientStatistic(FirstOrderBackpropExtension):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "receive_stack" not in vars(cls) and not {"evaluate", "receive", "needs"}.isdisjoint(
-            vars(cls)
-        ):
-            cls.receive_stack = None
         # Another quantity need not merge like the one that it was derived from.
         if "evaluate" in vars(cls) and "merge_rule" not in vars(cls):
             cls.merge_rule = FirstOrderBackpropExtension.merge_rule  # type: ignore[method-assign]
@@ -138,6 +134,22 @@ def as_result(value: Any, leaf: Operation) -> Any:
     return value.to(leaf.leaf.dtype) if differs and value.is_floating_point() else value
 
 
+def _takes_stacks(statistic: GradientStatistic) -> bool:
+    """Whether `receive_stack` still stands for the methods that it was written for."""
+    kind, names = type(statistic), ("evaluate", "receive", "needs_of")
+    home = next(one for one in kind.__mro__ if "receive_stack" in vars(one))
+    if statistic.receive_stack is None or not vars(statistic).keys().isdisjoint(names):
+        return False
+    methods = [getattr(kind, name) for name in names]
+    if any(
+        getattr(method, "__globals__", {}).get("__package__") != __package__ for method in methods
+    ):
+        return False
+    return methods == [getattr(home, x) for x in names] and tuple(statistic.needs) == tuple(
+        home.needs
+    )  # type: ignore[attr-defined]
+
+
 class _Reader:
     """Reads all that some statistics need off each parameter's form, and `.grad` with it."""
 
@@ -151,8 +163,7 @@ class _Reader:
 
     def join(self, member: GradientStatistic) -> None:
         self.members.append((member, member.get_subsampling()))
-        self.takes_stacks &= member.receive_stack is not None and "evaluate" not in vars(member)
-        self.takes_stacks &= tuple(member.needs) == tuple(type(member).needs)
+        self.takes_stacks &= _takes_stacks(member)
         if member.get_subsampling() is not None:
             self.takes_stacks = False
             return

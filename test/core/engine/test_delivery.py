@@ -206,3 +206,47 @@ def test_layers_that_are_served_together_are_exact_beside_an_in_place_hook(kind)
     with backpack(BatchGrad(), BatchL2Grad(), Variance()):
         extend(model)(x).sin().sum().backward()
     assert_first_order(model, gradients, ["grad_batch", "batch_l2", "variance"])
+
+
+def test_norms_of_one_shape_may_differ_in_their_groups():
+    model = nn.Sequential(nn.GroupNorm(1, 4), nn.GroupNorm(2, 4), nn.GroupNorm(2, 4)).double()
+    output = model(x := torch.randn(3, 4, 5).double())
+    gradients = per_sample_gradients(model, output, output.sin().sum())
+    with backpack(BatchGrad()):
+        extend(model)(x).sin().sum().backward()
+    assert_first_order(model, gradients, ["grad_batch"])
+
+
+def test_shifts_that_pass_their_gradient_on_are_exact_beside_an_in_place_hook():
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            x = x.sin()
+            x.register_hook(lambda grad: grad.neg_())
+            return (x + self.bias).tanh()
+
+    model, x = nn.Sequential(Shift(), Shift()).double(), torch.randn(3, 4).double().requires_grad_()
+    output = model(x)
+    gradients = per_sample_gradients(model, output, output.sin().sum())
+    with backpack(BatchGrad()):
+        extend(model)(x).sin().sum().backward()
+    assert_first_order(model, gradients, ["grad_batch"])
+
+
+def test_a_mixins_evaluate_is_heeded_for_small_parameters():
+    class Root:
+        def evaluate(self, gradients):
+            return gradients[Need.SQUARED_NORMS].sqrt()
+
+    class Norms(Root, BatchL2Grad):
+        pass
+
+    model = chain(2)
+    output = model(torch.randn(3, 4).double())
+    gradients = per_sample_gradients(model, output, output.sum())
+    with backpack(Norms()):
+        output.sum().backward()
+    assert_close(model[0].bias.batch_l2, gradients["0.bias"].norm(dim=1))

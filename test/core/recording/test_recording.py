@@ -29,18 +29,24 @@ def shift_class():
     return Shift
 
 
+class Counter:
+    """State that no look at a module's attributes reveals."""
+
+    count = 0
+
+
 class Model(nn.Module):
     def __init__(self, before=lambda self, h: h, **parts):
         super().__init__()
         self.first, self.shift, self.last = nn.Linear(3, 3), shift_class()(), nn.Linear(3, 2)
-        self.before, self.parts, self.runs = before, nn.ModuleDict(parts), []
+        self.before, self.parts, self.runs = before, nn.ModuleDict(parts), Counter()
         self.double()
 
     def middle(self, h):
         return self.shift(self.before(self, h) + 1, scale=2.0) + 1
 
     def forward(self, x):
-        self.runs.append(1)
+        self.runs.count += 1
         return self.last(self.middle(self.first(x)))
 
 
@@ -98,7 +104,7 @@ def test_what_is_named_after_the_forward_pass_reads_its_tensors(x, state, reader
         seen, rule, extension = watch(model.shift), Reader(), BatchGrad()
         with torch.autocast("cpu", enabled=state == "autocast"):
             loss = model.train()(x).sum()
-        model.train(state != "eval afterwards" or bool(model.runs[1:]))
+        model.train(state != "eval afterwards" or model.runs.count > 1)
         after = copy.deepcopy(model.state_dict()), torch.get_rng_state(), model.training
         python_random = random.getstate()
 
@@ -116,7 +122,8 @@ def test_what_is_named_after_the_forward_pass_reads_its_tensors(x, state, reader
         )
         assert random.getstate() == python_random
         del extension, model.shift.forward
-    assert len(model.runs) == 3, "the first step is replayed once, and the second one not at all"
+    # The first step is replayed once, unless the model has a hook; the second one not at all.
+    assert model.runs.count == (2 if state == "spectral norm" else 3)
 
 
 def test_a_rule_that_is_named_in_time_needs_no_replay(x):
@@ -124,11 +131,11 @@ def test_a_rule_that_is_named_in_time_needs_no_replay(x):
     extension.set_module_extension(type(model.shift), Reader())
     with backpack(extension):
         model(x).sum().backward()
-    assert len(model.runs) == 1
+    assert model.runs.count == 1
 
 
 def test_a_replay_that_differs_is_refused_and_the_next_step_works(x):
-    model = extend(Model(lambda m, h: h * len(m.runs)))
+    model = extend(Model(lambda m, h: h * m.runs.count))
 
     def step():
         loss, extension = model(x).sum(), BatchGrad()
@@ -167,7 +174,7 @@ def test_a_model_with_an_argument_that_cannot_be_kept_records_everything(x):
     extension.set_module_extension(type(model.shift), rule := Reader())
     with backpack(extension):
         loss.backward()
-    assert torch.equal(rule.read[0], seen[0]) and len(model.runs) == 1
+    assert torch.equal(rule.read[0], seen[0]) and model.runs.count == 1
 
 
 def test_an_idle_forward_pass_keeps_no_activation_that_autograd_does_not(x):
@@ -188,7 +195,9 @@ def test_calls_are_rerouted_only_while_the_model_runs(x, error):
             raise error
         return h
 
-    model = extend(Model(fail))
+    model = extend(Model())
+    model(x)
+    model.before = fail
     names = [set(vars(part)) for part in model.modules()]
     try:
         model(x)
@@ -210,7 +219,10 @@ def test_hooks_that_are_added_during_the_forward_pass_run(x):
         with handle:
             return model.parts.a(h)
 
-    extend(Model(add_hooks, a=nn.Tanh()))(x)
+    model = extend(Model(a=nn.Tanh()))
+    model(x)
+    model.before = add_hooks
+    model(x)
     assert fired == ["all", "own"]
 
 
@@ -224,7 +236,10 @@ def test_a_replica_that_is_made_during_the_forward_pass_uses_its_own_parameters(
         thread.join()
         return h
 
-    extend(Model(replicate, a=nn.Linear(3, 3)))(x)
+    model = extend(Model(a=nn.Linear(3, 3)))
+    model(x)
+    model.before = replicate
+    model(x)
     assert torch.equal(outputs[0], x)
 
 
@@ -237,3 +252,79 @@ def test_a_compiled_part_is_compiled_once(x):
         extend(model)(x).sum().backward()
     torch.compiler.reset()
     assert len(graphs) == 1
+
+
+def advance(model, h):
+    model.steps = getattr(model, "steps", 0) + 1
+    return h * model.steps
+
+
+def average(model, h):
+    model.parts.a.weight.data.mul_(0.5)
+    return h + model.parts.a(h.detach())
+
+
+def draw(model, h):
+    return h * torch.rand(3, generator=model.generator)
+
+
+@pytest.mark.parametrize("before", [advance, average, draw, "hook"])
+def test_a_model_with_state_of_its_own_is_not_replayed(x, before):
+    model = extend(Model(a=nn.Linear(3, 3).requires_grad_(False)))
+    if before == "hook":
+        model.first.register_forward_hook(lambda *_: None)
+    else:
+        model.before = before
+    if before is draw:
+        model.generator = torch.Generator()
+    model(x)
+    seen, loss, extension = watch(model.shift), model(x).sum(), BatchGrad()
+    extension.set_module_extension(type(model.shift), rule := Reader())
+    with backpack(extension):
+        loss.backward()
+    assert torch.equal(rule.read[0], seen[0]) and model.runs.count == 2
+
+
+def test_calls_without_gradients_do_not_shift_a_replay(x):
+    def teacher_first(model, h):
+        with torch.no_grad():
+            return_value = model.shift(h + 5)
+        return h + return_value
+
+    model = extend(Model(teacher_first))
+    model(x)
+    seen, loss, extension = watch(model.shift), model(x).sum(), BatchGrad()
+    extension.set_module_extension(type(model.shift), rule := Reader())
+    with backpack(extension):
+        loss.backward()
+    assert torch.equal(rule.read[0], seen[2])
+
+
+def test_a_replay_that_differs_in_one_row_of_a_large_output_is_refused():
+    def shift_one_row(model, h):
+        return h + model.runs.count * (torch.arange(len(h)) == 1)[:, None]
+
+    model, extension = extend(Model(shift_one_row)), BatchGrad()
+    loss = model(torch.randn(4096, 3).double()).sum()
+    extension.set_module_extension(type(model.shift), Reader())
+    with pytest.raises(AttributeError, match="other outputs"), backpack(extension):
+        loss.backward()
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev])
+def test_a_part_may_run_under_a_function_transform(x, transform):
+    model = Model(lambda m, h: h + transform(m.parts.a)(x).sum(), a=nn.Linear(3, 3)).eval()
+    expected = model(x)
+    for _ in range(2):
+        assert torch.equal(extend(model)(x), expected)
+
+
+def test_a_class_with_its_own_way_of_being_called_keeps_it(x):
+    class Doubling(nn.Tanh):
+        def _call_impl(self, *args):
+            return 2 * super()._call_impl(*args)
+
+    model = Model(lambda m, h: m.parts.a(h), a=Doubling()).eval()
+    expected = model(x)
+    for _ in range(2):
+        assert torch.equal(extend(model)(x), expected)
