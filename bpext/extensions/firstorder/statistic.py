@@ -137,7 +137,7 @@ def as_result(value: Any, leaf: Operation) -> Any:
 def _takes_stacks(statistic: GradientStatistic) -> bool:
     """Whether `receive_stack` still stands for the methods that it was written for."""
     kind, names = type(statistic), ("evaluate", "receive", "needs_of")
-    home = next(one for one in kind.__mro__ if "receive_stack" in vars(one))
+    home: Any = next(one for one in kind.__mro__ if "receive_stack" in vars(one))
     if statistic.receive_stack is None or not vars(statistic).keys().isdisjoint(names):
         return False
     methods = [getattr(kind, name) for name in names]
@@ -147,7 +147,7 @@ def _takes_stacks(statistic: GradientStatistic) -> bool:
         return False
     return methods == [getattr(home, x) for x in names] and tuple(statistic.needs) == tuple(
         home.needs
-    )  # type: ignore[attr-defined]
+    )
 
 
 class _Reader:
