@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from types import TracebackType
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from bpext.core.engine import dispatch
 from bpext.core.recording import recorder, records
-from bpext.errors import UsageError
+from bpext.errors import SavefieldWarning, UsageError, listed, warn
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.instrument import unextend
 
@@ -17,7 +18,8 @@ from bpext.instrument import unextend
 class backpack:
     """Activate extensions for the backward passes inside a `with` block.
 
-    The block holds for every thread. An inner block replaces an outer one until it ends.
+    An inner block replaces an outer one until it ends. A thread's own block wins; a thread
+    without one uses the latest open block of another, for its passes through extended models.
 
     Args:
         *exts: Instances of extensions, such as `BatchGrad()`.
@@ -45,8 +47,16 @@ class backpack:
 
     def __enter__(self) -> None:
         extensions = tuple({id(extension): extension for extension in self.exts}.values())
-        self._open.append(dispatch.Settings(extensions, self.extension_hook, self.debug))
-        dispatch.blocks.append(self._open[-1])
+        fields = [extension.savefield for extension in extensions]
+        if clashing := [name for name in fields if fields.count(name) > 1]:
+            warn(
+                SavefieldWarning,
+                f"Several extensions write {listed(clashing)}, so only one result is left. Give "
+                "each its own pass, or set `savefield` on one of them.",
+            )
+        settings = dispatch.Settings(extensions, self.extension_hook, self.debug)
+        self._open.append(settings)
+        dispatch.blocks.append(settings)
         dispatch.hold()
 
     def __exit__(
@@ -55,7 +65,9 @@ class backpack:
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        settings = self._open.pop()
+        own = [one for one in self._open[:] if one.thread is threading.current_thread()]
+        settings = (own or self._open)[-1]
+        self._open.remove(settings)
         dispatch.blocks.remove(settings)
         dispatch.release()
         if kind is None and settings.extensions and settings.passes and not settings.found_model:

@@ -56,12 +56,20 @@ class OutsideGradientWarning(BpextWarning):
     """Part of ``.grad`` belongs to no sample, and the results leave it out."""
 
 
+class GradientHookWarning(BpextWarning):
+    """A hook has changed a gradient that the samples share, and the results leave that out."""
+
+
+class SavefieldWarning(BpextWarning):
+    """Two extensions write one attribute, so that only one result is left."""
+
+
 class UncoveredLossWarning(BpextWarning):
     """Part of the objective bypasses the extended losses, and the curvature leaves it out."""
 
 
 class FlatLossWarning(BpextWarning):
-    """An extended loss has a zero Hessian, so it adds nothing to the Gauss-Newton matrix."""
+    """A loss on log-probabilities has a zero Hessian, and so no Gauss-Newton matrix."""
 
 
 class TransposedFactorsWarning(BpextWarning):

@@ -37,7 +37,8 @@ def call_for_per_sample_grads(
         module: Any module. It is left as it was.
         batch_size: The number of samples, if the inputs and outputs do not tell.
         loss_reduction: "sum" or "mean". For "mean" the loss's 1/N is undone.
-        batch_first: The samples lie along axis 0 of the outputs, and not along axis 1.
+        batch_first: The samples lie along axis 0 of the inputs, and not along axis 1. If that
+            axis does not reach the outputs, they lie along the same axis of the outputs.
     """
     if not isinstance(module, nn.Module):
         raise UsageError(f"call_for_per_sample_grads needs an nn.Module, not {module!r}.")

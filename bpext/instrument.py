@@ -69,6 +69,7 @@ def extend(
             part.register_forward_hook(
                 hooks.after_forward, prepend=True, with_kwargs=True, always_call=True
             )
+            torch_api.count_own_hooks(2)
     root.__dict__["_bpext_root"] = True
     recorder.roots.add(root)
     return module

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import threading
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
+from torch.utils.hooks import RemovableHandle
+
+from bpext.errors import UnsupportedError
 
 Node = Any
 Engine = Callable[..., Any]
@@ -84,18 +88,42 @@ _ENGINE: Any = torch.autograd.Variable._execution_engine
 _DEFERRING: Any = _DeferringEngine()
 
 
+class _Replacement:
+    """Replaces an attribute for as long as some holder, in any thread, needs that."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self.owner, self.name, self.value, self.original = owner, name, value, getattr(owner, name)
+        self.holders: set[int] = set()
+        self.lock = threading.Lock()
+
+    def hold(self, holder: int) -> None:
+        with self.lock:
+            self.holders.add(holder)
+            setattr(self.owner, self.name, self.value)
+
+    def release(self, holder: int) -> None:
+        with self.lock:
+            self.holders.discard(holder)
+            if not self.holders:
+                setattr(self.owner, self.name, self.original)
+
+
+_deferral = _Replacement(torch.autograd.Variable, "_execution_engine", _DEFERRING)
+
+
 def accumulate_within_pass(roots: Sequence[Any], grads: Sequence[Tensor]) -> None:
     """Backpropagate from a hook, as a part of the running pass.
 
     A parameter's hook may queue a callback for the end of the pass, which is not the end of this.
     """
-    variable, callbacks = torch.autograd.Variable, []  # type: ignore[var-annotated]
-    before = _DEFERRING.callbacks
-    variable._execution_engine, _DEFERRING.callbacks = _DEFERRING, callbacks
+    callbacks: list[Callable[[], None]] = []
+    before, _DEFERRING.callbacks = _DEFERRING.callbacks, callbacks
+    _deferral.hold(id(callbacks))
     try:
         _ENGINE.run_backward(tuple(roots), tuple(grads), False, False, (), True, True)
     finally:
-        variable._execution_engine, _DEFERRING.callbacks = _ENGINE, before
+        _DEFERRING.callbacks = before
+        _deferral.release(id(callbacks))
     for callback in callbacks:
         after_this_pass(callback)
 
@@ -103,6 +131,32 @@ def accumulate_within_pass(roots: Sequence[Any], grads: Sequence[Tensor]) -> Non
 def has_gradient_hooks(leaf: Any) -> bool:
     """Whether the leaf has hooks of its own. Those on its node, such as DDP's, do not show."""
     return bool(leaf._post_accumulate_grad_hooks or leaf._backward_hooks)
+
+
+_GRADIENT_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks", "_backward_hooks")
+
+
+def any_has_gradient_hooks(leaves: Iterable[Tensor]) -> bool:
+    return any(map(any, map(_GRADIENT_HOOKS, leaves)))
+
+
+def has_tensor_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks)
+
+
+_own_hooks = 0
+_own_hooks_lock = threading.Lock()
+
+
+def users_hook_count() -> int:
+    """How many hooks of any sort others have made in this process. Each takes a handle."""
+    return RemovableHandle.next_id - _own_hooks
+
+
+def count_own_hooks(count: int) -> None:
+    global _own_hooks
+    with _own_hooks_lock:
+        _own_hooks += count
 
 
 def is_wrapped(tensor: Tensor) -> bool:
@@ -147,17 +201,31 @@ def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[Sequence[int]], l
     return counts, shapes, dtypes
 
 
-def remove_hooks(handles: Iterable[Any]) -> None:
-    """Those of nodes, for which `remove` would look through further tables in vain."""
+def remove_hooks(handles: Collection[Any]) -> None:
+    """Our own on nodes, for which `remove` would look through further tables in vain."""
+    count_own_hooks(len(handles))
     for handle in handles:
         if (hooks := handle.hooks_dict_ref()) is not None:
             hooks.pop(handle.id, None)
 
 
-def hooks_beside(handle: Any) -> Collection[Any]:
+def put_first(handle: Any) -> None:
+    """Let a node's hook run before the others of its sort."""
+    hooks = handle.hooks_dict_ref()
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+
+
+def _prehooks(node: Node) -> dict[int, Any]:
     """A node does not list its hooks, but the handle of one leads to all of its sort."""
+    handle = node.register_prehook(print)
     hooks: dict[int, Any] = handle.hooks_dict_ref()
-    return hooks.values()
+    remove_hooks([handle])
+    return hooks
+
+
+def has_prehooks(node: Node) -> bool:
+    return bool(_prehooks(node))
 
 
 #: The type of the nodes that stand for leaves.
@@ -197,16 +265,61 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         with own_recomputation() if is_opaque(node) else nullcontext():
             results = node(*grads)
         return list(results) if isinstance(results, tuple) else [results]
-    filled = [
-        torch.zeros(meta.shape, dtype=meta.dtype, device=meta.device) if grad is None else grad
-        for grad, meta in zip(grads, output_metadata(node))
-    ]
     # DDP's marker is an identity that also starts communication, which must happen only once.
     is_marker = function_of(node).__name__ == "_DDPSink"
-    returned = (None, *filled) if is_marker else node.apply(*filled)
+    with _shadowed(node, maybe_clear_saved_tensors=lambda: None):
+        returned = (None, *grads) if is_marker else node.apply(*grads)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
     return [None if target is None else next(needed) for target, _ in node.next_functions]
+
+
+@contextmanager
+def _shadowed(node: Node, **methods: Any) -> Iterator[None]:
+    node.__dict__.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            node.__dict__.pop(name, None)
+
+
+class _Arguments(Exception):
+    """Ends a pass at its first node, with what that was given."""
+
+
+def missing_gradients(node: Node, slot: int, ask: bool) -> list[Callable[[], Tensor] | None]:
+    """For each output of a Python function, what makes its argument if no gradient arrives.
+
+    Only the engine knows whether they are materialised, and the shape of an output that is not
+    differentiable. To `ask` it runs the tensor hooks of the outputs, with zeros for `slot`.
+    """
+
+    def zeros(like: Any) -> Callable[[], Tensor]:
+        return functools.partial(torch.zeros, like.shape, dtype=like.dtype, device=like.device)
+
+    def stop(*grads: Any) -> None:
+        raise _Arguments(*grads)
+
+    found: list[Any] = list(map(zeros, output_metadata(node)))
+    if not ask:
+        return found
+    hooks = _prehooks(node)
+    kept, root = dict(hooks), torch.autograd.graph.GradientEdge(node, slot)
+    hooks.clear()
+    try:
+        with _shadowed(node, apply=stop, apply_boxed=lambda grads: stop(*grads)):
+            _ENGINE.run_backward((root,), (found[slot](),), True, False, (), True, True)
+    except _Arguments as given:
+        found = [None if grad is None else zeros(grad) for grad in given.args]
+    finally:
+        hooks.update(kept)
+    return found if found.count(None) < len(found) - 1 else [None] * len(found)
+
+
+def clears_saved_tensors(node: Node) -> bool:
+    """Whether a Python function's node forgets its saved tensors when they are first read."""
+    return bool(getattr(function_of(node), "clear_saved_tensors_on_access", False))
 
 
 @contextmanager
@@ -312,25 +425,112 @@ class _LastingHandles(dict[Any, Any]):
             super().__setitem__(key, handle)
 
 
+class _Packed:
+    """What a user's hook has packed. A pass with extensions unpacks it once for all its reads."""
+
+    __slots__ = ("packed", "value")
+
+    def __init__(self, pack: Callable[[Tensor], Any], tensor: Tensor) -> None:
+        self.packed, self.value = pack(tensor), None
+
+    @staticmethod
+    def unpack(unpack: Callable[[Any], Any], box: Any) -> Any:
+        if box.value is not None:
+            return box.value
+        value = unpack(box.packed)
+        if _C._get_graph_exec_group() is not None and isinstance(value, Tensor):
+            # The hook may use this memory again for the next tensor.
+            value = box.value = value.detach().clone()
+        return value
+
+
+def _push_hooks(pack: Any, unpack: Any) -> None:
+    for watcher in _saving.watchers:
+        watcher.saves_through_hooks = True
+    if _saving.watchers and _is_users(pack):
+        pack, unpack = functools.partial(_Packed, pack), functools.partial(_Packed.unpack, unpack)
+    _pushing.original(pack, unpack)
+
+
+def _is_users(pack: Any) -> bool:
+    """Torch tells a checkpoint's hooks, and those that it compiles, by their type or home."""
+    if getattr(pack, "func", None) is _Packed or isinstance(pack, torch.nn.Module):
+        return False
+    return getattr(pack, "__module__", None) != checkpoint.__name__
+
+
+class _Saving(threading.local):
+    watchers: tuple[Any, ...] = ()
+
+
+_saving = _Saving()
+_pushing = _Replacement(_C._autograd, "_push_saved_tensors_default_hooks", _push_hooks)
+
+
+def watch_saving(watcher: Any) -> None:
+    """Make the saved-tensor hooks that are in force, or come before `unwatch_saving`, rereadable.
+
+    A saved tensor's hooks cannot be replaced later. Any hooks set `watcher.saves_through_hooks`.
+    """
+    _saving.watchers = (watcher,)
+    _pushing.hold(threading.get_ident())
+    if (hooks := saved_tensor_hooks()) is not None:
+        watcher.saves_through_hooks = True
+        if _is_users(hooks[0]):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            _push_hooks(*hooks)
+
+
+def unwatch_saving() -> None:
+    _saving.watchers = ()
+    _pushing.release(threading.get_ident())
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    """An unpack hook that is known to be rereadable."""
+    return tensor
+
+
 def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
     for slot in saved_slots(node):
-        if slot.unpack_hook is not None:
+        if slot.unpack_hook not in (None, unchanged):
             holder = slot.data
-            if isinstance(holder, checkpoint._Holder) and type(holder.handles) is dict:
-                holder.handles = _LastingHandles(holder.handles)
+            if isinstance(holder, checkpoint._Holder):
+                if type(holder.handles) is dict:
+                    holder.handles = _LastingHandles(holder.handles)
+            elif type(holder) is not _Packed:
+                _require_rereadable(node, slot)
 
 
-_READS_OUTSIDE_BACKWARD = checkpoint.GraphExecGroup()
+def _require_rereadable(node: Node, slot: Any) -> None:
+    first = slot.unpack_hook(slot.data).detach().clone()
+    try:
+        torch.testing.assert_close(slot.unpack_hook(slot.data), first, equal_nan=True)
+    except Exception as error:
+        raise UnsupportedError(
+            f"A tensor that {node.name()} has saved must be read twice, but its unpack hook gives "
+            "it out only once. Set such hooks with `saved_tensors_hooks`, around the call of the "
+            "extended model or inside it."
+        ) from error
 
 
-def one_recomputation(fresh: bool = False) -> AbstractContextManager[None]:
-    """Recompute a checkpointed block once for all reads, the real pass's included.
+def unpack_ahead(node: Node) -> None:
+    """Run a checkpoint's or a user's code now, ahead of a transform that it could not bear."""
+    make_rereadable(node)
+    for slot in saved_slots(node):
+        if slot.unpack_hook is not None:
+            slot.unpack_hook(slot.data)
 
-    A pass asks for a `fresh` group, since autograd's own reads use up what was recomputed.
-    """
-    own = checkpoint.GraphExecGroup() if fresh else _READS_OUTSIDE_BACKWARD
-    return _in_group(_C._get_graph_exec_group() or own)
+
+def one_recomputation() -> AbstractContextManager[None]:
+    """Recompute a checkpointed block once for all reads of a pass, autograd's own included."""
+    return _in_group(_C._get_graph_exec_group() or checkpoint.GraphExecGroup())
+
+
+def same_recomputation() -> Callable[[], AbstractContextManager[None]]:
+    """A context in which later reads find what this pass has recomputed and left rereadable."""
+    return functools.partial(_in_group, _C._get_graph_exec_group() or checkpoint.GraphExecGroup())
 
 
 def own_recomputation() -> AbstractContextManager[None]:
@@ -351,6 +551,24 @@ def _in_group(group: Any) -> Iterator[None]:
 def version_of(tensor: Tensor) -> int:
     """A number that grows whenever the tensor's memory is changed in place."""
     return -1 if tensor.is_inference() else tensor._version
+
+
+def gradient_stamps(parameters: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """The `id` and the version of each `.grad`, without a step of Python for each."""
+    grads = list(map(operator.attrgetter("grad"), parameters))
+    versions = map(getattr, grads, itertools.repeat("_version"), itertools.repeat(0))
+    return zip(map(id, grads), versions)
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether the numbers lie in memory of its own, unlike a wrapper's or forward mode's zeros."""
+    if tensor.layout is not torch.strided or tensor.is_nested or not _C._has_storage(tensor):
+        return False
+    return not tensor._is_zerotensor() and tensor.data_ptr() != 0
 
 
 #: Inside, operations record no history and their views no base, which halves the cost of a view.
@@ -409,6 +627,11 @@ def allows_tf32(convolution: bool) -> bool:
         flags = backends.cudnn.conv if by_cudnn else backends.cuda.matmul
         return bool(flags.fp32_precision == "tf32")
     return bool((backends.cudnn if by_cudnn else backends.cuda.matmul).allow_tf32)
+
+
+def is_cpu_full(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    return "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error)
 
 
 def memory_fraction(device: torch.device) -> float:

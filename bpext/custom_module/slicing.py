@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
 
 class Slicing(nn.Module):
-    """Returns `input[slice_info]`. The first entry, for the batch axis, must be `slice(None)`."""
+    """Returns `input[slice_info]`."""
 
-    def __init__(self, slice_info: tuple[slice | int, ...]) -> None:
+    def __init__(self, slice_info: tuple[Any, ...]) -> None:
         super().__init__()
-        if slice_info[:1] != (slice(None),):
-            raise ValueError(f"Slicing must start with slice(None), but got {slice_info}.")
         self.slice_info = slice_info
 
     def forward(self, input: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bpext.core.kernels.precision import result_dtype
 from bpext.errors import UnsupportedError
 
 
@@ -35,10 +36,15 @@ class MergeRule(ABC):
     """
 
     obstacle: str | None = None
-    grows = False
+    grows = is_gradient = False
 
     def __init__(self, power: float | None) -> None:
         self.power = power
+
+    def of_gradients(self) -> MergeRule:
+        """This rule, for a result that stays in float16 if its parameter is."""
+        self.is_gradient = True
+        return self
 
     @abstractmethod
     def merge(self, parts: Sequence[Part]) -> Any:
@@ -53,9 +59,10 @@ class MergeRule(ABC):
         return torch.zeros_like(like)
 
     def finish(self, result: Any, parameter: Tensor) -> Any:
-        """The merged result as it is handed out: in the parameter's dtype."""
+        """The merged result as it is handed out: in the dtype that one pass gives it."""
+        dtype = parameter.dtype if self.is_gradient else result_dtype(parameter)
         is_float = isinstance(result, Tensor) and result.is_floating_point()
-        return result.to(parameter.dtype) if is_float else result
+        return result.to(dtype) if is_float else result
 
 
 class Summed(MergeRule):

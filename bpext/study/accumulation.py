@@ -79,6 +79,8 @@ def accumulate(
         results = ranks.merged(run.tally, parameters).finish(parameters, factor)
         write_results(parameters, fields, results)
     passes.merged_fields(run.model).update(fields)
+    if "batch_l2" in fields:
+        passes.last_norms(run.model).note_gradients(list(parameters.values()))
     first = next(iter(parameters.values()))
     return first.new_tensor(value / divisor, dtype=torch.promote_types(first.dtype, torch.float32))
 

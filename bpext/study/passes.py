@@ -25,7 +25,7 @@ def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | 
 
 def last_norms(model: nn.Module) -> Norms:
     found = (reports[module].norms for module in model.modules() if module in reports)
-    return next(filter(None, found), Norms(-1, frozenset(), []))
+    return next(filter(None, found), Norms(-1, frozenset(), [], {}, {}))
 
 
 def last_batch_size(model: nn.Module) -> int:

@@ -94,6 +94,8 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
     results = _existing(parameters, rules, "remove_scale")
     results = {key: rules[key[0]].rescale(value, 1 / scale) for key, value in results.items()}
     write_results(parameters, rules, results)
+    if "batch_l2" in rules:
+        passes.last_norms(model).expect_rescaling(1 / scale)
 
 
 def _existing(

@@ -43,8 +43,11 @@ def per_sample_norms(model: nn.Module) -> Tensor:
     sample's own gradient.
     """
     squares = [vars(p)["batch_l2"] for p in _measured(model, "per_sample_norms").values()]
-    dtype = torch.promote_types(squares[0].dtype, torch.float32)
-    return torch.stack([x.to(squares[0].device, dtype) for x in squares]).sum(0).sqrt()
+    first = squares[0]
+    # The sum of the squares may overflow where its root does not.
+    wide = torch.float32 if first.is_mps else torch.float64
+    norms = torch.stack([x.to(first.device, wide) for x in squares]).sum(0).sqrt()
+    return norms.to(torch.promote_types(first.dtype, torch.float32))
 
 
 def gradient_noise_scale(model: nn.Module) -> NoiseScale:
@@ -125,7 +128,8 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
 def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
     parameters, found, stale = _measured(model, caller), {}, []
     _refuse_foreign_gradients(model, caller)
-    current = "variance" in last_norms(model).fields
+    norms = last_norms(model)
+    current = "variance" in norms.fields
     for name, parameter in parameters.items():
         squares = vars(parameter)["batch_l2"]
         variance = vars(parameter).get("variance") if current else None
@@ -150,6 +154,11 @@ def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
             f"`.grad` and the results of {listed(names)} do not stem from the same samples. Clear "
             f"`.grad` before the pass, and call {caller} before clipping, but after `merge_ranks` "
             "or `remove_scale` with all the extensions."
+        )
+    if names := [n for n, p in parameters.items() if norms.has_changed(p)]:
+        raise UsageError(
+            f"`.grad` of {listed(names)} has changed since the backward pass, so it no longer fits "
+            f"`batch_l2`. Call {caller} before `clip_grad_norm_` and the optimiser's step."
         )
     return found
 

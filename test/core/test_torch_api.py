@@ -106,7 +106,7 @@ class Pair(torch.autograd.Function):
 def test_a_python_function_answers_in_the_order_of_its_edges():
     constant = torch.tensor([2.0, 3.0]).double()
     first, _ = Pair.apply(1, constant, leaf(2))
-    nothing, grad = torch_api.call_node(first.grad_fn, [torch.ones_like(first), None])
+    nothing, grad = torch_api.call_node(first.grad_fn, [torch.ones_like(first), 0 * first])
     assert torch_api.is_python_function(first.grad_fn)
     assert nothing is None and torch.equal(grad, constant)
     assert torch.equal(torch_api.function_tensors(first.grad_fn)[0], constant)

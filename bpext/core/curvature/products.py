@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.curvature.linearity import may_be_curved
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.derivatives.hessians import Parts
-from bpext.core.graph import nodes
+from bpext.core.graph import functions, kinds, nodes
 from bpext.core.graph.operations import Edge, Graph, Operation, upstream
-from bpext.core.recording.kept import is_ordinary
 from bpext.errors import UsageError
 
 
@@ -46,13 +47,19 @@ class CurvatureGraph:
         #: Users' rules that state the curvature at a tensor, with the gradient there.
         self.cuts: dict[Edge, Term] = {}
         self._second: tuple[Edge, SecondDerivative] | None = None
-        self._versions = self._own_saved_state([tensor for tensor in state if is_ordinary(tensor)])
+        self._diagonals: dict[tuple[Operation, int], Term] = {}
+        self._recomputed = torch_api.same_recomputation()
+        self._versions = self._own_saved_state(list(filter(torch_api.has_storage, state)))
 
     def _own_saved_state(self, state: list[Tensor]) -> list[tuple[Tensor, int]]:
         """Return the tensors that must not change, because a checkpoint reads them again."""
         if not state:
             return []
-        storages = {_address(tensor) for tensor in state}
+        below = upstream(edge.op for term in self.terms for edge in term.edges)
+        ours = [op for op in below if op.kind in functions.KINDS]
+        # A Function may overwrite a tensor that other nodes have saved too.
+        exposed = [x for op in ours for x in functions.preserve(op, self._used_slots(op))]
+        storages, own = ({_address(x) for x in part} for part in (state + exposed, state))
         copies: dict[int, Any] = {}
         recomputes = False
 
@@ -63,16 +70,26 @@ class CurvatureGraph:
             geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
             return tensor.detach().new_empty(0).set_(copies[storage.data_ptr()], *geometry)
 
-        for op in upstream(edge.op for term in self.terms for edge in term.edges):
+        for op in below:
+            wanted = own if op.kind in functions.KINDS else storages
             for slot in torch_api.saved_slots(op.node):
                 saved = slot.data
                 if slot.unpack_hook is not None:
-                    recomputes |= slot.unpack_hook is not _unchanged
-                elif saved is not None and _address(saved) in storages:
-                    slot.unpack()  # Raises if it was changed since the forward pass.
-                    slot.register_hooks(copy, _unchanged)
+                    recomputes |= slot.unpack_hook is not torch_api.unchanged
+                elif saved is not None and (address := _address(saved)) in wanted:
+                    if address in own:
+                        slot.unpack()  # Raises if it was changed since the forward pass.
+                    slot.register_hooks(copy, torch_api.unchanged)
         copies.clear()
+        # A selective checkpoint recomputes only once, so what the pass reads has to last.
+        for op in self.graph.order:
+            if torch_api.saves_through_hooks(op.node):
+                torch_api.make_rereadable(op.node)
         return [(tensor, torch_api.version_of(tensor)) for tensor in state] if recomputes else []
+
+    def _used_slots(self, op: Operation) -> set[int]:
+        edges = [reader.input(index) for reader, index in self.graph.consumers[op]]
+        return {edge.slot for edge in (*edges, *self.graph.roots) if edge.op is op}
 
     def multiply(self, target: Edge, vectors: Tensor) -> Tensor:
         """The product of `target`'s block with [V, *shape]."""
@@ -81,26 +98,45 @@ class CurvatureGraph:
                 "The model has changed since the backward pass, and a checkpointed block would be "
                 "recomputed with the new values. Take the products before the optimiser's step."
             )
-        with torch.no_grad(), torch_api.without_autocast(), torch_api.one_recomputation():
+        with torch.no_grad(), torch_api.without_autocast(), self._recomputed():
             terms, gradients = self._terms_for(target)
-            ends = [edge for term in terms for edge in term.edges]
-            inside = self.graph.leading_to([target.op]) & upstream(edge.op for edge in ends)
+            losses = (edge.op for term in terms for edge in term.edges)
+            inside = self.graph.leading_to([target.op]) & upstream(losses)
             ops = [op for op in self.graph.order if op in inside and op is not target.op]
-            pushed = [_push_through(ops, target, vector, ends) for vector in vectors]
+            curved = {} if gradients is None else _curved(ops, inside)
+            if gradients is self.gradients and all(map(_is_activation, curved, curved.values())):
+                terms, curved = [*terms, *self._activation_terms(ops, curved)], {}
+            ends = {edge for term in terms for edge in term.edges}
+            pushed = _push_through(ops, target, vectors, ends) if len(vectors) else {}
             seeds: dict[Edge, Tensor] = {}
             for term in terms:
-                reached = [edge for edge in term.edges if pushed and edge in pushed[0]]
-                tangents = {edge: torch.stack([one[edge] for one in pushed]) for edge in reached}
+                tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
                 for edge, product in term.multiply(tangents).items() if tangents else ():
-                    seeds[edge] = seeds.get(edge, 0) + product.to(edge.dtype)
+                    product = product.to(edge.dtype)
+                    seeds[edge] = seeds[edge] + product if edge in seeds else product
             found = nodes.pull_through(ops, seeds, [target])
             result = found[target] if target in found else torch.zeros_like(vectors)
-            if gradients is not None and len(vectors):
+            if gradients is not None and len(vectors) and curved:
                 result = (
                     result
                     + self._residual(target, ops, gradients).multiply({target: vectors})[target]
                 )
         return result.to(vectors.dtype)
+
+    def _activation_terms(
+        self, ops: list[Operation], curved: dict[Operation, list[int]]
+    ) -> list[Term]:
+        """An elementwise operation's own curvature is a diagonal, which all blocks share."""
+        keys = [(op, index) for op, (index,) in curved.items()]
+        if missing := [key for key in keys if key not in self._diagonals]:
+            outputs = [Edge(op, 0) for op, _ in missing]
+            grads = nodes.pull_through(ops, self.gradients or {}, outputs, nodes.pull)
+            for (op, index), output in zip(missing, outputs):
+                edge, seed = op.input(index), grads[output] if output in grads else output.zeros()
+                second = SecondDerivative([op], {output: seed}, [edge])
+                diagonal = second.multiply({edge: edge.zeros(1).add_(1)})[edge]
+                self._diagonals[op, index] = Term([edge], functools.partial(_scaled, diagonal))
+        return [self._diagonals[key] for key in keys]
 
     def _residual(
         self, target: Edge, ops: list[Operation], gradients: dict[Edge, Tensor]
@@ -132,23 +168,36 @@ class CurvatureGraph:
         return nodes.pull_through(ops, self.gradients, [edge], nodes.pull)
 
 
+def _curved(ops: Iterable[Operation], varied: Container[Operation]) -> dict[Operation, list[int]]:
+    """The operations that may have a second derivative, with their inputs that vary."""
+    inputs = {op: [i for i, x in enumerate(op.inputs) if x and x.op in varied] for op in ops}
+    return {op: indices for op, indices in inputs.items() if may_be_curved(op, indices)}
+
+
+def _is_activation(op: Operation, indices: list[int]) -> bool:
+    if op.kind not in kinds.ELEMENTWISE or len(indices) > 1:
+        return False
+    edge = op.input(indices[0])
+    return edge.shape == op.shapes[0] and not edge.dtype.is_complex
+
+
+def _scaled(diagonal: Tensor, parts: Parts) -> Parts:
+    return {edge: diagonal * part for edge, part in parts.items()}
+
+
 def _address(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else None
-
-
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
+    return tensor.untyped_storage().data_ptr() if torch_api.has_storage(tensor) else None
 
 
 def _push_through(
-    ops: Sequence[Operation], start: Edge, tangent: Tensor, ends: Sequence[Edge]
+    ops: Sequence[Operation], start: Edge, tangent: Tensor, ends: Collection[Edge]
 ) -> dict[Edge, Tensor]:
-    """Carry a tangent forwards through `ops`, which are in backward order."""
+    """Carry columns of tangents forwards through `ops`, which are in backward order."""
     tangents = {start: tangent.to(start.dtype)}
     last_reader = {edge: op for op in reversed(ops) for edge in op.inputs}
     for op in reversed(ops):
         known = {i: tangents[edge] for i, edge in enumerate(op.inputs) if edge in tangents}
-        for slot, pushed in nodes.push(op, known).items() if known else ():
+        for slot, pushed in nodes.push_columns(op, known).items() if known else ():
             tangents[Edge(op, slot)] = pushed
         for edge in op.inputs:
             if edge is not None and last_reader[edge] is op and edge not in ends:

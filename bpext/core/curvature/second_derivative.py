@@ -66,6 +66,9 @@ class SecondDerivative:
             for edge in self.arguments
         }
 
+    def is_zero(self) -> bool:
+        return not any(part.any() for part in self.multiply(self._noise()).values())
+
     def as_elementwise(self) -> list[Elementwise] | None:
         """The matrix as terms for single elements, if no two elements interact."""
         edges = self.arguments

@@ -20,8 +20,10 @@ from bpext.core.engine.protocols import Extension, OperationRules, Traits
 from bpext.core.engine.report import Report
 from bpext.core.engine.request import Request
 from bpext.core.engine.scope import Scope
+from bpext.core.engine.users_hooks import UsersHooks
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms.batching import Batch
+from bpext.core.graph import functions
 from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.kernels import memory
 from bpext.core.recording.calls import Call
@@ -208,6 +210,7 @@ class BackwardPass:
         """Run the engine with the extensions, and return what it returns."""
         with ExitStack() as cleanup:
             cleanup.enter_context(memory.recycling())
+            cleanup.enter_context(memory.refusing("The backward pass with extensions"))
             cleanup.callback(self._release)
             try:
                 return self._run(cleanup)
@@ -217,7 +220,9 @@ class BackwardPass:
                 raise
 
     def _run(self, cleanup: ExitStack) -> Any:
-        request, scope = self.request, self._scope
+        request, scope, hooks = self.request, self._scope, UsersHooks(self.graph)
+        if hooks.inside:
+            functions.note_hooks(self.graph.scan.nodes)
         for extension in self.extensions if self.wanted else ():
             extension.start(self)
         self._give_warnings()
@@ -226,11 +231,18 @@ class BackwardPass:
             self._module_hook = ModuleHook(
                 self.extension_hook, self.models, executed, self._unsettled
             )
-        driver = Driver(request, self.graph, self._walks, self.batch, self._module_hook, cleanup)
+        driver = Driver(
+            request, self.graph, self._walks, self.batch, self._module_hook, hooks, cleanup
+        )
+        if hooks.inside or hooks.editors:
+            for plan in [plan for plan in self._plans if not plan.propagates][:1]:
+                self.at_end(driver.watch(plan, self.warn).finish)
         if self._plans:
             driver.guard(self.models, self.placement)
         inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
-        if self._supplier is not None and request.accumulate and not request.create_graph:
+        # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
+        withholds = request.accumulate and not request.create_graph and not hooks.inside
+        if self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))

@@ -105,7 +105,7 @@ class Delivery:
         awaited: The leaves whose totals are still to be supplied, with their routes.
     """
 
-    def __init__(self, withheld: Withheld | None = None) -> None:
+    def __init__(self, withheld: Withheld | None = None, has_hooks: bool = False) -> None:
         self.awaited = dict(withheld.routes) if withheld else {}
         self._leaves: list[Tensor] = []
         self._totals: list[Tensor] = []
@@ -114,7 +114,8 @@ class Delivery:
         among_ranks = distributed.is_available() and distributed.is_initialized()
         self._most = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
         # An optimiser in backward frees each gradient at once, so a hook is not kept waiting.
-        self._hooked = {leaf for leaf in self.awaited if torch_api.has_gradient_hooks(leaf.leaf)}
+        leaves = self.awaited if has_hooks else ()
+        self._hooked = {leaf for leaf in leaves if torch_api.has_gradient_hooks(leaf.leaf)}
 
     def is_due(self, leaves: list[Operation]) -> bool:
         """Note that a node has used these leaves, and tell whether to deliver now."""

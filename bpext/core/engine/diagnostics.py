@@ -9,7 +9,7 @@ from torch import nn
 
 from bpext.core.engine.plan import Plan, Use
 from bpext.core.engine.report import UseReport
-from bpext.core.graph import kinds
+from bpext.core.graph import functions, kinds
 from bpext.core.graph.operations import Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph
 from bpext.core.recording.models import Models
@@ -21,6 +21,7 @@ from bpext.errors import (
     OutsideGradientWarning,
     SampleLayoutError,
     SlowPathWarning,
+    UnsupportedError,
     listed,
 )
 
@@ -34,6 +35,7 @@ class Findings(NamedTuple):
 
 def examine(plan: Plan) -> Findings:
     _check_batch_sizes(plan)
+    _refuse_fused_heads(plan)
     return Findings(list(_warnings_for(plan)), _uses_of(plan))
 
 
@@ -52,6 +54,25 @@ def _check_batch_sizes(plan: Plan) -> None:
                 f"'{plan.models.names[leaf]}' was used with two batch sizes, {sizes[0]} and "
                 f"{sizes[1]}, so its uses cannot be added sample by sample. Concatenate the "
                 "batches into one forward pass, or give each its own backward pass."
+            )
+
+
+def _refuse_fused_heads(plan: Plan) -> None:
+    """A Function that takes the samples and a weight, and returns their total, is no penalty."""
+    placement = plan.placement
+    left_out = upstream(edge.op for edge in placement.left_out)
+    for op in plan.graph.order if left_out else ():
+        if op.kind not in functions.KINDS or op in placement:
+            continue
+        inputs = [edge.op for edge in op.inputs if edge]
+        weights = upstream([x for x in inputs if x not in placement.packed], placement.packed)
+        lost = [x for x in weights & left_out if x in plan.wanted]
+        if lost and any(x in placement.packed for x in inputs):
+            raise UnsupportedError(
+                f"{plan.models.locate(op)} adds up the samples inside its own backward, so "
+                f"{listed(names_below(plan, lost))} cannot get a gradient for each. Compute the "
+                "logits and the loss apart in the steps with extensions, let it return a loss for "
+                "each sample, or freeze the parameter."
             )
 
 

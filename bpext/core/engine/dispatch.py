@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
+from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import REENTRANT, Models
@@ -32,9 +34,10 @@ class Settings:
     debug: bool = False
     passes: int = 0
     found_model: bool = False
+    thread: threading.Thread = field(default_factory=threading.current_thread)
 
 
-#: The open blocks, innermost last. They hold for the whole process, and so for every thread.
+#: The open blocks of all threads, innermost last.
 blocks: list[Settings] = []
 _lock = threading.RLock()
 _holders = 0
@@ -59,6 +62,13 @@ def release() -> None:
             _undo = None
 
 
+def _block() -> tuple[Settings, bool]:
+    """The block that holds for this thread, and whether it is another thread's."""
+    thread, opened = threading.current_thread(), blocks[::-1]
+    own = next((block for block in opened if block.thread is thread), None)
+    return (own, False) if own else (opened[0] if opened else Settings(), True)
+
+
 def _dispatch(
     roots: Any,
     grads: Any,
@@ -68,19 +78,22 @@ def _dispatch(
     allow_unreachable: bool,
     accumulate_grad: bool,
 ) -> Any:
+    settings, borrowed = _block()
+    keep_graph = keep_graph or functions.thread.rerunning
     options = keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
     request = Request(tuple(roots), grads, *options, torch_api.autocast_state())
     tensors = [x for x in (*request.roots, *inputs) if isinstance(x, Tensor)]
     if torch_api.inside_func_transform() or not all(x.requires_grad for x in tensors):
         return request.run()
     if any(map(torch_api.is_wrapped, [*tensors, *(grad for grad in grads if grad is not None)])):
-        if blocks:
-            blocks[-1].passes += 1  # It gives no results, which the block reports if none does.
+        if not borrowed:
+            settings.passes += 1  # It gives no results, which the block reports if none does.
         return request.run()
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
-        return _run_nested(request)
-    settings = blocks[-1] if blocks else Settings()
+        return _run_nested(request, settings)
     survey = Survey(request.roots)
+    if borrowed and not (survey.disabled or _trains_a_model(survey)):
+        return request.run()
     orders = [origin.order for origin in survey.origins if origin.order is not None]
     if not (settings.extensions or settings.extension_hook or orders):
         return request.run()
@@ -99,7 +112,8 @@ def _dispatch(
         with (
             torch.set_grad_enabled(create_graph),
             torch_api.without_autocast(),
-            torch_api.one_recomputation(fresh=True),
+            torch_api.one_recomputation(),
+            _alone_with(extensions),
         ):
             return _run_pass(request, survey, settings, extensions)
     finally:
@@ -108,12 +122,36 @@ def _dispatch(
             gc.enable()
 
 
+_in_use: set[int] = set()
+_free = threading.Condition()
+
+
+@contextmanager
+def _alone_with(extensions: Sequence[Extension]) -> Iterator[None]:
+    """An extension that backpropagates keeps a pass's quantities, so threads take turns at it."""
+    needed = {id(one) for one in extensions if one.expects_backpropagation_quantities()}
+    if not needed:
+        yield
+        return
+    with _free:
+        _free.wait_for(lambda: _in_use.isdisjoint(needed))
+        _in_use.update(needed)
+    try:
+        yield
+    finally:
+        with _free:
+            _in_use.difference_update(needed)
+            _free.notify_all()
+
+
 def _run_pass(
     request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
 ) -> Any:
     key = survey.make_key(), types_of(extensions)
+    # Without a recorded call, only the leaves tell where an earlier step's results may be.
+    unrecorded = survey.scan.leaves.values() if survey.disabled or not survey.parameters else ()
     for extension in extensions:
-        extension.discard(survey.parameters)
+        extension.discard([*survey.parameters, *unrecorded])
     if survey.disabled:
         raise UsageError(
             f"The forward pass of {listed(survey.disabled)} ran under `disable()`, so nothing was "
@@ -134,16 +172,21 @@ def _supported_models(graph: CallGraph) -> Models:
     return models
 
 
-def _run_nested(request: Request) -> Any:
+def _called_parameters(survey: Survey) -> Iterator[Tensor]:
+    called = (origin.module() for origin in survey.origins)
+    return (p for module in called if module is not None for p in module.parameters())
+
+
+def _trains_a_model(survey: Survey) -> bool:
+    return any(id(p) in survey.leaf_places for p in _called_parameters(survey))
+
+
+def _run_nested(request: Request, settings: Settings) -> Any:
     """A hook or a custom function may use autograd, but not to give parameters their gradient."""
-    if request.accumulate and blocks and blocks[-1].extensions:
+    if request.accumulate and settings.extensions:
         survey = Survey(request.roots)
-        called = (origin.module() for origin in survey.origins)
-        if any(
-            id(p) in survey.leaf_places
-            for module in called
-            if module is not None
-            for p in module.parameters()
-        ):
+        if _trains_a_model(survey):
+            for extension in settings.extensions:
+                extension.discard(_called_parameters(survey))
             raise UnsupportedError(REENTRANT)
     return request.run()

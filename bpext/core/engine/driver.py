@@ -18,13 +18,13 @@ from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.request import Request
 from bpext.core.engine.streams import StreamLock
+from bpext.core.engine.users_hooks import HookWatch, UsersHooks
 from bpext.core.engine.walk import Grads, Walk
 from bpext.core.forms.batching import Batch
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import Models
-from bpext.core.recording.records import CallRecord
 from bpext.core.recording.replay import arguments_of
 from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.layout import Layout
@@ -45,10 +45,13 @@ class Driver:
         walks: Sequence[Walk],
         batch: Batch,
         module_hook: ModuleHook | None,
+        hooks: UsersHooks,
         cleanup: ExitStack,
     ) -> None:
         self.graph, self.walks, self.batch, self.module_hook = graph, walks, batch, module_hook
-        self.delivery = Delivery()
+        self.delivery, self.hooks = Delivery(), hooks
+        for walk in walks:
+            walk.copies = walk.plan.has_functions or hooks.inside or hooks.on_leaves
         self._late: set[Operation] = set()
         self._handles: list[Any] = []
         on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
@@ -73,6 +76,12 @@ class Driver:
                 hook = functools.partial(check, edge, now(layout))
                 self._handles.append(edge.op.node.register_prehook(hook))
 
+    def watch(self, plan: Plan, warn: Any) -> HookWatch:
+        """Find out whether a user's hook changes a gradient that the samples of `plan` share."""
+        watch = HookWatch(plan, self.graph.order if self.hooks.inside else self.hooks.editors, warn)
+        self._handles += watch.handles
+        return watch
+
     def withhold(
         self, supplier: Plan, plans: Sequence[Plan], targets: Collection[Operation]
     ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
@@ -88,21 +97,18 @@ class Driver:
 
         key = Withheld, supplier, *plans, *(walk.plan for walk in self.walks)
         withheld, readers = self.graph.planned(key, make)
-        watched: set[Operation] = set()
+        watched = self.hooks.editors & withheld.routes.keys() if self.hooks.editors else None
+        if watched:  # A hook may write into a gradient that autograd hands to other nodes too.
+            withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)
         after, may_wait = self._after, self.module_hook is None
         for op, leaves, can_wait, reads in readers:
             node = op.node
             # A checkpoint gives each saved tensor out once, unless we get to it first.
             late = can_wait and may_wait and not torch_api.saves_through_hooks(node, reads)
-            handle = node.register_hook(functools.partial(after, op, leaves, late))
-            self._handles.append(handle)
+            self._handles.append(node.register_hook(functools.partial(after, op, leaves, late)))
             if late:
                 self._late.add(op)
-            if len(hooks := torch_api.hooks_beside(handle)) > 1 and _has_users_hook(hooks):
-                watched.update(leaves)
-        if watched:  # A user's hook on a node is to see the gradient that the node makes.
-            withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)
-        self.delivery = Delivery(withheld)
+        self.delivery = Delivery(withheld, self.hooks.on_leaves)
         if not withheld.routes:
             return self.delivery, ()
         # This comes before other callbacks, such as DDP's, look at the gradients.
@@ -142,7 +148,7 @@ class Driver:
         outermost = [call for call in self.graph.calls if call.outermost] if bare else []
         for call in (*hooked, *outermost, *(one.call for one in ruled if len(one.outputs) > 1)):
             call.record.pinned = True
-        if bare and any(map(torch_api.has_gradient_hooks, self.graph.scan.leaves.values())):
+        if bare and self.hooks.on_leaves:
             # An optimiser may step during the pass, and a later replay would differ.
             for record in bare:
                 with suppress(LookupError):
@@ -192,11 +198,6 @@ def _waiting(op: Operation, walks: Sequence[Walk]) -> tuple[bool, tuple[str, ...
         return False, None
     rows = [bound.rows for bound in bounds if bound]
     return True, None if None in rows else tuple(name for names in rows for name in names or ())
-
-
-def _has_users_hook(hooks: Collection[Any]) -> bool:
-    owners = (getattr(getattr(hook, "func", hook), "__self__", None) for hook in hooks)
-    return any(not isinstance(owner, (CallRecord, Driver)) for owner in owners)
 
 
 class _WithoutAutocast:

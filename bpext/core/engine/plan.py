@@ -12,7 +12,7 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.derivatives.families import Bound, Layouts, past_copies
 from bpext.core.engine.protocols import OperationRules, Traits
-from bpext.core.graph import kinds, nodes
+from bpext.core.graph import functions, kinds, nodes
 from bpext.core.graph.operations import Address, Edge, Graph, Operation, upstream
 from bpext.core.recording.binding import argument_keys
 from bpext.core.recording.calls import Call, Output
@@ -170,13 +170,15 @@ class Plan:
         self.layout_table: list[Layouts] = []
         self.steps = self._steps()
         self._number_stacks()
-        self.has_functions = any(op.kind in ("Function", "CppFunction") for op in self.graph.order)
+        self.has_functions = any(op.kind in functions.KINDS for op in self.graph.order)
 
     def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:
         graph, output = self.graph, outputs[min(outputs)]
         layout = self.placement.layout(output.edge)
         if layout is not None and output.shape != output.edge.shape:
             layout = reshaped(layout, output.edge.shape, output.shape)
+        if layout is not None and layout.samples == 1 and not layout.is_plain(output.shape):
+            layout = _lone_sample(call, output.shape, layout, rule)
         ruled, arguments = RuledCall(call, Traits.of(rule), outputs, layout), graph.arguments(call)
         if rule.optional and not self._suits_stock_rule(ruled, rule):
             return None
@@ -410,6 +412,21 @@ class Plan:
                     found.add(use.edge.op)
         found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
+
+
+def _lone_sample(call: Call, shape: tuple[int, ...], layout: Layout, rule: Any) -> Layout | None:
+    """A batch of one is placed on axis 0, wherever it lies. A user's rule needs the true axis.
+
+    Without one that is certain, autograd serves in place of a rule that could take folded rows.
+    """
+    ones = [axis for axis, size in enumerate(shape) if size == 1]
+    if rule.optional or not ones or call.origin is None:
+        return layout
+    if (stated := call.origin.axis(shape)) in ones and stated < len(shape) - 1:
+        return Layout(1, stated)
+    if ones[0] == len(shape) - 1:
+        return layout
+    return None if rule.gives_forms else Layout(1, ones[0])
 
 
 def _owns_gradient(graph: Graph, op: Operation) -> bool:

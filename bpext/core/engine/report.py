@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from bpext.core import torch_api
 from bpext.core.graph.guards import Size, with_sizes
 from bpext.core.recording.calls import CallGraph
 from bpext.core.samples.layout import Layout
@@ -30,11 +33,42 @@ class Norms(NamedTuple):
         fields: The attributes that the pass wrote. Any others are left from an older pass.
         uncleared: Flags, one of which is true if `.grad` held something before the pass. They
             stay tensors, because reading one would wait for the device in every step.
+        stamps: By the `id` of each parameter, the `id` and the version of `.grad` after the pass.
+        witness: A few numbers of one `.grad`. Some kernels rescale without counting a version.
     """
 
     number: int
     fields: frozenset[str]
     uncleared: list[Tensor]
+    stamps: dict[int, tuple[int, int]]
+    witness: dict[int, Tensor]
+
+    def note_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self.stamps.update(zip(map(id, parameters), torch_api.gradient_stamps(parameters)))
+        self.witness.clear()
+        for parameter in reversed(parameters):
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                self.witness[id(parameter)] = _first_numbers(parameter.grad).clone()
+                break
+
+    def expect_rescaling(self, factor: float) -> None:
+        """`.grad` has been multiplied by `factor` as the results were, or is going to be."""
+        self.stamps.clear()
+        self.witness.update({key: x.double() * factor for key, x in self.witness.items()})
+
+    def has_changed(self, parameter: Any) -> bool:
+        """Whether `.grad` was replaced or written to since."""
+        (stamp,) = torch_api.gradient_stamps([parameter])
+        if self.stamps.get(id(parameter), stamp) != stamp:
+            return True
+        if (before := self.witness.get(id(parameter))) is None:
+            return False
+        found, numbers = _first_numbers(parameter.grad), torch.finfo(parameter.grad.dtype)
+        return not torch.allclose(found, before.to(found), 4 * numbers.eps, numbers.tiny, True)
+
+
+def _first_numbers(grad: Tensor) -> Tensor:
+    return grad.detach().reshape(-1)[:64]
 
 
 _numbers = itertools.count()

@@ -108,15 +108,17 @@ class RuleRun:
 
     def _axis_of(self, key: int | str | None, shape: Sequence[int]) -> int:
         """The axis that holds the samples of an argument, or of the output."""
-        if key is None or self.ruled.rule.optional or (self.layout and self.layout.samples == 1):
+        if key is None or self.ruled.rule.optional:
             return self.axis
-        if (layout := self._layout_of(key)) is not None:
+        if (layout := self._layout_of(key)) is not None and layout.samples > 1:
             return layout.axis
         along = slice(self.axis, self.axis + 1)
         return self.axis if tuple(shape[along]) == self.ruled.output.shape[along] else 0
 
     def _arrange(self, key: int | str | None, value: Any) -> Any:
         axis = self._axis_of(key, value.shape) if isinstance(value, Tensor) else 0
+        if self.walk.copies and self.ruled.rule.gives_forms and isinstance(value, Tensor):
+            value = value.clone()
         return value.movedim(axis, 0) if axis else value
 
     def _columns_for_rule(self, columns: Tensor) -> Tensor:

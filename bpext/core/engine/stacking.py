@@ -50,10 +50,10 @@ class Stacker:
         self._groups: dict[Any, _Group] = {}
         batch.sources.append(self.flush)
 
-    def offer(self, op: Operation, step: Any, grad: Tensor | None) -> bool:
+    def offer(self, op: Operation, step: Any, grad: Tensor | None, copies: bool = False) -> bool:
         """Take the gradient at `op`'s output, if the operation is small.
 
-        Reading what the node saved must not use it up.
+        Reading what the node saved must not use it up. With `copies`, no tensor is held as it is.
         """
         if grad is None or grad.is_sparse:
             return False
@@ -64,9 +64,8 @@ class Stacker:
         group = self._groups.get(key) or self._open(key, step, grad, saved)
         if not group.numbers or (saved and saved[0].layout is not torch.strided):
             return False
-        # A custom function may write into what it saved, and a hook into a shared gradient.
-        if self.plan.has_functions:
-            saved = [tensor.clone() for tensor in saved]
+        if copies:
+            saved, owns_gradient = [tensor.clone() for tensor in saved], False
         group.members.append((op, grad if owns_gradient else grad.clone(), *saved))
         self.batch.room -= group.share
         if self.batch.room < 0:

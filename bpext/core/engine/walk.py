@@ -32,6 +32,20 @@ Sink = Callable[[Operation, list[Any]], None]
 Grads = Sequence[Tensor | None]
 
 
+class _Copying:
+    """Acts as an operation, but gives out copies of its saved tensors."""
+
+    def __init__(self, op: Operation) -> None:
+        self._op = op
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
+
+    def tensor(self, name: str) -> Any:
+        saved = self._op.tensor(name)
+        return saved.clone() if isinstance(saved, Tensor) else saved
+
+
 class Walk:
     """Follows a `Plan`, driven by the real backward pass or ahead of it.
 
@@ -40,9 +54,11 @@ class Walk:
 
     Attributes:
         keeps_factors: The sink reads the factors of a form, and not only its statistics.
+        copies: Users' code runs in the pass, and may write into a gradient or a saved tensor that
+            a form still holds.
     """
 
-    keeps_factors = False
+    keeps_factors = copies = False
 
     def __init__(self, plan: Plan, extension: Extension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
@@ -102,8 +118,10 @@ class Walk:
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
         step, stacker = self.plan.steps[op], self._stacker
-        if step.stack and stacker and stacker.offer(op, step, grads[0]):
+        if step.stack and stacker and stacker.offer(op, step, grads[0], self.copies):
             return
+        if self.copies and (step.calls or (step.uses and not self.plan.propagates)):
+            grads = [grad if grad is None else grad.clone() for grad in grads]
         quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
         for ruled in step.calls:
             self._reach_call(ruled, op, grads, quantities)
@@ -124,8 +142,11 @@ class Walk:
             cotangents = {
                 s: Cotangent(q, layouts[s]) for s, q in quantities.items() if s in layouts
             }
-        for use, form in zip(step.uses, _forms(op, step.uses, cotangents)):
+        for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
+
+    def _reading(self, op: Operation) -> Any:
+        return _Copying(op) if self.copies else op
 
     def quantities(self, op: Operation, grads: Grads) -> dict[int, Any]:
         """Take what has reached the outputs of `op`."""
@@ -185,7 +206,8 @@ class Walk:
             else:
                 forms = {slot: add_uses(parts) for slot, parts in uses.items()}
                 onward = self.plan.uses.get(op, [])
-                work += zip([use.edge for use in onward], _pass_shared(op, onward, forms))
+                passed = _pass_shared(self._reading(op), onward, forms)
+                work += zip([use.edge for use in onward], passed)
 
 
 def _as_columns(grads: Grads) -> dict[int, Tensor]:

@@ -21,7 +21,7 @@ from bpext.core.kernels.matmul import (
     stays_narrow,
     suits_onednn,
 )
-from bpext.core.kernels.moments import squared_norms, subtract_squared_mean
+from bpext.core.kernels.moments import outer_norms, subtract_squared_mean
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
 
 #: The methods beside those of the cost model: for one position, and for the total alone.
@@ -192,7 +192,7 @@ class Product(Form):
             found[Need.DENSE] = self._outer_products()
         if Need.SQUARED_NORMS in needs:
             grads, inputs = self.grads[0, :, 0], self.inputs[:, 0]
-            found[Need.SQUARED_NORMS] = squared_norms(grads) * squared_norms(inputs)
+            found[Need.SQUARED_NORMS] = outer_norms(grads, inputs)
         return found
 
     def _outer_products(self) -> Tensor:

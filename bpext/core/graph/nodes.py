@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,10 +14,11 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
-from bpext.core.graph import kinds
+from bpext.core.graph import functions, kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
+from bpext.core.kernels.precision import widen
 
 #: Tensors by output slot, or by input index.
 Grads = Mapping[int, Tensor]
@@ -80,12 +83,12 @@ def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
         return _differentiable_attention(op, grads[0])
     slots = range(len(op.shapes))
     typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
-    if op.kind == "Function":
-        # A user's backward may draw random numbers, or write into the gradient that it is given.
-        devices = {grad.device for grad in grads.values() if grad.device.type != "cpu"}
-        kind = next(iter(devices)).type if devices else "cpu"
-        with torch.random.fork_rng(list(devices), device_type=kind):
-            return torch_api.call_node(op.node, [g if g is None else g.clone() for g in typed])
+    if op.kind in functions.KINDS:
+        return functions.rerun(op, typed)
+    if op.kind in kinds.NORMS and torch.is_grad_enabled() and _has_bias_alone(op):
+        return _norm_with_bias_alone(op, typed)
+    if op.kind == "AsStridedScatter":  # It takes its offset from the start of the storage.
+        typed = [grad if grad is None else grad.clone() for grad in typed]
     return torch_api.call_node(op.node, typed)
 
 
@@ -113,6 +116,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
         (result,) = unreduced(op, grads)
         return {0: op.input(0).zeros(count) if result is None else result}
     if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+        torch_api.unpack_ahead(op.node)
         try:
             with torch_api.quiet_vmap():
                 return dict(torch.vmap(lambda one: _pull_by_node(op, one, wanted))(dict(grads)))
@@ -222,8 +226,7 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
     """
     if op.kind == "EmbeddingBag" and list(tangents) == [0]:
         return {0: _push_embedding_bag(op, tangents[0])}
-    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
-    slots = slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
+    slots = _pushed_slots(op)
     try:
         with torch.enable_grad():
             # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
@@ -234,11 +237,106 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
             seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
         if len(linear) == len(tangents) or op.kind != "Function":
             found = _differentiate(outputs, seeds, tuple(dummies.values()))
-            if op.kind != "Function" or all(result is not None for result in found):
+            if op.kind != "Function" or _is_transpose(op, tangents, dict(zip(slots, found))):
                 return {slot: result for slot, result in zip(slots, found) if result is not None}
     except RuntimeError:
         pass  # No second derivative. The products below raise any other fault again.
     return {slot: _push_by_rows(op, slot, tangents) for slot in slots} if thorough else {}
+
+
+def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
+    """`push` for tangents with a leading axis of columns."""
+    first = next(iter(tangents.values()))
+    if (direct := _push_directly(op, tangents)) is not None:
+        return {0: direct}
+    if len(first) > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+        with suppress(RuntimeError):  # As in `pull_columns`.
+            return _push_batched(op, tangents)
+    each = [push(op, {i: x[n] for i, x in tangents.items()}) for n in range(len(first))]
+    return {slot: torch.stack([column[slot] for column in each]) for slot in each[0]}
+
+
+def _push_directly(op: Operation, tangents: Grads) -> Tensor | None:
+    output = Edge(op, 0)
+    if output.dtype.is_complex or any(x.dtype != output.dtype for x in tangents.values()):
+        return None
+    count, shape = len(next(iter(tangents.values()))), output.shape
+    if op.kind in RESHAPES:
+        return tangents[0].reshape(count, *shape)
+    if op.kind in PERMUTATIONS:
+        return tangents[0].permute(0, *(axis + 1 for axis in op.permutation))
+    if op.kind in kinds.ELEMENTWISE - {"ToCopy"} and all(
+        x.shape[1:] == shape for x in tangents.values()
+    ):  # A diagonal Jacobian is its own transpose.
+        parts = [pull_columns(op, {0: x}, [index])[index] for index, x in tangents.items()]
+    elif op.kind in ("Mm", "Addmm"):
+        parts = [_through_factor(op, index, x) for index, x in tangents.items()]
+    elif op.kind == "Convolution":
+        parts = [_through_convolution_input(op, index, x) for index, x in tangents.items()]
+    else:
+        return None
+    return functools.reduce(torch.add, parts).expand(count, *shape)
+
+
+def _through_factor(op: Operation, index: int, tangent: Tensor) -> Tensor:
+    left, names, scale = matmul_factors(op)
+    if index < left:
+        aligned = tangent.reshape(len(tangent), *[1] * (3 - tangent.ndim), *tangent.shape[1:])
+        return aligned * op.option("beta")
+    other = op.tensor(names[index == left]).to_dense()
+    product = tangent @ other if index == left else (tangent.mT @ other.t()).mT
+    return product if scale == 1 else product * scale
+
+
+def _through_convolution_input(op: Operation, index: int, tangent: Tensor) -> Tensor:
+    count, shape, geometry = len(tangent), op.shapes[0], geometry_of(op)
+    if index == 2:
+        return tangent.reshape(count, 1, shape[1], *[1] * (len(shape) - 2))
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    options = [getattr(geometry, name) for name in names]
+    if index == 0:
+        rows = torch.convolution(tangent.flatten(0, 1), op.tensor("weight"), None, *options)
+        return rows.unflatten(0, (count, shape[0]))
+    inputs = op.tensor("input")
+    if geometry.groups > 1 or geometry.transposed:
+        return torch.stack([torch.convolution(inputs, x, None, *options) for x in tangent])
+    channels = torch.convolution(inputs, tangent.flatten(0, 1), None, *options)
+    return channels.unflatten(1, (count, shape[1])).transpose(0, 1)
+
+
+def _push_batched(op: Operation, tangents: Grads) -> dict[int, Tensor]:
+    """Differentiate the transposed product once, for all columns together."""
+    slots = _pushed_slots(op)
+    count = len(next(iter(tangents.values())))
+    with torch.enable_grad():
+        dummies = {slot: Edge(op, slot).zeros(count).add_(1).requires_grad_() for slot in slots}
+        pulled = pull_columns(op, dummies, list(tangents))
+        linear = [index for index in tangents if pulled[index].requires_grad]
+    seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
+    found = _differentiate(tuple(map(pulled.__getitem__, linear)), seeds, tuple(dummies.values()))
+    return {slot: result for slot, result in zip(slots, found) if result is not None}
+
+
+def _pushed_slots(op: Operation) -> list[int]:
+    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
+    return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
+
+
+def _is_transpose(op: Operation, tangents: Grads, pushed: Mapping[int, Any]) -> bool:
+    """A user's backward may do a part of its work where autograd cannot see it, as in a kernel."""
+    if any(result is None for result in pushed.values()):
+        return False
+    weights = {slot: x.detach().conj() for slot, x in pushed.items()}
+    with torch.no_grad():
+        pulled = pull(op, weights, list(tangents))
+        left = [widen(x) * weights[slot] for slot, x in pushed.items()]
+        right = [widen(pulled[index]) * x for index, x in tangents.items()]
+        if any(x.is_complex() for x in (*left, *right)):
+            return True
+        left_sum, right_sum = (sum(x.nansum() for x in side) for side in (left, right))
+        size = sum(x.abs().nansum() for x in (*left, *right))
+    precision = max(torch.finfo(x.dtype).eps for x in (*weights.values(), *pulled.values()))
+    return not abs(left_sum - right_sum) > precision**0.5 * size
 
 
 def _has_gradient(meta: object) -> bool:
@@ -286,9 +384,24 @@ def _push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
     )
 
 
+def _has_bias_alone(op: Operation) -> bool:
+    return len(op.inputs) == 3 and op.inputs[1] is None and op.inputs[2] is not None
+
+
+def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | None]:
+    """Without a weight, torch's double backward of a norm drops the bias."""
+    grad, shape = grads[0], op.input(2).shape
+    if op.kind not in kinds.LAYER_NORMS:
+        grad = grad.movedim(1, -1)
+    return [torch_api.call_node(op.node, grads)[0], None, grad.sum_to_size(shape)]
+
+
 def _differentiable_attention(op: Operation, grad: Tensor) -> list[Tensor | None]:
     """The CPU flash kernel's backward step has no derivative, so spell it out."""
     query, key, value, mask = map(op.tensor, ("query", "key", "value", "attn_mask"))
+    dtype = query.dtype
+    # The kernel works in float32, and takes a mask of that dtype beside half-precision queries.
+    query, key, value, grad = map(widen, (query, key, value, grad))
     scale = op.option("scale")
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     sharing = query.shape[1] // key.shape[1]
@@ -302,4 +415,5 @@ def _differentiable_attention(op: Operation, grad: Tensor) -> list[Tensor | None
     grad_weights = grad @ value.mT
     grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True)) * scale
     shared = grad_scores.mT @ query, weights.mT @ grad
-    return [grad_scores @ key, *(x.unflatten(1, (-1, sharing)).sum(2) for x in shared)]
+    found = [grad_scores @ key, *(x.unflatten(1, (-1, sharing)).sum(2) for x in shared)]
+    return [x.to(dtype) for x in found]

@@ -55,7 +55,12 @@ def squared_norms(
             terms = terms + own[1]
         pieces.append((norms, terms))
     norms, terms = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces))
-    return norms, norms < CANCELLED * terms
+    return norms, _is_lost(norms, terms)
+
+
+def _is_lost(norms: Tensor, terms: Tensor) -> Tensor:
+    """One factor's Gram matrix can also overflow where the gradient does not. Then this is NaN."""
+    return torch.add(norms, terms, alpha=-CANCELLED).ge(0).logical_not_()
 
 
 def _pairs(first: Tensor, second: Tensor) -> Tensor:
@@ -93,4 +98,4 @@ def dots(left: Tensor, right: Tensor, double: bool = False) -> tuple[Tensor, Ten
         terms = pairs.diagonal(rows.start).view(size, positions).sum(1)
         pieces.append((pairs.view(size, positions, count, positions).sum((1, 3)), terms))
     products, terms = map(torch.cat, zip(*pieces))
-    return products, products.diagonal() < CANCELLED * terms
+    return products, _is_lost(products.diagonal(), terms)

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import mmap
-import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.errors import ResultTooLargeError
+from bpext.core.kernels import limits
+from bpext.errors import BpextError, ResultTooLargeError
 
 CHEAPER = (
     "Use a smaller batch or `subsampling`, freeze parameters that you do not need, or ask for a "
     "statistic such as BatchL2Grad, Variance or SumGradSquared, which store no gradient per sample."
 )
-_WORTH_CHECKING = 2**27
+_WORTH_CHECKING = 2**26
 _WORTH_HUGE_PAGES = 2**22
 
 
@@ -32,14 +32,11 @@ def free_bytes(device: torch.device) -> float:
         reachable = unclaimed + torch.cuda.memory_reserved(device)
         allowed = torch_api.memory_fraction(device) * total
         return min(reachable, allowed) - torch.cuda.memory_allocated(device)
-    free = math.inf
-    if device.type == "cpu":
-        with suppress(OSError, IndexError):
-            kilobytes = re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
-            free = int(kilobytes[0]) * 1024
-        with suppress(OSError, ValueError):  # A container may allow less than its host has.
-            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    if device.type != "cpu":
+        return math.inf
+    # What is idle can be used again or unmapped, but counts against an address space.
+    idle = sum(size * len(group) for size, group in list(_idle.items()))
+    return min(limits.free_on_host(), limits.free_in_container(), limits.free_addresses() + idle)
 
 
 def require(size: int, device: torch.device, what: str, way_out: str = CHEAPER) -> None:
@@ -69,12 +66,35 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     if pages is not None:
         _reused.add(id(pages))
     else:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = _map(size)
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     lease = memoryview(pages)
     weakref.finalize(lease, _take_back, pages).atexit = False
     return torch.frombuffer(lease, dtype=like.dtype).view(tuple(shape))
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        if not _idle:
+            raise
+    with _lock:
+        _idle.clear()
+    return _map(size)
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Explain an allocation that fails although `require` has let it pass, or was not asked."""
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError) as error:
+        refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        if isinstance(error, BpextError) or not (refused or torch_api.is_cpu_full(error)):
+            raise
+        raise ResultTooLargeError(f"{what} ran out of memory. {CHEAPER}") from error
 
 
 #: The memory of results that are gone, by size. The system may reclaim it at any time.

@@ -29,6 +29,18 @@ def squared_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(pieces, dim=2, dtype=dtype).square_().sum(1)
 
 
+def outer_norms(left: Tensor, right: Tensor) -> Tensor:
+    """The squared norms of the rows' outer products. One factor's alone may leave float32."""
+    if not costs.has_float64(left.device):
+        return squared_norms(left) * squared_norms(right)
+    dtype = torch.promote_types(wide_like(left).dtype, right.dtype)
+    if torch.is_grad_enabled():
+        return (squared_norms(left.double()) * squared_norms(right.double())).to(dtype)
+    norms = torch.linalg.vector_norm(left, dim=1, dtype=torch.float64)
+    norms *= torch.linalg.vector_norm(right, dim=1, dtype=torch.float64)
+    return norms.square_().to(dtype)
+
+
 def sum_of_squares(values: Tensor) -> Tensor:
     """Over the first axis, in at least float32."""
     if costs.card_of(values.device) is None or torch.is_grad_enabled():

@@ -11,8 +11,6 @@ from bpext.core import torch_api
 from bpext.core.recording import kept
 from bpext.core.recording.records import DISABLED, CallRecord, Footprint, is_stock
 
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
-
 
 def note_tensors(
     record: CallRecord, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -23,8 +21,8 @@ def note_tensors(
         named, record.keywords = (*named, *kwargs.items()), tuple(kwargs)
     found = record.others = []
     for key, x in named:
-        if type(x) in _PLAIN_TENSORS and not x.is_nested:
-            node = x.grad_fn
+        if isinstance(x, Tensor) and not x.is_nested:
+            node: Any = x.grad_fn
             if node is None:
                 if not found and module._parameters and trains(module):
                     _note_view_of_input(record, module, x)
@@ -61,6 +59,7 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
         base = mark_base(record, index, tensor)
         if record.arguments is not None:
             (base or node).register_hook(record.release_with_graph)
+            torch_api.count_own_hooks(1)
 
 
 def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: Any) -> None:

@@ -66,6 +66,7 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     else:
         origin = record.origin = _origin(module, args, kwargs)
         record.outermost = True
+        torch_api.watch_saving(origin)
     marks.note_tensors(record, module, args, kwargs)
     is_own = record.outermost or "_bpext_root" in module.__dict__ or isinstance(module, _Loss)
     if is_own or origin.keeps_all or _is_asked(module):
@@ -83,6 +84,8 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     while record.module() is not module:
         record, given = inner_calls.close_innermost()
     record.end = end
+    if record.outermost:
+        torch_api.unwatch_saving()
     if output is None:
         return
     leaves = leaves_in(output)

@@ -73,6 +73,8 @@ class OriginRecord:
         rerouted: The attributes of the modules that are called past their hooks meanwhile.
         depth: How many such calls are running.
         collected: The records of those calls by their number, if this is a replay.
+        hook_count: How many hooks users had made when it began.
+        saves_through_hooks: A checkpoint's or a user's saved-tensor hooks were in force in it.
     """
 
     def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
@@ -87,6 +89,7 @@ class OriginRecord:
         self.keeps_all = False
         self.rerouted: list[dict[str, Any]] = []
         self.depth = 0
+        self.hook_count, self.saves_through_hooks = torch_api.users_hook_count(), False
         self.collected: dict[int, CallRecord] | None = None
         dim = self.batch_dim
         batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]

@@ -62,6 +62,10 @@ def _stated(graph: CallGraph) -> list[tuple[Edge, Layout]]:
     return [(Edge(graph.operations[place], slot), layout) for (place, slot), layout in marks]
 
 
+def _is_ordered(origin: Origin) -> bool:
+    return origin.record.order is not None
+
+
 def refuse_stray_gradient(models: Models, edge: Edge, layout: Layout, grad: Tensor | None) -> None:
     """Raise if slices that no sample owns get a gradient, which every rule would drop.
 
@@ -130,6 +134,8 @@ class _Finder:
         sizes = self._sample_counts()
         if not sizes:
             return {}
+        if moved := self._moved_from_input():
+            return moved
         first = self._first_output(sizes)
         if origin.packed:
             first = next(iter(origin.packed))
@@ -153,6 +159,24 @@ class _Finder:
                 if index == first:
                     self.primary[edge] = layout
         return found
+
+    def _moved_from_input(self) -> dict[Edge, Anchor]:
+        """`batch_first` speaks of the inputs, whose axis may end up elsewhere in the outputs."""
+        origin, samples = self.origin, self.samples
+        if not samples or not self.outputs or not self.graph.guards.observe(_is_ordered, origin):
+            return {}
+        first = self.outputs[min(self.outputs)]
+        others = [axis for axis in range(len(first.shape)) if axis != origin.axis(first.shape)]
+        if not any(first.shape[axis] == samples for axis in others):
+            return {}
+        ownership = Ownership(self.graph, origin, {})
+        ownership.add_input(samples)
+        layout = ownership.of_output(first)
+        if not layout or not layout.is_plain(first.shape) or layout.axis not in others:
+            return {}
+        self.primary[first.edge], self._ownership = ownership.owned[first.edge], ownership
+        edges = [out.edge for out in self.outputs.values() if out.edge in ownership.owned]
+        return {edge: Anchor(ownership.owned[edge]) for edge in edges}
 
     def _sample_counts(self) -> dict[int, int]:
         """The length along `batch_dim` of each output that can hold samples."""

@@ -3,7 +3,8 @@
 Each sample takes part in a subset of the runs, and all subsets have one size. A number that is
 non-zero in exactly one sample's runs depends on that sample alone; a number that depends on two
 is non-zero in more runs than any subset has. Only zeros are compared, so the test is exact in any
-precision, and about log2(N) runs serve N samples.
+precision, and about log2(N) runs serve N samples. A NaN or an infinity that the operation has
+saved spoils every run, and so tells nothing: its slice goes by the order of the others.
 """
 
 from __future__ import annotations
@@ -68,6 +69,7 @@ def _measure(
     noise = {key: _noise(edge, generator) for key, (edge, _) in given.items()}
     # For each result and axis, the runs in which each slice was non-zero, as bits.
     touched: dict[int, list[Tensor]] = {}
+    spoiled: dict[int, Tensor] = {}
     with torch.no_grad():
         for number in range(runs):
             # The last entry is what NOBODY, as an index, finds.
@@ -77,6 +79,11 @@ def _measure(
                 mask = taking_part[layout.owner_tensor(edge.shape, taking_part.device)]
                 masked[key] = noise[key] * mask.to(noise[key].device)
             for key, result in run(masked).items():
+                if not (finite := result.isfinite()).all():
+                    spoiled[key], result = (
+                        ~finite | spoiled.get(key, False),
+                        result.where(finite, 0),
+                    )
                 bits = [slices.long() << number for slices in _nonzero_slices(result)]
                 touched[key] = [a | b for a, b in zip(bits, touched.get(key, bits))]
     owner_of = {sum(1 << run for run in subset): owner for owner, subset in enumerate(subsets)}
@@ -88,8 +95,29 @@ def _measure(
             for axis, patterns in enumerate(bits.tolist() for bits in axes)
             if all(pattern in owner_of for pattern in patterns)
         ]
+        if key in spoiled:
+            unknown = _nonzero_slices(spoiled[key])
+            fitting = [x for one in fitting if (x := _mended(one, unknown[one.axis], first))]
         found[key] = sorted(fitting, key=lambda layout: _plausibility(layout, first), reverse=True)
     return found
+
+
+def _mended(layout: Layout, spoiled: Tensor, given: Layout) -> Layout | None:
+    """Give the slices that show nothing but NaN an owner, if a likely layout fits all others."""
+    size, count = len(spoiled), layout.samples
+    owners = layout.owner_list(size)
+    if not any(owner == NOBODY and bad for owner, bad in zip(owners, spoiled.tolist())):
+        return layout
+    inners = [given.inner, size // count, 1] if given.owners is None else [size // count, 1]
+    likely = [Layout(count, layout.axis, n) for n in inners if n and size % (count * n) == 0]
+    if given.owners is not None and len(given.owners) == size:
+        likely.insert(0, given.on_axis(layout.axis))
+    known = [(place, owner) for place, owner in enumerate(owners) if owner != NOBODY]
+    for one in likely if known else ():
+        expected = one.owner_list(size)
+        if all(expected[place] == owner for place, owner in known):
+            return one
+    return None
 
 
 def _noise(edge: Edge, generator: torch.Generator) -> Tensor:

@@ -172,7 +172,7 @@ def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if used != list(range(used[0], used[-1] + 1)):
         return None
-    masks = [index for index in indices if index is not None and index.dtype == torch.bool]
+    masks = [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
     untouched_after = len(shape) - used[-1] - 1 - sum(mask.ndim - 1 for mask in masks)
     from_end = len(op.shapes[0]) - layout.axis
     if layout.axis < used[0]:
@@ -184,7 +184,7 @@ def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
     index = indices[used[0]]
     if len(used) > 1 and (regular := _picks_samples_in_order(indices, used, shape, layout)):
         return [regular]
-    if len(used) > 1 or index.ndim != 1 or index.dtype == torch.uint8:
+    if len(used) > 1 or index.ndim != 1:
         return None
     places = index.nonzero().flatten() if masks else index
     return [_picked(layout, places.tolist(), used[0], shape[used[0]])]

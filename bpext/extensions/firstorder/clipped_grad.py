@@ -52,7 +52,7 @@ class ClippedGrad(GradientStatistic):
         return (*self.needs, Need.DENSE) if expands else self.needs
 
     def merge_rule(self) -> MergeRule:
-        return Summed(power=None)
+        return Summed(power=None).of_gradients()
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         sizes = plan.batch_sizes()

@@ -33,6 +33,7 @@ class BatchGrad(GradientStatistic):
     """
 
     needs = (Need.DENSE,)
+    is_gradient = True
     receive_stack = publish_stack
 
     def __init__(self, subsampling: Sequence[int] | None = None) -> None:
@@ -45,7 +46,7 @@ class BatchGrad(GradientStatistic):
         return existing + other
 
     def merge_rule(self) -> MergeRule:
-        return Concatenated(power=1)
+        return Concatenated(power=1).of_gradients()
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
@@ -76,7 +77,9 @@ class BatchL2Grad(GradientStatistic):
         # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
         uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]
         fields = frozenset(extension.savefield for extension in backward.extensions)
-        backward.report.norms = Norms(backward.report.number, fields, uncleared)
+        norms = backward.report.norms = Norms(backward.report.number, fields, uncleared, {}, {})
+        if backward.request.accumulate:
+            backward.at_end(lambda: norms.note_gradients(backward.models.parameters))
 
 
 class SumGradSquared(GradientStatistic):

@@ -16,6 +16,7 @@ from bpext.core.forms import Dense, Form, Need, add_uses, summarize
 from bpext.core.forms.base import Summary
 from bpext.core.forms.batching import is_small, read_stack, summaries
 from bpext.core.graph.operations import Operation
+from bpext.core.kernels.precision import result_dtype
 from bpext.core.torch_api import pieces
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
@@ -61,6 +62,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
     """
 
     needs: Collection[Need] = ()
+    #: The result can stand in for `.grad`, and so is in float16 if the parameter is.
+    is_gradient = False
     #: What does the work of `receive` for many small parameters at once, if anything does. It takes
     #: the pass, their leaves and their gradients [L, 1, N, *P], which have their dtype.
     receive_stack: Any = None
@@ -80,7 +83,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
 
     @abstractmethod
     def evaluate(self, gradients: PerSampleGradients) -> Any:
-        """Return one parameter's result. A floating-point tensor is cast to its dtype."""
+        """Return one parameter's result. A float tensor gets its dtype, or float32 for float16."""
 
     def needs_of(self, form: Form) -> Collection[Need]:
         """`needs`, for a statistic that chooses by the parameter."""
@@ -103,7 +106,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
     ) -> None:
         """Publish a parameter's result, from its gradients and what users' rules have returned."""
         if gradients is not None:
-            given = [as_result(self.evaluate(gradients), leaf), *given]
+            given = [as_result(self.evaluate(gradients), leaf, self.is_gradient), *given]
         if given:
             result = given[0] if len(given) == 1 else self.merged(backward.wanted[leaf], given)
             backward.publish(self, leaf, result)
@@ -133,9 +136,11 @@ def publish_stack(
         setattr(leaf.leaf, statistic.savefield, result)
 
 
-def as_result(value: Any, leaf: Operation) -> Any:
-    differs = isinstance(value, Tensor) and value.dtype is not leaf.leaf.dtype
-    return value.to(leaf.leaf.dtype) if differs and value.is_floating_point() else value
+def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
+    if not isinstance(value, Tensor) or value.dtype is leaf.leaf.dtype:
+        return value
+    dtype = leaf.leaf.dtype if is_gradient else result_dtype(leaf.leaf)
+    return value.to(dtype) if value.is_floating_point() else value
 
 
 class _Reader:

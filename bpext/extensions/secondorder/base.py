@@ -16,6 +16,7 @@ from bpext.core.derivatives.hessians import Categorical, Elementwise, Given, Hes
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms.base import widen
+from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge
 from bpext.core.recording.binding import Binding, argument_keys, bound
 from bpext.core.recording.calls import Call
@@ -132,12 +133,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         layouts = {edge: objective.layouts[edge] for edge in loss.edges}
         terms = second.as_elementwise()
         if terms == []:
-            if isinstance(loss.call.module, nn.NLLLoss):
-                objective.backward.warn(
-                    FlatLossWarning,
-                    "NLLLoss is linear in its input, so its Gauss-Newton matrix is zero. Give the "
-                    "logits to CrossEntropyLoss, in place of log_softmax and NLLLoss.",
-                )
+            self.warn_if_flat(objective.backward, loss)
             return [zero_hessian(loss.edges)]
         if terms is not None and len(set(layouts.values())) == 1:
             return terms
@@ -148,6 +144,16 @@ class CurvatureExtension(SecondOrderBackpropExtension):
                 "couples them. Use GGNMP or HMP, which allow that."
             )
         return [blocks]
+
+    def warn_if_flat(self, backward: BackwardPass, loss: Loss) -> None:
+        """For a loss with a zero Hessian, which is a surprise after a softmax, and not for L1."""
+        if is_on_log_probabilities(loss):
+            backward.warn(
+                FlatLossWarning,
+                f"{type(loss.call.module).__name__} is linear in its input, so its Gauss-Newton "
+                "matrix is zero. Give the logits to CrossEntropyLoss, which also takes "
+                "probabilities as targets, or move log_softmax into an extended loss module.",
+            )
 
     def _stated_columns(self, loss: Loss) -> list[Any] | None:
         """Columns from a user's rule or derivative object for the loss."""
@@ -175,6 +181,16 @@ class CurvatureExtension(SecondOrderBackpropExtension):
                 fixed({edge: matrix * weight.abs().sqrt()}, -sign if weight < 0 else sign)
             )
         return groups
+
+
+def is_on_log_probabilities(loss: Loss) -> bool:
+    if isinstance(loss.call.module, (nn.NLLLoss, nn.KLDivLoss)):
+        return True
+    ops = [edge.op for edge in loss.edges]
+    for op in ops:
+        if op.kind in kinds.REARRANGEMENTS | kinds.MOVEMENTS:
+            ops += [edge.op for edge in op.inputs[:1] if edge]
+    return any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
 
 
 def zero_hessian(edges: Sequence[Edge]) -> Hessian:

@@ -193,6 +193,8 @@ class ColumnPass:
         stock = type(extension).backpropagate_operation is BackpropExtension.backpropagate_operation
         if self.plan.calls or backward.extension_hook or backward.request.create_graph or not stock:
             return False
+        if any([origin.saves_through_hooks for origin in backward.graph.survey.origins]):
+            return False
         return not any([torch_api.saves_through_hooks(op.node) for op in self.plan.uses])
 
     def _walk(self, groups: list[Columns], last: bool) -> Walk:

@@ -11,6 +11,7 @@ from bpext.core.forms import Form, Need
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
+from bpext.core.kernels.precision import result_dtype
 from bpext.extensions.merging import Concatenated, MergeRule, Summed
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 
@@ -48,7 +49,7 @@ class DiagGGN(ColumnStatistic):
     need = Need.SUM_OF_SQUARES
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        return Squares(self.need, leaf.leaf.dtype)
+        return Squares(self.need, result_dtype(leaf.leaf))
 
     def merge_rule(self) -> MergeRule:
         return Concatenated(power=1) if self.need is Need.SAMPLE_SQUARES else Summed(power=1)

@@ -15,6 +15,7 @@ from bpext.core.forms import Convolution, Form, Need, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
+from bpext.core.kernels.precision import result_dtype
 from bpext.extensions.curvature import (
     BackpropStrategy,
     Curvature,
@@ -55,7 +56,9 @@ class _FactorSums(Reducer):
             for rows in kronecker.gradient_rows(uses, self.kind):
                 self._include(self._outer_sum(rows))
         elif form.numel <= self.exact_up_to:
-            self._include(self._outer_sum(dense(form).reshape(-1, form.numel)))
+            self._include(
+                self._outer_sum(dense(form).reshape(form.columns * form.samples, form.numel))
+            )
         else:
             self._include(summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten())
 
@@ -79,7 +82,7 @@ class _FactorSums(Reducer):
 
     def result(self) -> list[Tensor]:
         assert self.sums is not None
-        dtype = self.leaf.leaf.dtype
+        dtype = result_dtype(self.leaf.leaf)
         outputs = kronecker.as_factor(self.sums).to(dtype)
         if self.inputs is None:
             factors, text = [outputs], "diagonal" if outputs.is_sparse else "exact block"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.curvature.kronecker import EXPAND, as_mean, mean_of
+from bpext.core.kernels.precision import result_dtype
 from bpext.errors import RuleError, UnsupportedError
 from bpext.extensions.merging import Concatenated, MergeRule, Part, added, scaled
 
@@ -74,7 +75,7 @@ class FactorByFactor(MergeRule):
         return zeros
 
     def finish(self, result: Factors, parameter: Tensor) -> Factors:
-        return _like(result, [factor.to(parameter.dtype) for factor in result])
+        return _like(result, [factor.to(result_dtype(parameter)) for factor in result])
 
 
 def _merged(factors: Factors) -> Tensor:

@@ -22,7 +22,7 @@ from bpext.core.recording.calls import Call
 from bpext.core.recording.replay import arguments_of
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.extensions.curvature import MODIFICATIONS
-from bpext.extensions.secondorder.base import CurvatureExtension
+from bpext.extensions.secondorder.base import CurvatureExtension, is_on_log_probabilities
 
 Multiply = Callable[[Tensor], Tensor]
 
@@ -107,7 +107,12 @@ class MatrixProduct(CurvatureExtension):
             backward.retained.add(loss.call.record)
             multiply, weight = _rebound(loss.call, stated), loss.weight.reshape(())
             return Term([edge], lambda parts: {edge: multiply(parts[edge]) * weight})
-        return Term(loss.edges, (self.closed_form(loss) or loss.second_derivative()).multiply)
+        if (closed := self.closed_form(loss)) is not None:
+            return Term(loss.edges, closed.multiply)
+        second = loss.second_derivative()
+        if not self.whole_hessian and is_on_log_probabilities(loss) and second.is_zero():
+            self.warn_if_flat(backward, loss)
+        return Term(loss.edges, second.multiply)
 
     def start(self, backward: BackwardPass) -> None:
         objective, models = self.objective(backward), backward.models
@@ -124,8 +129,9 @@ class MatrixProduct(CurvatureExtension):
                 backward.publish(
                     self, leaf, _block(curvature, Edge(leaf, 0), f"'{backward.wanted[leaf]}'")
                 )
-        for root in models.roots:
-            _discard_with(root, self.savefield)
+        for module in models.module_names:
+            if module._parameters:
+                _discard_with(module, self.savefield)
 
     def _follow_rules(self, backward: BackwardPass, curvature: CurvatureGraph) -> list[Operation]:
         objective = self.objective(backward)
@@ -176,11 +182,12 @@ class MatrixProduct(CurvatureExtension):
 _watched: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
-def _discard_with(root: nn.Module, savefield: str) -> None:
+def _discard_with(owner: nn.Module, savefield: str) -> None:
     """A product's graph refers to its parameter, a cycle that the collector cannot see into."""
-    if savefield not in _watched.setdefault(root, set()):
-        _watched[root].add(savefield)
-        weakref.finalize(root, _discard, list(map(weakref.ref, root.parameters())), savefield)
+    if savefield not in _watched.setdefault(owner, set()):
+        _watched[owner].add(savefield)
+        parameters = list(map(weakref.ref, owner.parameters(recurse=False)))
+        weakref.finalize(owner, _discard, parameters, savefield)
 
 
 def _discard(parameters: list[weakref.ref[nn.Parameter]], savefield: str) -> None:

@@ -56,7 +56,7 @@ class SqrtGGN(ColumnStatistic):
         backward.require_memory(self, plan, copies=columns)
 
     def merge_rule(self) -> MergeRule:
-        return SideBySide()
+        return SideBySide().of_gradients()
 
     def add_uses(self, existing: Any, other: Any) -> Any:
         return existing + other

@@ -95,7 +95,7 @@ def test_parameter_hooks_fire_once_and_act(model, x, gradients):
     for name, parameter in model.named_parameters():
         parameter.register_hook(lambda grad, name=name: calls.append(name) or 2 * grad)
         parameter.register_post_accumulate_grad_hook(lambda _, name=name: calls.append(name))
-    with everything():
+    with pytest.warns(bpext.GradientHookWarning), everything():
         loss_of(extend(model)(x)).backward()
     assert sorted(calls) == sorted(2 * list(gradients))
     assert_first_order(model, gradients)
@@ -142,7 +142,8 @@ def test_a_hook_on_a_node_sees_the_weight_gradient(model, x):
 
     expected = weight_gradient(contextlib.nullcontext())
     extend(model)
-    assert_close(weight_gradient(everything()), expected)
+    with pytest.warns(bpext.GradientHookWarning, match="'3.weight'"):
+        assert_close(weight_gradient(everything()), expected)
 
 
 @pytest.mark.parametrize("prepend", [False, True])

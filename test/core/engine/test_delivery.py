@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bpext import backpack, extend
+from bpext import GradientHookWarning, backpack, extend
 from bpext.core.engine import delivery
 from bpext.extensions import BatchGrad, BatchL2Grad, ClippedGrad, GradientStatistic, Need, Variance
 from test.reference import assert_close, assert_first_order, per_sample_gradients
@@ -81,7 +81,7 @@ def test_a_hook_on_a_view_or_copy_of_a_weight_sees_its_gradient(view):
 
     model, x = Viewing(4, 4).double(), torch.randn(3, 4).double()
     (expected,) = torch.autograd.grad(model(x).sin().sum(), model.weight)
-    with backpack(BatchL2Grad()):
+    with pytest.warns(GradientHookWarning), backpack(BatchL2Grad()):
         extend(model)(x).sin().sum().backward()
     assert_close(model.weight.grad, expected, precision=torch.float32)
 
