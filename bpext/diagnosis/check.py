@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -75,7 +76,7 @@ def check(
     batch_dim = model.__dict__.get("_bpext_batch_dim", 0)
     problem = Problem(model, loss, args, kwargs, targets, batch_dim)
     modules = [model, loss] if isinstance(loss, nn.Module) else [model]
-    results, has_penalty = _run_extensions(problem, modules, extensions, named)
+    results, grads, has_penalty = _run_extensions(problem, modules, extensions, named)
     comparisons = []
     with without_trace(*modules):
         loop = SampleLoop(problem, list(named.values()), has_penalty)
@@ -87,6 +88,11 @@ def check(
                     comparisons.append(Comparison(extension.savefield, name, error, remark))
     if not comparisons:
         raise UsageError("Nothing was compared. Key `references` by the model's parameter names.")
+    size = max(float(plain.norm()) for plain in loop.total if plain is not None)
+    for name, grad, plain in zip(named, grads, loop.total):
+        if grad is not None and plain is not None and float((grad - plain).norm()) > rtol * size:
+            error = float((grad - plain).norm()) / size if size else math.inf
+            comparisons.append(Comparison("grad", name, error, "the pass itself is disturbed"))
     return CheckReport(tuple(comparisons), rtol)
 
 
@@ -101,8 +107,8 @@ def _run_extensions(
     modules: Sequence[nn.Module],
     extensions: Sequence[BackpropExtension],
     named: Mapping[str, Tensor],
-) -> tuple[list[dict[str, Any]], bool]:
-    """Each extension's results by name, and whether some gradient belongs to no sample."""
+) -> tuple[list[dict[str, Any]], list[Tensor | None], bool]:
+    """Each extension's results by name, the gradients, and whether a part of them has no sample."""
     fields = [extension.savefield for extension in extensions]
     if len(set(fields)) < len(fields):
         raise UsageError("Two of the extensions write the same attribute. Check them one by one.")
@@ -113,8 +119,9 @@ def _run_extensions(
         loss = problem.loss_of(problem.outputs())
         with warnings.catch_warnings(record=True) as caught, backpack(*extensions):
             warnings.simplefilter("always")
-            torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+            found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
         results = [{name: p.__dict__.get(field) for name, p in named.items()} for field in fields]
     for one in caught:
         warn(one.category, str(one.message))
-    return results, any(one.category is OutsideGradientWarning for one in caught)
+    grads = [grad if grad is None else grad.to_dense() for grad in found]
+    return results, grads, any(one.category is OutsideGradientWarning for one in caught)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.recording.records import tensors_in
+from bpext.core.recording.replay import replaying
 from bpext.diagnosis.trial import call_on_copies, map_tensors
 from bpext.errors import UnsupportedError
 
@@ -68,24 +69,50 @@ class Problem(NamedTuple):
 class SampleLoop:
     """Runs the batch forward once, and backward with the gradient of all samples but one zeroed.
 
-    Where the outputs do not hold the samples, each sample is run as a batch of its own.
+    Where the outputs do not hold the samples, each sample is run as a batch of its own. A graph
+    that a backward pass uses up is made anew for each pass.
 
     Args:
         problem: What to differentiate.
         parameters: With respect to what.
         has_penalty: A gradient that bypasses the outputs belongs to no sample.
+
+    Attributes:
+        total: The gradient of the loss, from the first pass through a fresh graph.
+        reached: Whether the loss depends on each parameter.
     """
 
     def __init__(self, problem: Problem, parameters: Sequence[Tensor], has_penalty: bool) -> None:
         self.problem, self.parameters, self.has_penalty = problem, parameters, has_penalty
+        self._forward()
+        found = torch.autograd.grad(self.loss, parameters, None, True, allow_unused=True)
+        self.reached = [grad is not None for grad in found]
+        self.total = [grad if grad is None else grad.to_dense().clone() for grad in found]
+        self._lasts = self._repeats()
+
+    def _repeats(self) -> bool:
+        try:
+            again = _gradient(self.loss, self.parameters)
+        except Exception:  # Whatever a Function or a hook raises when its state is gone.
+            return False
+        return all(x is None or torch.equal(x, y) for x, y in zip(self.total, again))
+
+    def _renew(self) -> None:
+        if not self._lasts:
+            self._forward()
+
+    def _forward(self) -> None:
+        problem = self.problem
         self._mixed: list[Tensor] = []
         with ExitStack() as hooks:
+            hooks.enter_context(replaying(problem.model))
             for module in problem.model.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
                     module.training or module.running_mean is None
                 ):
                     hooks.enter_context(module.register_forward_pre_hook(self._note_batch_norm))
             outputs = problem.outputs()
+            self.loss = problem.loss_of(outputs)
         found = {id(x): x for x in tensors_in(outputs) if x.grad_fn is not None}.values()
         inputs = tensors_in((problem.args, problem.kwargs))
         self.samples = next(filter(None, map(problem.length, [*inputs, *found])), 1)
@@ -93,19 +120,12 @@ class SampleLoop:
         if lengths and lengths[0] > 1 and all(length % self.samples for length in lengths):
             self.samples = lengths[0]  # No output is a fold of the input's axis.
         self.anchors = [x for x in found if problem.length(x) == self.samples]
-        self.loss = problem.loss_of(outputs)
 
     def _note_batch_norm(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if not args or not args[0].requires_grad:
             return args
         self._mixed.append(args[0].clone())
         return (self._mixed[-1],)
-
-    @functools.cached_property
-    def reached(self) -> list[bool]:
-        """Whether the loss depends on each parameter."""
-        grads = torch.autograd.grad(self.loss, self.parameters, None, True, allow_unused=True)
-        return [grad is not None for grad in grads]
 
     @functools.cached_property
     def gradients(self) -> PerParameter:
@@ -115,6 +135,7 @@ class SampleLoop:
     @functools.cached_property
     def hessian_diagonal(self) -> PerParameter:
         """P. It takes a backward pass for each number of each parameter."""
+        self._renew()
         return self._diagonals(_gradient(self.loss, self.parameters, create_graph=True))
 
     @functools.cached_property
@@ -125,9 +146,12 @@ class SampleLoop:
 
     def gauss_newton_factors(self) -> Iterator[tuple[Tensor, PerParameter]]:
         """For each sample, the loss's Hessian [D, D] in its outputs and their Jacobians [D, *P]."""
-        outputs = [x for x in self.anchors if not any(_feeds(x, y) for y in self.anchors)]
-        if not outputs:
+        places = range(len(self.anchors))
+        last = [a for a in places if not any(self._feeds(a, b) for b in places)]
+        if not last:
             raise UnsupportedError(f"`check` finds no output that holds the samples. {_WAY_OUT}")
+        self._renew()
+        outputs = [self.anchors[place] for place in last]
         slopes = _gradient(self.loss, outputs, create_graph=True)
         for sample in range(self.samples):
 
@@ -136,8 +160,20 @@ class SampleLoop:
                 return torch.cat([x.select(dim, sample).flatten() for x in tensors])
 
             hessian = torch.stack([own(_gradient(slope, outputs)) for slope in own(slopes)])
-            rows = (_gradient(value, self.parameters) for value in own(outputs))
+            rows = (self._row(own, last, index) for index in range(len(hessian)))
             yield hessian, self._stacked(rows, len(hessian))
+
+    def _row(self, own: Callable[..., Tensor], places: list[int], index: int) -> PerParameter:
+        self._renew()
+        return _gradient(own([self.anchors[place] for place in places])[index], self.parameters)
+
+    def _feeds(self, first: int, second: int) -> bool:
+        """Whether the second anchor is another one, and was computed from the first."""
+        if first == second:
+            return False
+        self._renew()
+        end, start = self.anchors[second].sum(), self.anchors[first]
+        return torch.autograd.grad(end, start, None, True, allow_unused=True)[0] is not None
 
     def _stacked(self, rows: Iterator[PerParameter], count: int) -> PerParameter:
         stacks = [p.new_empty(count, *p.shape) for p in self.parameters]
@@ -168,6 +204,7 @@ class SampleLoop:
                 "`check` cannot tell each sample's share behind a BatchNorm layer whose input does "
                 "not have the samples on axis 0. Call `model.eval()`."
             )
+        self._renew()
         return _gradient(self.loss, self._mixed) if self._mixed else []
 
     def _masked(self, sample: int | None, create_graph: bool) -> PerParameter:
@@ -181,6 +218,7 @@ class SampleLoop:
 
         # Below BatchNorm, a sample's share is its own row of the whole batch's gradient.
         shares = [keep(grad, 0) for grad in self._mixed_grads]
+        self._renew()
         with ExitStack() as hooks:
             for anchor in self.anchors:
                 hook = functools.partial(keep, dim=self.problem.batch_dim)
@@ -213,10 +251,3 @@ def _gradient(value: Tensor, inputs: Sequence[Tensor], create_graph: bool = Fals
         return [torch.zeros_like(x) for x in inputs]
     grads = torch.autograd.grad(value, inputs, None, True, create_graph, materialize_grads=True)
     return [grad.to_dense() for grad in grads]
-
-
-def _feeds(first: Tensor, second: Tensor) -> bool:
-    """Whether `second` is another tensor, and was computed from `first`."""
-    if first is second:
-        return False
-    return torch.autograd.grad(second.sum(), first, None, True, allow_unused=True)[0] is not None

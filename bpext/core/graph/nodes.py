@@ -112,6 +112,8 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
         return direct
     first = next(iter(grads.values()))
     count = len(first)
+    if count > 1 and len(wanted) == 1 and (own := _pull_to_parameter(op, first, *wanted)):
+        return own
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
         return {0: op.input(0).zeros(count) if result is None else result}
@@ -129,6 +131,38 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if count == 1:
         return {index: grad[None] for index, grad in columns[0].items()}
     return {index: torch.stack([column[index] for column in columns]) for index in wanted}
+
+
+def _pull_to_parameter(op: Operation, grad: Tensor, index: int) -> dict[int, Tensor] | None:
+    """For a layer's weight or bias alone. The node would compute all its inputs' gradients."""
+    if op.kind not in ("Mm", "Addmm", "Convolution"):
+        return None
+    count, edge = len(grad), op.input(index)
+    if grad.dtype != edge.dtype or grad.is_complex():
+        return None
+    if op.kind != "Convolution":
+        left, names, scale = matmul_factors(op)
+        if index < left:
+            aligned = (count, *[1] * (2 - len(edge.shape)), *edge.shape)
+            return {0: grad.sum_to_size(aligned).reshape(count, *edge.shape) * op.option("beta")}
+        product = (grad.mT @ op.tensor(names[0]).to_dense()).mT
+        return {index: product if scale == 1 else product * scale}
+    if index == 2:
+        return {2: grad.sum([1, *range(3, grad.ndim)])}
+    if (geometry := geometry_of(op)).groups > 1 or geometry.transposed:
+        return None
+    # The columns are further output channels.
+    weights = grad.new_empty(count * edge.shape[0], *edge.shape[1:])
+    channels, options = grad.transpose(0, 1).flatten(1, 2), _options_of(geometry)
+    found = torch.ops.aten.convolution_backward(
+        channels, op.tensor("input"), weights, None, *options, (False, True, False)
+    )
+    return {1: found[1].unflatten(0, (count, edge.shape[0]))}
+
+
+def _options_of(geometry: Geometry) -> list[Any]:
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    return [getattr(geometry, name) for name in names]
 
 
 def _can_be_batched(kind: str) -> bool:
@@ -265,6 +299,11 @@ def _push_directly(op: Operation, tangents: Grads) -> Tensor | None:
         return tangents[0].reshape(count, *shape)
     if op.kind in PERMUTATIONS:
         return tangents[0].permute(0, *(axis + 1 for axis in op.permutation))
+    if op.kind in ("MaxPool2DWithIndices", "MaxPool3DWithIndices"):
+        spatial = kinds.spatial_axes(op.kind)
+        places = op.tensor("result1").flatten(-spatial)
+        picked = tangents[0].flatten(-spatial).gather(-1, places.expand(count, *places.shape))
+        return picked.reshape(count, *shape)
     if op.kind in kinds.ELEMENTWISE - {"ToCopy"} and all(
         x.shape[1:] == shape for x in tangents.values()
     ):  # A diagonal Jacobian is its own transpose.
@@ -292,8 +331,7 @@ def _through_convolution_input(op: Operation, index: int, tangent: Tensor) -> Te
     count, shape, geometry = len(tangent), op.shapes[0], geometry_of(op)
     if index == 2:
         return tangent.reshape(count, 1, shape[1], *[1] * (len(shape) - 2))
-    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-    options = [getattr(geometry, name) for name in names]
+    options = _options_of(geometry)
     if index == 0:
         rows = torch.convolution(tangent.flatten(0, 1), op.tensor("weight"), None, *options)
         return rows.unflatten(0, (count, shape[0]))
