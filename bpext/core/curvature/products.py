@@ -72,14 +72,7 @@ class CurvatureGraph:
 
         for op in below:
             wanted = own if op.kind in functions.KINDS else storages
-            for slot in torch_api.saved_slots(op.node):
-                saved = slot.data
-                if slot.unpack_hook is not None:
-                    recomputes |= slot.unpack_hook is not torch_api.unchanged
-                elif saved is not None and (address := _address(saved)) in wanted:
-                    if address in own:
-                        slot.unpack()  # Raises if it was changed since the forward pass.
-                    slot.register_hooks(copy, torch_api.unchanged)
+            recomputes |= torch_api.replace_saved(op.node, functools.partial(_is_in, wanted), copy)
         copies.clear()
         # A selective checkpoint recomputes only once, so what the pass reads has to last.
         for op in self.graph.order:
@@ -187,6 +180,10 @@ def _scaled(diagonal: Tensor, parts: Parts) -> Parts:
 
 def _address(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if torch_api.has_storage(tensor) else None
+
+
+def _is_in(addresses: Container[int | None], tensor: Tensor) -> bool:
+    return (address := _address(tensor)) is not None and address in addresses
 
 
 def _push_through(

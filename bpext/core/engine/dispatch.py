@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from bpext.core import torch_api
 from bpext.core.engine import cache
@@ -19,6 +20,7 @@ from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
 from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
+from bpext.core.recording import recorder
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import REENTRANT, Models
 from bpext.core.recording.survey import Survey
@@ -148,8 +150,7 @@ def _run_pass(
     request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
 ) -> Any:
     key = survey.make_key(), types_of(extensions)
-    # Without a recorded call, only the leaves tell where an earlier step's results may be.
-    unrecorded = survey.scan.leaves.values() if survey.disabled or not survey.parameters else ()
+    unrecorded = _unrecorded(survey) if survey.disabled or not survey.parameters else []
     for extension in extensions:
         extension.discard([*survey.parameters, *unrecorded])
     if survey.disabled:
@@ -164,6 +165,15 @@ def _run_pass(
         return BackwardPass(
             request, models, extensions, settings.extension_hook, settings.debug
         ).run()
+
+
+def _unrecorded(survey: Survey) -> list[Tensor]:
+    """Where an earlier step's results may be, if no recorded call tells."""
+    custom = filter(torch_api.is_python_function, survey.scan.nodes)
+    # A reentrant checkpoint hides even the leaves.
+    hides = CheckpointFunction in map(torch_api.function_of, custom)
+    hidden = [p for root in list(recorder.roots) for p in root.parameters()] if hides else []
+    return [*survey.scan.leaves.values(), *hidden]
 
 
 def _supported_models(graph: CallGraph) -> Models:

@@ -30,6 +30,7 @@ class _LastLook:
     def __init__(self) -> None:
         self.count = 0
         self.prehooked: list[Operation] = []
+        self.has_older_nodes = False
 
 
 class UsersHooks:
@@ -49,7 +50,9 @@ class UsersHooks:
             ops = map(graph.operations.__getitem__, leaves)
             last.count, last.prehooked = count, [x for x in ops if torch_api.has_prehooks(x.node)]
             # What was computed before the first call has no count from its own time.
-            self.inside |= any([survey.sequence_numbers[0] < x.start for x in survey.origins[:1]])
+            first = survey.sequence_numbers[0]
+            last.has_older_nodes = any(first < origin.start for origin in survey.origins[:1])
+        self.inside |= last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())
         self.editors = set(last.prehooked)
         for place, leaf in leaves.items() if self.on_leaves else ():

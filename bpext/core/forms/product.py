@@ -178,7 +178,7 @@ class Product(Form):
         """The inner products and the squared norms, or nothing if they have lost their digits."""
         cancels, looks = self.positions > 1, costs.may_look_at_values(self.like.device)
         dots, lost = grams.dots(*self.sides(), double=cancels and not looks)
-        if cancels and looks and lost.any():
+        if looks and lost.any():
             return {}
         dots = dots.to(self.like.dtype)
         return {Need.DOTS: dots, Need.SQUARED_NORMS: dots.diagonal().clamp(min=0)}

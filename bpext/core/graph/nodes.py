@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
-from bpext.core.graph import functions, kinds
+from bpext.core.graph import functions, fused, kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
@@ -79,8 +78,8 @@ def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable
 
 def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
     """What the node returns, before broadcasting is undone."""
-    if op.kind == "ScaledDotProductFlashAttentionForCpu" and torch.is_grad_enabled():
-        return _differentiable_attention(op, grads[0])
+    if torch.is_grad_enabled() and (found := fused.differentiable_backward(op, grads)) is not None:
+        return found
     slots = range(len(op.shapes))
     typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
     if op.kind in functions.KINDS:
@@ -102,6 +101,8 @@ def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
         return edge.zeros()
     grad = grad if grad.layout is torch.strided else grad.to_dense()
     grad = grad if grad.shape == edge.shape else grad.sum_to_size(edge.shape)
+    if not grad.ndim:  # A scalar on the CPU may have met tensors on a GPU.
+        grad = grad.to(torch_api.output_metadata(edge.op.node)[edge.slot].device)
     return (grad.real if grad.is_complex() and not edge.dtype.is_complex else grad).to(edge.dtype)
 
 
@@ -432,26 +433,3 @@ def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | 
     if op.kind not in kinds.LAYER_NORMS:
         grad = grad.movedim(1, -1)
     return [torch_api.call_node(op.node, grads)[0], None, grad.sum_to_size(shape)]
-
-
-def _differentiable_attention(op: Operation, grad: Tensor) -> list[Tensor | None]:
-    """The CPU flash kernel's backward step has no derivative, so spell it out."""
-    query, key, value, mask = map(op.tensor, ("query", "key", "value", "attn_mask"))
-    dtype = query.dtype
-    # The kernel works in float32, and takes a mask of that dtype beside half-precision queries.
-    query, key, value, grad = map(widen, (query, key, value, grad))
-    scale = op.option("scale")
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    sharing = query.shape[1] // key.shape[1]
-    key, value = (x.repeat_interleave(sharing, 1) for x in (key, value))
-    scores = query @ key.mT * scale
-    scores = scores if mask is None else scores + mask
-    if op.option("is_causal"):
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
-    blind = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    grad_weights = grad @ value.mT
-    grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True)) * scale
-    shared = grad_scores.mT @ query, weights.mT @ grad
-    found = [grad_scores @ key, *(x.unflatten(1, (-1, sharing)).sum(2) for x in shared)]
-    return [x.to(dtype) for x in found]

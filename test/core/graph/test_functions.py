@@ -1,0 +1,243 @@
+"""A backward that can run only once, and saved tensors that can be read only once."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Function
+
+import bpext
+from bpext import backpack, extend
+from bpext import extensions as ext
+from test import hostile
+from test.hostile import Net
+from test.reference import assert_close, assert_first_order, gradients_of_terms
+
+pytestmark = pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+
+
+def twins(body, tame=lambda m, x: m.b(m.a(x).sin()), outputs=2):
+    model = Net(body, a=nn.Linear(3, 4), b=nn.Linear(4, outputs)).double()
+    plain = copy.deepcopy(model)
+    plain.body = tame
+    return extend(model), plain, torch.randn(5, 3).double()
+
+
+def assert_exact(model, plain, x, around=contextlib.nullcontext):
+    rows = gradients_of_terms(plain, plain(x).square().sum(1))
+    with around():
+        loss = model(x).square().sum()
+    with backpack(ext.BatchGrad()):
+        loss.backward()
+    assert_first_order(model, rows, ["grad_batch"])
+    for name, parameter in model.named_parameters():
+        assert_close(parameter.grad, rows[name].sum(0))
+
+
+def mse(out):
+    return extend(nn.MSELoss(reduction="sum"))(out, torch.zeros_like(out))
+
+
+@pytest.mark.parametrize("name", hostile.SINES)
+def test_a_backward_that_runs_once_is_served_and_passes_check(name):
+    model, plain, x = twins(lambda m, x: m.b(hostile.SINES[name](m.a(x))))
+    assert_exact(model, plain, x)
+    target = torch.zeros(5, 2).double()
+    assert bpext.check(model, nn.MSELoss(), x, target, ext.BatchGrad(), ext.DiagGGNExact())
+
+
+def test_check_notices_a_disturbed_pass():
+    class Disturbing(ext.GradientStatistic):
+        def evaluate(self, gradients):
+            factor[0] = 0
+            return gradients.dense()
+
+    factor = [1]
+    sine = hostile.sine(
+        "Reads", hostile.save, lambda c, g: factor[0] * g * c.saved_tensors[0].cos()
+    )
+    model, _, x = twins(lambda m, x: factor.__setitem__(0, 1) or m.b(sine(m.a(x))))
+    model.register_forward_hook(lambda *call: call[2].register_hook(lambda g: None) and None)
+    model.b = extend(nn.Linear(4, 4000).double())
+    references = {"mine": lambda g: g}
+    report = bpext.check(model, torch.sum, x, Disturbing("mine"), references=references)
+    assert not report and "disturbed" in str(report)
+
+
+def test_state_that_ctx_reaches_sees_the_real_gradient_alone():
+    class Scaled(Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            ctx.module = module
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.module.seen += grad.abs().sum()
+            ctx.module.log.append(grad.shape)
+            return grad * ctx.saved_tensors[0].cos(), None
+
+    model, plain, x = twins(lambda m, x: m.b(Scaled.apply(m.a(x), m)))
+    model.register_buffer("seen", torch.zeros((), dtype=torch.float64))
+    model.log = []
+    assert_exact(model, plain, x)
+    assert model.log == [(5, 4)]
+    assert_close(model.seen, (2 * plain(x) @ plain.b.weight).abs().sum())
+
+
+def test_a_function_that_adds_to_grad_itself_does_so_once():
+    class Fused(Function):
+        @staticmethod
+        def forward(ctx, x, holder):
+            ctx.weight = holder[0]
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            earlier = ctx.weight.grad
+            ctx.weight.grad = grad.sum(0) if earlier is None else earlier.add_(grad.sum(0))
+            return grad, None
+
+    weight = nn.Parameter(torch.zeros(4))
+    model = extend(Net(lambda m, x: Fused.apply(m.a(x), [weight]), a=nn.Linear(3, 4)))
+    for step in (1, 2):
+        with backpack(ext.BatchGrad()):
+            model(torch.randn(5, 3)).sum().backward()
+        assert weight.grad.tolist() == [5 * step] * 4
+
+
+@pytest.mark.parametrize("extension", [ext.BatchGrad, ext.DiagGGNMC, ext.GGNMP])
+def test_state_out_of_reach_is_refused_by_name(extension):
+    model, _, x = twins(lambda m, x: m.b(hostile.stashing_sine(m.a(x))))
+    with pytest.raises(bpext.UnsupportedError, match="Stashes"), backpack(extension()):
+        mse(model(x)).backward()
+    assert model.a.weight.grad is None
+
+
+def test_a_second_derivative_through_overwritten_tensors_is_refused():
+    model, _, x = twins(lambda m, x: m.b(hostile.SINES["Overwrites"](m.a(x))))
+    with pytest.raises(bpext.UnsupportedError, match="Overwrites"):
+        with backpack(ext.HMP()):
+            mse(model(x)).backward()
+        model.a.bias.hmp(torch.ones(4).double())
+
+
+def test_a_function_may_overwrite_what_a_later_layer_has_saved():
+    class Exp(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.exp())
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0].data.mul_(grad)
+
+    model, plain, x = twins(
+        lambda m, x: m.b(Exp.apply(m.a(x))), lambda m, x: m.b(m.a(x).exp()), 300
+    )
+    rows = gradients_of_terms(plain, plain(x).square().sum(1))
+    factors = 0.1 / torch.cat([g.flatten(1) for g in rows.values()], 1).norm(dim=1)
+    with backpack(ext.ClippedGrad(0.1), ext.GGNMP()):
+        mse(model(x)).backward()
+    assert_close(model.b.weight.clipped_grad, torch.tensordot(factors, rows["b.weight"], 1))
+    hidden, vector = plain.a(x).exp(), torch.randn(300, 4).double()
+    assert_close(model.b.weight.ggnmp(vector), 2 * vector @ hidden.T @ hidden)
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_unused_outputs_get_the_arguments_of_autograd(materialize):
+    seen = set()
+
+    class Many(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.set_materialize_grads(materialize)
+            return "text", x.argmax(1), x.sin(), x[:2].clone()
+
+        @staticmethod
+        def backward(ctx, *grads):
+            seen.add(tuple(g if g is None else (g.shape, g.dtype) for g in grads))
+            return grads[2] * ctx.saved_tensors[0].cos()
+
+    model, plain, x = twins(lambda m, x: m.b(Many.apply(m.a(x))[2]))
+    assert_exact(model, plain, x)
+    assert len(seen) == 1
+
+
+def test_a_hook_on_a_function_of_several_outputs_fires_once():
+    class Pair(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone(), x.clone()
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first + second
+
+    def body(m, x):
+        y = Pair.apply(m.a(x))[0]
+        y.register_hook(calls.append)
+        return m.b(y.sin())
+
+    calls = []
+    assert_exact(*twins(body))
+    assert len(calls) == 1
+
+
+def test_hooks_that_unpack_once_around_the_model():
+    push = torch._C._autograd._push_saved_tensors_default_hooks
+    assert_exact(*twins(lambda m, x: m.b(m.a(x).sin())), around=hostile.offloading)
+    assert torch._C._autograd._push_saved_tensors_default_hooks is push
+
+
+@pytest.mark.parametrize("wrapper", hostile.WRAPPERS.values())
+@pytest.mark.parametrize("extension", [ext.DiagGGNMC, ext.KFAC, ext.DiagHessian, ext.KFLR])
+def test_curvature_through_a_block_without_parameters_that_is_read_once(extension, wrapper):
+    model, plain, x = twins(lambda m, x: m.b(wrapper(torch.tanh, m.a(x))), outputs=7)
+    plain.body = lambda m, x: m.b(m.a(x).tanh())
+    for one in model, extend(plain):
+        torch.manual_seed(1)
+        with backpack(extension()):
+            mse(one(x)).backward()
+    field = extension().savefield
+    torch.testing.assert_close(vars(model.a.weight)[field], vars(plain.a.weight)[field])
+
+
+def test_hooks_that_are_set_on_a_node_and_unpack_once_are_refused():
+    def body(m, x):
+        out, store = m.b(m.a(x).sin()), {}
+        pack = lambda tensor: store.update(only=tensor.clone()) or "only"  # noqa: E731
+        out.grad_fn._raw_saved_mat1.register_hooks(pack, store.pop)
+        return out
+
+    with pytest.raises(bpext.UnsupportedError, match="only once"):
+        assert_exact(*twins(body))
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_head_inside_a_fused_loss_is_named(inside):
+    class FusedHead(Function):
+        @staticmethod
+        def forward(ctx, hidden, weight):
+            out = F.linear(hidden, weight)
+            ctx.save_for_backward(2 * out @ weight, 2 * out.T @ hidden)
+            return out.square().sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return tuple(grad * saved for saved in ctx.saved_tensors)
+
+    def head(m, hidden):
+        return FusedHead.apply(hidden, m.b.weight.clone())
+
+    model, _, x = twins(lambda m, x: head(m, m.a(x)) if inside else m.a(x))
+    loss = model(x) if inside else head(model, model(x))
+    with pytest.raises(bpext.UnsupportedError, match=r"FusedHead.*'b.weight'"):
+        with backpack(ext.BatchL2Grad()):
+            loss.backward()
