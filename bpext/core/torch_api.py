@@ -576,10 +576,16 @@ _groups: list[_Recomputed] = []
 def unpack_ahead(node: Node) -> None:
     """Run a checkpoint's or a user's code now, ahead of a transform that it could not bear."""
     if saves_through_hooks(node):
-        make_rereadable(node)
-        node = wrapped_node(node) or node
-        for name in _slot_names(type(node)):  # type: ignore[arg-type]
-            _read(node, name)
+        all_saved(node)
+
+
+def all_saved(node: Node) -> list[Tensor]:
+    """Every tensor that the node saved, leaving them readable."""
+    make_rereadable(node)
+    node = wrapped_node(node) or node
+    found = [_read(node, name) for name in _slot_names(type(node))]  # type: ignore[arg-type]
+    groups = (one if isinstance(one, tuple) else [one] for one in found)
+    return [tensor for group in groups for tensor in group if tensor is not None]
 
 
 def _current_group() -> Any:
@@ -716,7 +722,10 @@ def gradient_stamps(parameters: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 
 
 def set_version(tensor: Tensor, version: int) -> None:
-    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+    try:
+        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+    except TypeError:  # Torch 2.6 takes one tensor.
+        _C._autograd._unsafe_set_version_counter(tensor, version)
 
 
 def has_storage(tensor: Tensor) -> bool:

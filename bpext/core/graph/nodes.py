@@ -433,3 +433,30 @@ def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | 
     if op.kind not in kinds.LAYER_NORMS:
         grad = grad.movedim(1, -1)
     return [torch_api.call_node(op.node, grads)[0], None, grad.sum_to_size(shape)]
+
+
+def despite_nans(op: Operation, run: Callable[[], dict[int, Tensor]]) -> dict[int, Tensor]:
+    """`run`, for masked gradients: a zero times another sample's NaN is to stay zero.
+
+    A number that comes out the same whatever stands in for the saved NaNs does not depend on them.
+    """
+    found = run()
+    if torch.is_grad_enabled() or all(bool(x.isfinite().all()) for x in found.values()):
+        return found
+    saved = [x.data for x in torch_api.all_saved(op.node) if torch_api.has_storage(x)]
+    # An expanded tensor cannot be written to.
+    saved = [x[tuple(slice(None if step else 1) for step in x.stride())] for x in saved]
+    spoiled = [(x, bad, x[bad]) for x in saved if (bad := ~x.isfinite()).any()]
+    trials = []
+    try:
+        for value in (0.25, 0.75) if spoiled else ():
+            for tensor, bad, _ in spoiled:
+                tensor[bad] = value
+            trials.append(run())
+    finally:
+        for tensor, bad, original in spoiled:
+            tensor[bad] = original
+    if not trials:
+        return found
+    first, second = trials
+    return {i: x.where(x.isfinite() | (first[i] != second[i]), first[i]) for i, x in found.items()}

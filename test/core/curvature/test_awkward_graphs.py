@@ -76,6 +76,11 @@ def problem(name):
     model = Net(BODIES[name], a=nn.Linear(3, 4), **parts)
     model.register_buffer("mean", torch.rand(4))
     plain, x = copy.deepcopy(model.double()), torch.randn(3, 3).double()
+    if name == "group norm":
+        try:
+            torch.autograd.grad(plain(x).sum(), plain.shift)
+        except RuntimeError:
+            pytest.skip("This torch has no gradient for a group norm without a weight.")
     plain.body = PLAIN.get(name, plain.body)
     return model, plain, x
 

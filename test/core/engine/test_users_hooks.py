@@ -107,9 +107,9 @@ def test_a_changed_gradient_of_a_shared_tensor_draws_a_warning(place, hook):
     expected = model.a.weight.grad
     for _ in range(2):
         model.zero_grad()
-        with pytest.warns(bpext.GradientHookWarning, match="of 'a.weight', or"):
-            with backpack(ext.BatchL2Grad()):
-                extend(model)(x).square().sum().backward()
+        warns = pytest.warns(bpext.GradientHookWarning, match="of 'a.weight', or")
+        with warns, backpack(ext.BatchL2Grad()):
+            extend(model)(x).square().sum().backward()
         assert_close(model.a.weight.grad, expected)
 
 

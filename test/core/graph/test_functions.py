@@ -209,6 +209,7 @@ def test_curvature_through_a_block_without_parameters_that_is_read_once(extensio
     torch.testing.assert_close(vars(model.a.weight)[field], vars(plain.a.weight)[field])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="A saved tensor does not show its hooks.")
 def test_hooks_that_are_set_on_a_node_and_unpack_once_are_refused():
     def body(m, x):
         out, store = m.b(m.a(x).sin()), {}
@@ -238,6 +239,6 @@ def test_a_head_inside_a_fused_loss_is_named(inside):
 
     model, _, x = twins(lambda m, x: head(m, m.a(x)) if inside else m.a(x))
     loss = model(x) if inside else head(model, model(x))
-    with pytest.raises(bpext.UnsupportedError, match=r"FusedHead.*'b.weight'"):
-        with backpack(ext.BatchL2Grad()):
-            loss.backward()
+    refusal = pytest.raises(bpext.UnsupportedError, match=r"FusedHead.*'b.weight'")
+    with refusal, backpack(ext.BatchL2Grad()):
+        loss.backward()
