@@ -264,8 +264,12 @@ def _sample_by_sample(
         # A node may pass on autograd's own gradient, which can change while the form waits.
         own = {index: x.clone() if size[1] == 1 else x for index, x in pulled.items()}
         return {index: Dense(grad.unflatten(0, size)) for index, grad in own.items()}
-    rows = [
-        nodes.pull_columns(op, {slot: c.only(sample) for slot, c in cotangents.items()}, wanted)
-        for sample in range(first.samples)
-    ]
-    return {index: Dense(torch.stack([row[index] for row in rows], 1)) for index in wanted}
+
+    def run() -> dict[int, Tensor]:
+        rows = [
+            nodes.pull_columns(op, {slot: c.only(sample) for slot, c in cotangents.items()}, wanted)
+            for sample in range(first.samples)
+        ]
+        return {index: torch.stack([row[index] for row in rows], 1) for index in wanted}
+
+    return {index: Dense(values) for index, values in nodes.despite_nans(op, run).items()}

@@ -10,7 +10,7 @@ from torch import nn
 import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
-from test import hostile
+from test import hostile, zoo
 from test.hostile import Net
 from test.reference import gradients_of_terms, statistics
 
@@ -104,3 +104,15 @@ def test_a_nan_stays_in_its_sample(piece, value, bad):
         model(x).square().sum().backward()
     assert_near(model.a.weight.grad_batch[others], torch.stack([g for (g,) in plain]), 1e-9)
     assert model.a.weight.batch_l2.isfinite().tolist() == [n != bad for n in range(5)]
+
+
+@pytest.mark.parametrize("name", ["custom_function", "distances_to_prototypes", "spectral_filter"])
+def test_a_nan_stays_in_its_sample_where_an_operation_runs_for_each(name):
+    model, x = zoo.CASES[name].build().double(), zoo.CASES[name].data(5, 3)[0].double()
+    rows = gradients_of_terms(model, zoo.score(model(x)))
+    x[0] = torch.nan
+    with backpack(ext.BatchGrad()):
+        zoo.score(extend(model)(x)).sum().backward()
+    for key, parameter in model.named_parameters():
+        assert_near(parameter.grad_batch[1:], rows[key][1:], 1e-9)
+        assert parameter.grad_batch[0].isnan().any() == parameter.grad.isnan().any()
