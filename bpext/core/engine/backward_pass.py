@@ -60,8 +60,10 @@ class BackwardPass:
         self.request, self.models, self.graph = request, models, models.graph
         self.extensions, self.extension_hook, self.debug = extensions, extension_hook, debug
         self.shared: dict[Any, Any] = {}
+        self._hooks = hooks = UsersHooks(self.graph)
         # A hook sees each result at once, and a differentiable one must not be a view of others.
-        self.batch = Batch(waits=extension_hook is None and not request.create_graph)
+        is_watched = extension_hook is not None or hooks.inside or hooks.on_leaves
+        self.batch = Batch(waits=not is_watched and not request.create_graph)
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
@@ -221,7 +223,7 @@ class BackwardPass:
                 raise
 
     def _run(self, cleanup: ExitStack) -> Any:
-        request, scope, hooks = self.request, self._scope, UsersHooks(self.graph)
+        request, scope, hooks = self.request, self._scope, self._hooks
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         for extension in self.extensions if self.wanted else ():

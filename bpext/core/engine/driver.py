@@ -112,9 +112,9 @@ class Driver:
         if not withheld.routes:
             return self.delivery, ()
         # This comes before other callbacks, such as DDP's, look at the gradients.
-        first = self.graph.roots[0].op.node
         queue = functools.partial(torch_api.after_this_pass, self._deliver)
-        self._handles.append(first.register_prehook(lambda _: queue()))
+        for root in self.graph.roots:  # The engine skips those that lead to none of its inputs.
+            self._handles.append(root.op.node.register_prehook(lambda _: queue()))
         return self.delivery, tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
 
     def run(self, request: Request) -> Any:

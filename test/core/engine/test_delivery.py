@@ -250,3 +250,35 @@ def test_a_mixins_evaluate_is_heeded_for_small_parameters():
     with backpack(Norms()):
         output.sum().backward()
     assert_close(model[0].bias.batch_l2, gradients["0.bias"].norm(dim=1))
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_gradients_arrive_when_the_engine_skips_a_root(wanted):
+    models, x = [chain(1), chain(1)], torch.randn(3, 4).double()
+    parameters = list(models[wanted].parameters())
+    expected = torch.autograd.grad(models[wanted](x).square().sum(), parameters)
+    with backpack(BatchGrad()):
+        torch.autograd.backward([model(x).square().sum() for model in models], inputs=parameters)
+    for parameter, grad in zip(parameters, expected):
+        assert_close(parameter.grad, grad)
+
+
+def small_layers():
+    return extend(nn.Sequential(nn.Linear(3, 3), nn.PReLU(), nn.Linear(3, 2), nn.LayerNorm(2)))
+
+
+def test_a_parameters_hook_finds_its_result():
+    model, found = small_layers(), []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: found.append(p.grad_batch.shape))
+    with backpack(BatchGrad()):
+        model(torch.randn(5, 4, 3)).square().sum().backward()
+    assert sorted(found) == sorted((5, *p.shape) for p in model.parameters())
+
+
+def test_a_modules_backward_hook_finds_the_results_of_later_layers():
+    model, found = small_layers(), []
+    model[1].register_full_backward_hook(lambda *_: found.append(model[3].bias.grad_batch.shape))
+    with backpack(BatchGrad()):
+        model(torch.randn(5, 4, 3)).square().sum().backward()
+    assert found == [(5, 2)]
