@@ -56,7 +56,7 @@ class CurvatureGraph:
         if not state:
             return []
         below = upstream(edge.op for term in self.terms for edge in term.edges)
-        ours = [op for op in below if op.kind in functions.KINDS]
+        ours = set(filter(functions.is_users, below))
         # A Function may overwrite a tensor that other nodes have saved too.
         exposed = [x for op in ours for x in functions.preserve(op, self._used_slots(op))]
         storages, own = ({_address(x) for x in part} for part in (state + exposed, state))
@@ -71,7 +71,7 @@ class CurvatureGraph:
             return tensor.detach().new_empty(0).set_(copies[storage.data_ptr()], *geometry)
 
         for op in below:
-            wanted = own if op.kind in functions.KINDS else storages
+            wanted = own if op in ours else storages
             recomputes |= torch_api.replace_saved(op.node, functools.partial(_is_in, wanted), copy)
         copies.clear()
         # A selective checkpoint recomputes only once, so what the pass reads has to last.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.graph.snapshot import Snapshot
 from bpext.errors import BpextError, UnsupportedError
@@ -33,6 +34,17 @@ class _Thread(threading.local):
 
 #: While `rerunning`, a graph that a Function has kept for itself must not be freed.
 thread = _Thread()
+
+
+def is_users(op: Operation) -> bool:
+    """Whether the node is known to run a Function, also one that has changed a view in place."""
+    return op.effective_kind in KINDS
+
+
+def may_be_users(op: Operation) -> bool:
+    return op.kind in KINDS or (
+        op.kind == "CopySlices" and (is_users(op) or torch_api.is_opaque(op.node))
+    )
 
 
 def rerun(op: Operation, grads: Grads) -> list[Tensor | None]:
@@ -71,17 +83,18 @@ def note_hooks(nodes: Sequence[torch_api.Node]) -> None:
 
 
 def _snapshot(op: Operation) -> Snapshot:
-    if op.kind != "Function":
+    context = torch_api.wrapped_node(op.node) or op.node
+    if not torch_api.is_python_function(context):
         return Snapshot((), {})
+    if torch_api.clears_saved_tensors(context):
+        raise _refusal(op, "it has set `clear_saved_tensors_on_access`")
     preserved = op.node.metadata.get(_PRESERVED)
-    saved = preserved.tensors if preserved else torch_api.function_tensors(op.node)
-    return Snapshot(saved, op.node.__dict__)
+    saved = preserved.tensors if preserved else torch_api.function_tensors(context)
+    return Snapshot(saved, context.__dict__)
 
 
 def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
     node = op.node
-    if op.kind == "Function" and torch_api.clears_saved_tensors(node):
-        raise _refusal(op, "it has set `clear_saved_tensors_on_access`")
     devices = {x.device for x in grads if x is not None and x.device.type != "cpu"}
     kind = next(iter(devices)).type if devices else "cpu"
     with ExitStack() as stack:
@@ -102,7 +115,7 @@ def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
             raise _refusal(op, f"it raised {error!r}") from error
         if torch.is_grad_enabled() and (preserved or state).restore():
             raise UnsupportedError(
-                f"The backward of {op.label} overwrites what it saved, so it has no second "
+                f"The backward of {_name(op)} overwrites what it saved, so it has no second "
                 "derivative. Use the Gauss-Newton matrix (GGNMP or DiagGGNExact), which needs none."
             )
     return results
@@ -133,9 +146,14 @@ def _agree(first: Tensor | None, second: Tensor | None) -> bool:
     return bool((a - b).abs().max() <= min(64 * torch.finfo(a.dtype).eps, 0.02) * a.abs().max())
 
 
+def _name(op: Operation) -> str:
+    inner = torch_api.wrapped_node(op.node)
+    return op.label if inner is None else kinds.without_suffix(inner.name())
+
+
 def _refusal(op: Operation, cause: str) -> UnsupportedError:
     return UnsupportedError(
-        f"The backward of {op.label} has to run several times to tell the samples apart or to "
+        f"The backward of {_name(op)} has to run several times to tell the samples apart or to "
         f"carry curvature, but {cause}. Keep its state in `ctx.save_for_backward`, use an unfused "
         "version in the steps with extensions, or freeze the parameters before it."
     )

@@ -82,7 +82,7 @@ def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
         return found
     slots = range(len(op.shapes))
     typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
-    if op.kind in functions.KINDS:
+    if functions.may_be_users(op):
         return functions.rerun(op, typed)
     if op.kind in kinds.NORMS and torch.is_grad_enabled() and _has_bias_alone(op):
         return _norm_with_bias_alone(op, typed)
@@ -118,7 +118,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
         return {0: op.input(0).zeros(count) if result is None else result}
-    if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+    if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op):
         torch_api.unpack_ahead(op.node)
         try:
             with torch_api.quiet_vmap():
@@ -166,8 +166,11 @@ def _options_of(geometry: Geometry) -> list[Any]:
     return [getattr(geometry, name) for name in names]
 
 
-def _can_be_batched(kind: str) -> bool:
+def _can_be_batched(op: Operation) -> bool:
     """vmap is trusted with common operations only: over `cdist` it is wrong, without an error."""
+    if functions.may_be_users(op):
+        return False
+    kind = op.kind
     common = kind in kinds.MATMULS or kind in kinds.NORMS or "Softmax" in kind
     return common or kinds.is_light(kind) or kind in ("WeightNormInterface", "Convolution")
 
@@ -270,9 +273,9 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
             linear = [index for index in tangents if pulled[index].requires_grad]
             outputs = tuple(pulled[index] for index in linear)
             seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
-        if len(linear) == len(tangents) or op.kind != "Function":
+        if len(linear) == len(tangents) or not functions.is_users(op):
             found = _differentiate(outputs, seeds, tuple(dummies.values()))
-            if op.kind != "Function" or _is_transpose(op, tangents, dict(zip(slots, found))):
+            if not functions.is_users(op) or _is_transpose(op, tangents, dict(zip(slots, found))):
                 return {slot: result for slot, result in zip(slots, found) if result is not None}
     except RuntimeError:
         pass  # No second derivative. The products below raise any other fault again.
@@ -284,7 +287,7 @@ def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
     first = next(iter(tangents.values()))
     if (direct := _push_directly(op, tangents)) is not None:
         return {0: direct}
-    if len(first) > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+    if len(first) > 4 and first[0].numel() <= _SMALL and _can_be_batched(op):
         with suppress(RuntimeError):  # As in `pull_columns`.
             return _push_batched(op, tangents)
     each = [push(op, {i: x[n] for i, x in tangents.items()}) for n in range(len(first))]

@@ -113,6 +113,7 @@ def test_a_nan_stays_in_its_sample_where_an_operation_runs_for_each(name):
     x[0] = torch.nan
     with backpack(ext.BatchGrad()):
         zoo.score(extend(model)(x)).sum().backward()
-    for key, parameter in model.named_parameters():
+    for key in rows:
+        parameter = model.get_parameter(key)
         assert_near(parameter.grad_batch[1:], rows[key][1:], 1e-9)
         assert parameter.grad_batch[0].isnan().any() == parameter.grad.isnan().any()

@@ -118,10 +118,11 @@ def test_state_out_of_reach_is_refused_by_name(extension):
     assert model.a.weight.grad is None
 
 
-def test_a_second_derivative_through_overwritten_tensors_is_refused():
+@pytest.mark.parametrize("extension", [ext.HMP, ext.DiagHessian])
+def test_a_second_derivative_through_overwritten_tensors_is_refused(extension):
     model, _, x = twins(lambda m, x: m.b(hostile.SINES["Overwrites"](m.a(x))))
     with pytest.raises(bpext.UnsupportedError, match="Overwrites"):
-        with backpack(ext.HMP()):
+        with backpack(extension()):
             mse(model(x)).backward()
         model.a.bias.hmp(torch.ones(4).double())
 
@@ -242,3 +243,58 @@ def test_a_head_inside_a_fused_loss_is_named(inside):
     refusal = pytest.raises(bpext.UnsupportedError, match=r"FusedHead.*'b.weight'")
     with refusal, backpack(ext.BatchL2Grad()):
         loss.backward()
+
+
+def test_a_function_that_works_in_place_on_a_view():
+    class InPlace(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.clone())
+            ctx.mark_dirty(x)
+            return x.sin_()
+
+        backward = staticmethod(hostile.overwrite_unseen)
+
+    def body(m, x):
+        InPlace.apply((hidden := m.a(x))[:, :])
+        return m.b(hidden)
+
+    model, plain, x = twins(body)
+    if torch.__version__ < "2.14":  # The node does not show what it wraps.
+        with pytest.raises(bpext.UnsupportedError, match="CopySlices"):
+            assert_exact(model, plain, x)
+        return
+    assert_exact(model, plain, x)
+    with backpack(ext.GGNMP()):
+        mse(model(x)).backward()
+    jacobian = gradients_of_terms(plain, plain(x).flatten())["a.bias"]
+    assert_close(model.a.bias.ggnmp(torch.eye(4).double()), 2 * jacobian.T @ jacobian)
+
+
+def test_a_custom_operator_that_overwrites_what_it_saved():
+    @torch.library.custom_op("bpext_test::sine", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    sine.register_autograd(
+        hostile.overwrite_unseen,
+        setup_context=lambda ctx, inputs, output: hostile.save(ctx, *inputs),
+    )
+    assert_exact(*twins(lambda m, x: m.b(sine(m.a(x)))))
+
+
+@pytest.mark.skipif(not hasattr(Function, "clear_saved_tensors_on_access"), reason="It is too new.")
+def test_a_function_that_forgets_what_was_read_is_refused():
+    sine = hostile.sine("Forgets", hostile.save, hostile.overwrite_unseen)
+    sine.__self__.clear_saved_tensors_on_access = True
+    with pytest.raises(bpext.UnsupportedError, match="Forgets"):
+        assert_exact(*twins(lambda m, x: m.b(sine(m.a(x)))))
+
+
+def test_a_modules_backward_hook_fires_once():
+    model, plain, x = twins(lambda m, x: m.b(m.a(x).sin()))
+    calls = []
+    model.b.register_full_backward_hook(lambda _, inputs, outputs: calls.append(outputs[0].clone()))
+    assert_exact(model, plain, x)
+    (grad,) = calls
+    assert_close(grad, 2 * plain(x))
