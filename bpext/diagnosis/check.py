@@ -110,7 +110,7 @@ def _run_extensions(
     modules: Sequence[nn.Module],
     extensions: Sequence[BackpropExtension],
     named: Mapping[str, Tensor],
-) -> tuple[list[dict[str, Any]], list[Tensor | None], bool]:
+) -> tuple[list[dict[str, Any]], Sequence[Tensor | None], bool]:
     """Each extension's results by name, the gradients, and whether a part of them has no sample."""
     fields = [extension.savefield for extension in extensions]
     if len(set(fields)) < len(fields):
