@@ -8,6 +8,7 @@ import pytest
 
 PROGRAM = """
 import sys
+from importlib import metadata
 
 import bpext
 
@@ -24,6 +25,8 @@ from laplace.curvature import backpack as client
 from torch import nn
 
 assert client.extend is bpext.extend
+# The release that installs beside older versions of torch leaves the model extended.
+leaves_hooks = metadata.version("laplace-torch").startswith("0.3")
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
@@ -45,7 +48,7 @@ for likelihood, y in targets.items():
             if method == "kron":
                 found, expected = found.to_matrix(), expected.to_matrix()
             torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
-            assert not any(module._forward_hooks for module in model.modules())
+            assert leaves_hooks or not any(module._forward_hooks for module in model.modules())
             compared += 1
 print(compared, *sorted(passes))
 """
