@@ -216,3 +216,23 @@ def test_noise_scale_refuses_norms_from_an_earlier_pass():
             (model(inputs) - y).square().sum().backward()
     with pytest.raises(UsageError, match="a later pass"):
         gradient_noise_scale(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True),
+        lambda model: nn.utils.clip_grad_value_(model[0].parameters(), 1e-3),
+        lambda model: setattr(model[0].weight, "grad", model[0].weight.grad / 2),
+        lambda model: [parameter.grad.data.mul_(0.99) for parameter in model.parameters()],
+    ],
+)
+def test_noise_scale_refuses_a_gradient_that_has_changed(change):
+    model = extend(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
+    with backpack(BatchL2Grad()):
+        model(torch.randn(8, 3)).square().sum().backward()
+    assert gradient_noise_scale(model).noise > 0
+    change(model)
+    with pytest.raises(UsageError, match="has changed"):
+        gradient_noise_scale(model)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
-from bpext.core.graph import fused, kinds
+from bpext.core.graph import functions, fused, kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
+from bpext.core.kernels.precision import widen
 
 #: Tensors by output slot, or by input index.
 Grads = Mapping[int, Tensor]
@@ -79,12 +82,12 @@ def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
         return found
     slots = range(len(op.shapes))
     typed = [grads[s].to(Edge(op, s).dtype) if s in grads else None for s in slots]
-    if op.kind == "Function":
-        # A user's backward may draw random numbers, or write into the gradient that it is given.
-        devices = {grad.device for grad in grads.values() if grad.device.type != "cpu"}
-        kind = next(iter(devices)).type if devices else "cpu"
-        with torch.random.fork_rng(list(devices), device_type=kind):
-            return torch_api.call_node(op.node, [g if g is None else g.clone() for g in typed])
+    if op.kind in functions.KINDS:
+        return functions.rerun(op, typed)
+    if op.kind in kinds.NORMS and torch.is_grad_enabled() and _has_bias_alone(op):
+        return _norm_with_bias_alone(op, typed)
+    if op.kind == "AsStridedScatter":  # It takes its offset from the start of the storage.
+        typed = [grad if grad is None else grad.clone() for grad in typed]
     return torch_api.call_node(op.node, typed)
 
 
@@ -110,10 +113,13 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
         return direct
     first = next(iter(grads.values()))
     count = len(first)
+    if count > 1 and len(wanted) == 1 and (own := _pull_to_parameter(op, first, *wanted)):
+        return own
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
         return {0: op.input(0).zeros(count) if result is None else result}
     if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+        torch_api.unpack_ahead(op.node)
         try:
             with torch_api.quiet_vmap():
                 return dict(torch.vmap(lambda one: _pull_by_node(op, one, wanted))(dict(grads)))
@@ -126,6 +132,38 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if count == 1:
         return {index: grad[None] for index, grad in columns[0].items()}
     return {index: torch.stack([column[index] for column in columns]) for index in wanted}
+
+
+def _pull_to_parameter(op: Operation, grad: Tensor, index: int) -> dict[int, Tensor] | None:
+    """For a layer's weight or bias alone. The node would compute all its inputs' gradients."""
+    if op.kind not in ("Mm", "Addmm", "Convolution"):
+        return None
+    count, edge = len(grad), op.input(index)
+    if grad.dtype != edge.dtype or grad.is_complex():
+        return None
+    if op.kind != "Convolution":
+        left, names, scale = matmul_factors(op)
+        if index < left:
+            aligned = (count, *[1] * (2 - len(edge.shape)), *edge.shape)
+            return {0: grad.sum_to_size(aligned).reshape(count, *edge.shape) * op.option("beta")}
+        product = (grad.mT @ op.tensor(names[0]).to_dense()).mT
+        return {index: product if scale == 1 else product * scale}
+    if index == 2:
+        return {2: grad.sum([1, *range(3, grad.ndim)])}
+    if (geometry := geometry_of(op)).groups > 1 or geometry.transposed:
+        return None
+    # The columns are further output channels.
+    weights = grad.new_empty(count * edge.shape[0], *edge.shape[1:])
+    channels, options = grad.transpose(0, 1).flatten(1, 2), _options_of(geometry)
+    found = torch.ops.aten.convolution_backward(
+        channels, op.tensor("input"), weights, None, *options, (False, True, False)
+    )
+    return {1: found[1].unflatten(0, (count, edge.shape[0]))}
+
+
+def _options_of(geometry: Geometry) -> list[Any]:
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    return [getattr(geometry, name) for name in names]
 
 
 def _can_be_batched(kind: str) -> bool:
@@ -223,8 +261,7 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
     """
     if op.kind == "EmbeddingBag" and list(tangents) == [0]:
         return {0: _push_embedding_bag(op, tangents[0])}
-    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
-    slots = slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
+    slots = _pushed_slots(op)
     try:
         with torch.enable_grad():
             # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
@@ -235,11 +272,110 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
             seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
         if len(linear) == len(tangents) or op.kind != "Function":
             found = _differentiate(outputs, seeds, tuple(dummies.values()))
-            if op.kind != "Function" or all(result is not None for result in found):
+            if op.kind != "Function" or _is_transpose(op, tangents, dict(zip(slots, found))):
                 return {slot: result for slot, result in zip(slots, found) if result is not None}
     except RuntimeError:
         pass  # No second derivative. The products below raise any other fault again.
     return {slot: _push_by_rows(op, slot, tangents) for slot in slots} if thorough else {}
+
+
+def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
+    """`push` for tangents with a leading axis of columns."""
+    first = next(iter(tangents.values()))
+    if (direct := _push_directly(op, tangents)) is not None:
+        return {0: direct}
+    if len(first) > 4 and first[0].numel() <= _SMALL and _can_be_batched(op.kind):
+        with suppress(RuntimeError):  # As in `pull_columns`.
+            return _push_batched(op, tangents)
+    each = [push(op, {i: x[n] for i, x in tangents.items()}) for n in range(len(first))]
+    return {slot: torch.stack([column[slot] for column in each]) for slot in each[0]}
+
+
+def _push_directly(op: Operation, tangents: Grads) -> Tensor | None:
+    output = Edge(op, 0)
+    if output.dtype.is_complex or any(x.dtype != output.dtype for x in tangents.values()):
+        return None
+    count, shape = len(next(iter(tangents.values()))), output.shape
+    if op.kind in RESHAPES:
+        return tangents[0].reshape(count, *shape)
+    if op.kind in PERMUTATIONS:
+        return tangents[0].permute(0, *(axis + 1 for axis in op.permutation))
+    if op.kind in ("MaxPool2DWithIndices", "MaxPool3DWithIndices"):
+        spatial = kinds.spatial_axes(op.kind)
+        places = op.tensor("result1").flatten(-spatial)
+        picked = tangents[0].flatten(-spatial).gather(-1, places.expand(count, *places.shape))
+        return picked.reshape(count, *shape)
+    if op.kind in kinds.ELEMENTWISE - {"ToCopy"} and all(
+        x.shape[1:] == shape for x in tangents.values()
+    ):  # A diagonal Jacobian is its own transpose.
+        parts = [pull_columns(op, {0: x}, [index])[index] for index, x in tangents.items()]
+    elif op.kind in ("Mm", "Addmm"):
+        parts = [_through_factor(op, index, x) for index, x in tangents.items()]
+    elif op.kind == "Convolution":
+        parts = [_through_convolution_input(op, index, x) for index, x in tangents.items()]
+    else:
+        return None
+    return functools.reduce(torch.add, parts).expand(count, *shape)
+
+
+def _through_factor(op: Operation, index: int, tangent: Tensor) -> Tensor:
+    left, names, scale = matmul_factors(op)
+    if index < left:
+        aligned = tangent.reshape(len(tangent), *[1] * (3 - tangent.ndim), *tangent.shape[1:])
+        return aligned * op.option("beta")
+    other = op.tensor(names[index == left]).to_dense()
+    product = tangent @ other if index == left else (tangent.mT @ other.t()).mT
+    return product if scale == 1 else product * scale
+
+
+def _through_convolution_input(op: Operation, index: int, tangent: Tensor) -> Tensor:
+    count, shape, geometry = len(tangent), op.shapes[0], geometry_of(op)
+    if index == 2:
+        return tangent.reshape(count, 1, shape[1], *[1] * (len(shape) - 2))
+    options = _options_of(geometry)
+    if index == 0:
+        rows = torch.convolution(tangent.flatten(0, 1), op.tensor("weight"), None, *options)
+        return rows.unflatten(0, (count, shape[0]))
+    inputs = op.tensor("input")
+    if geometry.groups > 1 or geometry.transposed:
+        return torch.stack([torch.convolution(inputs, x, None, *options) for x in tangent])
+    channels = torch.convolution(inputs, tangent.flatten(0, 1), None, *options)
+    return channels.unflatten(1, (count, shape[1])).transpose(0, 1)
+
+
+def _push_batched(op: Operation, tangents: Grads) -> dict[int, Tensor]:
+    """Differentiate the transposed product once, for all columns together."""
+    slots = _pushed_slots(op)
+    count = len(next(iter(tangents.values())))
+    with torch.enable_grad():
+        dummies = {slot: Edge(op, slot).zeros(count).add_(1).requires_grad_() for slot in slots}
+        pulled = pull_columns(op, dummies, list(tangents))
+        linear = [index for index in tangents if pulled[index].requires_grad]
+    seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
+    found = _differentiate(tuple(map(pulled.__getitem__, linear)), seeds, tuple(dummies.values()))
+    return {slot: result for slot, result in zip(slots, found) if result is not None}
+
+
+def _pushed_slots(op: Operation) -> list[int]:
+    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
+    return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
+
+
+def _is_transpose(op: Operation, tangents: Grads, pushed: Mapping[int, Any]) -> bool:
+    """A user's backward may do a part of its work where autograd cannot see it, as in a kernel."""
+    if any(result is None for result in pushed.values()):
+        return False
+    weights = {slot: x.detach().conj() for slot, x in pushed.items()}
+    with torch.no_grad():
+        pulled = pull(op, weights, list(tangents))
+        left = [widen(x) * weights[slot] for slot, x in pushed.items()]
+        right = [widen(pulled[index]) * x for index, x in tangents.items()]
+        if any(x.is_complex() for x in (*left, *right)):
+            return True
+        left_sum, right_sum = (sum(x.nansum() for x in side) for side in (left, right))
+        size = sum(x.abs().nansum() for x in (*left, *right))
+    precision = max(torch.finfo(x.dtype).eps for x in (*weights.values(), *pulled.values()))
+    return not abs(left_sum - right_sum) > precision**0.5 * size
 
 
 def _has_gradient(meta: object) -> bool:
@@ -285,3 +421,42 @@ def _push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
         include_last_offset=len(offsets) > op.shapes[0][0],
         padding_idx=None if padding < 0 else padding,
     )
+
+
+def _has_bias_alone(op: Operation) -> bool:
+    return len(op.inputs) == 3 and op.inputs[1] is None and op.inputs[2] is not None
+
+
+def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | None]:
+    """Without a weight, torch's double backward of a norm drops the bias."""
+    grad, shape = grads[0], op.input(2).shape
+    if op.kind not in kinds.LAYER_NORMS:
+        grad = grad.movedim(1, -1)
+    return [torch_api.call_node(op.node, grads)[0], None, grad.sum_to_size(shape)]
+
+
+def despite_nans(op: Operation, run: Callable[[], dict[int, Tensor]]) -> dict[int, Tensor]:
+    """`run`, for masked gradients: a zero times another sample's NaN is to stay zero.
+
+    A number that comes out the same whatever stands in for the saved NaNs does not depend on them.
+    """
+    found = run()
+    if torch.is_grad_enabled() or all(bool(x.isfinite().all()) for x in found.values()):
+        return found
+    saved = [x.data for x in torch_api.all_saved(op.node) if torch_api.has_storage(x)]
+    # An expanded tensor cannot be written to.
+    saved = [x[tuple(slice(None if step else 1) for step in x.stride())] for x in saved]
+    spoiled = [(x, bad, x[bad]) for x in saved if (bad := ~x.isfinite()).any()]
+    trials = []
+    try:
+        for value in (0.25, 0.75) if spoiled else ():
+            for tensor, bad, _ in spoiled:
+                tensor[bad] = value
+            trials.append(run())
+    finally:
+        for tensor, bad, original in spoiled:
+            tensor[bad] = original
+    if not trials:
+        return found
+    first, second = trials
+    return {i: x.where(x.isfinite() | (first[i] != second[i]), first[i]) for i, x in found.items()}

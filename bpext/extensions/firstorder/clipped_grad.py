@@ -16,6 +16,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.batching import read_stack, weighted_sums
 from bpext.core.graph.operations import Operation
+from bpext.core.kernels import costs
 from bpext.errors import RuleError, SampleLayoutError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
@@ -52,7 +53,7 @@ class ClippedGrad(GradientStatistic):
         return (*self.needs, Need.DENSE) if expands else self.needs
 
     def merge_rule(self) -> MergeRule:
-        return Summed(power=None)
+        return Summed(power=None).of_gradients()
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         sizes = plan.batch_sizes()
@@ -88,7 +89,11 @@ class ClippedGrad(GradientStatistic):
         if kept:
             device = kept[0][2].device
             squares = [x if x.device == device else x.to(device) for *_, x in kept]
-            factors = _clipping_factors(torch.stack(squares).sum(0), self.max_norm)
+            # The sum may overflow float32 where no parameter's part does.
+            stacked = torch.stack(squares)
+            wide = torch.float64 if costs.has_float64(device) else None
+            factors = _clipping_factors(stacked.sum(0, dtype=wide), self.max_norm)
+            factors = factors.to(stacked.dtype)
         while kept:  # Each is freed as soon as it is done.
             leaves, gradients, _ = kept.pop()
             if isinstance(gradients, Form):
