@@ -6,7 +6,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 OLDEST_TORCH ?= torch==2.6.0 torchvision==0.21.0
 DEVICE ?= cpu
 
-.PHONY: demo test test-oldest lint docs bench
+.PHONY: demo test test-oldest random-models lint docs bench
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -30,6 +30,10 @@ test: .venv/installed-test
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -q
+
+COUNT ?= 10000
+random-models: .venv/installed-test
+	$(BIN)/python -m test.random_models $(COUNT)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

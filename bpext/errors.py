@@ -52,6 +52,10 @@ class BatchNormWarning(BpextWarning):
     """BatchNorm mixes the samples, so results are each sample's share of the gradient."""
 
 
+class CoupledLossWarning(BpextWarning):
+    """One sample's loss reads other samples, so results are each sample's share of the gradient."""
+
+
 class OutsideGradientWarning(BpextWarning):
     """Part of ``.grad`` belongs to no sample, and the results leave it out."""
 

@@ -15,8 +15,8 @@ from bpext.core import torch_api
 from bpext.core.recording import recorder
 from bpext.core.recording.recorder import PASSING
 from bpext.core.recording.records import STATED, is_plain_container
-from bpext.core.samples.layout import Layout
-from bpext.errors import UnsupportedError
+from bpext.core.samples.layout import Groups, Layout, from_ids
+from bpext.errors import UnsupportedError, UsageError
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,6 +26,7 @@ class _Unstated(int):
 
 
 _FIRST_AXIS = _Unstated(0)
+_INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 def extend(
@@ -124,33 +125,66 @@ def unwrapped(module: Any, caller: str) -> nn.Module:
     return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 
 
-def mark_samples(tensor: Tensor, dim: int = 0, batch_size: int | None = None) -> Tensor:
-    """State where the samples lie in a tensor, for a model whose outputs do not tell.
+def mark_samples(
+    tensor: Tensor, dim: int = 0, batch_size: int | None = None, *, groups: Tensor | None = None
+) -> Tensor:
+    """State where the samples lie in a tensor. That holds whatever the model's outputs suggest.
 
-    Call it in `forward`, or in a forward hook, on the last tensor before the samples are reduced.
+    Call it in `forward`, in a forward hook, on the model's output or on a vector of losses.
 
     Args:
-        tensor: An activation.
-        dim: The axis that holds the samples.
-        batch_size: The number of samples, if each owns several consecutive slices of `dim`.
+        tensor: A tensor that was computed from trainable parameters, and leads to the loss.
+        dim: The axis that holds the samples, or the first one that `groups` covers.
+        batch_size: The number of samples, if each owns several consecutive slices of `dim`. With
+            `groups` it defaults to the highest id plus one.
+        groups: The sample, from 0 to N - 1, of each entry of the axes from `dim` on: [rows] for
+            rows, or [rows, T] for tokens. Result n is for all entries with id n.
 
     Returns:
         `tensor` itself.
     """
     if not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"mark_samples: a tensor of shape {list(tensor.shape)} has no axis {dim}.")
-    size = tensor.shape[dim]
-    samples = size if batch_size is None else batch_size
-    if samples < 1 or size % samples:
-        raise ValueError(
-            f"mark_samples: axis {dim} has length {size}, which is no multiple of the batch size "
-            f"{samples}. Pass the axis that holds the samples."
-        )
+    axis, size = dim % tensor.ndim, tensor.shape[dim]
+    if groups is not None:
+        layout = _grouped(tensor, axis, batch_size, groups)
+    else:
+        samples = size if batch_size is None else batch_size
+        if samples < 1 or size % samples:
+            raise ValueError(
+                f"mark_samples: axis {dim} has length {size}, which is no multiple of the batch "
+                f"size {samples}. Pass the axis that holds the samples."
+            )
+        layout = Layout(samples, axis, size // samples)
     node: Any = tensor.grad_fn
     if node is not None:
-        layout = Layout(samples, dim % tensor.ndim, size // samples)
         node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
+    elif groups is not None and torch.is_grad_enabled():
+        raise UsageError(
+            "mark_samples: no trainable parameter went into this tensor, so its groups would have "
+            "no effect. Mark the model's output, and not its input."
+        )
     return tensor
+
+
+def _grouped(tensor: Tensor, axis: int, samples: int | None, groups: Any) -> Layout | Groups:
+    if not isinstance(groups, Tensor) or groups.dtype not in _INTEGERS:
+        found = groups.dtype if isinstance(groups, Tensor) else type(groups).__name__
+        raise TypeError(f"mark_samples: groups must be a tensor of integer ids, not {found}.")
+    if not groups.ndim or not groups.numel() or groups.shape != tensor.shape[axis:][: groups.ndim]:
+        raise ValueError(
+            f"mark_samples: groups has shape {list(groups.shape)}, but needs an id for each entry "
+            f"of the leading axes of {list(tensor.shape[axis:])}, such as [{tensor.shape[axis]}]."
+        )
+    ids = groups.to("cpu", torch.long)
+    lowest, highest = map(int, ids.aminmax())
+    samples = highest + 1 if samples is None else samples
+    if lowest < 0 or highest >= samples:
+        raise ValueError(
+            f"mark_samples: the ids in groups must lie between 0 and N - 1 = {samples - 1}, but "
+            f"run from {lowest} to {highest}. Give padding the id of any sample, and mask its loss."
+        )
+    return from_ids(samples, range(axis, axis + ids.ndim), ids)
 
 
 def memory_cleanup(module: nn.Module) -> None:

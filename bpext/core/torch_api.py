@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from bpext.errors import UnsupportedError
@@ -753,6 +753,25 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def unlinked_alias(tensor: Tensor) -> Tensor:
     """Share memory and history with `tensor` but hold no reference to it, as a view would."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
+#: A context whose `__torch_dispatch__` sees every operation, below autograd and autocast.
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def named_arguments(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """An operator's name, the same if it works in place, and what it was given by name."""
+    schema = operator._schema
+    names = (argument.name for argument in schema.arguments)
+    return schema.name.split("::")[-1].rstrip("_"), dict(zip(names, args)) | kwargs
+
+
+def call_operator(operator: Any, given: dict[str, Any]) -> Any:
+    """Call it with `named_arguments`, of which `self` cannot be passed by its name."""
+    rest = dict(given)
+    return operator(rest.pop(next(iter(given))), **rest)
 
 
 # Kernels

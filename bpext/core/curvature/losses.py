@@ -262,6 +262,11 @@ class Losses:
         found = {edge: layout for edge in self.edges if (layout := outputs.layout(edge))}
         if len(found) == len(self.edges):
             return found
+        if not all(isinstance(layout, Layout) for layout in outputs.frontier.values()):
+            raise SampleLayoutError(
+                f"{self.who} needs the samples along one axis of the loss's input. Flatten that "
+                "input to rows, and give `mark_samples` one id for each row."
+            )
         ops = [op for op in reversed(self.graph.order) if op in self.below and op not in outputs]
         owned = follow([op for op in ops if not op.rearranged_leaf], outputs.frontier)
         sizes = {layout.samples for layout in outputs.frontier.values()}

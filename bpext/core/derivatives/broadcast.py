@@ -34,7 +34,7 @@ class BroadcastDerivatives(OperationDerivatives):
 
 
 def bind_broadcast(op: Operation, index: int, layouts: Layouts) -> Bound | None:
-    if sample_axis(layouts) in (None, -1) or Edge(op, 0).dtype.is_complex:
+    if sample_axis(layouts, op.kind != "Repeat") in (None, -1) or Edge(op, 0).dtype.is_complex:
         return None
     if op.kind == "Repeat":
         return Bound(_repeated)

@@ -21,7 +21,7 @@ from bpext.core.derivatives.families import (
 from bpext.core.forms import Form, Rows
 from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
-from bpext.core.samples.layout import from_owners
+from bpext.core.samples.layout import Groups, from_owners
 
 
 def lookup_form(
@@ -32,6 +32,11 @@ def lookup_form(
     scale_by_frequency: bool = False,
 ) -> Form:
     """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
+    if isinstance(groups := cotangent.layout, Groups):
+        owners = groups.owner_tensor(indices.shape, torch.device("cpu")).expand(indices.shape)
+        layout = from_owners(groups.samples, 0, owners.flatten().tolist())
+        cotangent = Cotangent(cotangent.tensor.flatten(1, indices.ndim), layout)
+        indices = indices.flatten()
     row, padding_idx = (1,) * (len(shape) - 1), -1 if padding_idx is None else padding_idx
     is_ragged = cotangent.layout is not None and cotangent.layout.owners is not None
     real = indices != padding_idx if padding_idx >= 0 or is_ragged else None
@@ -69,7 +74,7 @@ class EmbeddingDerivatives(FormDerivatives):
     kinds = ("Embedding", "Index", "IndexSelect")
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        axis = sample_axis(layouts)
+        axis = sample_axis(layouts, or_groups=op.kind == "Embedding")
         if axis == -1:
             return None
         if op.kind != "Embedding":

@@ -68,11 +68,18 @@ class OperationDerivatives:
         return None
 
 
-def sample_axis(layouts: Layouts) -> int | None:
-    """That of an operation's only output: `None` if it is shared, and -1 if there are others."""
+def sample_axis(layouts: Layouts, or_groups: bool = False) -> int | None:
+    """That of an operation's only output: `None` if it is shared, and -1 if there are others.
+
+    Owners along several axes count as others, unless `or_groups` asks for the last of those axes.
+    """
     if layouts is None:
         return None
-    return layouts[0].axis if list(layouts) == [0] else -1
+    return (
+        layouts[0].axis
+        if list(layouts) == [0] and (or_groups or type(layouts[0]) is Layout)
+        else -1
+    )
 
 
 def past_copies(edge: Edge, transposes: bool = False) -> tuple[Edge, bool]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.derivatives.basederivatives import FormDerivatives, Grads, Subsampling
+from bpext.core.derivatives.experts import bind_experts
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
@@ -33,13 +34,15 @@ class LinearDerivatives(FormDerivatives):
     """For inputs [N, *, in]. The middle axes are positions that share the weight."""
 
     layers = (nn.Linear,)
-    kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add")
+    kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add", "GroupedMm")
 
     def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
         return nn.Linear if op.kind != "Add" or _adds_a_bias(op) else None
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        axis = sample_axis(layouts)
+        if op.kind == "GroupedMm":
+            return bind_experts(op, index, layouts)
+        axis = sample_axis(layouts, or_groups=op.kind == "Add")
         if axis == -1:
             return None
         if op.kind == "Add":

@@ -101,7 +101,7 @@ class LayerNormDerivatives(_ChannelwiseDerivatives):
     kinds = ("NativeLayerNorm",)
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        axis, shape = sample_axis(layouts), op.option("normalized_shape")
+        axis, shape = sample_axis(layouts, or_groups=True), op.option("normalized_shape")
         if not index or not (axis is None or 0 <= axis < len(op.shapes[0]) - len(shape)):
             return None
         saved = _STATISTICS[: 2 if op.kind == "FusedRmsNorm" else 3] if index == 1 else ()

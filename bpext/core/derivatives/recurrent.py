@@ -22,6 +22,7 @@ from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.matmul import matmul
 from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import Layout
 
 _LSTM_MODE = 2
 
@@ -33,7 +34,9 @@ class LSTMDerivatives(OperationDerivatives):
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
         if not layouts or not 1 <= index <= 4:
             return None
-        by_sample = all(x.axis == len(op.shapes[slot]) - 2 for slot, x in layouts.items())
+        by_sample = all(
+            type(x) is Layout and x.axis == len(op.shapes[slot]) - 2 for slot, x in layouts.items()
+        )
         is_plain = op.option("mode") == _LSTM_MODE and not op.option("batch_sizes")
         return Bound(_lstm_form) if by_sample and is_plain else None
 
@@ -107,6 +110,8 @@ class CudnnRNNDerivatives(OperationDerivatives):
         if not layouts or not 0 < index < len(op.inputs) - 2 or not fused.can_unroll(op):
             return None
         axes = 0 if op.option("batch_first") else 1, 1, 1
+        if any(type(x) is not Layout for x in layouts.values()):
+            return None
         (first, *others) = (x.on_axis(1) for x in layouts.values())
         by_sample = all(x.axis == axes[slot] for slot, x in layouts.items())
         return Bound(_cudnn_form) if by_sample and all(x == first for x in others) else None

@@ -18,6 +18,7 @@ from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Placement
 from bpext.errors import (
     BatchNormWarning,
+    CoupledLossWarning,
     OutsideGradientWarning,
     SampleLayoutError,
     SlowPathWarning,
@@ -98,10 +99,18 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
         yield BatchNormWarning, message
+    if (coupled := plan.placement.coupled) is not None:
+        message = (
+            f"At {plan.models.locate(coupled)}, the loss of one sample reads other samples. The "
+            "results are each sample's share of the gradient, and not the gradient of its own "
+            "loss, so clipping them does not bound a sample's influence. For the gradient of each "
+            "loss, pass the vector of losses through `bpext.mark_samples`."
+        )
+        yield CoupledLossWarning, message
     if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
         message = (
-            "A gradient that belongs to no sample, such as that of a weight penalty or a gradient "
-            f"penalty, reaches {listed(names)}. It is in `.grad`, but the results leave it out. "
+            "A gradient that belongs to no sample, such as that of a weight penalty, reaches "
+            f"{listed(names)}. It is in `.grad`, but the results leave it out. "
             "To keep the two apart, backpropagate it outside the `backpack` block."
         )
         yield OutsideGradientWarning, message

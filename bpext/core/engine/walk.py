@@ -24,7 +24,7 @@ from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Address, Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.anchors import refuse_stray_gradient
-from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.cotangent import Cotangent, separated
 from bpext.core.samples.sweep import Entry
 
 #: Takes a leaf and its uses: forms, and whatever users' rules returned.
@@ -182,7 +182,7 @@ class Walk:
         """Take a gradient from outside that goes into a shared tensor."""
         layout = now(entry.layout)
         refuse_stray_gradient(self.plan.models, entry.edge, layout, grad)
-        form = None if grad is None else Dense(Cotangent(grad[None], layout).unpacked())
+        form = None if grad is None else Dense(separated(grad[None], layout))
         self.arrive(entry.edge, form)
 
     def arrive(self, edge: Edge, use: Any) -> None:

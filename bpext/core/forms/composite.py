@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def add_uses(uses: Sequence[Form]) -> Form:
 def _kind(form: Form) -> Hashable:
     if isinstance(form, Product):
         return form.flipped, form.matrix
-    return type(form) if isinstance(form, Dense | Rows) else id(form)
+    return type(form) if isinstance(form, Dense | Rows | Slabs) else id(form)
 
 
 def _join(same: Sequence[Any]) -> Form:
@@ -40,6 +40,10 @@ def _join(same: Sequence[Any]) -> Form:
         return first
     if isinstance(first, Dense):
         return Dense(functools.reduce(torch.add, (form.values for form in same)))
+    if isinstance(first, Slabs):
+        places = sorted({place for form in same for place in form.parts})
+        uses = {place: [x.parts[place] for x in same if place in x.parts] for place in places}
+        return Slabs({place: add_uses(parts) for place, parts in uses.items()}, first.shape[0])
     grads = torch.cat([form.grads for form in same], 2)
     real = None
     if any(form.real is not None for form in same):
@@ -143,3 +147,49 @@ class Stacked(Form):
             else:
                 found[need] = torch.cat(pieces, -len(self.shape))
         return found
+
+
+class Slabs(Form):
+    """Forms of some of the `count` entries of the first axis, such as experts. The rest is zero."""
+
+    def __init__(self, parts: Mapping[int, Form], count: int) -> None:
+        self.parts, first = dict(parts), next(iter(parts.values()))
+        super().__init__(first.columns, first.samples, (count, *first.shape), first.like)
+
+    def _filled(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Stack one tensor for each part, which ends in the part's shape."""
+        given, zeros = dict(zip(self.parts, pieces)), pieces[0].new_zeros(()).expand_as(pieces[0])
+        return torch.stack([given.get(i, zeros) for i in range(self.shape[0])], -len(self.shape))
+
+    def block(
+        self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
+    ) -> Tensor:
+        return self._filled([part.block(column, samples) for part in self.parts.values()])
+
+    def explicit(self) -> Tensor:
+        return self._filled([part.explicit() for part in self.parts.values()])
+
+    def select(self, samples: Tensor) -> Form:
+        return Slabs({i: part.select(samples) for i, part in self.parts.items()}, self.shape[0])
+
+    def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
+        return self._filled([part.weighted_sum(weights) for part in self.parts.values()])
+
+    def method(self, needs: Set[Need]) -> str:
+        return " and ".join(dict.fromkeys(part.method(needs) for part in self.parts.values()))
+
+    def shortcuts(self, needs: Set[Need]) -> Summary:
+        self.last_method = self.method(needs)
+        summaries = [summarize(part, needs) for part in self.parts.values()]
+        pieces = {need: [summary[need] for summary in summaries] for need in needs}
+        added = Need.SQUARED_NORMS, Need.DOTS
+        return {
+            need: functools.reduce(torch.add, found) if need in added else self._filled(found)
+            for need, found in pieces.items()
+        }
+
+    def permuted(self, order: Sequence[int]) -> Form | None:
+        inner = [axis - 1 for axis in order[1:]]
+        parts = {} if order[0] else {i: part.permuted(inner) for i, part in self.parts.items()}
+        moved = {i: part for i, part in parts.items() if part is not None}
+        return Slabs(moved, self.shape[0]) if len(moved) == len(self.parts) else None

@@ -77,7 +77,7 @@ NORMS = BATCH_NORMS | LAYER_NORMS | {"NativeGroupNorm"}
 #: CUDA's kernels for `LSTMCell` and `GRUCell`: two products, a state and two biases go in.
 FUSED_CELLS = _names("ThnnFusedLstmCell ThnnFusedGruCell")
 #: Where weights meet data in earnest.
-LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn")
+LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn GroupedMm")
 
 _SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpool)\D*(\d)D")
 

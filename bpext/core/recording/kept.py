@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -124,6 +125,21 @@ def restore(kept: Any) -> Any:
     if isinstance(kept, tuple | list) and not isinstance(kept, torch.Size):
         return _rebuild(kept, [restore(item) for item in kept])
     return {key: restore(item) for key, item in kept.items()} if type(kept) is dict else kept
+
+
+def copied(value: Any) -> Any:
+    """An argument for a second run, which may change it, as a model changes its cache."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        return _rebuild(value, list(map(copied, value)))
+    if isinstance(value, _HARMLESS) or callable(value):
+        return value
+    twin = copy.copy(value)
+    parts = twin if isinstance(twin, dict) else getattr(twin, "__dict__", {})
+    for key, item in list(parts.items()):
+        parts[key] = copied(item)
+    return twin
 
 
 def _rebuild(original: Any, items: list[Any]) -> Any:

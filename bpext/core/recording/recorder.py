@@ -224,7 +224,9 @@ def _close_own_model(
     origin = record.origin
     if not record.outermost or origin is None:
         return
-    origin.end = record.end
+    origin.body_start, origin.end = record.start, record.end
+    if record.arguments is not None:
+        origin.arguments = ref(record.arguments)
     flat = [x.grad_fn is None or x.is_nested for x in outputs]
     origin.output_shapes = [_NO_SHAPE if skip else x.shape for x, skip in zip(outputs, flat)]
     for index, leaf in enumerate(leaves):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, filterfalse
 from operator import itemgetter, methodcaller
 from types import MappingProxyType
@@ -69,6 +69,7 @@ class OriginRecord:
         packed: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
         replay: What it takes to run the call again, for as long as the graph is alive.
+        arguments: A weak reference to those of the call, whose first node was `body_start`.
         keeps_all: The call may be impossible to run again, so those inside keep their arguments.
         probation: What finds that out, while the call runs.
         rerouted: The attributes of the modules that are called past their hooks meanwhile.
@@ -87,6 +88,8 @@ class OriginRecord:
         self.packed: dict[int, tuple[int, ...]] = {}
         self.order: Any = None
         self.replay: Any = None
+        self.arguments: Callable[[], kept.Arguments | None] = type(None)
+        self.body_start = start
         self.keeps_all = False
         self.probation: Any = None
         self.rerouted: list[dict[str, Any]] = []
@@ -96,6 +99,7 @@ class OriginRecord:
         dim = self.batch_dim
         batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]
         self.samples = batched[0].shape[dim] if batched else None
+        self.first_shape = batched[0].shape if batched else None
         self.float_batches = [x.shape[dim] for x in batched if x.is_floating_point()]
         self.takes_positions = bool(inputs) and inputs[0].ndim == 1 and not self.float_batches
         alike = [x for x in batched if x.shape == batched[0].shape and kept.is_ordinary(x)]

@@ -51,26 +51,9 @@ class Replay:
     def run(self, module: nn.Module) -> dict[int, CallRecord]:
         """The records of the calls inside, each with its arguments."""
         if self.records is None:
-            parts, origin = Tree([module]).modules, OriginRecord(module, [], 0)
-            if len(parts) != len(self.training):
-                raise LookupError("the model has changed since")
+            origin = OriginRecord(module, [], 0)
             origin.keeps_all, origin.collected = True, {}
-            with ExitStack() as stack:
-                stack.enter_context(replaying(module, self.arguments))
-                stack.enter_context(torch.enable_grad())
-                stack.callback(random.setstate, random.getstate())
-                stack.callback(setattr, thread, "open_calls", thread.open_calls)
-                for part, training in zip(parts, self.training):
-                    stack.callback(part.__dict__.update, dict(part.__dict__))
-                    if training is not None:
-                        part.training = training
-                for place, name, buffer in self.buffers:
-                    parts[place]._buffers[name] = buffer.clone()
-                random.setstate(self.python_random)
-                thread.open_calls = [enclosing := CallRecord()]
-                enclosing.module, enclosing.origin = lambda: None, origin
-                enclosing.frame = sys._getframe()
-                stack.callback(delattr, enclosing, "frame")
+            with self.restored(module, origin):
                 output = call_on_copies(module, kept.restore(self.arguments.values))
             records, origin.collected = origin.collected, {}
             excerpts = _excerpts(list(tensors_in(output)))
@@ -78,6 +61,30 @@ class Replay:
                 raise LookupError("a second run of the model gave other outputs")
             self.records = records
         return self.records
+
+    @contextmanager
+    def restored(self, module: nn.Module, origin: OriginRecord) -> Iterator[None]:
+        """Put `module` into the state of the call. The calls inside then belong to `origin`."""
+        parts = Tree([module]).modules
+        if len(parts) != len(self.training):
+            raise LookupError("the model has changed since")
+        with ExitStack() as stack:
+            stack.enter_context(replaying(module, self.arguments))
+            stack.enter_context(torch.enable_grad())
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(setattr, thread, "open_calls", thread.open_calls)
+            for part, training in zip(parts, self.training):
+                stack.callback(part.__dict__.update, dict(part.__dict__))
+                if training is not None:
+                    part.training = training
+            for place, name, buffer in self.buffers:
+                parts[place]._buffers[name] = buffer.clone()
+            random.setstate(self.python_random)
+            thread.open_calls = [enclosing := CallRecord()]
+            enclosing.module, enclosing.origin = lambda: None, origin
+            enclosing.frame = sys._getframe(2)  # That of the `with` statement.
+            stack.callback(delattr, enclosing, "frame")
+            yield
 
 
 def _excerpts(outputs: list[Tensor]) -> list[Tensor]:

@@ -11,14 +11,16 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import CallGraph, Origin, Output
 from bpext.core.recording.models import Models
-from bpext.core.samples import folding, lineage
+from bpext.core.samples import folding, lineage, terms, tracing
 from bpext.core.samples.folding import Picking
-from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped
+from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
+from bpext.core.samples.shadows import Motion
 from bpext.core.samples.sweep import Anchor, Placement, sweep
 from bpext.errors import SampleLayoutError, listed
 
+Stated = dict[Edge, Layout | Groups]
 _WAY_OUT = (
     "Return a tensor with the samples along `batch_dim` as well, or state them with "
     "`bpext.mark_samples(tensor, dim)` in `forward` or in a forward hook."
@@ -28,10 +30,11 @@ _WAY_OUT = (
 def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
     """Find the layout of every tensor between the models' outputs and their parameters."""
     callers = Counter(origin.module for origin in models.origins)
-    stated = dict(graph.guards.observe(_stated, graph)) if graph.survey.stated else {}
-    stated_in: dict[Origin | None, dict[Edge, Layout]] = {}
+    stated: Stated = dict(graph.guards.observe(_stated, graph)) if graph.survey.stated else {}
+    stated_in: dict[Origin | None, Stated] = {}
     for edge, layout in stated.items():
-        stated_in.setdefault(graph.origin_of(edge.op), {})[edge] = layout
+        for origin in {graph.origin_of(op) for op in _governed_by(graph, models, edge)}:
+            stated_in.setdefault(origin, {})[edge] = layout
     by_origin: dict[Origin | None, _Finder] = {
         origin: _Finder(
             graph, scope, origin, outputs, stated_in.get(origin, {}), callers[origin.module] > 1
@@ -42,13 +45,26 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     anchors: dict[Edge, Anchor] = {}
     for finder in finders:
         anchors |= finder.anchors()
-    anchors |= {edge: Anchor(layout) for edge, layout in stated.items()}
+    anchors |= _as_anchors(graph, models, stated)
 
     def owner(edge: Edge) -> Layout | None:
         finder = by_origin.get(graph.origin_of(edge.op))
         return None if finder is None else finder.ownership().owned.get(edge)
 
-    placement = sweep(graph, scope, anchors, owner, recorded_by_backward(graph, models.origins))
+    def place(penalty: Container[Operation]) -> Placement:
+        placement = sweep(graph, scope, anchors, owner, penalty, has_groups=bool(stated))
+        later = terms.later_terms(graph, scope, placement) if placement.left_out else {}
+        if more := {edge: Anchor(x) for edge, x in later.items() if edge.op not in penalty}:
+            placement = sweep(graph, scope, more | anchors, owner, penalty, None, bool(stated))
+        placement.coupled = terms.coupling(graph, placement, penalty) or placement.coupled
+        return placement
+
+    # A gradient penalty belongs to the samples, unless it has a batch of its own or pools them.
+    penalty = recorded_by_backward(graph, models.origins)
+    apart = bool(penalty) and len({finder.samples for finder in finders}) > 1
+    placement = place(penalty if apart else ())
+    if not apart and penalty and placement.coupled in graph.leading_to(penalty):
+        placement = place(penalty)
     if placement.left_out:
         for finder in finders:
             finder.check_coverage(placement, models)
@@ -57,7 +73,24 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     return placement
 
 
-def _stated(graph: CallGraph) -> list[tuple[Edge, Layout]]:
+def _governed_by(graph: CallGraph, models: Models, mark: Edge) -> set[Operation]:
+    """A mark on a model's output, or after it, speaks for all that its tensor came from."""
+    outputs = models.origins.get(graph.origin_of(mark.op))  # type: ignore[arg-type]
+    is_inside = outputs is not None and all(output.edge != mark for output in outputs.values())
+    return {mark.op} if is_inside else upstream([mark.op])
+
+
+def _as_anchors(graph: CallGraph, models: Models, stated: Stated) -> dict[Edge, Anchor]:
+    """Marks hold against all but a later one on an output, or after it."""
+    below = (_governed_by(graph, models, edge) - {edge.op} for edge in stated)
+    overruled = set().union(*below)
+    return {
+        edge: Anchor(layout, edge.op not in overruled, edge.op not in overruled)
+        for edge, layout in stated.items()
+    }
+
+
+def _stated(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
     marks = graph.survey.stated.items()
     return [(Edge(graph.operations[place], slot), layout) for (place, slot), layout in marks]
 
@@ -66,7 +99,9 @@ def _is_ordered(origin: Origin) -> bool:
     return origin.record.order is not None
 
 
-def refuse_stray_gradient(models: Models, edge: Edge, layout: Layout, grad: Tensor | None) -> None:
+def refuse_stray_gradient(
+    models: Models, edge: Edge, layout: Layout | Groups, grad: Tensor | None
+) -> None:
     """Raise if slices that no sample owns get a gradient, which every rule would drop.
 
     They may be padding, or data that could not be traced. Only the gradient tells which.
@@ -116,7 +151,7 @@ class _Finder:
         scope: Container[Operation],
         origin: Origin,
         outputs: Mapping[int, Output],
-        stated: dict[Edge, Layout],
+        stated: Stated,
         repeated: bool,
     ) -> None:
         self.graph, self.scope, self.origin, self.outputs = graph, scope, origin, outputs
@@ -127,10 +162,10 @@ class _Finder:
 
     def anchors(self) -> dict[Edge, Anchor]:
         origin = self.origin
-        self._check_sequence_first()
         if self.primary:
             self.samples = next(iter(self.primary.values())).samples
             return {}
+        self._check_sequence_first()
         sizes = self._sample_counts()
         if not sizes:
             return {}
@@ -187,6 +222,11 @@ class _Finder:
             for index, shape in enumerate(origin.output_shapes)
             if (axis := origin.axis(shape)) is not None
         }
+        if any(index in edges for index in sizes) or origin.samples in sizes.values():
+            # An output that the loss does not depend on can only confirm the input's samples.
+            sizes = {i: size for i, size in sizes.items() if i in edges or size == origin.samples}
+        elif origin.samples is not None:
+            return {}
         if len(sizes) > 1:
             learned = {i for i, edge in edges.items() if lineage.of_parameters_alone(edge.op)}
             sizes = {i: size for i, size in sizes.items() if i not in learned} or sizes
@@ -200,11 +240,17 @@ class _Finder:
         """The output that defines the samples: the first that agrees with the input."""
         origin = self.origin
         fitting = [index for index, size in sizes.items() if size == origin.samples]
-        if len(fitting) < 2 or origin.output_shapes[fitting[0]].count(sizes[fitting[0]]) < 2:
+        if len(fitting) < 2:
             return next(iter(fitting or sizes))
-        # A recurrent state [layers, N, D] can have as many layers as there are samples.
+        # A recurrent state [layers, N, D] can have as many layers as there are samples, and a mean
+        # over the batch as many steps or features.
+        first, size = origin.output_shapes[fitting[0]], sizes[fitting[0]]
+        if all(shape.count(size) < 2 for shape in (first, *origin.input_shapes)):
+            ranks = {len(origin.output_shapes[index]) for index in fitting}
+            if len(first) > 1 or ranks == {1}:
+                return fitting[0]
         ownership = Ownership(self.graph, origin, {})
-        ownership.add_input(sizes[fitting[0]], guess=False)
+        ownership.add_input(size)
         layouts = {i: ownership.of_output(self.outputs[i]) for i in fitting if i in self.outputs}
         along = [
             index
@@ -223,7 +269,25 @@ class _Finder:
         if output is None or not origin.samples or origin.axis(output.shape) != 0:
             return Picking.NONE
         has_picks = any(op.kind in folding.PICKS for op in self.graph.contents[origin][0])
-        return folding.picking(output, origin) if has_picks else Picking.NONE
+        found = folding.picking(output, origin) if has_picks else Picking.NONE
+        if found is Picking.NONE and folding.is_pieced_together(output, origin, has_picks):
+            return Picking.POSITIONS
+        may_be_picked = found is Picking.NONE and self._may_be_picked_from_input(output)
+        picked = may_be_picked and tracing.picks_positions(self.graph, origin)
+        return Picking.POSITIONS if picked else found
+
+    def _may_be_picked_from_input(self, output: Output) -> bool:
+        """Whether as many rows as samples were made from data that is shaped like positions."""
+        origin = self.origin
+        if not origin.input_shapes or output.shape[0] != origin.samples or origin.samples == 1:
+            return False
+        shape, first = origin.input_shapes[0], folding.first_with_these_rows(output, origin)
+        if first is None or len(shape) < 2 or first.shapes[0][:-1] != (origin.samples,):
+            return False
+        if first.kind == "Embedding":
+            return len(shape) == 2
+        weight = first.inputs[-1] if first.kind in ("Mm", "Addmm") else None
+        return len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1])
 
     def _may_be_folded(self, index: int, rows: int) -> bool:
         if rows != self.origin.samples or self._may_be_features(index):
@@ -263,26 +327,37 @@ class _Finder:
         if index is None or samples == 1:
             return picked or rows not in self._batch_sizes()
         ownership = self._ownership = Ownership(self.graph, self.origin, {})
-        ownership.add_input(samples, guess=False)
-        output = self.outputs[index]
-        doubtful = rows % samples == 0 and rows not in self._batch_sizes()
+        output, is_batch = self.outputs[index], rows in self._batch_sizes()
+        doubtful = rows % samples == 0 and not is_batch
         merges = doubtful and bool(output.shape) and folding.merges_the_batch(output, self.origin)
-        worth_a_guess = picked or merges or (doubtful and not ownership.owned)
-        if worth_a_guess and output.edge not in ownership.owned:
-            ownership.add_input(samples)
-            if output.edge not in ownership.owned and (merges or ownership.ambiguous):
-                raise SampleLayoutError(
-                    f"{self.name} got {samples} samples and returned {rows} rows, and it is "
-                    f"ambiguous which rows belong to which sample. {_WAY_OUT}"
-                )
+        ownership.add_input(samples, record=picked or not is_batch)
+        if output.edge not in ownership.owned and (merges or (doubtful and ownership.gap)):
+            cause = ownership.gap or "it is ambiguous which rows belong to which sample"
+            raise SampleLayoutError(
+                f"{self.name} got {samples} samples and returned {rows} rows, and {cause}. "
+                + _WAY_OUT
+            )
         layout = ownership.of_output(output)
-        if layout is None or (not picked and self._input_is_time_major(layout, output.shape)):
+        if layout is None or self._takes_last_steps(ownership, layout, output):
+            return False
+        picked = picked or (rows != samples and ownership.has_picks())
+        if not picked and self._input_is_time_major(layout, output.shape):
+            return False
+        if rows == samples and sorted(layout.owners or ()) == [*range(samples)]:
             return False
         along = layout.axis == self.origin.axis(output.shape)
         if along and rows == samples and not picked:
             return False
         ownership.add_input(samples)
         return True
+
+    def _takes_last_steps(self, ownership: Ownership, layout: Layout, output: Output) -> bool:
+        """Whether a row was taken for each slice of the input's axis 1, as by x[last, samples]."""
+        rows = output.shape[layout.axis]
+        if ownership.motion is not Motion.PAIRS or self.origin.input_shapes[0][1:2] != (rows,):
+            return False
+        seeds = tracing.record_of(self.graph, self.origin, 1).seeds
+        return any(sorted(seed.layout.owner_list(rows)) == [*range(rows)] for seed in seeds)
 
     def _batch_sizes(self) -> set[int]:
         """Those of all inputs that could be the batch. Labels, which may be folded, could not."""
@@ -306,10 +381,14 @@ class _Finder:
         """Who owns the tensors inside the call. Few passes need to ask."""
         if self._ownership is None:
             anchors = {edge: Anchor(layout) for edge, layout in self.primary.items()}
-            below = sweep(self.graph, self.scope, anchors).packed if anchors else {}
+            grouped = any(isinstance(x, Groups) for x in self.primary.values())
+            below = (
+                sweep(self.graph, self.scope, anchors, has_groups=grouped).packed if anchors else {}
+            )
             seeds = {Edge(op, s): x for op, layouts in below.items() for s, x in layouts.items()}
+            seeds = {edge: x for edge, x in seeds.items() if isinstance(x, Layout)}
             self._ownership = Ownership(self.graph, self.origin, seeds)
-            if self.samples:
+            if self.samples and not grouped:
                 self._ownership.add_input(self.samples)
         return self._ownership
 
@@ -331,12 +410,9 @@ class _Finder:
             models.names[op] for op in upstream(lost) if op in models.names and op not in placement
         ]
         if names:
-            ambiguous = self._ownership is not None and self._ownership.ambiguous
-            cause = (
-                "more than one axis could hold them, so the layout is ambiguous"
-                if ambiguous
-                else f"no output has them along batch_dim={self.origin.batch_dim}, and they "
-                "cannot be followed from the input"
+            gap = self._ownership and self._ownership.gap
+            cause = f"no output has them along batch_dim={self.origin.batch_dim}, and " + (
+                gap or "they cannot be followed from the input"
             )
             raise SampleLayoutError(
                 f"Cannot tell the samples of {listed(sorted(names))} in {self.name}: {cause}. "

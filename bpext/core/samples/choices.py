@@ -7,25 +7,42 @@ tensor's other uses tell which of them keeps all samples apart, so all are passe
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.samples import probe, transfer
-from bpext.core.samples.layout import NOBODY, Layout, completed, merge, whole
+from bpext.core.samples import grouped, probe, transfer
+from bpext.core.samples.layout import (
+    NOBODY,
+    Groups,
+    Layout,
+    completed,
+    merge,
+    regrouped,
+    reshaped,
+    same_groups,
+    whole,
+)
 
 #: Layouts that all hold for one tensor, the preferred one first. A shared tensor has none.
-Choices = list[Layout]
+#: Where `mark_samples` has a say, the only one may be `Groups`.
+Choices = list[Any]
 
 
 def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
     """The layouts of the sum of two gradients."""
     if first == second:
         return first
+    if any(type(x) is Groups for x in (*first, *second)):
+        return [x for a in first for b in second if (x := same_groups(a, b, shape))][:1]
     return _one_for_each_axis([x for a in first for b in second if (x := merge(a, b, shape))])
 
 
-def preferred(op: Operation, slot: int, choices: Choices) -> Layout:
+def preferred(op: Operation, slot: int, choices: Choices) -> Any:
     """The layout of an output that suits the rules for `op` best."""
     layout, shape = choices[0], op.shapes[slot]
+    if type(layout) is Groups:
+        return layout
     if op.kind == "MkldnnRnnLayer" and len(present := layout.present()) == 1:
         return whole(layout.samples, present.pop(), shape, len(shape) - 2) or layout
     if op.kind == "CudnnRnn" and len(shape) == 3 and len(present := layout.present()) == 1:
@@ -61,6 +78,24 @@ def input_choices(
                 sorted(_one_for_each_axis(a + b), key=lambda layout: layout.axis)
                 for a, b in zip(found, alone)
             ]
+    return found
+
+
+def grouped_choices(op: Operation, outputs: Mapping[int, Any]) -> list[Choices] | None:
+    """`input_choices` where owners lie on several axes, or come to; otherwise `None`."""
+    first = next(iter(outputs.values()))
+    if not any(type(layout) is Groups for layout in outputs.values()):
+        if op.kind not in RESHAPES or first.owners is None:
+            return None
+        groups = regrouped(first, *(shapes := (op.shapes[0], op.input(0).shape)))
+        return [[groups]] if type(groups) is Groups and not reshaped(first, *shapes) else None
+    found: list[Choices] | None = None
+    for slot, layout in outputs.items():
+        rule = grouped.backwards if type(layout) is Groups else transfer.by_rule
+        implied = rule(op, slot, layout) or [None] * len(op.inputs)
+        more = [[] if one is None else [one] for one in implied]
+        pairs = zip(found or more, more, op.inputs)
+        found = [agreed(a, b, edge.shape) if edge else [] for a, b, edge in pairs]
     return found
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core.forms.base import widen
 from bpext.core.kernels import memory
-from bpext.core.samples.layout import Layout
+from bpext.core.samples.layout import Groups, Layout
 
 
 class Cotangent(NamedTuple):
@@ -19,10 +19,11 @@ class Cotangent(NamedTuple):
 
     With a layout, `tensor` is [V, *S] and each sample owns some slices of it. Without one the
     tensor is shared, and `tensor` is [V, N, *S]: a whole gradient for each sample.
+    The layout may be `Groups` only for a rule that has asked `sample_axis` for them.
     """
 
     tensor: Tensor
-    layout: Layout | None
+    layout: Any
 
     @property
     def shape(self) -> torch.Size:
@@ -68,6 +69,8 @@ class Cotangent(NamedTuple):
         tensor, layout = self
         columns, *full = tensor.shape if layout else (tensor.shape[0], *tensor.shape[2:])
         dtype = torch.float32 if tensor.element_size() < 4 else None
+        if layout and layout.owners and (sums := self._summed_by_owner(shape)) is not None:
+            return sums
         if (
             layout
             and not layout.axis
@@ -96,16 +99,24 @@ class Cotangent(NamedTuple):
             tensor = tensor.clone()
         return tensor.reshape(columns, self.samples, *shape)
 
+    def _summed_by_owner(self, shape: Sequence[int]) -> Tensor | None:
+        """`summed_to` for scattered rows, which need no padding to be added up."""
+        (tensor, layout), full = self, self.shape
+        aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
+        lead, size = layout.axis + 1, (len(tensor), self.samples)
+        if math.prod(aligned[:lead]) != 1 or not tensor.numel():
+            if type(layout) is not Groups:
+                return None
+            return widen(self.unpacked()).sum_to_size(*size, *aligned).reshape(*size, *shape)
+        tensor = widen(tensor).sum_to_size(size[0], *full[:lead], *aligned[lead:])
+        owners = layout.owner_tensor(full[:lead], tensor.device).expand(full[:lead]).flatten()
+        rows = tensor.reshape(size[0], len(owners), -1).transpose(0, 1)
+        sums = rows.new_zeros(size[1] + 1, *rows.shape[1:]).index_add_(0, owners + 1, rows)
+        return sums[1:].transpose(0, 1).reshape(*size, *shape)
+
     def unpacked(self) -> Tensor:
         """Return [V, N, *S]: for each sample the gradient with all other slices zeroed."""
-        tensor = self.tensor
-        if self.layout is None:
-            return tensor
-        size = self.samples * tensor.numel() * tensor.element_size()
-        memory.require(size, tensor.device, f"Separating the samples in {list(self.shape)}")
-        samples = torch.arange(self.samples, device=tensor.device).view(-1, *[1] * len(self.shape))
-        mine = self.layout.owner_tensor(self.shape, tensor.device) == samples
-        return torch.where(mine, tensor[:, None], 0)
+        return self.tensor if self.layout is None else separated(self.tensor, self.layout)
 
     def only(self, sample: int) -> Tensor:
         """Return [V, *S]: the gradient of one sample."""
@@ -113,3 +124,11 @@ class Cotangent(NamedTuple):
             return self.tensor[:, sample]
         mine = self.layout.owner_tensor(self.shape, self.tensor.device) == sample
         return torch.where(mine, self.tensor, 0)
+
+
+def separated(tensor: Tensor, layout: Layout | Groups) -> Tensor:
+    """Turn columns [V, *S] into [V, N, *S], each with the numbers of one sample alone."""
+    shape, size = tensor.shape[1:], layout.samples * tensor.numel() * tensor.element_size()
+    memory.require(size, tensor.device, f"Separating the samples in {list(shape)}")
+    samples = torch.arange(layout.samples, device=tensor.device).view(-1, *[1] * len(shape))
+    return torch.where(layout.owner_tensor(shape, tensor.device) == samples, tensor[:, None], 0)

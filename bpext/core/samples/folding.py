@@ -42,6 +42,29 @@ def _merges(edge: Edge, rows: int, origin: Origin) -> bool:
     return False
 
 
+def first_with_these_rows(output: Output, origin: Origin) -> Operation | None:
+    """The operation that made the output's rows from data, if they have not changed since."""
+    ops = list(_with_these_rows(output.edge, output.shape[0], origin))
+    from_data = ops and all(not edge or edge.op.rearranged_leaf for edge in ops[-1].inputs)
+    return ops[-1] if from_data else None
+
+
+def is_pieced_together(output: Output, origin: Origin, has_picks: bool) -> bool:
+    """Whether the rows are as many as the samples only by merging, joining or picking."""
+    rows = output.shape[0]
+    if rows != origin.samples:
+        return False
+    for op in _with_these_rows(output.edge, rows, origin):
+        shape = op.input_shape(0) or ()
+        if op.kind in RESHAPES and op.shapes[0][:1] == (rows,) and shape[:1] != (rows,):
+            lengths = [size for size in shape if size != 1]
+            if any(math.prod(lengths[:count]) == rows for count in range(2, len(lengths) + 1)):
+                return True
+        elif has_picks and op.kind in PICKS | {"Cat"} and shape[:1] != (rows,):
+            return not (op.inputs[0] and op.inputs[0].op.rearranged_leaf)
+    return False
+
+
 def merges_the_batch(output: Output, origin: Origin) -> bool:
     """Whether the rows were folded from several axes, one of which is as long as the batch."""
     return _merges(output.edge, output.shape[0], origin)

@@ -10,7 +10,7 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.samples import probe, transfer
+from bpext.core.samples import probe, scattered, transfer
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
 Owned = dict[Edge, Layout]
@@ -43,6 +43,11 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
         lone = not looping and _has_lone_sample(known)
         joins_others = op.kind in ("Cat", "Stack") and len(known) < len(op.inputs)
         found = _of_one_sample(op, known, looping)
+        crossed = None if found or lone else scattered.forwards(op, _layouts(known))
+        if crossed is not None:
+            if crossed.layout is not None:
+                owned[Edge(op, 0)] = _despite_overwriting(crossed.layout, op.shapes[0], known)
+            continue
         if not found and not (lone and joins_others):
             found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
         measured = found or probe.output_layouts(op, known, show_gaps=lone)
@@ -50,6 +55,10 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
         for slot in set(slots) & found.keys():
             owned[Edge(op, slot)] = _despite_overwriting(found[slot], op.shapes[slot], known)
     return owned
+
+
+def _layouts(known: probe.Placed) -> dict[int, Layout]:
+    return {index: layout for index, (_, layout) in known.items()}
 
 
 def _owners(known: probe.Placed) -> set[int]:
@@ -94,6 +103,12 @@ def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
     """The output layout from which the backward rule arrives at the known ones."""
     if op.kind in RESHAPES:
         return reshaped(known[0][1], known[0][0].shape, op.shapes[slot])
+    if op.kind in ("Select", "Unbind"):
+        edge, given = known[0]
+        if given.axis == op.option("dim") % len(edge.shape):
+            index = slot if op.kind == "Unbind" else op.option("index")
+            owner = given.owner_list(edge.shape[given.axis])[index]
+            return whole(given.samples, owner, op.shapes[slot])
     for layout in _same_owners(op, slot, known):
         implied = transfer.by_rule(op, slot, layout)
         if implied and all(implied[index] == given for index, (_, given) in known.items()):

@@ -20,28 +20,32 @@ _DATA_OPERANDS = ("indices", "input", "mat1", "mat2", "self", "other", "i1")
 
 
 class View(NamedTuple):
-    """A view of the input. Unless `is_batch`, it is some other part, such as a few samples."""
+    """A view of the input, or of a part of it."""
 
     shape: tuple[int, ...]
     layout: Layout | None
-    is_batch: bool
 
 
 def find(
-    origin: Origin, calls: Sequence[Call], ops: Sequence[Operation]
+    origin: Origin, dim: int, calls: Sequence[Call], ops: Sequence[Operation]
 ) -> list[tuple[Call | Operation, View]]:
     """The calls that were given such a view, and the operations that saved one."""
     reads: list[Any] = [
         (call, *call.record.reads_input) for call in calls if call.record.reads_input
     ]
     for op in ops:
-        for name in _DATA_OPERANDS:
-            saved = op.tensor(name) if torch_api.has_saved_tensor(op.node, name) else None
-            if isinstance(saved, Tensor) and is_ordinary(saved):
-                storage = saved.untyped_storage()
-                bases = (base for base in origin.record.footprints if base.storage() is storage)
-                reads += [(op, base, Footprint.of(saved)) for base in bases]
-    return [(reader, _view(base, view, origin.batch_dim)) for reader, base, view in reads]
+        for saved in saved_data(op.node).values():
+            storage = saved.untyped_storage()
+            bases = (base for base in origin.record.footprints if base.storage() is storage)
+            reads += [(op, base, Footprint.of(saved)) for base in bases]
+    return [(reader, _view(base, view, dim)) for reader, base, view in reads]
+
+
+def saved_data(node: torch_api.Node) -> dict[str, Tensor]:
+    """The operands that a node has saved, by name."""
+    names = (name for name in _DATA_OPERANDS if torch_api.has_saved_tensor(node, name))
+    saved = {name: torch_api.saved_tensor(node, name) for name in names}
+    return {name: x for name, x in saved.items() if isinstance(x, Tensor) and is_ordinary(x)}
 
 
 def _view(base: Footprint, view: Footprint, dim: int) -> View:
@@ -51,11 +55,11 @@ def _view(base: Footprint, view: Footprint, dim: int) -> View:
             inner = step // stride
             folded = math.prod(view.shape) == math.prod(base.shape)
             if size == samples * inner or (folded and size % (samples * inner) == 0):
-                return View(view.shape, Layout(samples, axis, inner), True)
+                return View(view.shape, Layout(samples, axis, inner))
     # Only if the input fills its memory is every view of that memory a part of it.
     if math.prod(base.shape) != view.capacity or not step or not math.prod(view.shape):
-        return View(view.shape, None, False)
+        return View(view.shape, None)
     places = torch.tensor(view.offset, device="cpu")
     for size, stride in zip(view.shape, view.stride):
         places = places[..., None] + torch.arange(size, device="cpu") * stride
-    return View(view.shape, next(iter(layouts_of(places // step % samples, samples)), None), False)
+    return View(view.shape, next(iter(layouts_of(places // step % samples, samples)), None))

@@ -13,6 +13,8 @@ from torch import Tensor
 from bpext.utils.constants import constant
 
 NOBODY = -1
+_CLASH = -2
+_CPU = torch.device("cpu")
 
 
 class Layout(NamedTuple):
@@ -68,6 +70,8 @@ class Layout(NamedTuple):
 
     def lone_owner(self) -> int | None:
         """The sample that owns every slice, if there is one."""
+        if self.owners and self.owners[0] != self.owners[-1]:
+            return None
         present = self.present()
         return present.pop() if len(present) == 1 and not self.has_gaps() else None
 
@@ -83,35 +87,121 @@ class Layout(NamedTuple):
                 return tensor.view(*shape[:axis], self.samples, self.inner, *shape[axis + 1 :])
             split = tensor.unflatten(axis, (outer, self.samples, self.inner))
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        places, most = _places_by_sample(self.owners, self.samples)
-        zeros = tensor.new_zeros(*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :])
-        gathered = torch.cat([tensor, zeros], axis).index_select(
-            axis, constant(places, tensor.device)
-        )
-        return gathered.unflatten(axis, (self.samples, most))
+        places, padding, most = _places_by_sample(self.owners, self.samples)
+        before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
+        if not self.owners:
+            return tensor.new_zeros(*before, self.samples, most, *after)
+        # Whole rows are copied several times as fast as slices of a later axis.
+        rows = tensor.movedim(axis, 0).index_select(0, constant(places, tensor.device))
+        rows.index_fill_(0, constant(padding, tensor.device), 0)
+        return rows.unflatten(0, (self.samples, most)).movedim((0, 1), (axis, axis + 1))
 
     def describe(self, shape: Sequence[int]) -> str:
         kind = "ragged " if self.owners is not None else "" if self.is_plain(shape) else "folded "
         return f"{kind}axis {self.axis} of {list(shape)}"
 
 
+class Groups(NamedTuple):
+    """Owners that vary along several `axes`, as those of packed tokens do.
+
+    `owners` lists them in row-major order, for the `sizes` of those axes.
+    """
+
+    samples: int
+    axes: tuple[int, ...]
+    sizes: tuple[int, ...]
+    owners: tuple[int, ...]
+
+    @property
+    def axis(self) -> int:
+        """The last one."""
+        return max(self.axes)
+
+    def resized(self, change: Callable[[Any], Any]) -> Groups:
+        return self._replace(samples=change(self.samples))
+
+    def ids(self) -> Tensor:
+        return constant(self.owners, _CPU).view(self.sizes)
+
+    def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        ids = constant(self.owners, device).view(*self.sizes, *[1] * (len(shape) - len(self.axes)))
+        return ids.movedim(tuple(range(len(self.axes))), self.axes)
+
+    def has_gaps(self) -> bool:
+        return NOBODY in self.owners
+
+    def present(self) -> set[int]:
+        return set(self.owners) - {NOBODY}
+
+    def lone_owner(self) -> None:
+        return None
+
+    def describe(self, shape: Sequence[int]) -> str:
+        return f"groups along axes {sorted(self.axes)} of {list(shape)}"
+
+
+def from_ids(samples: int, axes: Sequence[int], ids: Tensor) -> Layout | Groups:
+    """`ids` holds the owners along `axes`. Those along which they do not change are dropped."""
+    kept = list(axes)
+    for number in reversed(range(ids.ndim)):
+        is_last_long = ids.shape[number] > 1 and ids.numel() == ids.shape[number]
+        if len(kept) > 1 and not is_last_long and (ids == ids.narrow(number, 0, 1)).all():
+            ids = ids.select(number, 0)
+            del kept[number]
+    owners = tuple(ids.flatten().tolist())
+    if len(kept) == 1:
+        return from_owners(samples, kept[0], owners)
+    return Groups(samples, tuple(kept), tuple(ids.shape), owners)
+
+
+def _reshaped_ids(layout: Layout | Groups, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """The owners along the leading axes of `new`. Along the others they do not change."""
+    old, new = tuple(map(int, old)), tuple(map(int, new))
+    tails = {math.prod(new[count:]): count for count in range(len(new), 0, -1)}
+    count = next(n for n in range(layout.axis + 1, len(old) + 1) if math.prod(old[n:]) in tails)
+    ids = layout.owner_tensor(old[:count], _CPU).expand(old[:count])
+    return ids.reshape(new[: tails[math.prod(old[count:])]])
+
+
+def regrouped(
+    layout: Layout | Groups, old: Sequence[int], new: Sequence[int]
+) -> Layout | Groups | None:
+    """`reshaped`, for owners that may lie on several axes, before or afterwards."""
+    if not new or not math.prod(old):
+        return None
+    ids = _reshaped_ids(layout, old, new)
+    return from_ids(layout.samples, range(ids.ndim), ids)
+
+
+def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence[int]) -> Any:
+    """`merge`, for owners of which some lie on several axes."""
+    if first == second or first.samples != second.samples:
+        return first if first == second else None
+    ours, theirs = (x.owner_tensor(shape, _CPU) for x in (first, second))
+    if ((ours != theirs) & (ours != NOBODY) & (theirs != NOBODY)).any():
+        return None
+    ids = torch.maximum(ours, theirs)
+    return from_ids(first.samples, range(len(shape) - ids.ndim, len(shape)), ids)
+
+
 @functools.lru_cache(maxsize=64)
-def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[tuple[int, ...], int]:
-    """The slices of each sample in turn, padded with the index one past the last slice."""
-    groups: list[list[int]] = [[] for _ in range(samples)]
-    for index, owner in enumerate(owners):
-        if owner != NOBODY:
-            groups[owner].append(index)
-    most = max(1, *map(len, groups))
-    places = [index for group in groups for index in group + [len(owners)] * (most - len(group))]
-    return tuple(places), most
+def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Any, Any, int]:
+    """The slices of each sample in turn, which of those places only pad, and how many each has."""
+    ids = constant(owners, _CPU)
+    counts = torch.bincount(ids + 1, minlength=samples + 1)
+    ranks = torch.arange(most := max(1, int(counts[1:].max())), device=_CPU)
+    real = (ranks < counts[1:, None]).flatten()
+    places = (counts.cumsum(0)[:-1, None] + ranks).flatten() * real
+    places = ids.argsort(stable=True)[places] if owners else places
+    return tuple(places.tolist()), tuple((~real).nonzero()[:, 0].tolist()), most
 
 
 def from_owners(samples: int, axis: int, owners: Sequence[int]) -> Layout:
     """Return the layout with these owners, in its regular form if it has one."""
     owners = tuple(owners)
     inner = owners.index(1) if 1 in owners else len(owners)
-    if inner and owners[0] == 0 and len(owners) % (samples * inner) == 0:
+    in_order = inner and owners[0] == 0 and owners[-1] == samples - 1
+    if in_order and len(owners) % (samples * inner) == 0:
         regular = Layout(samples, axis, inner)
         if regular.owner_list(len(owners)) == owners:
             return regular
@@ -135,10 +225,11 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
         return None
     if first.axis == second.axis:
         size = shape[first.axis]
-        pairs = list(zip(first.owner_list(size), second.owner_list(size)))
-        if [a for a, b in pairs if a != b and NOBODY not in (a, b)]:
-            return None
-        return from_owners(first.samples, first.axis, [a if a > b else b for a, b in pairs])
+        lists = first.owner_list(size), second.owner_list(size)
+        merged = [
+            a if a == b or b == NOBODY else b if a == NOBODY else _CLASH for a, b in zip(*lists)
+        ]
+        return None if _CLASH in merged else from_owners(first.samples, first.axis, merged)
     ours, theirs = first.present(), second.present()
     if not ours or not theirs:
         return first if ours else second
@@ -167,15 +258,17 @@ def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout |
             if run % trailing == 0 and span % (run * layout.samples) == 0:
                 return Layout(layout.samples, axis, run // trailing)
         elif span % (size * after) == 0 and after % trailing == 0:
-            repeated = [owner for owner in layout.owners for _ in range(after // trailing)]
-            return from_owners(layout.samples, axis, repeated * (span // (size * after)))
+            each, times = int(after // trailing), int(span // (size * after))
+            if each == times == 1:
+                return from_owners(layout.samples, axis, layout.owners)
+            repeated = constant(layout.owners, _CPU).repeat_interleave(each).tolist()
+            return from_owners(layout.samples, axis, repeated * times)
         trailing = span
-    return None if layout.owners is None else _split_ragged_axis(layout, old, new)
+    return None if layout.owners is None or not new else _split_ragged_axis(layout, old, new)
 
 
 def _split_ragged_axis(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
-    owners = layout.owner_tensor(old, torch.device("cpu")).expand(*map(int, old))
-    return next(iter(layouts_of(owners.reshape(tuple(map(int, new))), layout.samples)), None)
+    return next(iter(layouts_of(_reshaped_ids(layout, old, new), layout.samples)), None)
 
 
 def layouts_of(owners: Tensor, samples: int) -> list[Layout]:

@@ -11,46 +11,88 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph, Origin, Output
-from bpext.core.samples import input_views
+from bpext.core.samples import input_views, tracing
+from bpext.core.samples.folding import PICKS
 from bpext.core.samples.following import Owned, follow, starts_here
-from bpext.core.samples.hypotheses import Hypotheses
 from bpext.core.samples.input_views import View
-from bpext.core.samples.layout import Layout, reshaped, whole
+from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped, whole
 from bpext.core.samples.lineage import of_parameters_alone
+from bpext.core.samples.shadows import Motion
+
+_LOOKUPS = frozenset(["Embedding", "EmbeddingBag", "Index", "IndexSelect", "Gather", "Function"])
 
 
 class Ownership:
     """The layouts of the tensors inside one outermost call, as far as they can be told.
 
     Attributes:
-        ambiguous: Some operation could hold the samples on either of two axes.
+        gap: Why the record of the input runs out, if it was needed and does.
+        motion: How far the rows of the input were moved before they met a parameter.
     """
 
     def __init__(self, graph: CallGraph, origin: Origin, seeds: Mapping[Edge, Layout]) -> None:
-        self.graph, self.origin = graph, origin
+        self.graph, self.origin, self.placed = graph, origin, seeds
         inputs = {edge.op for edge in origin.input_edges}
         ops, self.calls = graph.contents[origin]
         self.ops = [op for op in reversed(ops) if not op.rearranged_leaf or op.source in inputs]
-        self.ambiguous = False
-        # They read a part of the input that is no whole batch, so no shape of theirs is a hint.
-        self._on_pieces: set[Operation] = set()
+        self.gap, self.motion = "", Motion.NONE
         self.owned: Owned = follow(self.ops, seeds)
 
-    def add_input(self, samples: int, guess: bool = True) -> None:
-        """Follow the model's input, and with `guess` also data that was computed from it."""
+    def add_input(self, samples: int, record: bool = True) -> None:
+        """Follow the model's input, and with `record` also data that was computed from it."""
+        origin = self.origin
         if samples == 1:
             ops = [op for op in self.ops if not of_parameters_alone(op)]
             edges = [Edge(op, slot) for op in ops for slot in range(len(op.shapes))]
             self.owned = {e: layout for e in edges if (layout := whole(1, 0, e.shape))}
             return
-        if samples == self.origin.samples:
-            self.owned = follow(self.ops, dict(self._views_of_input(samples)) | self.owned)
-        if guess:
-            search = Hypotheses(self.graph, self.ops, samples, self.origin)
-            self.owned = search.extend(self.owned, self._on_pieces)
-            self.ambiguous = search.ambiguous
+        if origin.samples is None or not origin.input_shapes:
+            return
+        # The tensors that are placed already may show that the samples lie on another axis.
+        shape = origin.input_shapes[0]
+        others = [dim for dim, size in enumerate(shape) if size == samples] if self.placed else []
+        for dim in dict.fromkeys([origin.batch_dim % len(shape), *others]):
+            if self._add_axis(dim, samples, record):
+                return
+
+    def _add_axis(self, dim: int, samples: int, record: bool) -> bool:
+        """Returns false if the slices of the input along `dim` are not parts of the samples."""
+        fits = self.origin.input_shapes[0][dim] == samples
+        views = dict(self._views_of_input(dim))
+        seeds = _relabelled(views, self.placed, samples, fits)
+        if seeds is None and any(edge in self.placed for edge in views):
+            return False
+        owned = follow(self.ops, (seeds or {}) | self.owned)
+        # Unless they have one in common, the placed tensors may be in another order.
+        unrelated = seeds and self.placed and not any(edge in self.placed for edge in views)
+        if record and (unrelated or any(map(reads_data, self._unsettled(owned)))):
+            found, self.gap = tracing.record_of(self.graph, self.origin, dim)
+            major = views | {seed.edge: seed.layout for seed in found if not seed.is_minor}
+            if (seeds := _relabelled(major, self.placed, samples, fits)) is None:
+                return False
+            self.motion = max((seed.motion for seed in found), default=Motion.NONE)
+            owned = follow(self.ops, seeds | dict(self.placed))
+            if seeds == major and any(seed.is_minor for seed in found):
+                rest = set(self._unsettled(owned))
+                minor = {edge: layout for edge, layout, *_ in found if edge.op in rest}
+                owned = follow(self.ops, minor | owned)
+        self.owned = owned
+        return seeds is not None
+
+    def has_picks(self) -> bool:
+        """Whether an index has taken rows from along the samples' axis."""
+        picks = [op for op in self.ops if op.kind in PICKS and op.inputs[0] in self.owned]
+        pairs = ((self.owned[op.input(0)], self.owned.get(Edge(op, 0))) for op in picks)
+        moved = any(after and after.owners and after != before for before, after in pairs)
+        return moved or self.motion > Motion.NONE
+
+    def _unsettled(self, owned: Owned) -> list[Operation]:
+        """The operations that neither lead to an owned tensor nor come from one."""
+        touched = {edge.op for edge in owned}
+        settled = upstream(touched) | self.graph.leading_to(touched)
+        return [op for op in self.ops if op not in settled]
 
     def of_output(self, output: Output) -> Layout | None:
         """The layout of an output in the shape that the module returned."""
@@ -59,10 +101,10 @@ class Ownership:
             return layout
         return reshaped(layout, output.edge.shape, output.shape)
 
-    def _views_of_input(self, samples: int) -> Iterator[tuple[Edge, Layout]]:
+    def _views_of_input(self, dim: int) -> Iterator[tuple[Edge, Layout]]:
         origin, graph = self.origin, self.graph
         for edge in origin.input_edges:
-            yield edge, Layout(samples, origin.batch_dim % len(edge.shape))
+            yield edge, Layout(edge.shape[dim], dim)
         calls = tuple(call for call in self.calls if 0 in graph.calls[call])
         # Only what needs no gradient can be a view of an input that needs none.
         ops = tuple(
@@ -72,16 +114,54 @@ class Ownership:
             and not any(edge and edge.op.kind in kinds.LAYERS for edge in op.inputs)
             and (origin.input_edges or None in op.inputs or op.kind.startswith("Embedding"))
         )
-        for reader, view in graph.guards.observe(input_views.find, origin, calls, ops):
+        for reader, view in graph.guards.observe(input_views.find, origin, dim, calls, ops):
             if isinstance(reader, Call):
-                output, readers = graph.calls[reader][0], graph.region(reader)
+                output = graph.calls[reader][0]
                 edge, layout = output.edge, _layout_after_call(reader, view, output)
             else:
-                edge, layout, readers = Edge(reader, 0), _layout_after(reader, view), {reader}
-            if not view.is_batch:
-                self._on_pieces.update(readers)
+                edge, layout = Edge(reader, 0), _layout_after(reader, view)
             if layout is not None:
                 yield edge, layout
+
+
+def reads_data(op: Operation) -> bool:
+    """Whether an operand may have come from the input without leaving a history."""
+    leaves = [edge.op.rearranged_leaf for edge in op.inputs if edge is not None]
+    has_data = any(x is not None and not isinstance(x.leaf, nn.Parameter) for x in leaves)
+    return has_data or None in op.inputs or op.kind in _LOOKUPS
+
+
+def _relabelled(
+    seeds: Owned, placed: Mapping[Edge, Layout], samples: int, fits: bool
+) -> Owned | None:
+    """Give the slices of the input the numbers that the placed tensors have for them.
+
+    Those differ if the model sorts its batch, or if several rows are stated to be one sample.
+    """
+    common = [(edge, x, placed[edge]) for edge, x in seeds.items() if edge in placed]
+    if all(ours == theirs for _, ours, theirs in common):
+        return seeds if fits else None
+    numbers: dict[int, int] = {}
+    for edge, ours, theirs in common:
+        if (alone := ours.lone_owner()) is not None:
+            pairs = [(alone, new) for new in theirs.present()]
+        elif ours.axis == theirs.axis:
+            size = edge.shape[ours.axis]
+            pairs = list(zip(ours.owner_list(size), theirs.owner_list(size)))
+        elif len(theirs.present()) > 1:
+            return None
+        else:
+            continue
+        known = (pair for pair in pairs if NOBODY not in pair)
+        if any(numbers.setdefault(old, new) != new for old, new in known):
+            return None
+    if fits and all(old == new for old, new in numbers.items()):
+        return seeds
+    owners = {edge: x.owner_list(edge.shape[x.axis]) for edge, x in seeds.items()}
+    return {
+        edge: from_owners(samples, x.axis, [numbers.get(old, NOBODY) for old in owners[edge]])
+        for edge, x in seeds.items()
+    }
 
 
 def _layout_after_call(call: Call, view: View, output: Output) -> Layout | None:

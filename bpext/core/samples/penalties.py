@@ -1,7 +1,6 @@
-"""Tell a gradient penalty from a loss on a hidden activation.
+"""Find a gradient penalty, so that it can be left out where it does not belong to the samples.
 
-Both send a gradient into the middle of a model. That of the loss belongs to a sample; that of the
-penalty, which differentiates an earlier backward pass, belongs to none.
+That is so if it has a batch of its own, or if it is on the gradient of a weight.
 """
 
 from __future__ import annotations

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation
 from bpext.core.samples import lineage, penalties
-from bpext.core.samples.choices import Choices, agreed, input_choices, preferred
-from bpext.core.samples.layout import Layout
+from bpext.core.samples.choices import Choices, agreed, grouped_choices, input_choices, preferred
+from bpext.core.samples.layout import Groups, Layout
 
 
 class Anchor(NamedTuple):
@@ -20,7 +21,7 @@ class Anchor(NamedTuple):
         over_shared: Holds even if later operations mix its samples.
     """
 
-    layout: Layout
+    layout: Layout | Groups
     over_packed: bool = True
     over_shared: bool = True
 
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
     consumer: Operation | None
     number: int
     edge: Edge
-    layout: Layout
+    layout: Layout | Groups
 
 
 @dataclass
@@ -50,19 +51,22 @@ class Placement:
         mixed: Shared tensors that some operation did see samples in.
         left_out: Tensors that receive a gradient which belongs to no sample.
         frontier: The packed tensors that receive a gradient from outside.
+        coupled: The operation at which one sample's loss reads another sample, if there is one.
     """
 
-    packed: dict[Operation, dict[int, Layout]] = field(default_factory=dict)
+    packed: dict[Operation, dict[int, Any]] = field(default_factory=dict)
     handed: dict[Operation, list[Layout | None]] = field(default_factory=dict)
     shared: dict[Operation, list[int]] = field(default_factory=dict)
     mixed: list[Edge] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     left_out: list[Edge] = field(default_factory=list)
-    frontier: dict[Edge, Layout] = field(default_factory=dict)
+    frontier: dict[Edge, Any] = field(default_factory=dict)
+    coupled: Operation | None = None
 
     def layout(self, edge: Edge | None) -> Layout | None:
-        layouts = None if edge is None else self.packed.get(edge.op)
-        return None if edge is None or layouts is None else layouts.get(edge.slot)
+        """That of a tensor whose samples lie along one axis."""
+        layout = None if edge is None else self.packed.get(edge.op, {}).get(edge.slot)
+        return layout if isinstance(layout, Layout) else None
 
     def batch_size(self, op: Operation) -> int:
         """The number of samples that share a tensor, in the current step."""
@@ -79,7 +83,9 @@ class _Sweep:
         anchors: Mapping[Edge, Anchor],
         owner: Callable[[Edge], Layout | None],
         penalty: Container[Operation],
+        has_groups: bool,
     ) -> None:
+        self.has_groups = has_groups
         self.graph, self.anchors, self.owner, self.penalty = graph, anchors, owner, penalty
         self.placement = Placement()
         # The layouts of each slot that all consumers visited so far agree on.
@@ -157,18 +163,26 @@ class _Sweep:
                 placement.frontier[Edge(op, slot)] = layouts[slot]
             else:
                 placement.left_out.append(Edge(op, slot))
-        handed = input_choices(op, layouts, {} if outside else claims)
+        handed = grouped_choices(op, layouts) if self.has_groups else None
+        if handed is None:
+            handed = input_choices(op, layouts, {} if outside else claims)
+        for edge, choices in zip(op.inputs, handed):
+            if edge and not choices and _loses_scattered_rows(op, edge, layouts):
+                self.contested.add(edge)
         placement.handed[op] = [choices[0] if choices else None for choices in handed]
         return handed
 
-    def _settle(self, op: Operation, outside: Collection[int]) -> dict[int, Layout]:
+    def _settle(self, op: Operation, outside: Collection[int]) -> dict[int, Layout | Groups]:
         """Apply anchors, and return who owns the slots that get a gradient from outside."""
-        owned = {}
+        owned: dict[int, Layout | Groups] = {}
         for slot in {*self.claims.get(op, ()), *outside}:
             edge, claims = Edge(op, slot), self.claims.get(op, {})
             anchor = self.anchors.get(edge)
             if anchor is not None and self._holds(anchor, edge):
-                self.claims.setdefault(op, {})[slot], owned[slot] = [anchor.layout], anchor.layout
+                owned[slot] = anchor.layout
+                if not anchor.over_packed and claims.get(slot) == [] and anchor.layout.samples > 1:
+                    self.placement.coupled = op  # A later part has mixed the samples of this one.
+                self.claims.setdefault(op, {})[slot] = [anchor.layout]
                 others = self.sizes[op] if len(claims) > 1 else set()
                 self.sizes[op] = {anchor.layout.samples} | others
             elif slot in outside and not op.source:
@@ -194,7 +208,7 @@ class _Sweep:
         op: Operation,
         claims: Collection[int],
         outside: Mapping[int, list[tuple[Operation | None, int]]],
-        owned: Mapping[int, Layout],
+        owned: Mapping[int, Layout | Groups],
     ) -> None:
         placement = self.placement
         edges = [Edge(op, slot) for slot in claims]
@@ -207,6 +221,13 @@ class _Sweep:
                 placement.left_out.append(edge)
 
 
+def _loses_scattered_rows(op: Operation, edge: Edge, layouts: Mapping[int, Any]) -> bool:
+    """Whether a shared input is a batch that `op` mixes, and not something that it broadcasts."""
+    if next(iter(layouts.values())).owners is None or edge.op.rearranged_leaf:
+        return False
+    return op.kind in kinds.RESHAPES | {"Bmm"} or kinds.is_attention(op.kind)
+
+
 def sweep(
     graph: Graph,
     scope: Container[Operation],
@@ -214,6 +235,7 @@ def sweep(
     owner: Callable[[Edge], Layout | None] = lambda edge: None,
     penalty: Container[Operation] = (),
     roots: Sequence[Edge] | None = None,
+    has_groups: bool = False,
 ) -> Placement:
     """Place the samples in the operations of `scope`.
 
@@ -224,8 +246,9 @@ def sweep(
         owner: Tells the layout of any other tensor that receives a gradient from outside.
         penalty: Operations whose gradients belong to no sample, wherever they arrive.
         roots: Where the gradients start, if not at the graph's own roots.
+        has_groups: Owners may lie on several axes. Otherwise such a tensor is shared.
     """
-    state = _Sweep(graph, anchors, owner, penalty)
+    state = _Sweep(graph, anchors, owner, penalty, has_groups)
     for index, root in enumerate(graph.roots if roots is None else roots):
         state.from_outside(root, None, index)
     for op in graph.order:

@@ -16,7 +16,8 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Operation
-from bpext.core.samples.layout import NOBODY, Layout, from_owners, reshaped, whole
+from bpext.core.samples import scattered
+from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped, whole
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
 Inputs = Sequence[Layout | None]
@@ -30,7 +31,7 @@ def by_rule(op: Operation, slot: int, layout: Layout) -> list[Layout | None] | N
     if rule is None and kinds.spatial_axes(op.kind):
         rule = _spatial
     elif rule is None and kinds.is_attention(op.kind):
-        rule = _batched
+        rule = _attention
     found = None if rule is None else rule(op, slot, layout)
     if found is None:
         return None
@@ -64,6 +65,7 @@ def _unbroadcast(op: Operation, index: int, layout: Layout) -> Layout | None:
 
 
 @_rule(kinds.ELEMENTWISE, kinds.ELEMENTWISE_LOSSES, "Expand")
+@_rule("TanhBackward SigmoidBackward ThresholdBackward LeakyReluBackward GeluBackward")
 def _elementwise(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [_unbroadcast(op, index, layout) for index in range(len(op.inputs))]
 
@@ -99,10 +101,41 @@ def _along_some_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return None if layout.axis in _axes(op, "dims", len(op.shapes[0])) else [layout]
 
 
-@_rule("Gather")
+@_rule(scattered.GATHERS)
 def _gather(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    same_size = _first_shape(op)[layout.axis] == op.shapes[0][layout.axis]
-    return _along_one_axis(op, slot, layout) if same_size else None
+    shape = _first_shape(op)
+    if layout.axis != scattered.link_axis(op):
+        return [layout] if shape[layout.axis] == op.shapes[0][layout.axis] else None
+    if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
+        return [None]
+    found = op.observe(scattered.placed, layout, shape[layout.axis])
+    return None if found is None or (op.kind == "Gather" and not found.layout) else [found.layout]
+
+
+@_rule(scattered.SCATTERS)
+def _scatter(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    """Rows that are overwritten get no gradient, and may be another sample's. Those are probed."""
+    if not scattered.fills_rows(op) or (op.inputs[0] and op.kind not in scattered.ADDITIONS):
+        return None
+    size = op.shapes[0][layout.axis]
+    if layout.axis != scattered.link_axis(op):
+        return [layout, layout] if op.input(1).shape[layout.axis] == size else None
+    found = op.observe(scattered.taken, layout, size)
+    return None if found is None else [layout, found.layout]
+
+
+def groups_rows(op: Operation) -> bool:
+    """Whether a grouped product multiplies runs of a matrix's rows by a stack of weights."""
+    return len(op.shapes[0]) == 2 and op.observe(_has_stack_on_right)
+
+
+def _has_stack_on_right(op: Operation) -> bool:
+    return len(op.option("mat2_sym_sizes")) == 3
+
+
+@_rule("GroupedMm")
+def _grouped_product(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout] if layout.axis == 0 and groups_rows(op) else None
 
 
 def _picked(layout: Layout, places: Sequence[int], axis: int, size: int) -> Layout | None:
@@ -146,21 +179,6 @@ def _select(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [layout.on_axis(layout.axis + (layout.axis >= dim))]
 
 
-@_rule("IndexSelect")
-def _index_select(op: Operation, slot: int, layout: Layout) -> Inputs:
-    shape = _first_shape(op)
-    if layout.axis not in _axes(op, "dim", len(shape)):
-        return [layout]
-    if op.inputs[0] is None or op.inputs[0].op.rearranged_leaf:
-        return [None]
-    return [op.observe(_selected, layout)]
-
-
-def _selected(op: Operation, layout: Layout) -> Layout | None:
-    places = op.tensor("index").flatten().tolist()
-    return _picked(layout, places, layout.axis, _first_shape(op)[layout.axis])
-
-
 @_rule("Index")
 def _index(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     of_leaf = op.inputs[0] is None or op.inputs[0].op.rearranged_leaf is not None
@@ -182,24 +200,19 @@ def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
     if of_leaf:
         return [None]
     index = indices[used[0]]
-    if len(used) > 1 and (regular := _picks_samples_in_order(indices, used, shape, layout)):
-        return [regular]
-    if len(used) > 1 or index.ndim != 1:
+    if any(indices[axis].ndim != 1 for axis in used):
         return None
-    places = index.nonzero().flatten() if masks else index
-    return [_picked(layout, places.tolist(), used[0], shape[used[0]])]
-
-
-def _picks_samples_in_order(
-    indices: Sequence[Any], used: list[int], shape: Sequence[int], layout: Layout
-) -> Layout | None:
-    """The layout of `hidden` in `hidden[arange(N), last]`, which holds whatever `last` is."""
-    if any(indices[axis].ndim != 1 or indices[axis].element_size() == 1 for axis in used):
+    if len(used) == 1:
+        places = index.nonzero().flatten() if masks else index
+        return [scattered.put(layout, places, used[0], shape[used[0]])]
+    if masks:
         return None
-    rows = max(len(indices[axis]) for axis in used)
-    picked = [_picked(layout, indices[a].expand(rows).tolist(), a, shape[a]) for a in used]
-    regular = [one for one in picked if one and one.owners is None]
-    return regular[0] if len(regular) == 1 else None
+    rows = op.shapes[0][layout.axis]
+    found = [scattered.put(layout, indices[a].expand(rows), a, shape[a]) for a in used]
+    # The layout of `hidden` in `hidden[arange(N), last]` holds whatever `last` is. Otherwise, if
+    # several axes fit, only the tensor's other uses can choose, and the probe offers them all.
+    fitting = [x for x in found if x and x.owners is None] or [x for x in found if x]
+    return fitting if len(fitting) == 1 else None
 
 
 @_rule("Cat")
@@ -277,6 +290,11 @@ def _image_layer(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout] if layout.axis == 0 else None
 
 
+@_rule("ConvolutionBackward")
+def _input_gradient(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout, layout] if slot == 0 and layout.axis == 0 else None
+
+
 @_rule(kinds.BATCH_NORMS)
 def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
     """Batch statistics are taken as transparent, which gives each sample's share."""
@@ -294,6 +312,19 @@ def _batched(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     size, rank = op.shapes[slot][0], len(op.shapes[0])
     shapes = [op.input_shape(index) or () for index in range(len(op.inputs))]
     return [layout if len(shape) == rank and shape[0] == size else None for shape in shapes]
+
+
+def _attention(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    if layout.axis == 2 and keeps_tokens_apart(op, slot, layout):
+        return [layout] * 3
+    return _batched(op, slot, layout)
+
+
+def keeps_tokens_apart(op: Operation, slot: int, layout: Layout | Groups) -> bool:
+    shape, given = op.shapes[0], [edge.shape for edge in op.inputs[:3] if edge is not None]
+    if slot or len(shape) != 4 or any(x[::2] != shape[::2] for x in given):
+        return False
+    return op.observe(scattered.is_masked_apart, layout)
 
 
 @_rule(kinds.MATMULS - {"Dot"})

@@ -38,7 +38,8 @@ def mlp(activation=torch.tanh):
 
 def test_each_kind_of_warning_has_its_own_class():
     classes = bpext.SlowPathWarning, bpext.BatchNormWarning, bpext.OutsideGradientWarning
-    assert [sum(issubclass(a, b) for b in classes) for a in classes] == [1, 1, 1]
+    classes += (bpext.CoupledLossWarning,)
+    assert [sum(issubclass(a, b) for b in classes) for a in classes] == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("fold", [False, True])
@@ -112,23 +113,39 @@ def convnet(activation):
     return Net(forward, a=nn.Conv1d(1, 2, 3), b=linear())
 
 
-@pytest.mark.parametrize("own_batch", [False, True])
 @pytest.mark.parametrize("activation", [torch.relu, torch.tanh, torch.sin, F.gelu])
 @pytest.mark.parametrize("build", [mlp, convnet])
-def test_gradient_penalty_stays_in_grad(build, activation, own_batch):
-    x, other = torch.randn(D, D).double().requires_grad_(), torch.randn(3, D).double()
+def test_gradient_penalty_on_a_batch_of_another_size_stays_in_grad(build, activation):
+    x, point = torch.randn(D, D).double(), torch.randn(3, D).double().requires_grad_()
 
     def objective(m):
-        output = m(x)
-        point = other.requires_grad_() if own_batch else x
-        critic = m(point) if own_batch else output
-        (slope,) = torch.autograd.grad(critic.sum(), point, create_graph=True)
-        return score(output).sum() + (slope.norm(dim=1) - 1).square().mean()
+        (slope,) = torch.autograd.grad(m(point).sum(), point, create_graph=True)
+        return score(m(x)).sum() + (slope.norm(dim=1) - 1).square().mean()
 
     plain, model = pair(build(activation))
     assert "'a.weight'" in only_warning(bpext.OutsideGradientWarning, objective(model))
     reference.assert_first_order(model, reference.gradients_of_terms(plain, score(plain(x))))
     assert_same_grad(model, plain, objective(plain))
+
+
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+@pytest.mark.parametrize("with_value", [False, True])
+@pytest.mark.parametrize("activation", [torch.relu, torch.tanh, torch.sin, F.gelu])
+@pytest.mark.parametrize("build", [mlp, convnet])
+def test_gradient_penalty_counts_for_its_sample(build, activation, with_value):
+    x = torch.randn(D, D).double().requires_grad_()
+
+    def terms(m):
+        output = m(x)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        penalty = (slope.norm(dim=1) - 1).square()
+        return penalty + score(output) if with_value else penalty
+
+    plain, model = pair(build(activation))
+    with zoo.first_order():
+        terms(model).sum().backward()
+    reference.assert_first_order(model, reference.gradients_of_terms(plain, terms(plain)))
+    assert_same_grad(model, plain, terms(plain).sum())
 
 
 @pytest.mark.parametrize(
@@ -160,15 +177,10 @@ def test_reentrant_checkpointing_is_refused_with_the_way_out():
 
 
 @pytest.mark.parametrize("reduce", [torch.sum, lambda h: h.flatten(0, 1)])
-def test_ambiguous_samples_are_refused_with_the_way_out(reduce):
-    model = bpext.extend(Net(lambda m, x: reduce(m.a(x * 2)), a=linear()))
-    loss = model(torch.randn(3, 3, D)).sum()
-    refused(bpext.SampleLayoutError, "ambiguous.*mark_samples", model, loss)
-
-
-def test_pieces_of_an_input_that_is_itself_a_piece_are_not_guessed():
-    model = bpext.extend(CASES["loss_of_a_loop_over_the_input"].build())
-    refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(9, D, D)[2:6]))
+def test_end_of_the_record_is_named_with_the_way_out(reduce):
+    model = bpext.extend(Net(lambda m, x: reduce(m.a(torch.linalg.inv(x))), a=linear()))
+    loss = model(torch.randn(D, D, D)).sum()
+    refused(bpext.SampleLayoutError, "`linalg_inv_ex`.*mark_samples", model, loss)
 
 
 def test_two_batch_sizes_are_refused():
@@ -188,19 +200,6 @@ def test_parts_that_disagree_without_their_model_are_refused(arrange, length):
     model = bpext.extend(Net(lambda m, x: m.b(arrange(m.a(x))), a=linear(), b=linear()))
     loss = model.forward(torch.randn(3, length, D)).sum()
     refused(bpext.SampleLayoutError, r"model\(x\)", model, loss)
-
-
-def test_loop_over_a_copy_of_a_square_input_is_not_guessed():
-    model = bpext.extend(Net(lambda m, x: sum(m.a(row).sum() for row in x * 2), a=linear()))
-    refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(3, 3, D)))
-
-
-def test_micro_batches_of_a_copy_of_a_square_input_are_not_guessed():
-    def forward(m, x):
-        return sum(m.a(part).sum() for part in (x * 2).split(2))
-
-    model = bpext.extend(Net(forward, a=linear()))
-    refused(bpext.SampleLayoutError, "mark_samples", model, model(torch.randn(D, D, D)))
 
 
 def test_nested_tensors_are_refused():

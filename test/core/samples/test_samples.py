@@ -61,6 +61,15 @@ def _fused_lstm(r, x):
     return lstm(x.flatten(2)[..., : x.shape[-1]].float(), tuple(state))[0]
 
 
+def _slope(function, x):
+    y = function(x)
+    return torch.autograd.grad(y, x, _operand(*y.shape), create_graph=True)[0]
+
+
+def _rows(x, index):
+    return index.view(-1, *[1] * (x.ndim - 1)).expand(x.shape)
+
+
 def _image(x):
     return x if x.ndim == 4 else x[..., None].expand(*x.shape, 2)
 
@@ -221,6 +230,30 @@ OPERATIONS = {
     "view_after_in_place": _view_after_in_place,
     "index_add": _with_axis(lambda r, x, d: x.index_add(d, _index(r, x, d, x.shape[d]), x.sin())),
     "scatter": _with_axis(lambda r, x, d: x.scatter_add(d, _index(r, x, d, *x.shape), x.sin())),
+    **{
+        f"slope_of_{n}": lambda r, x, n=n: _slope(getattr(F, n), x)
+        for n in ("tanh", "sigmoid", "relu", "leaky_relu", "gelu")
+    },
+    "slope_of_convolution": lambda r, x: _slope(
+        lambda y: F.conv1d(y, _operand(4, y.shape[1], 1)), _cube(x)
+    ),
+    "index_copy": _with_axis(
+        lambda r, x, d: torch.zeros_like(x).index_copy(d, torch.randperm(x.shape[d]), x)
+    ),
+    "scatter_rows": lambda r, x: torch.zeros_like(x).scatter(
+        0, _rows(x, torch.randperm(len(x))), x
+    ),
+    "add_rows": lambda r, x: x.scatter_add(0, _rows(x, _index(r, x, 0, len(x))), x.sin()),
+    "reduce_rows": lambda r, x: torch.zeros_like(x).scatter_reduce(
+        0, _rows(x, _index(r, x, 0, len(x))), x, r.choice(["amax", "mean"])
+    ),
+    "gather_rows": lambda r, x: x.gather(0, _rows(x, _index(r, x, 0, len(x)))),
+    "masked_attention": lambda r, x: F.scaled_dot_product_attention(
+        q := _image(x).contiguous(),
+        q.sin(),
+        q.cos(),
+        torch.eye(q.shape[2]) + (r.random() < 0.3) > 0,
+    ),
     "fft": lambda r, x: torch.fft.rfft(x, dim=_axis(r, x)).abs(),
     "sliding_windows": lambda r, x: x.unfold(_axis(r, x), 2, 1),
 }
@@ -300,6 +333,7 @@ def test_every_rule_is_exercised():
     }
     fused = set() if torch.backends.mkldnn.is_available() else {"MkldnnRnnLayer"}
     fused |= {"CudnnRnn", *kinds.FUSED_CELLS}  # In test_fused.py.
+    seen.add("GroupedMm")  # In test_scattered.py, since it takes no float64.
     assert set(transfer.RULES) - seen - other_devices_or_compilers - fused == {"GridSampler3D"}
 
 

@@ -1,8 +1,13 @@
 """Models whose outputs do not show the samples, and whose layers read data without history."""
 
+import dataclasses
+import random
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from bpext import backpack, extend
 from bpext.errors import SampleLayoutError
@@ -46,8 +51,7 @@ def test_every_piece_counts_for_its_sample(name, samples, steps, own_loss):
 
 
 UNTRACED = {
-    "two layers": lambda m, x: torch.cat([m.a(x + 1), m.b(x - 1)]),
-    "a view and a copy": lambda m, x: torch.cat([m.a(x), m.a(x + 1)]),
+    "a view and a copy": lambda m, x: torch.cat([m.a(x), m.a(torch.tensor(x.tolist()).to(x))]),
     "learned rows": lambda m, x: torch.cat([m.a(x), m.rows]),
 }
 
@@ -68,13 +72,6 @@ def test_rows_without_a_sample_may_be_padding():
     with backpack(BatchGrad()):
         extend(model)(x)[:8].sin().sum().backward()
     assert_first_order(model, expected, ["grad_batch"])
-
-
-@pytest.mark.parametrize("steps", [4, 5])
-def test_time_is_not_taken_for_the_samples_of_a_repeated_batch(steps):
-    model = extend(Model(lambda m, x: m.a(torch.cat([x, x])).sin().sum()))
-    with pytest.raises(SampleLayoutError, match="ambiguous"), backpack(BatchGrad()):
-        model(torch.randn(4, steps, 3).double()).backward()
 
 
 def assert_samples(model, x, terms):
@@ -140,19 +137,104 @@ def looped(m, x):
 
 
 FROZEN = nn.Linear(2, 4).double().requires_grad_(False)
-DOUBTFUL = {
-    "cropped to the batch size": lambda m, x: looped(m, x[:, :4]).sin().sum(),
-    "as many frozen classes": lambda m, x: FROZEN(looped(m, x)).sin().sum(),
-    "folded before the head": lambda m, x: looped(m, x).flatten(0, 1) @ m.rows.T,
-    "one sample apart": lambda m, x: torch.cat([m.a(x[:1]), m.a(x[1:] * 2)]).sin().sum(),
+ORDER = torch.tensor([2, 0, 3, 1])
+#: Each returns [N, ...] in the input's order, which the model then reduces.
+RECORDED = {
+    "cropped to the batch size": lambda m, x: looped(m, x[:, :4]),
+    "as many frozen classes": lambda m, x: FROZEN(looped(m, x)),
+    "one sample apart": lambda m, x: torch.cat([m.a(x[:1]), m.a(x[1:] * 2)]),
+    "repeated batch": lambda m, x: m.a(torch.cat([x, x.sin()])).unflatten(0, (2, -1)).sum(0),
+    "micro-batches": lambda m, x: torch.cat([m.a(part) for part in (x * 2).split(2)]),
+    "time first": lambda m, x: m.a(x.transpose(0, 1) * 2).transpose(0, 1),
+    "standardised": lambda m, x: m.a((x - x.mean(0)) / x.std(0)),
+    "mixup": lambda m, x: m.a(0.3 * x[ORDER] + 0.7 * x),
+    "noise": lambda m, x: m.a(torch.randn_like(x).zero_().add_(x)),
+    "buffer": lambda m, x: m.a(torch.zeros(x.shape).to(x).index_copy_(0, ORDER, x))[ORDER],
+    "one-hot": lambda m, x: m.a(F.one_hot(x.argmax(-1), 3).to(x)),
+    "frozen layers": lambda m, x: m.a(F.max_pool1d(CONVOLUTION(x.mT), 2).mT.softmax(-1)),
+    "frozen recurrence": lambda m, x: m.a(RECURRENCE(x)[0]),
+    "frozen attention": lambda m, x: m.a(ENCODER(x)),
+    "spectrum": lambda m, x: m.a(torch.fft.fft(x, dim=1).abs()),
 }
+CONVOLUTION = nn.Conv1d(3, 3, 1).double().requires_grad_(False)
+RECURRENCE = nn.LSTM(3, 3, batch_first=True).double().requires_grad_(False)
+ENCODER = nn.TransformerEncoderLayer(3, 1, 4, 0, batch_first=True).double().requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
-def test_lengths_that_agree_by_chance_are_no_evidence(name):
-    loss = extend(Model(DOUBTFUL[name]))(torch.randn(4, 7, 3).double()).sum()
-    with pytest.raises(SampleLayoutError), backpack(BatchGrad()):
-        loss.backward()
+@pytest.mark.parametrize("steps", [4, 7])
+@pytest.mark.parametrize("name", RECORDED)
+def test_data_without_history_is_recorded(name, steps):
+    model, x = Model(RECORDED[name]), torch.randn(9, steps, 3).double()[2:6]
+    expected = gradients_of_terms(model, model(x).sin().flatten(1).sum(1))
+    model.function = lambda m, x: RECORDED[name](m, x).sin().sum()
+    with backpack(BatchGrad()):
+        extend(model)(x).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+def counted(model):
+    calls = []
+    model.a.register_forward_pre_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("function", "second_runs"),
+    [
+        (lambda m, x: m.a(x * 2), 0),
+        (lambda m, x: m.a(x).sum(), 0),
+        (lambda m, x: m.a(x * 2).sum(), 1),
+        (lambda m, x: m.a(x[:, [1, 0]] * 2).sum(), 1),
+        (lambda m, x: m.a(x[x[:, 0, 0].argsort()]).sum(), 3),
+    ],
+)
+def test_model_runs_again_only_if_it_must(function, second_runs):
+    calls = counted(model := extend(Model(function)))
+    for samples, steps in [(5, 6), (5, 6), (7, 9)]:
+        with backpack(BatchGrad()):
+            model(torch.randn(samples, steps, 3).double()).sum().backward()
+    assert len(calls) == 3 + second_runs
+
+
+@pytest.mark.parametrize("source", ["torch", "python", "unrepeatable"])
+def test_shuffled_batch_keeps_the_order_of_the_input(source):
+    own = random.Random(0)
+    shuffle = {
+        "torch": lambda: torch.randperm(6),
+        "python": lambda: random.sample(range(6), 6),
+        "unrepeatable": lambda: own.sample(range(6), 6),
+    }[source]
+    model = extend(Model(lambda m, x: m.a(x[shuffle()]).sin().sum()))
+    for _ in range(3):
+        x = torch.randn(6, 3).double()
+        expected = gradients_of_terms(model, model.a(x).sin().sum(1))
+        if source == "unrepeatable":
+            with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
+                model(x).backward()
+            continue
+        with backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model, expected, ["grad_batch"])
+
+
+def test_side_branch_has_the_order_of_the_sorted_output():
+    model = Model(lambda m, x: (m.a(x[ORDER]), m.b(x).sin().sum()))
+    x = torch.randn(4, 3).double()
+    terms = model(x)[0].sin().sum(1) + model.b(x[ORDER]).sin().sum(1)
+    expected = gradients_of_terms(model, terms)
+    with backpack(BatchGrad()):
+        rows, side = extend(model)(x)
+        (rows.sin().sum() + side).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+def test_output_that_is_not_used_changes_nothing():
+    model = Model(lambda m, x: (m.b(x).mean(0), m.a(x * 2).sin().sum()))
+    x = torch.randn(4, 7, 3).double()
+    expected = gradients_of_terms(model, model.a(x * 2).sin().sum((1, 2)))
+    with backpack(BatchGrad()):
+        extend(model)(x)[1].backward()
+    assert_first_order(model, expected, ["grad_batch"])
 
 
 def test_micro_batches_of_a_square_input_are_traced_through_autocast():
@@ -164,3 +246,56 @@ def test_micro_batches_of_a_square_input_are_traced_through_autocast():
     with backpack(BatchGrad()):
         loss.backward()
     assert_first_order(model, expected, ["grad_batch"])
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+class Alone(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[ORDER]).sin().sum()
+
+
+def slope_inside(m, x):
+    point = (2 * x).requires_grad_()
+    (slope,) = torch.autograd.grad(m.a(point).tanh().sum(), point, create_graph=True)
+    return slope
+
+
+@pytest.mark.parametrize(
+    ("wrap", "function"),
+    [
+        (lambda x: {"x": x}, lambda m, batch: m.a(batch["x"] * 2)),
+        (Batch, lambda m, batch: m.a(batch.x * 2)),
+        (lambda x: [x, x.sin()], lambda m, xs: m.a(xs[0] * 2) + m.b(xs.pop() * 2)),
+        (torch.clone, lambda m, x: m.a(F.dropout(x))),
+        (torch.clone, lambda m, x: checkpoint(lambda y: m.a(y * 2), x, use_reentrant=False)),
+        (torch.clone, slope_inside),
+    ],
+)
+def test_second_run_starts_as_the_first_did(wrap, function):
+    model, x = Model(function), torch.randn(4, 4, 3).double()
+    torch.manual_seed(1)
+    expected = gradients_of_terms(model, model(wrap(x)).sin().flatten(1).sum(1))
+    model.function = lambda m, x: function(m, x).sin().sum()
+    torch.manual_seed(1)
+    loss = extend(model)(given := wrap(x))
+    state = torch.get_rng_state()
+    with backpack(BatchGrad()):
+        loss.backward()
+    assert_first_order(model, expected, ["grad_batch"])
+    assert torch.get_rng_state().equal(state) and given is not None
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_model_without_children_is_recorded(autocast):
+    model, x = Alone(3, 2), torch.randn(4, 3)
+    expected = gradients_of_terms(model, nn.Linear.forward(model, x).sin().sum(1))
+    with torch.autocast("cpu", enabled=autocast):
+        loss = extend(model)(x)
+    with backpack(BatchGrad()):
+        loss.backward()
+    tolerance = 0.05 if autocast else 1e-5
+    torch.testing.assert_close(model.weight.grad_batch, expected["weight"], rtol=0, atol=tolerance)

@@ -1,0 +1,32 @@
+"""Derivatives of a grouped matrix product, in which each run of rows has its own weight."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, sample_axis
+from bpext.core.forms import Form, Product
+from bpext.core.forms.composite import Slabs
+from bpext.core.graph.operations import Operation
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import from_owners
+from bpext.core.samples.transfer import groups_rows
+
+
+def bind_experts(op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    suits = index == 1 and sample_axis(layouts) == 0 and groups_rows(op)
+    return Bound(_experts, True) if suits else None
+
+
+def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+    (grads, layout), inputs = cotangents[0], op.tensor("self")
+    assert layout is not None
+    owners, parts = layout.owner_list(len(inputs)), {}
+    for expert, (start, stop) in enumerate(pairwise([0, *op.tensor("offs").tolist()])):
+        if stop > start or not expert:
+            own = from_owners(layout.samples, 0, owners[start:stop])
+            rows = Cotangent(grads[:, start:stop], own)
+            factors = rows.by_sample(), rows.matching(inputs[start:stop])
+            parts[expert] = Product(*factors, flipped=True, real=rows.real())
+    return Slabs(parts, op.input(1).shape[0])

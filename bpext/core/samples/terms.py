@@ -1,0 +1,173 @@
+"""Follow the samples from the models up to the loss.
+
+That finds the terms which belong to one sample, and the operations at which one sample's loss
+reads another sample.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from bpext.core.graph import kinds
+from bpext.core.graph.guards import now
+from bpext.core.graph.operations import Edge, Graph, Operation, upstream
+from bpext.core.samples import grouped, probe
+from bpext.core.samples.following import Owned, follow
+from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
+from bpext.core.samples.sweep import Placement
+
+_Held = Layout | Groups
+_AXIS_OPTIONS = "dim", "dims", "dim0", "dim1", "training"
+_LINEAR = (
+    kinds.ELEMENTWISE_LINEAR
+    | kinds.MOVEMENTS
+    | {"Sum", "Mean", "Nansum", "NllLoss", "NllLoss2D", "SelectBackward", "SliceBackward"}
+)
+_SELECTIONS = kinds.PIECEWISE_REDUCTIONS | {"Sort", "Topk", "Kthvalue"}
+_SPREADS = frozenset(["Var", "Std", "VarMean", "StdMean"])
+
+
+def _above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Operation]:
+    """What was computed from the seeds and has no samples yet, in forward order."""
+    reached = set(seeds)
+    made: dict[Operation, None] = {}
+    for op in reversed(graph.order):
+        if op not in placement and any(e and (e in reached or e.op in made) for e in op.inputs):
+            made[op] = None
+    return list(made)
+
+
+def later_terms(graph: Graph, scope: Container[Operation], placement: Placement) -> Owned:
+    """The tensors in which the samples meet something left out, such as a policy's `log_std`."""
+    frontier = placement.frontier.items()
+    seeds = {edge: x for edge, x in frontier if isinstance(x, Layout) and not x.has_gaps()}
+    above = _above(graph, placement, placement.frontier)
+    left_out = graph.leading_to(edge.op for edge in placement.left_out).difference(above)
+    ops = [
+        op
+        for op in above
+        if op in scope
+        and any(e and e.op in left_out and e not in placement.frontier for e in op.inputs)
+        and any(op.shapes)
+    ]
+    before = upstream(ops)
+    owned = follow([op for op in above if op in before], seeds)
+    edges = (Edge(op, slot) for op in ops for slot in range(len(op.shapes)))
+    return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
+
+
+def coupling(graph: Graph, placement: Placement, ignored: Container[Operation]) -> Operation | None:
+    """The first operation at which the loss of one sample reads another sample.
+
+    Indices and masks are read in the step that makes the plan alone. To read them in every step
+    would make a loss such as `losses[mask].mean()` dear, and no result depends on the answer.
+    """
+    entered = {entry.edge: entry.layout for entry in placement.entries}
+    seeds = {edge: x for edge, x in (entered | placement.frontier).items() if x.samples > 1}
+    ops = [op for op in _above(graph, placement, seeds) if op not in ignored]
+    varied = {edge.op for edge in seeds}
+    for op in ops:  # The answer holds for as long as these shapes and options do.
+        if any(edge and edge.op in varied for edge in op.inputs) and any(op.shapes):
+            varied.add(op)
+            for name in _AXIS_OPTIONS:
+                op.option_or(name, None)
+    with graph.guards.record(False):
+        state = _Dependence({edge: now(layout) for edge, layout in seeds.items()})
+        return next((op for op in ops if not state.passes(op)), None)
+
+
+class _Blend(enum.Enum):
+    """How a tensor depends on several samples."""
+
+    COMMON = "by way of scalars alone, such as a total loss"
+    LINEAR = "as sums or selections of their numbers, which are harmless until a curve is applied"
+
+
+class _Dependence:
+    """On which samples each tensor depends. An integer is the one sample behind a scalar."""
+
+    def __init__(self, seeds: Mapping[Edge, _Held]) -> None:
+        self.found: dict[Edge, _Held | _Blend | int] = dict(seeds)
+        self.samples = next((layout.samples for layout in seeds.values()), 0)
+
+    def passes(self, op: Operation) -> bool:
+        """Note the outputs of `op`, unless it couples the samples."""
+        given = {i: self.found[e] for i, e in enumerate(op.inputs) if e and e in self.found}
+        if not given:
+            return True
+        owned = {op.input(i): x for i, x in given.items() if isinstance(x, _Held)}
+        varied = [i for i, x in given.items() if isinstance(x, _Held) or x is _Blend.LINEAR]
+        owners = {x.lone_owner() if isinstance(x, _Held) else x for x in given.values()}
+        counts = {layout.samples for layout in owned.values()} or {self.samples}
+        is_scalar = all(math.prod(shape) == 1 for shape in op.shapes)
+        if len(owners) == 1 and isinstance(owner := next(iter(owners)), int):
+            samples = max(counts)
+            for slot, shape in enumerate(op.shapes):
+                self.found[Edge(op, slot)] = whole(samples, owner, shape) or owner
+            return True
+        if not varied:
+            lone = [x for x in given.values() if isinstance(x, int)]
+            if op.kind == "Stack" and len(lone) == len(op.inputs):
+                return self._note(op, from_owners(self.samples, 0, lone))
+            return self._note(op, _Blend.COMMON)
+        is_linear = _is_linear(op, varied)
+        if len(counts) > 1:
+            return is_linear
+        if any(isinstance(x, _Blend) for x in given.values()):
+            return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
+        if is_scalar:
+            apart = is_linear or (op.kind not in _SPREADS and _are_aligned(owned))
+            return apart and self._note(op, _Blend.COMMON)
+        if op.kind in kinds.BATCH_NORMS and op.uses_batch_statistics:
+            if any(layout.axis != 1 for layout in owned.values()):
+                return False
+        elif op.kind in ("Function", "CppFunction"):
+            return self._note(op, _by_length(op, owned))
+        outputs = _followed(op, owned)
+        self.found |= outputs
+        return bool(outputs) or (
+            (is_linear or op.kind in _SELECTIONS) and self._note(op, _Blend.LINEAR)
+        )
+
+    def _note(self, op: Operation, dependence: _Held | _Blend) -> bool:
+        slots = range(1 if isinstance(dependence, _Held) else len(op.shapes))
+        self.found |= {Edge(op, slot): dependence for slot in slots}
+        return True
+
+
+def _is_linear(op: Operation, varied: list[int]) -> bool:
+    kind = op.effective_kind
+    if kind == "Div":
+        return varied == [0]
+    if kind == "Mul" or kind in kinds.MULTILINEAR:
+        return len(varied) == 1
+    return kind in _LINEAR
+
+
+def _followed(op: Operation, owned: Mapping[Edge, Any]) -> Mapping[Edge, _Held]:
+    if not any(isinstance(x, Groups) for x in owned.values()):
+        found = {edge: x for edge, x in follow([op], owned).items() if edge.op is op}
+        if found or op.kind not in kinds.RESHAPES:
+            return found
+    known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
+    first, *others = [grouped.forwards(op, index, x) for index, (_, x) in known.items()]
+    if first is not None and all(x and same_groups(first, x, op.shapes[0]) for x in others):
+        return {Edge(op, 0): first}
+    measured = probe.output_layouts(op, known, show_gaps=False) or {}
+    return {Edge(op, slot): layout for slot, layout in measured.items()}
+
+
+def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:
+    """Whether a loss that reduces at once pairs each number with one of the same sample."""
+    (edge, layout), *others = owned.items()
+    return all(same_groups(layout, x, e.shape) for e, x in others if e.shape == edge.shape)
+
+
+def _by_length(op: Operation, owned: Mapping[Edge, _Held]) -> _Held | _Blend:
+    """A fused loss may overwrite its saved tensors, so it is not run for a warning's sake."""
+    edge, layout = next(iter(owned.items()))
+    keeps_rows = op.shapes[0][: layout.axis + 1] == edge.shape[: layout.axis + 1]
+    return layout if keeps_rows else _Blend.LINEAR

@@ -1,0 +1,229 @@
+"""What happens to the samples between a model and the loss, and what `mark_samples` states."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bpext
+from bpext import backpack, extend, mark_samples
+from bpext.extensions import BatchGrad, BatchL2Grad, SumGradSquared, Variance
+from test.reference import assert_first_order, gradients_of_terms, per_sample_gradients
+
+N = 4
+LABELS = torch.tensor([1, 0, 3, 1])
+MASK = torch.tensor([True, False, True, True])
+slow = pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(N, N), nn.Tanh(), nn.Linear(N, N)).double()
+
+
+def data(*shape):
+    return torch.randn(*shape, N, dtype=torch.float64)
+
+
+def run(loss):
+    with backpack(BatchGrad(), BatchL2Grad(), SumGradSquared(), Variance()):
+        loss.backward()
+
+
+def each(z):
+    return F.cross_entropy(z, LABELS, reduction="none")
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        ctx.slope = 2 * z.detach()
+        return z.square().sum(1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.slope * grad[:, None]
+
+
+SEPARATE = {
+    "mean": lambda z: F.cross_entropy(z, LABELS, label_smoothing=0.1),
+    "by hand": lambda z: (z.logsumexp(1) - z[torch.arange(N), LABELS]).mean(),
+    "count": lambda z: (each(z) * MASK).sum() / MASK.sum(),
+    "root": lambda z: z.square().mean().sqrt(),
+    "norm": lambda z: z.norm(),
+    "selected losses": lambda z: each(z)[MASK].mean(),
+    "selected rows": lambda z: F.cross_entropy(z[MASK], LABELS[MASK]),
+    "selected twice": lambda z: F.mse_loss(z[MASK], z.sin()[MASK]),
+    "positive entries": lambda z: z[z > 0].log().mean(),
+    "hardest": lambda z: each(z).topk(2).values.mean(),
+    "worst": lambda z: each(z).max(),
+    "mean of means": lambda z: z.square().mean(0).mean(),
+    "weighted columns": lambda z: (z.softmax(1).mean(0) * torch.arange(N)).sum(),
+    "common factor": lambda z: (each(z) / each(z).sum().sqrt()).sum(),
+    "ratio of totals": lambda z: z.sigmoid().sum() / z.square().sum(),
+    "tasks": lambda z: torch.stack([each(z).mean(), z.square().mean()]).log().sum(),
+    "loop": lambda z: sum((row / row.norm()).exp().sum() for row in z),
+    "stacked loop": lambda z: torch.stack([row.sum() for row in z]).square().mean(),
+    "cosine": lambda z: F.cosine_similarity(z, z.sin()).mean(),
+    "fixed keys": lambda z: each(z @ torch.eye(N).to(z)).mean(),
+    "function": lambda z: Fused.apply(z).sqrt().sum(),
+    "joined": lambda z: torch.cat([z, z.sin()]).square().mean(),
+}
+COUPLED = {
+    "contrastive": lambda z: each(z @ z.sin().T).mean(),
+    "distances": lambda z: torch.cdist(z, z.sin()).sum(),
+    "pairs": lambda z: (z[:, None] - z[None]).relu().mean(),
+    "neighbours": lambda z: F.mse_loss(z[1:], z[:-1]),
+    "mined": lambda z: (z - z[LABELS]).norm(dim=1).sum(),
+    "centred": lambda z: (z - z.mean(0)).square().sum(),
+    "centred by a scalar": lambda z: (z - z.mean()).square().sum(),
+    "softmax over samples": lambda z: z.log_softmax(0)[:, 0].sum(),
+    "covariance": lambda z: (z.T @ z).square().sum(),
+    "variance": lambda z: z.var(),
+    "batch norm": lambda z: F.batch_norm(z, None, None, training=True).sin().sum(),
+    "two rows": lambda z: (z[0] * z[1]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SEPARATE)
+def test_common_factors_draw_no_warning(name):
+    model, x = extend(mlp()), data(N)
+    expected = per_sample_gradients(model, z := model(x), SEPARATE[name](z))
+    run(SEPARATE[name](model(x)))
+    assert_first_order(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "inside"),
+    [*((name, False) for name in COUPLED), ("contrastive", True), ("covariance", True)],
+)
+def test_coupled_losses_give_shares_with_a_warning(name, inside):
+    model, x = mlp(), data(N)
+    expected = per_sample_gradients(model, z := model(x), COUPLED[name](z))
+    whole = nn.Sequential(model)
+    if inside:
+        model.register_forward_hook(lambda module, args, z: COUPLED[name](z))
+    output = extend(whole)(x)
+    with pytest.warns(bpext.CoupledLossWarning, match="mark_samples"):
+        run(output if inside else COUPLED[name](output))
+    assert_first_order(model, expected)
+
+
+def test_mixing_between_two_models_is_a_coupling():
+    first, second = extend(mlp()), extend(mlp())
+    z = first(data(N))
+    with pytest.warns(bpext.CoupledLossWarning):
+        run(second(z @ z.T).square().sum())
+
+
+def test_verdict_follows_the_axis_in_later_steps():
+    model = extend(mlp())
+    for _ in range(2):
+        run(model(data(N)).softmax(1).square().sum())
+        with pytest.warns(bpext.CoupledLossWarning):
+            run(model(data(N)).softmax(0).square().sum())
+
+
+class Policy(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.mean, self.log_std = mlp(), nn.Parameter(torch.randn(shape).double())
+
+    def forward(self, x):
+        return self.mean(x), self.log_std.exp()
+
+
+@pytest.mark.parametrize("samples", [1, N, 5])
+@pytest.mark.parametrize("shape", [(), (N,), (1, N)])
+@pytest.mark.parametrize("returned", [False, True])
+def test_parameter_that_meets_the_samples_later_counts_for_them(returned, shape, samples):
+    model, x, action = extend(Policy(shape)), data(samples), data(samples)
+
+    def terms():
+        mean, std = model(x)
+        normal = torch.distributions.Normal(mean, std if returned else model.log_std.exp())
+        return normal.log_prob(action).sum(1).exp()
+
+    expected = gradients_of_terms(model, terms())
+    run(terms().sum())
+    assert_first_order(model, expected)
+
+
+def test_residual_of_second_derivatives():
+    model, x = extend(mlp()), data(5).requires_grad_()
+
+    def terms():
+        (slope,) = torch.autograd.grad(model(x)[:, 0].sum(), x, create_graph=True)
+        (bend,) = torch.autograd.grad(slope[:, 1].sum(), x, create_graph=True)
+        return (slope[:, 0] - bend[:, 1]).square()
+
+    expected = gradients_of_terms(model, terms())
+    run(terms().sum())
+    assert_first_order(model, expected)
+
+
+@slow
+@pytest.mark.parametrize(
+    "losses",
+    [lambda z: each(z.sum(1) @ z.sum(2).T), lambda z: z.square().sum((0, 2)), lambda z: z[:, 0, 0]],
+)
+def test_marked_losses_win_over_the_outputs(losses):
+    model, x = extend(mlp()), data(N, N)
+    expected = gradients_of_terms(model, losses(model(x)))
+    run(mark_samples(losses(model(x))).sum())
+    assert_first_order(model, expected)
+
+
+def test_later_mark_wins_over_one_in_the_model():
+    model, x = extend(mlp()), data(N, N)
+    model[0].register_forward_hook(lambda module, args, z: mark_samples(z))
+    expected = gradients_of_terms(model, model(x).sin().sum((0, 2)))
+    run(mark_samples(model(x), dim=1).sin().sum())
+    assert_first_order(model, expected)
+
+
+GROUPS = {
+    "rows": (0, [2, 0, 2, 1]),
+    "as many as rows": (0, [3, 0, 0, 1]),
+    "columns": (1, [1, 1, 0, 1]),
+    "tokens": (0, [[0, 0, 1, 1], [2, 2, 2, 3], [3, 4, 4, 4], [1, 0, 5, 5]]),
+    "tokens by row": (0, [[1] * 4, [0] * 4, [1] * 4, [2] * 4]),
+}
+
+
+@pytest.mark.parametrize("where", ["output", "losses", "inside"])
+@pytest.mark.parametrize("name", GROUPS)
+def test_result_is_for_all_entries_with_its_id(name, where):
+    model, x, dim = extend(mlp()), data(N, N), GROUPS[name][0]
+    if where == "inside":
+        model[2].register_forward_hook(lambda _, args, z: mark_samples(z, dim, groups=ids))
+    for ids in (torch.tensor(GROUPS[name][1]), torch.tensor(GROUPS[name][1]).flip(0)):
+        owners = (ids[:, None] if ids.ndim == 1 and not dim else ids).expand(N, N)
+        losses = model(x).sin().sum(2)
+        terms = [losses[owners == n].sum() for n in range(ids.max() + 1)]
+        expected = gradients_of_terms(model, terms)
+        z = mark_samples(model(x), dim, groups=ids) if where == "output" else model(x)
+        losses = z.sin().sum(2)
+        run((mark_samples(losses, dim, groups=ids) if where == "losses" else losses).sum())
+        assert_first_order(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("groups", "error", "words"),
+    [
+        ([0, 1, 1, 0], TypeError, "tensor of integer"),
+        (torch.zeros(N), TypeError, "float32"),
+        (MASK, TypeError, "bool"),
+        (torch.tensor([0, 1]), ValueError, r"shape \[2\]"),
+        (torch.zeros(N, N, N).long(), ValueError, "shape"),
+        (torch.tensor(0), ValueError, "shape"),
+        (torch.tensor([0, -1, 1, 1]), ValueError, "from -1 to 1"),
+    ],
+)
+def test_bad_groups_are_refused(groups, error, words):
+    with pytest.raises(error, match=words):
+        mark_samples(mlp()(data(N)), groups=groups)
+
+
+def test_groups_on_the_input_are_refused():
+    with pytest.raises(bpext.UsageError, match="output"):
+        mark_samples(data(N), groups=LABELS)

@@ -1,0 +1,200 @@
+"""Random models that move their samples about, and know where each one is.
+
+Every step is applied to the data [*leading, D] and to the samples' ids [*leading] alike, so the
+reference needs plain autograd alone. Usage: python -m test.random_models COUNT [FIRST SEED]
+"""
+
+import random
+import sys
+import warnings
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+
+import bpext
+from bpext.extensions import BatchGrad, BatchL2Grad
+from test import reference
+
+
+def _both(function, h, ids):
+    return function(h), function(ids)
+
+
+def _inner_axes(ids):
+    """Those along which the sample does not change."""
+    return [axis for axis in range(ids.ndim) if (ids == ids.narrow(axis, 0, 1)).all()]
+
+
+def transpose(m, r, h, ids):
+    axes = r.randrange(ids.ndim), r.randrange(ids.ndim)
+    return _both(lambda x: x.transpose(*axes), h, ids)
+
+
+def fold(m, r, h, ids):
+    return _both(lambda x: x.flatten(0, 1), h, ids) if ids.ndim > 1 else (h, ids)
+
+
+def unfold(m, r, h, ids):
+    """Only into a shape in which the samples still lie along one axis."""
+    if ids.ndim < 3 and len(ids) % 2 == 0 and len(ids) > 2:
+        found = _both(lambda x: x.unflatten(0, (-1, 2)), h, ids)
+        if len(_inner_axes(found[1])) >= ids.ndim:
+            return found
+    return h, ids
+
+
+def scale(m, r, h, ids):
+    return r.choice([torch.sin, torch.clone, lambda x: x * 2, lambda x: x.softmax(-1)])(h), ids
+
+
+def sort(m, r, h, ids):
+    order = h.detach().flatten(1).sum(1).argsort()
+    return _both(r.choice([lambda x: x[order], lambda x: x.index_select(0, order)]), h, ids)
+
+
+def flip(m, r, h, ids):
+    axis = r.randrange(ids.ndim)
+    return _both(r.choice([lambda x: x.flip(axis), lambda x: x.roll(1, axis)]), h, ids)
+
+
+def mask(m, r, h, ids):
+    key = h.detach().sum(-1)
+    chosen = key >= key.median()
+    m.picks = True
+    return h[chosen], ids[chosen]
+
+
+def gather(m, r, h, ids):
+    index = torch.tensor([r.randrange(len(ids)) for _ in range(r.choice([2, 3, 4]))])
+    m.picks |= len(index) != m.samples or len(ids) != m.samples
+    return h[index], ids[index]
+
+
+def crop(m, r, h, ids):
+    if axes := [axis for axis in _inner_axes(ids) if axis and ids.shape[axis] > 2]:
+        axis = r.choice(axes)
+        return _both(lambda x: x.narrow(axis, 1, x.shape[axis] - 1), h, ids)
+    return h, ids
+
+
+def pool(m, r, h, ids):
+    """Not if one sample is left: without its axis, the output is a time-major model's last step."""
+    if ids.ndim > 1 and len(ids.unique()) > 1 and (axes := _inner_axes(ids)):
+        axis = r.choice(axes)
+        return r.choice([h.mean(axis), h.select(axis, -1)]), ids.select(axis, 0)
+    return h, ids
+
+
+def double(m, r, h, ids):
+    axis = r.randrange(ids.ndim)
+    m.picks = True
+    return torch.cat([h, h.cos()], axis), torch.cat([ids, ids], axis)
+
+
+def layer(m, r, h, ids):
+    return r.choice([m.a, m.a, m.b, m.norm, lambda x: x * m.gain])(h).tanh(), ids
+
+
+def branch(m, r, h, ids):
+    if ids.ndim > 1 and r.random() < 0.5:
+        return h + m.b(h.transpose(0, 1)).transpose(0, 1), ids
+    chosen = torch.tensor(r.sample(range(len(ids)), (len(ids) + 1) // 2))
+    return h.index_add(0, chosen, m.b(h[chosen])), ids
+
+
+def pack(m, r, h, ids):
+    if ids.ndim != 2 or 1 not in _inner_axes(ids):
+        return layer(m, r, h, ids)
+    lengths = [r.randint(1, ids.shape[1]) for _ in ids]
+    packed = rnn.pack_padded_sequence(h, lengths, batch_first=True, enforce_sorted=False)
+    return rnn.pad_packed_sequence(m.gru(packed)[0], True, total_length=ids.shape[1])[0], ids
+
+
+MOVES = [transpose, fold, unfold, scale, scale, sort, flip, mask, gather, crop, pool, double]
+LAYERS = [layer, layer, layer, branch, pack]
+
+
+class RandomModel(nn.Module):
+    def __init__(self, seed, width):
+        super().__init__()
+        r = random.Random(seed)
+        self.seed, self.returns = seed, r.choice(["outputs", "folded", "loss"])
+        self.steps = [*r.choices(MOVES, k=r.randint(0, 3)), r.choice(LAYERS)]
+        self.steps += r.choices(MOVES + LAYERS, k=r.randint(0, 4))
+        self.a, self.b = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+        self.norm, self.gru = nn.LayerNorm(width, eps=0.1), nn.GRU(width, width)
+        self.gain = nn.Parameter(torch.randn(width))
+        self.table = nn.Embedding(7, width) if r.random() < 0.2 else None
+        self.double()
+
+    def forward(self, x):
+        self.samples, self.picks = len(x), False
+        ids = torch.arange(len(x))[:, None].expand(x.shape[:2])
+        h = x if self.table is None else self.table(x[..., 0].mul(9).long() % 7) + x
+        for number, step in enumerate(self.steps):
+            h, ids = step(self, random.Random(f"{self.seed} {number}"), h, ids)
+        h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten()
+        if self.returns == "outputs":
+            h, self.ids = h.new_zeros(len(x), h.shape[1]).index_add(0, self.ids, h), None
+        self.rows = h.sin().sum(1)
+        self.picks |= sum(size > 1 for size in ids.shape) > 1
+        return self.rows.sum() if self.returns == "loss" else h
+
+    def terms(self):
+        """The loss of each sample of the last call, by the manual's definition."""
+        if self.ids is None:
+            return self.rows
+        are_whole = not self.picks or len(self.ids.unique()) == self.samples
+        if self.returns == "folded" and len(self.rows) == self.samples and are_whole:
+            return self.rows
+        return [self.rows[self.ids == sample].sum() for sample in range(self.samples)]
+
+    def extra_repr(self):
+        return f"{self.returns} of {[step.__name__ for step in self.steps]}"
+
+
+def compare(seed):
+    """Run two steps of one model. Raises `AssertionError` for a wrong number."""
+    r = random.Random(f"sizes {seed}")
+    torch.manual_seed(seed)
+    samples, length, width = (r.choice([2, 3, 4, 4]) for _ in range(3))
+    model = bpext.extend(RandomModel(seed, width))
+    for size in (samples, r.choice([samples, 5])):
+        x = torch.randn(size, length, width, dtype=torch.float64)
+        with bpext.disable():
+            model(x)
+        expected = reference.gradients_of_terms(model, model.terms())
+        output = model(x)
+        with warnings.catch_warnings(), bpext.backpack(BatchGrad(), BatchL2Grad()):
+            warnings.simplefilter("error", bpext.BpextWarning)
+            warnings.simplefilter("ignore", bpext.SlowPathWarning)
+            (output if model.returns == "loss" else output.sin().sum()).backward()
+        reference.assert_first_order(model, expected, ["grad_batch", "batch_l2"])
+
+
+def outcome(seed):
+    try:
+        compare(seed)
+    except (bpext.SampleLayoutError, bpext.BpextWarning):
+        return "refused"
+    except AssertionError:
+        return "wrong"
+    except Exception:
+        return "crashed"
+    return "exact"
+
+
+def main(count, first=0):
+    counts = Counter()
+    for seed in range(first, first + count):
+        counts[result := outcome(seed)] += 1
+        if result != "exact":
+            print(seed, result, RandomModel(seed, 2).extra_repr(), flush=True)
+    print(dict(counts))
+    return bool(counts["wrong"] or counts["crashed"] or counts["refused"] >= count / 100)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
