@@ -200,7 +200,7 @@ def test_nested_checkpoints_are_recomputed_once_and_then_freed():
         return checkpoint(inner, x.cos(), use_reentrant=False)
 
     y = checkpoint(outer, x, use_reentrant=False)
-    with torch_api.one_recomputation(fresh=True):
+    with torch_api.one_recomputation():
         assert torch.equal(torch_api.saved_tensor(y.grad_fn, "self"), x.cos().exp())
         count = len(runs)
         y.sum().backward()
