@@ -41,7 +41,14 @@ def described(path):
 
 @pytest.mark.parametrize("line", PINNED, ids=lambda line: line.split()[0])
 def test_name_and_signature_are_unchanged(line):
-    assert described(line.split()[0]) == line
+    """A signature that has gained optional arguments has one more line."""
+    path = line.split()[0]
+    latest = [other for other in PINNED if other.split()[0] == path][-1]
+    assert described(path) == latest
+    if line != latest:
+        assert latest.startswith(line[:-1] + ", ")
+        added = latest[len(line) + 1 : -1].split(", ")
+        assert all("=" in argument or argument.startswith("*") for argument in added)
 
 
 def test_every_exported_name_is_pinned():

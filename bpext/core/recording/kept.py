@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -88,6 +90,28 @@ class Lost(NamedTuple):
     type_name: str
 
 
+class _Batch:
+    """A mapping or dataclass, which is rebuilt if its caller has let go of it."""
+
+    def __init__(self, value: Any, holder: Callable[[Tensor], Kept]) -> None:
+        self.kind, self.original = type(value), _weakly(value)
+        is_dataclass = dataclasses.is_dataclass(value)
+        fields = dataclasses.fields(value) if is_dataclass else ()
+        names = [x.name for x in fields] if is_dataclass else getattr(value, "__dict__", ())
+        self.attributes = {name: keep(getattr(value, name, None), holder) for name in names}
+        self.items = keep(dict(value) if isinstance(value, dict) else {}, holder)
+
+    def get(self) -> Any:
+        if isinstance(self.original, weakref.ref) and (value := self.original()) is not None:
+            return value
+        twin = self.kind.__new__(self.kind)
+        for name, attribute in restore(self.attributes).items():
+            object.__setattr__(twin, name, attribute)
+        for key, item in restore(self.items).items():
+            twin[key] = item
+        return twin
+
+
 _HARMLESS = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 
 
@@ -107,6 +131,13 @@ def keep(value: Any, holder: Callable[[Tensor], Kept]) -> Any:
         return _rebuild(value, [keep(item, holder) for item in value])
     if type(value) is dict:
         return {key: keep(item, holder) for key, item in value.items()}
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if is_dataclass or isinstance(value, (dict, UserDict)):
+        return _Batch(value, holder)
+    return _weakly(value)
+
+
+def _weakly(value: Any) -> Any:
     try:
         return weakref.ref(value)
     except TypeError:
@@ -117,6 +148,8 @@ def restore(kept: Any) -> Any:
     """Undo `keep`. Raises `LookupError` if some part is gone."""
     if isinstance(kept, Lost):
         raise LookupError(kept.type_name)
+    if isinstance(kept, _Batch):
+        return kept.get()
     if isinstance(kept, Kept | weakref.ref):
         value = kept.get() if isinstance(kept, Kept) else kept()
         if value is None:
@@ -149,7 +182,7 @@ def _rebuild(original: Any, items: list[Any]) -> Any:
 
 
 def _is_self_contained(kept: Any) -> bool:
-    if isinstance(kept, (Lost, Weak, weakref.ref)):
+    if isinstance(kept, (Lost, Weak, _Batch, weakref.ref)):
         return False
     items = kept.values() if type(kept) is dict else kept if isinstance(kept, (tuple, list)) else ()
     return all(map(_is_self_contained, items))

@@ -83,4 +83,5 @@ def _frozen_excerpts(tree: Tree) -> list[Tensor]:
     parameters = (p for part in tree.modules for p in part._parameters.values())
     frozen = (p for p in parameters if type(p) is nn.Parameter and not p.requires_grad)
     dense = (p for p in frozen if p.is_floating_point() and p.layout is torch.strided)
-    return [p[(slice(2),) * p.ndim].clone() for p in dense if not p.is_meta]
+    corners = ((p, [min(size, 2) for size in p.shape]) for p in dense if not p.is_meta)
+    return [torch.as_strided_copy(p, shape, p.stride()) for p, shape in corners]

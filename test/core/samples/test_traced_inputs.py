@@ -1,5 +1,6 @@
 """Models whose outputs do not show the samples, and whose layers read data without history."""
 
+import collections
 import dataclasses
 import random
 
@@ -299,3 +300,21 @@ def test_model_without_children_is_recorded(autocast):
         loss.backward()
     tolerance = 0.05 if autocast else 1e-5
     torch.testing.assert_close(model.weight.grad_batch, expected["weight"], rtol=0, atol=tolerance)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Features:
+    x: torch.Tensor
+
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+
+@pytest.mark.parametrize("batch", [Features, collections.OrderedDict, collections.UserDict])
+def test_a_batch_object_may_be_gone_by_the_backward_pass(batch):
+    model, x = Model(lambda m, batch: m.a(batch["x"] * 2).sin().sum()), torch.randn(4, 3).double()
+    expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum(1))
+    loss = extend(model)(batch(x=x))
+    with backpack(BatchGrad()):
+        loss.backward()
+    assert_first_order(model.a, expected, ["grad_batch"])
