@@ -94,7 +94,8 @@ class _Batch:
     """A mapping or dataclass, which is rebuilt if its caller has let go of it."""
 
     def __init__(self, value: Any, holder: Callable[[Tensor], Kept]) -> None:
-        self.kind, self.original = type(value), _weakly(value)
+        self.kind: Any = type(value)
+        self.original = _weakly(value)
         is_dataclass = dataclasses.is_dataclass(value)
         fields = dataclasses.fields(value) if is_dataclass else ()
         names = [x.name for x in fields] if is_dataclass else getattr(value, "__dict__", ())

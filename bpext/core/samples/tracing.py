@@ -20,7 +20,7 @@ from bpext.core import torch_api
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording import kept
 from bpext.core.recording.calls import CallGraph, Origin
-from bpext.core.recording.records import OriginRecord, Tree, tensors_in
+from bpext.core.recording.records import OriginRecord, Tree, tensors_in, values_in
 from bpext.core.recording.replay import Replay
 from bpext.core.samples import shadows
 from bpext.core.samples.input_views import saved_data
@@ -84,9 +84,9 @@ _of_step: weakref.WeakKeyDictionary[OriginRecord, dict[int, Any]] = weakref.Weak
 
 
 def _memo(graph: CallGraph, origin: Origin, dim: int) -> _Memo:
-    """Switches of the model and of the call may choose what happens to the input."""
+    """Switches of the model, its parts and the call may choose what happens to the input."""
     memos, arguments = _memos.setdefault(origin.module, {}), origin.record.arguments()
-    values = (*vars(origin.module).values(), *(arguments.values.values() if arguments else ()))
+    values = values_in([*Tree([origin.module]).states, arguments and arguments.values])
     settings = [id(x) if type(x) is FunctionType else x for x in values if type(x) in _SETTINGS]
     key = graph.scan.key, origin.start, dim, *settings
     if key not in memos and len(memos) >= _MOST_MEMOS:

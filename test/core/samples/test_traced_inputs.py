@@ -318,3 +318,16 @@ def test_a_batch_object_may_be_gone_by_the_backward_pass(batch):
     with backpack(BatchGrad()):
         loss.backward()
     assert_first_order(model.a, expected, ["grad_batch"])
+
+
+def test_a_switch_on_a_part_renews_the_record():
+    def loss(m, x):
+        return m.a((x.transpose(0, 1) if m.a.swaps else x).contiguous() * 2).sin().sum()
+
+    model = extend(Model(loss))
+    x = torch.randn(4, 4, 3).double()
+    expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1, 2)))
+    for model.a.swaps in False, True:
+        with backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model.a, expected, ["grad_batch"])
