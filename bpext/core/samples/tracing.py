@@ -221,6 +221,8 @@ class _Watcher(torch_api.DispatchMode):
         self.memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self.meetings: dict[tuple[int, int], tuple[Any, Layout, bool, Motion]] = {}
         self.start, self.gap = 0, ""
+        # In older torch a custom Function's node dies with its output, whoever refers to it.
+        self._outputs: list[Tensor] = []
 
     def run(self, module: nn.Module, values: Mapping[int | str, Any]) -> None:
         copies = {key: kept.copied(x) for key, x in values.items()}
@@ -321,6 +323,7 @@ class _Watcher(torch_api.DispatchMode):
                 key = torch_api.sequence_number(x.grad_fn) - self.start, x.output_nr
                 if key[0] >= 0 and layout.present():
                     self.meetings[key] = x.grad_fn, layout, memory.is_minor, memory.motion
+                    self._outputs.append(x)
                 memory.is_new = x.numel() != len(memory.owners)
         if self.needed and self.needed <= self.meetings.keys():
             raise _Done
