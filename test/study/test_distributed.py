@@ -267,7 +267,7 @@ def run_scenarios(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", bpext.BpextWarning)
-    outcomes = {}
+    outcomes, groups = {}, []
     for number, (name, function) in enumerate(SCENARIOS.items()):
         # A group for each scenario keeps one failure from derailing the others.
         distributed.init_process_group(
@@ -277,6 +277,8 @@ def run_scenarios(rank, folder):
             world_size=2,
             rank=rank,
         )
+        # torch 2.6 can hang when a gloo group is freed right after its last collective.
+        groups.append(world())
         torch.manual_seed(0)
         try:
             function(rank)
