@@ -862,6 +862,15 @@ def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., 
     return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
 
 
+def without_wrappers(name: str) -> str:
+    """A parameter's name, less what DDP, torch.compile and the checkpoint wrapper put into it."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+    parts = [part for part in name.split(".") if part not in wrappers]
+    while len(parts) > 1 and parts[0] == "module":
+        del parts[0]
+    return ".".join(parts)
+
+
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
     """Remove hooks by identity, since their handles do not survive every way of copying."""
     tables: list[Any] = [

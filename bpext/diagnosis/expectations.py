@@ -59,15 +59,11 @@ def expectation_for(extension: BackpropExtension, reference: Reference | None) -
     if isinstance(reference, Mapping):
         return lambda context: _with_floor([reference.get(name) for name in context.names], context)
     if reference is not None:
-        return functools.partial(_statistic, reference)
+        return functools.partial(_statistic, lambda g, *_: reference(g))
     if isinstance(extension, firstorder.ClippedGrad):
         return functools.partial(_clipped, extension.max_norm)
     if isinstance(extension, GradientStatistic):
-        formula = _STATISTICS.get(type(extension).evaluate)
-        own = extension.evaluate
-        return functools.partial(
-            _statistic, formula or (lambda g: own(PerSampleGradients(Dense(g[None]))))
-        )
+        return functools.partial(_statistic, functools.partial(_formula, extension))
     if extension.savefield in _CURVATURE:
         return _CURVATURE[extension.savefield]
     raise UnsupportedError(
@@ -78,15 +74,30 @@ def expectation_for(extension: BackpropExtension, reference: Reference | None) -
     )
 
 
-def _statistic(formula: Callable[[Tensor], Any], context: Context) -> Iterator[_Expected]:
+def _formula(extension: GradientStatistic, g: Tensor, parameter: Tensor, name: str) -> Any:
+    """One parameter's result. Without a formula here, the extension reads explicit gradients."""
+    evaluate = type(extension).evaluate
+    if isinstance(extension, firstorder.GradDot):
+        if (queries := extension.queries.get(parameter)) is None:
+            return None
+        if evaluate is firstorder.GradDot.evaluate:
+            return _flat(g) @ _flat(_precise(queries)).to(g).T
+    if evaluate in _STATISTICS:
+        return _STATISTICS[evaluate](g)
+    return extension.evaluate(PerSampleGradients(Dense(g[None]), (), parameter, name))
+
+
+def _statistic(formula: Callable[..., Any], context: Context) -> Iterator[_Expected | None]:
     """Rounding moves a statistic about as far as jitter in the gradients does."""
     gradients = context.loop.gradients
     size = _NOISE * context.rtol * max(map(_largest, gradients))
-    for stack in gradients:
+    for stack, *owner in zip(gradients, context.loop.parameters, context.names):
         chosen = context.chosen(stack)
+        if (value := formula(chosen, *owner)) is None:
+            yield None
+            continue
         jittered = torch.empty_like(chosen).uniform_(-size, size).add_(chosen)
-        value = formula(chosen)
-        moved = zip(_numbers(formula(jittered)), _numbers(value))
+        moved = zip(_numbers(formula(jittered, *owner)), _numbers(value))
         noise = max((_largest(a - b) for a, b in moved if a.shape == b.shape), default=0.0)
         yield _Expected(value, noise)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import widen
@@ -81,6 +82,25 @@ class Form(ABC):
     @abstractmethod
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         """Return the sum of weights[n] * g[n] for the first column, in fresh memory."""
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        """Return [N, Q]: the inner products of g[n] with `queries` [Q, *P] of `like`'s dtype."""
+        columns = queries.reshape(len(queries), self.numel).T
+        # Each block reads all the queries, so it may be as large as they are.
+        return torch.cat([matmul(x, columns) for x in self._flat_blocks(len(queries))])
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return [N, A, B]: left^T g[n] right, for [H, A] and [W, B], and g[n] seen as [H, W].
+
+        H is the size of some leading axes. The entries are 0, 1 and -1, which any dtype holds.
+        """
+        left, right = left.to(self.like), right.to(self.like)
+        matrices = (x.unflatten(1, (len(left), len(right))) for x in self._flat_blocks(1))
+        return torch.cat([left.T @ (x @ right) for x in matrices])
+
+    def _flat_blocks(self, least: int) -> Iterator[Tensor]:
+        for part in slices(self.samples, max(self.tile_size()[0], least)):
+            yield self.block(0, part).reshape(-1, self.numel)
 
     def method(self, needs: Set[Need]) -> str:
         """Name the algorithm that `summarize` would now use for `needs`."""

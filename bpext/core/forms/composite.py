@@ -14,6 +14,7 @@ from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.kernels import costs, fused, grams
+from bpext.core.kernels.matmul import add_up
 
 
 def add_uses(uses: Sequence[Form]) -> Form:
@@ -88,6 +89,12 @@ class Sum(Form):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         return functools.reduce(torch.add, (part.weighted_sum(weights) for part in self.parts))
 
+    def dots_with(self, queries: Tensor) -> Tensor:
+        return add_up(part.dots_with(queries.to(part.like)) for part in self.parts)
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        return add_up(part.projected(left, right) for part in self.parts)
+
     def method(self, needs: Set[Need]) -> str:
         head, table = self.parts[0], self.parts[-1]
         is_tied = len(self.parts) == 2 and isinstance(table, Rows) and head.splits_rows
@@ -128,6 +135,14 @@ class Stacked(Form):
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         return torch.cat([part.weighted_sum(weights) for part in self.parts])
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        pairs = zip(self.parts, queries.split([part.shape[0] for part in self.parts], 1))
+        return add_up(part.dots_with(own.to(part.like)) for part, own in pairs if part.numel)
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        pairs = zip(self.parts, left.split([part.numel // len(right) for part in self.parts]))
+        return add_up(part.projected(own, right) for part, own in pairs if part.numel)
 
     def method(self, needs: Set[Need]) -> str:
         if Need.DENSE in needs:
@@ -174,6 +189,13 @@ class Slabs(Form):
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         return self._filled([part.weighted_sum(weights) for part in self.parts.values()])
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        return add_up(part.dots_with(queries[:, i].to(part.like)) for i, part in self.parts.items())
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        own = left.chunk(self.shape[0])
+        return add_up(part.projected(own[i], right) for i, part in self.parts.items())
 
     def method(self, needs: Set[Need]) -> str:
         return " and ".join(dict.fromkeys(part.method(needs) for part in self.parts.values()))

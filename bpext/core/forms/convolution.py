@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +39,10 @@ class Geometry:
     def input_gradient(self, grads: Tensor, shape: Sequence[int], weight: Tensor) -> Tensor:
         """Pull `grads` back to an input of `shape`, whose values do not matter."""
         return self._backward(grads, grads.new_empty(shape), weight, self.groups, 0)
+
+    def output(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        options = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
+        return torch.convolution(inputs, weight, None, *options, self.groups)
 
     def weight_gradient(
         self, grads: Tensor, inputs: Tensor, shape: Sequence[int], copies: int = 1
@@ -126,6 +130,38 @@ class Convolution(Form):
             inputs = scaled(inputs, weights[samples], narrow)
         grads, inputs = ((x if narrow else widen(x)).flatten(0, 1) for x in (grads, inputs))
         return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        positions = self._layer().positions
+        if not costs.queries_go_through_layer(positions, len(queries), self.grads):
+            return super().dots_with(queries)
+        found = []
+        for grads, inputs in self._wide_parts():
+            moved = (self.geometry.output(inputs.flatten(0, 1), query) for query in queries)
+            dots = [(x.unflatten(0, grads.shape[:2]) * grads).flatten(1).sum(1) for x in moved]
+            found.append(torch.stack(dots, 1))
+        return torch.cat(found)
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        geometry = self.geometry
+        if len(left) != self.shape[0] or geometry.groups != 1 or not self.positions:
+            return super().projected(left, right)
+        kernels, found = right.T.to(self.like).reshape(-1, *self.shape[1:]), []
+        direct = replace(geometry, transposed=False, output_padding=[0] * len(geometry.stride))
+        for grads, inputs in self._wide_parts():
+            rows, images = (inputs, grads) if geometry.transposed else (grads, inputs)
+            columns = direct.output(images.flatten(0, 1), kernels)
+            # `output_padding` can make room for a window that no input has.
+            columns = columns[(ALL, ALL, *map(slice, rows.shape[3:]))]
+            reduced = left.T.to(self.like) @ rows.flatten(0, 1).flatten(2)
+            found.append((reduced @ columns.flatten(2).mT).unflatten(0, rows.shape[:2]).sum(1))
+        return torch.cat(found)
+
+    def _wide_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The first column's gradients and the inputs, for a few blocks' worth of samples."""
+        each = self.grads[0, 0].numel() + self.inputs[0].numel()
+        for part in slices(self.samples, 4 * costs.block_numbers(self.like.device) // each):
+            yield widen(self.grads[0, part]), widen(self.inputs[part])
 
     def tile_size(self) -> tuple[int, int]:
         factors, device = self.grads[0].numel() + self.inputs.numel(), self.like.device

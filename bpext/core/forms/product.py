@@ -17,7 +17,9 @@ from bpext.core.kernels.matmul import (
     add_up,
     batched_matmul,
     contract,
+    matmul,
     multiplier,
+    signed_sums,
     stays_narrow,
     suits_onednn,
 )
@@ -126,6 +128,29 @@ class Product(Form):
         """Float16 factors are too narrow to be weighted, but their float32 products are not."""
         is_native = self.grads.dtype is torch.float16 and torch_api.has_wide_product(self.grads)
         return is_native and self.samples > 0 and costs.blocks_beat_widening(self.positions)
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        if not costs.queries_go_through_layer(self.positions, len(queries), self.grads):
+            return super().dots_with(queries)
+        narrow, wide = self.sides()
+        matrices = queries.reshape(len(queries), *self.matrix)
+        if self.matrix[0] > self.matrix[1]:
+            narrow, wide, matrices = wide, narrow, matrices.mT
+        budget, each = 4 * costs.block_numbers(self.like.device), narrow[0].numel()
+        found = []
+        for some in slices(len(queries), budget // max(narrow.numel(), self.numel)):
+            weight, parts = matrices[some].flatten(0, 1).T, []
+            for part in slices(self.samples, max(budget, self.numel) // each):
+                moved = matmul(widen(wide[part]), weight).unflatten(2, (-1, narrow.shape[2]))
+                parts.append((moved * narrow[part, :, None]).sum((1, 3)))
+            found.append(torch.cat(parts))
+        return torch.cat(found, 1)
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        if len(left) != self.matrix[0] or not self.positions:
+            return super().projected(left, right)
+        rows, columns = map(signed_sums, self.sides(), (left, right))
+        return rows.mT @ columns
 
     def is_worth_expanding(self) -> bool:
         return costs.explicit_is_worth_keeping(self.layer(), self.grads, self.inputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack, widen
 from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import signed_sums
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
 
 
@@ -71,6 +72,17 @@ class Rows(Form):
         grads = self.grads[0]
         grads = grads if weights is None else grads * weights.to(grads)[:, None, None]
         return self._into_table(self.indices, grads).view(self.shape)
+
+    def dots_with(self, queries: Tensor) -> Tensor:
+        tables, grads = queries.reshape(len(queries), -1, self.width), self.grads[0]
+        at_once = 4 * costs.block_numbers(grads.device) // max(grads.numel(), 1)
+        found = [(some[:, self.indices] * grads).sum((2, 3)) for some in tables.split(at_once or 1)]
+        return torch.cat(found).T.contiguous()
+
+    def projected(self, left: Tensor, right: Tensor) -> Tensor:
+        if len(left) != self.shape[0]:
+            return super().projected(left, right)
+        return left[self.indices].to(self.like).mT @ signed_sums(self.grads[0], right)
 
     def _into_table(self, indices: Tensor, values: Tensor) -> Tensor:
         table = values.new_zeros(self.shape[0], values.shape[-1])

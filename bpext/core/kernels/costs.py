@@ -133,6 +133,16 @@ def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bo
     return is_faster and explicit <= 3 * size * (grads.numel() + inputs.numel())
 
 
+def queries_go_through_layer(positions: int, queries: int, factor: Tensor) -> bool:
+    """Run the layer with each query as its weight, against one product for explicit gradients.
+
+    The queries are never rounded, so only the latter multiplies in half precision.
+    """
+    card = card_of(factor.device)
+    gain = rate(card, 4, False) if card and factor.element_size() < 4 else 1
+    return 0 < queries * positions <= positions / gain + queries + 2 * SWEEP
+
+
 def may_round(dtype: torch.dtype, work: int) -> bool:
     """Let a product of `work` multiply-adds round its result, where it has no float32 one.
 

@@ -99,6 +99,12 @@ def contract(left: Tensor, right: Tensor, exact: bool = False) -> Tensor:
     return add_up(matmul(widen(left[part]).T, widen(right[part])) for part in _tiles(left, right))
 
 
+def signed_sums(factor: Tensor, signs: Tensor) -> Tensor:
+    """Multiply [..., K] by a matrix of 0, 1 and -1, with the precision of `contract`."""
+    rows = factor.flatten(0, -2)
+    return contract(rows.T, signs.to(rows)).view(*factor.shape[:-1], signs.shape[1])
+
+
 def _tiles(left: Tensor, right: Tensor) -> list[slice]:
     """Rows to widen at a time: a few blocks, or as many numbers as their product has."""
     (count, height), width = left.shape, right.shape[1]

@@ -8,5 +8,15 @@ from bpext.extensions.firstorder.gradients import (
     SumGradSquared,
     Variance,
 )
+from bpext.extensions.firstorder.projections import GradDot, ProjectedGrad
 
-__all__ = ["BatchDotGrad", "BatchGrad", "BatchL2Grad", "ClippedGrad", "SumGradSquared", "Variance"]
+__all__ = [
+    "BatchDotGrad",
+    "BatchGrad",
+    "BatchL2Grad",
+    "ClippedGrad",
+    "GradDot",
+    "ProjectedGrad",
+    "SumGradSquared",
+    "Variance",
+]

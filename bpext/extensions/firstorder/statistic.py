@@ -31,10 +31,14 @@ class PerSampleGradients:
 
     Attributes:
         form: Their form, for what no `Need` covers. That of a small parameter is explicit.
+        parameter: Whose they are.
+        name: Its name in the extended model.
     """
 
-    def __init__(self, form: Form, needs: Collection[Need] = ()) -> None:
-        self.form = form
+    def __init__(
+        self, form: Form, needs: Collection[Need] = (), parameter: Any = None, name: str = ""
+    ) -> None:
+        self.form, self.parameter, self.name = form, parameter, name
         self._found: Summary = summarize(form, needs) if needs else {}
 
     def __getitem__(self, need: Need) -> Tensor:
@@ -239,13 +243,14 @@ class _Reader:
                     summary[Need.TOTAL].clone() if Need.TOTAL in needs else summary.pop(Need.TOTAL)
                 )
                 backward.delivery.supply(leaf, total)
-            whole = PerSampleGradients(form)
+            whole = PerSampleGradients(form, (), leaf.leaf, backward.wanted[leaf])
             whole._found = summary
         for member, indices in self.members:
             gradients = whole
             if form is not None and indices is not None:
-                chosen = constant(indices, form.like.device) % form.samples
-                gradients = PerSampleGradients(form.select(chosen), member.needs)
+                chosen = form.select(constant(indices, form.like.device) % form.samples)
+                name = backward.wanted[leaf]
+                gradients = PerSampleGradients(chosen, member.needs, leaf.leaf, name)
             member.receive(backward, leaf, gradients, given)
         backward.settle(leaf)
 

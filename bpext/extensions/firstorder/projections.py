@@ -1,0 +1,179 @@
+"""Linear maps of the per-sample gradients: onto given directions, and onto random ones."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import numbers
+import operator
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core import torch_api
+from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.engine.plan import Plan
+from bpext.core.forms import Dense, Form
+from bpext.core.graph.operations import Operation
+from bpext.errors import BpextWarning, UsageError, listed
+from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
+from bpext.extensions.merging import Concatenated, MergeRule
+
+
+class GradDot(GradientStatistic):
+    """Writes `grad_dot`, [N, Q]: the inner products of the g_n with the parameter's queries.
+
+    Their sum over the parameters is the inner product of the whole gradients.
+
+    Args:
+        queries: A tensor [Q, *P] for each Parameter object. One that is left out gets no result.
+    """
+
+    def __init__(self, queries: Mapping[Any, Tensor]) -> None:
+        if not isinstance(queries, Mapping):
+            raise TypeError(f"queries must be a dict, not a {type(queries).__name__}. {_HOW}")
+        if not queries:
+            raise ValueError(f"queries is empty. {_HOW}")
+        super().__init__("grad_dot")
+        self.queries = {key: _checked(key, value) for key, value in queries.items()}
+
+    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
+        form, queries = gradients.form, self.queries[gradients.parameter]
+        if not (form.samples and queries.numel()):
+            return form.like.new_zeros(form.samples, len(queries))
+        return form.dots_with(queries.to(form.like))
+
+    def add_uses(self, existing: Any, other: Any) -> Any:
+        return existing + other
+
+    def merge_rule(self) -> MergeRule:
+        return Concatenated(power=1)
+
+    def prepare(self, backward: BackwardPass, plan: Plan) -> None:
+        super().prepare(backward, plan)
+        if not any(map(self.queries.__contains__, backward.models.parameters)):
+            raise UsageError(
+                "No key of GradDot's queries is a parameter of the model in this backward pass. "
+                f"They may be those of a copy of it, or have been replaced since. {_HOW}"
+            )
+
+    def receive(
+        self,
+        backward: BackwardPass,
+        leaf: Operation,
+        gradients: PerSampleGradients | None,
+        given: list[Any],
+    ) -> None:
+        if gradients is None or gradients.parameter in self.queries:
+            super().receive(backward, leaf, gradients, given)
+
+
+_HOW = "Pass {p: a tensor [Q, *p.shape] for p in model.parameters()}."
+
+
+def _checked(parameter: Any, queries: Any) -> Tensor:
+    if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+        found = "a computed tensor" if isinstance(parameter, Tensor) else repr(parameter)
+        raise TypeError(f"The keys of queries must be Parameter objects, not {found}. {_HOW}")
+    what = f"The queries for a parameter of shape {list(parameter.shape)}"
+    if not isinstance(queries, Tensor) or queries.is_complex():
+        found = str(queries.dtype) if isinstance(queries, Tensor) else type(queries).__name__
+        raise TypeError(f"{what} must be a real tensor, not {found}. {_HOW}")
+    if not queries.ndim or queries.shape[1:] != parameter.shape:
+        raise ValueError(
+            f"{what} must have the shape [{', '.join(map(str, ['Q', *parameter.shape]))}], not "
+            f"{list(queries.shape)}. For a single query, pass `query[None]`."
+        )
+    queries = queries.to_dense()
+    # The pass adds to `.grad`, and an optimiser may step, before the last query has been read.
+    changing = [
+        x for x in (parameter, parameter.grad) if x is not None and torch_api.has_storage(x)
+    ]
+    addresses = [x.untyped_storage().data_ptr() for x in changing]
+    return queries.clone() if queries.untyped_storage().data_ptr() in addresses else queries
+
+
+class ProjectedGrad(GradientStatistic):
+    """Writes `projected_grad`, [N, k] with k <= rank**2: random projections of the g_n.
+
+    Their inner products are those of the g_n in expectation. Each g_n is seen as a matrix, and
+    multiplied from both sides by random signs. A parameter of at most rank**2 numbers only has its
+    signs flipped, so that its inner products are exact.
+
+    The signs follow from the seed and from the parameter's name and shape, and from nothing else.
+    An instance keeps those that it has made.
+
+    Args:
+        rank: What is left of each side of a matrix.
+        seed: Results can be compared only if they have the same seed and rank.
+    """
+
+    def __init__(self, rank: int, seed: int = 0) -> None:
+        if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
+            raise ValueError(f"rank must be a positive integer, not {rank!r}.")
+        if not isinstance(seed, numbers.Integral):
+            raise ValueError(f"seed must be an integer, not {seed!r}.")
+        super().__init__("projected_grad")
+        self.rank, self.seed = int(rank), int(seed)
+        self._made: dict[Any, Tensor] = {}
+
+    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
+        form, rank = gradients.form, self.rank
+        samples, numel = form.samples, form.numel
+        if numel <= rank**2:
+            return (
+                form.explicit().reshape(samples, numel) * self._signs(gradients, "all", numel, 1).T
+            )
+        # The squarest matrix. That of a layer's weight is nearly always the layer's own.
+        heights = itertools.accumulate(form.shape, operator.mul)
+        height = min(heights, key=lambda rows: rows + numel // rows)
+        width = numel // height
+        if 1 in (height, width):
+            height = width = math.isqrt(numel - 1) + 1
+            flat = form.explicit().reshape(1, samples, numel)
+            form = Dense(F.pad(flat, (0, height * width - numel)))
+        left = self._signs(gradients, "left", height, rank)
+        right = self._signs(gradients, "right", width, rank)
+        if not samples:
+            return form.like.new_zeros(0, left.shape[1] * right.shape[1])
+        reduced_sides = (height > rank) + (width > rank)
+        return form.projected(left, right).flatten(1) / rank ** (reduced_sides / 2)
+
+    def prepare(self, backward: BackwardPass, plan: Plan) -> None:
+        super().prepare(backward, plan)
+        if len(backward.models.roots) < 2:
+            return
+        keys = Counter((name, leaf.leaf.shape) for leaf, name in backward.wanted.items())
+        if alike := [name for (name, _), count in keys.items() if count > 1]:
+            backward.warn(
+                BpextWarning,
+                f"Parameters of several extended modules share the name and shape of "
+                f"{listed(alike)}, and so their projection. Do not add up their `projected_grad`, "
+                "or extend one module that contains them all.",
+            )
+
+    def _signs(self, gradients: PerSampleGradients, side: str, size: int, rank: int) -> Tensor:
+        """A matrix [size, rank] of 1 and -1, or a diagonal one if that is no larger."""
+        form: Form = gradients.form
+        key = self.seed, gradients.name, form.shape, side, rank, form.like.device
+        if (signs := self._made.get(key)) is None:
+            columns = rank if size > rank else 1
+            name = torch_api.without_wrappers(gradients.name)
+            # A hash, since torch's generators differ between devices and may between versions.
+            stream = hashlib.shake_128(f"{self.seed} {name} {list(form.shape)} {side}".encode())
+            data = bytearray(stream.digest(size * columns + 1))  # `frombuffer` needs one byte.
+            signs = ((torch.frombuffer(data, dtype=torch.int8)[1:] & 2) - 1).view(size, columns)
+            signs = signs if columns == rank else signs.flatten().diag()
+            signs = self._made[key] = signs.to(form.like.device)
+        return signs
+
+    def add_uses(self, existing: Any, other: Any) -> Any:
+        return existing + other
+
+    def merge_rule(self) -> MergeRule:
+        return Concatenated(power=1)
