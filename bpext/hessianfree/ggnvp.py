@@ -5,8 +5,9 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from bpext.hessianfree.hvp import hessian_vector_product
-from bpext.hessianfree.lop import L_op, Tensors, as_tuple
+from bpext.hessianfree.lop import L_op
 from bpext.hessianfree.rop import R_op
+from bpext.hessianfree.walking import Tensors, as_tuple
 
 
 def ggn_vector_product(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from bpext.hessianfree.lop import L_op, Tensors, as_tuple
+from bpext.core.curvature.differentiable import differentiable_pull, needs_care
+from bpext.core.graph import nodes
+from bpext.hessianfree.walking import Tensors, as_tuple, pulled, vectors_for, walking
 
 
 def hessian_vector_product(
@@ -17,11 +19,15 @@ def hessian_vector_product(
         f: A scalar.
         params: The tensors to differentiate by.
         v: One tensor for each of them.
-        grad_params: The gradient, taken with `create_graph=True`, to save taking it again.
+        grad_params: The gradient, taken with `create_graph=True`, to save taking it again. It is
+            taken anew all the same if PyTorch's own could not be differentiated correctly.
         detach: Whether the result is cut off from the graph.
     """
     params = as_tuple(params)
+    vectors, step = vectors_for(params, v), nodes.pull if detach else differentiable_pull
+    if grad_params is not None:
+        with walking([f], params, detach) as jacobian:
+            grad_params = None if any(map(needs_care, jacobian.ops)) else grad_params
     if grad_params is None:
-        with torch.enable_grad():
-            grad_params = L_op(f, params, torch.ones_like(f), detach=False)
-    return L_op(grad_params, params, v, detach=detach)
+        grad_params = pulled([f], params, [torch.ones_like(f)], False, differentiable_pull)
+    return pulled(vectors_for(params, grad_params), params, vectors, detach, step)

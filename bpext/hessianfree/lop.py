@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 
 import torch
 from torch import Tensor
 
-Tensors = Tensor | Iterable[Tensor]
-
-
-def as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
-    return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)
+from bpext.core.curvature.differentiable import differentiable_pull
+from bpext.core.graph import nodes
+from bpext.hessianfree.walking import Tensors, as_tuple, pulled, vectors_for
 
 
 def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
     """Return the gradient of the sum of <w, y> with respect to each of `xs`."""
-    outputs, inputs, weights = as_tuple(ys), as_tuple(xs), as_tuple(ws)
-    if len(outputs) != len(weights):
-        raise ValueError(
-            f"Pass one vector for each of the {len(outputs)} tensors, not {len(weights)}."
-        )
+    outputs, inputs = as_tuple(ys), as_tuple(xs)
+    weights = vectors_for(outputs, ws)
     pairs = [(y, w) for y, w in zip(outputs, weights) if y.requires_grad]
-    if not pairs:
-        return tuple(torch.zeros_like(x) for x in inputs)
-    varying, seeds = zip(*pairs)
-    return torch.autograd.grad(
-        varying, inputs, seeds, retain_graph, create_graph=not detach, materialize_grads=True
-    )
+    if pairs and detach and not retain_graph:  # Only autograd's engine can free a graph.
+        varying, seeds = zip(*pairs)
+        return torch.autograd.grad(varying, inputs, seeds, materialize_grads=True)
+    step = nodes.pull if detach else functools.partial(differentiable_pull, strict=False)
+    return pulled(outputs, inputs, weights, detach, step)
 
 
 def transposed_jacobian_vector_product(

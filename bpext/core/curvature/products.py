@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.curvature.jacobian import push_through
 from bpext.core.curvature.linearity import may_be_curved
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.derivatives.hessians import Parts
@@ -100,7 +101,9 @@ class CurvatureGraph:
             if gradients is self.gradients and all(map(_is_activation, curved, curved.values())):
                 terms, curved = [*terms, *self._activation_terms(ops, curved)], {}
             ends = {edge for term in terms for edge in term.edges}
-            pushed = _push_through(ops, target, vectors, ends) if len(vectors) else {}
+            pushed = (
+                push_through(ops, {target: vectors.to(target.dtype)}, ends) if len(vectors) else {}
+            )
             seeds: dict[Edge, Tensor] = {}
             for term in terms:
                 tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
@@ -184,19 +187,3 @@ def _address(tensor: Tensor) -> int | None:
 
 def _is_in(addresses: Container[int | None], tensor: Tensor) -> bool:
     return (address := _address(tensor)) is not None and address in addresses
-
-
-def _push_through(
-    ops: Sequence[Operation], start: Edge, tangent: Tensor, ends: Collection[Edge]
-) -> dict[Edge, Tensor]:
-    """Carry columns of tangents forwards through `ops`, which are in backward order."""
-    tangents = {start: tangent.to(start.dtype)}
-    last_reader = {edge: op for op in reversed(ops) for edge in op.inputs}
-    for op in reversed(ops):
-        known = {i: tangents[edge] for i, edge in enumerate(op.inputs) if edge in tangents}
-        for slot, pushed in nodes.push_columns(op, known).items() if known else ():
-            tangents[Edge(op, slot)] = pushed
-        for edge in op.inputs:
-            if edge is not None and last_reader[edge] is op and edge not in ends:
-                tangents.pop(edge, None)
-    return {edge: tangents[edge] for edge in ends if edge in tangents}

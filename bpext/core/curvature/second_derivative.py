@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.curvature.differentiable import differentiable_pull
+from bpext.core.curvature.jacobian import Jacobian
 from bpext.core.derivatives.hessians import (
     Elementwise,
     Given,
@@ -19,10 +21,9 @@ from bpext.core.derivatives.hessians import (
 )
 from bpext.core.forms.base import slices, widen
 from bpext.core.graph import kinds, nodes
-from bpext.core.graph.operations import Edge, Graph, Operation, Scan
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.layout import Layout
-from bpext.errors import UnsupportedError
 
 COLUMNS_AT_ONCE = 32
 #: The relative error of a few products in TF32.
@@ -43,30 +44,17 @@ class SecondDerivative:
     ) -> None:
         self.arguments = list(arguments)
         with torch.enable_grad():
-            # Only with a seed that needs a gradient does `once_differentiable` leave its trace.
-            live = {edge: seed.detach().clone().requires_grad_() for edge, seed in seeds.items()}
-            found = nodes.pull_through(ops, live, arguments, _differentiable_pull)
-        self._gradients = {edge: grad for edge, grad in found.items() if grad.requires_grad}
-        graph = Graph(Scan(list(self._gradients.values())))
-        self._roots = dict(zip(self._gradients, graph.roots))
-        twins = {edge: graph.edge(edge.op.node, edge.slot) for edge in arguments}
-        self._twins = {edge: twin for edge, twin in twins.items() if twin is not None}
-        ends = {twin.op for twin in self._twins.values()}
-        between = graph.leading_to(ends) - ends
-        self._ops = [op for op in graph.order if op in between]
+            constant = {edge: seed.detach().clone() for edge, seed in seeds.items()}
+            found = nodes.pull_through(ops, constant, arguments, differentiable_pull)
+        self._reached, places = list(found), [(e.op.node, e.slot) for e in self.arguments]
+        self._jacobian = Jacobian(list(found.values()), places, independent=True)
 
     def multiply(self, vectors: Parts) -> Parts:
-        seeds: dict[Edge, Tensor] = {}
-        for edge, vector in vectors.items():
-            if (root := self._roots.get(edge)) is not None:
-                seeds[root] = seeds.get(root, 0) + vector.to(root.dtype)
-        found = nodes.pull_through(self._ops, seeds, list(self._twins.values()))
+        found = self._jacobian.pull([vectors.get(edge) for edge in self._reached])
         count = len(next(iter(vectors.values())))
         return {
-            edge: widen(
-                found[twin] if (twin := self._twins.get(edge)) in found else edge.zeros(count)
-            )
-            for edge in self.arguments
+            edge: widen(edge.zeros(count) if product is None else product)
+            for edge, product in zip(self.arguments, found)
         }
 
     def is_zero(self) -> bool:
@@ -146,7 +134,7 @@ class SecondDerivative:
 
     def _product_error(self) -> float:
         """What a GPU's products and convolutions lose, beyond the rounding of their dtype."""
-        for op in self._ops:
+        for op in self._jacobian.ops:
             convolution = op.kind.startswith("Convolution")
             is_product = convolution or op.kind in kinds.MATMULS
             if is_product and torch_api.rounds_to_tf32(Edge(op, 0).zeros(0), convolution):
@@ -180,47 +168,3 @@ def _eigh(blocks: Tensor, error: float = 0.0) -> tuple[Tensor, Tensor]:
     largest = values.abs().amax(-1, keepdim=True)
     noise = max(100 * torch.finfo(values.dtype).eps, error) * largest.maximum(largest.mean())
     return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
-
-
-def _margin_slopes(op: Operation) -> Tensor:
-    """The gradient of `multi_margin_loss`, whose own backward step has no derivative."""
-    scores, weights = op.tensor("self"), op.tensor("weight")
-    rows, labels = torch.atleast_2d(scores), op.tensor("target").reshape(-1, 1)
-    excess = (op.option("margin") - rows.gather(1, labels) + rows).relu().scatter(1, labels, 0)
-    slopes = 2 * excess if op.option("p") == 2 else (excess > 0).to(rows.dtype)
-    slopes = slopes.scatter(1, labels, -slopes.sum(1, keepdim=True))
-    slopes = slopes if weights is None else slopes * weights[labels]
-    is_mean = op.option("reduction") == 1
-    result: Tensor = slopes / (rows.numel() if is_mean else rows.shape[1])
-    return result.reshape(scores.shape)
-
-
-def _stated_slopes(op: Operation) -> Tensor | None:
-    """The gradient for a seed of ones, where PyTorch cannot differentiate the backward step."""
-    kind = op.effective_kind
-    if kind in ("Hardsigmoid", "MultilabelMarginLoss"):
-        with torch.no_grad():  # The slopes are constant between the kinks.
-            return nodes.pull(op, {0: Edge(op, 0).zeros().add_(1)}, [0])[0]
-    return _margin_slopes(op) if kind == "MultiMarginLoss" else None
-
-
-def _differentiable_pull(op: Operation, grads: nodes.Grads, wanted: Iterable[int]) -> nodes.Grads:
-    if (slopes := _stated_slopes(op)) is not None:
-        # A loss has one value for each row of its input.
-        return {0: (grads[0] if grads[0].ndim == slopes.ndim else grads[0][..., None]) * slopes}
-    results = nodes.pull(op, grads, list(wanted))
-    known = {grad.grad_fn for grad in grads.values()}
-    for result in results.values():
-        node = result.grad_fn
-        # The refusal hangs on the result itself, or just behind a cast or a sum.
-        for _ in range(3):
-            if node is None or node in known:
-                break
-            if type(node).__name__ in ("Error", "NotImplemented"):
-                raise UnsupportedError(
-                    f"PyTorch has no second derivative for {op.label}. If it is in the model, use "
-                    "the Gauss-Newton matrix (GGNMP or DiagGGNExact), which needs none there. If "
-                    "it is in the loss, write it with other operations."
-                )
-            node = node.next_functions[0][0] if node.next_functions else None
-    return results

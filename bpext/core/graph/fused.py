@@ -29,7 +29,11 @@ _confirmed: set[Hashable] = set()
 def differentiable_backward(
     op: Operation, grads: Mapping[int, Tensor]
 ) -> Sequence[Tensor | None] | None:
-    """The gradients of the inputs of an attention or a recurrent layer, with a history."""
+    """The gradients of the inputs with a history, if the operation is one of those here."""
+    if op.kind == "WeightNormInterface":
+        return _weight_norm(op, widen(grads[0]))
+    if op.kind == "EmbeddingBag" and not op.option("scale_grad_by_freq"):
+        return _embedding_bag(op, widen(grads[0]))
     if kinds.is_attention(op.kind):
         return _attention_backward(op, grads[0])
     if not can_unroll(op):
@@ -71,6 +75,32 @@ def _agrees(found: Tensor, saved: Tensor) -> bool:
     tolerance = max(2**-8, 4 * torch.finfo(saved.dtype).eps)
     error, size = (found.detach() - saved.detach()).norm(), found.detach().norm()
     return bool(error <= tolerance * size)
+
+
+def _weight_norm(op: Operation, grad: Tensor) -> list[Tensor]:
+    """PyTorch's own step treats the norm as a constant, which makes its derivative wrong."""
+    direction, length = widen(op.tensor("v")), widen(op.tensor("g"))
+    norm = direction.square().sum_to_size(length.shape).sqrt()
+    along = (grad * direction).sum_to_size(length.shape) / norm
+    return [length / norm * (grad - direction * (along / norm)), along]
+
+
+def _embedding_bag(op: Operation, grad: Tensor) -> list[Tensor]:
+    mode, indices = ("sum", "mean", "max")[op.option("mode")], op.tensor("indices").long()
+    count, weights = len(grad), op.tensor("per_sample_weights")
+    table = grad.new_zeros(op.input_shape(0) or op.tensor("weight").shape)
+    if mode == "max":
+        filled = op.tensor("result2")[:count, None] > 0
+        return [table.scatter_add(0, op.tensor("result3").clamp(min=0).long(), grad * filled)]
+    places = torch.arange(len(indices), device=indices.device)
+    bags = torch.searchsorted(op.tensor("offsets").long().contiguous(), places, right=True) - 1
+    shares = ((indices != op.option("padding_idx")) & (bags < count)).to(grad.dtype)
+    bags = bags.clamp(max=count - 1)
+    if mode == "mean":
+        shares = shares / shares.new_zeros(count).index_add_(0, bags, shares).clamp(min=1)[bags]
+    rows = grad[bags] * shares[:, None]
+    found = [table.index_add(0, indices, rows if weights is None else rows * weights[:, None])]
+    return found + [(rows * op.tensor("weight")[indices]).sum(1) for edge in op.inputs[1:] if edge]
 
 
 # Attention

@@ -18,6 +18,7 @@ from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.precision import widen
+from bpext.errors import SlowPathWarning, warn
 
 #: Tensors by output slot, or by input index.
 Grads = Mapping[int, Tensor]
@@ -361,6 +362,8 @@ def _push_batched(op: Operation, tangents: Grads) -> dict[int, Tensor]:
 
 def _pushed_slots(op: Operation) -> list[int]:
     slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
+    if op.kind.endswith("Backward") and len(slots) > 1:  # It has left out unwanted gradients.
+        return [slot for slot in slots if op.shapes[slot]] or slots
     return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
 
 
@@ -400,6 +403,12 @@ def _differentiate(
 def _push_by_rows(op: Operation, slot: int, tangents: Grads) -> Tensor:
     unit = Edge(op, slot).zeros()
     result = torch.zeros_like(unit)
+    if unit.numel() > 1024:
+        warn(
+            SlowPathWarning,
+            f"PyTorch cannot differentiate the backward of {op.label}, so a product with its "
+            f"Jacobian runs it {unit.numel()} times. The result is exact. Use an unfused version.",
+        )
     with torch.no_grad():
         for place in range(unit.numel()):
             unit.view(-1)[place] = 1

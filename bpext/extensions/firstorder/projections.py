@@ -119,7 +119,8 @@ class ProjectedGrad(GradientStatistic):
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}.")
         super().__init__("projected_grad")
-        self.rank, self.seed = int(rank), int(seed)
+        self.rank: int = int(rank)
+        self.seed: int = int(seed)
         self._made: dict[Any, Tensor] = {}
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
