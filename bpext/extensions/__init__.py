@@ -30,6 +30,7 @@ from bpext.extensions.secondorder import (
     DiagGGNExact,
     DiagGGNMC,
     DiagHessian,
+    DiagHessianMC,
     SqrtGGNExact,
     SqrtGGNMC,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "DiagGGNExact",
     "DiagGGNMC",
     "DiagHessian",
+    "DiagHessianMC",
     "GradDot",
     "GradientStatistic",
     "MergeRule",

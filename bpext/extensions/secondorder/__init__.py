@@ -7,6 +7,7 @@ from bpext.extensions.secondorder.diag_ggn import (
     DiagGGNMC,
 )
 from bpext.extensions.secondorder.diag_hessian import BatchDiagHessian, DiagHessian
+from bpext.extensions.secondorder.diag_hessian_mc import DiagHessianMC
 from bpext.extensions.secondorder.kfac import HBP, KFAC, KFLR, KFRA
 from bpext.extensions.secondorder.products import GGNMP, HMP, PCHMP
 from bpext.extensions.secondorder.sqrt_ggn import SqrtGGNExact, SqrtGGNMC
@@ -25,6 +26,7 @@ __all__ = [
     "DiagGGNExact",
     "DiagGGNMC",
     "DiagHessian",
+    "DiagHessianMC",
     "SqrtGGNExact",
     "SqrtGGNMC",
 ]

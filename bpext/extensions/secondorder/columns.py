@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -139,10 +139,10 @@ def checked_mc_samples(mc_samples: Any) -> int:
     return operator.index(mc_samples)
 
 
-def columns_at_once(plan: Plan) -> int:
+def columns_at_once(ops: Iterable[Operation], leaves: Iterable[Operation]) -> int:
     """As many as keep the widest activation's columns within the cost model's budget."""
-    widest = max((math.prod(shape) for op in plan.steps for shape in op.shapes), default=1)
-    device = next((leaf.leaf.device for leaf in plan.leaves if leaf.leaf is not None), None)
+    widest = max((math.prod(shape) for op in ops for shape in op.shapes), default=1)
+    device = next((leaf.leaf.device for leaf in leaves if leaf.leaf is not None), None)
     budget = _BLOCKS_OF_ACTIVATIONS * costs.block_numbers(device or torch.device("cpu"))
     return max(1, min(MOST_COLUMNS, budget // max(widest, 1)))
 
@@ -183,7 +183,7 @@ class ColumnPass:
             walk.run_one_column(seeds)
             self.backward.batch.flush()
             return
-        step = columns_at_once(self.plan)
+        step = columns_at_once(self.plan.steps, self.plan.leaves)
         blocks = [
             (group, start, min(start + step, group.count))
             for group in self.groups

@@ -79,7 +79,8 @@ class DiagHessian(DiagGGN):
         objective, plan = self.objective(backward), self.plan(backward)
         calls = [s for s in plan.calls if s.inputs and not s.rule.gives_forms]
         skipped = {op for ruled in calls for op in backward.graph.region(ruled.call)}
-        instead = "DiagGGNExact" if self.need is Need.SUM_OF_SQUARES else "BatchDiagGGNExact"
+        is_summed = self.need is Need.SUM_OF_SQUARES
+        instead = "DiagGGNExact or DiagHessianMC" if is_summed else "BatchDiagGGNExact"
         residuals = Residuals(objective, type(self).__name__, instead, skipped)
         hessians = [hessian for _, hessian in self.loss_hessians(objective)]
         groups = [root for one in hessians for root in one.roots(objective.layouts, True)]
