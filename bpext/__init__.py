@@ -19,6 +19,7 @@ from bpext.errors import (
     SampleLayoutError,
     SavefieldWarning,
     SlowPathWarning,
+    SolveError,
     SubsamplingError,
     TransposedFactorsWarning,
     UncoveredLossWarning,
@@ -28,6 +29,7 @@ from bpext.errors import (
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
+from bpext.operators import CurvatureOperator, curvature_operator, influence, load_operator
 from bpext.study import (
     NoiseScale,
     accumulate,
@@ -46,6 +48,7 @@ __all__ = [
     "BpextWarning",
     "CheckReport",
     "CoupledLossWarning",
+    "CurvatureOperator",
     "FlatLossWarning",
     "GradientHookWarning",
     "MissingRuleWarning",
@@ -56,6 +59,7 @@ __all__ = [
     "SampleLayoutError",
     "SavefieldWarning",
     "SlowPathWarning",
+    "SolveError",
     "SubsamplingError",
     "TransposedFactorsWarning",
     "UncoveredLossWarning",
@@ -65,11 +69,14 @@ __all__ = [
     "backpack",
     "call_for_per_sample_grads",
     "check",
+    "curvature_operator",
     "disable",
     "explain",
     "extend",
     "extensions",
     "gradient_noise_scale",
+    "influence",
+    "load_operator",
     "mark_samples",
     "memory_cleanup",
     "merge_ranks",

@@ -36,6 +36,10 @@ class ResultTooLargeError(BpextError, MemoryError):
     """A result would not fit in the memory that is free."""
 
 
+class SolveError(BpextError, ArithmeticError):
+    """A damped curvature is singular or indefinite, or the iteration did not converge."""
+
+
 class BpextWarning(UserWarning):
     """Base class of the warnings that bpext gives."""
 

@@ -42,7 +42,9 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
 
 
 @contextmanager
-def progress_bar(batches: Iterable[Any], shown: bool) -> Iterator[Callable[[], object]]:
+def progress_bar(
+    batches: Iterable[Any], shown: bool, title: str = "accumulate", unit: str = "batch"
+) -> Iterator[Callable[[], object]]:
     """Give a function to call after each batch. Without tqdm it does nothing."""
     tqdm = None
     if shown:
@@ -54,5 +56,5 @@ def progress_bar(batches: Iterable[Any], shown: bool) -> Iterator[Callable[[], o
     total = None
     with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
         total = len(batches) if isinstance(batches, Sized) else None
-    with tqdm(total=total, desc="accumulate", unit="batch", delay=BAR_DELAY) as bar:
+    with tqdm(total=total, desc=title, unit=unit, delay=BAR_DELAY) as bar:
         yield bar.update

@@ -18,6 +18,7 @@ from bpext import backpack, extend
 from bpext.extensions import BatchDotGrad, BatchL2Grad, ClippedGrad, Variance
 from bpext.study import accumulate, gradient_noise_scale, merge_ranks, remove_scale
 from test import reference
+from test.operators import dense
 from test.study.test_accumulate import (
     assert_unchanged,
     classification,
@@ -261,6 +262,22 @@ def fsdp_is_refused(rank, first):
         accumulate(model, MEAN, [(x, y)], Variance(), group=world())
     with pytest.raises(bpext.UnsupportedError, match="FSDP"), backpack(Variance()):
         MEAN((model if first else extend(model))(x), y).backward()
+
+
+@scenario(uneven={"cut": 1}, first_empty={"cut": 0})
+def operators_over_ranks(rank, cut):
+    case = dense.solved(dense.tied)
+    own, v = shard(case.batches, rank, cut), torch.randn(case.gradients.shape[1]).double()
+    for kind in dense.KINDS:
+        options = {"columns": "empirical", "joint_bias": True} if "kfac" in kind else {}
+        made = functools.partial(bpext.curvature_operator, case.model, case.loss, **options)
+        operator = made(own, kind, group=world())
+        expected = made(case.batches, kind) if options else case.matrices[kind]
+        dense.close(operator @ v, expected @ v)
+    operator = made(own, "ggn", group=world(), columns="sampled", joint_bias=False)
+    dense.close(operator.solve(case.matrices["ggn"] @ v + 10 * v, 10), v, 1e-8)
+    with pytest.raises(bpext.UsageError, match="vectors differ"):
+        operator @ (v + rank)
 
 
 def run_scenarios(rank, folder):

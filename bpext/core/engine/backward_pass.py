@@ -47,7 +47,11 @@ class BackwardPass:
         delivery: Takes the gradients that a walk computes in autograd's stead.
         retained: Calls whose arguments a result goes on reading after the pass.
         shared: Work that several extensions share, under keys of their choosing.
+        runs_engine: A caller that wants no gradient lets its extension clear this. The walks, which
+            must not read the real gradients, are then run ahead, and the gradients are `None`.
     """
+
+    runs_engine = True
 
     def __init__(
         self,
@@ -229,6 +233,11 @@ class BackwardPass:
         for extension in self.extensions if self.wanted else ():
             extension.start(self)
         self._give_warnings()
+        if not self.runs_engine:
+            for walk in self._walks:
+                walk.run_ahead()
+            self.batch.flush()
+            return (None,) * len(request.inputs)
         if self.extension_hook is not None:
             executed = self.graph.leading_to(scope.targets or self.graph.order)
             self._module_hook = ModuleHook(

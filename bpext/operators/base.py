@@ -1,0 +1,155 @@
+"""What all curvature operators have in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bpext.errors import UnsupportedError, UsageError
+
+
+class CurvatureOperator(ABC):
+    """A symmetric matrix [P, P] over the trainable parameters, from `curvature_operator`.
+
+    `operator @ v` takes [P] or [P, K] in the order of `parameters_to_vector`, and returns the
+    shape, device and dtype of `v`. The result is not differentiable.
+
+    Attributes:
+        kind: As given to `curvature_operator`.
+        shapes: The parameters' shapes by name, in the order of the vectors.
+        shape: (P, P).
+        dtype: That of its arithmetic: the parameters', and at least float32.
+        device: That of the first parameter.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        shapes: Mapping[str, tuple[int, ...]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self.kind, self.shapes, self.dtype, self.device = kind, dict(shapes), dtype, device
+        size = sum(map(math.prod, shapes.values()))
+        self.shape = size, size
+
+    def __repr__(self) -> str:
+        return f"CurvatureOperator({self.kind!r}, {self.shape}, {self.dtype}, {self.device})"
+
+    def __matmul__(self, v: Tensor) -> Tensor:
+        return self._applied(self._multiply, v)
+
+    def solve(
+        self,
+        v: Tensor,
+        damping: float = 0.0,
+        *,
+        tolerance: float | None = None,
+        max_iterations: int = 1000,
+        preconditioner: CurvatureOperator | str | None = "ekfac",
+    ) -> Tensor:
+        """Apply the inverse of (operator + damping * I) to [P] or [P, K].
+
+        The diagonal and factored kinds do so exactly, and ignore the keywords. The others run
+        conjugate gradients, which read the data once in each iteration.
+
+        Args:
+            v: The right-hand sides.
+            damping: A number that is not negative.
+            tolerance: The largest residual, relative to each column of `v`. By default it is 1e-10
+                in float64, 1e-5 in float32 and 1e-2 in half precision; where rounding allows no
+                better, up to the square root of that passes.
+            max_iterations: How many products may be taken.
+            preconditioner: A diagonal or factored operator, `None`, or "ekfac" for one that is
+                built in the first solve, if the model and the loss have one.
+
+        Raises:
+            SolveError: The matrix is singular or indefinite, or the iteration did not converge.
+        """
+        shift, options = checked_damping(damping), (tolerance, max_iterations, preconditioner)
+        return self._applied(lambda rows: self._solve(rows, shift, *options), v)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`, for `eigsh` and the like."""
+        import numpy
+        from scipy.sparse.linalg import LinearOperator
+
+        def multiply(v: Any) -> Any:
+            if numpy.iscomplexobj(v):
+                return multiply(v.real) + 1j * multiply(v.imag)
+            return (self @ torch.from_numpy(numpy.array(v, dtype=dtype))).numpy()
+
+        dtype = numpy.float64 if self.dtype is torch.float64 else numpy.float32
+        products = dict.fromkeys(("matvec", "rmatvec", "matmat", "rmatmat"), multiply)
+        return LinearOperator(self.shape, dtype=dtype, **products)
+
+    def trace(self) -> Tensor:
+        """The sum of the eigenvalues, for the diagonal and factored kinds."""
+        raise self._matrix_free("has no trace at hand")
+
+    def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
+        """That of (operator + damping * I), for those kinds. It is differentiable in `damping`."""
+        raise self._matrix_free("has no determinant at hand")
+
+    def save(self, file: Any) -> None:
+        """Write a diagonal or factored operator to a path or a file, for `load_operator`."""
+        raise self._matrix_free("cannot be saved")
+
+    def _matrix_free(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f'A "{self.kind}" operator only multiplies, by running the model, and so {what}. Use '
+            'the kind "diag_ggn", "kfac" or "ekfac", or estimate from products with `to_scipy()`.'
+        )
+
+    @abstractmethod
+    def _multiply(self, rows: Tensor) -> Tensor:
+        """The products with [K, P], in fresh memory."""
+
+    @abstractmethod
+    def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor: ...
+
+    def _split(self, rows: Tensor) -> dict[str, Tensor]:
+        return split(rows, self.shapes)
+
+    def _applied(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
+        size = self.shape[0]
+        if not isinstance(v, Tensor) or v.is_complex():
+            found = v.dtype if isinstance(v, Tensor) else type(v).__name__
+            raise TypeError(
+                f"The operator takes a real tensor, not {found}. Flatten a list with "
+                "`parameters_to_vector`, and use `to_scipy()` for NumPy's arrays."
+            )
+        if v.ndim not in (1, 2) or len(v) != size:
+            raise UsageError(
+                f"The operator takes the shape [{size}] or [{size}, K], not {list(v.shape)}. Its "
+                "rows are the parameters that require grad, as `parameters_to_vector` orders them."
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            rows = (v.T if v.ndim == 2 else v[None]).detach().to(self.device, self.dtype)
+            rows = rows.clone() if rows.is_inference() else rows
+            found = function(rows.contiguous()) if rows.numel() else rows
+            dtype = v.dtype if v.is_floating_point() else self.dtype
+            return (found.T if v.ndim == 2 else found[0]).to(v.device, dtype)
+
+
+def split(rows: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """Views [K, *shape] of [K, P], by the parameters' names."""
+    parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
+    return {name: x.view(len(rows), *shape) for (name, shape), x in zip(shapes.items(), parts)}
+
+
+def checked_damping(damping: Any) -> float:
+    damping = damping.detach() if isinstance(damping, Tensor) else damping
+    is_number = (
+        damping.numel() == 1 if isinstance(damping, Tensor) else hasattr(damping, "__float__")
+    )
+    if not is_number or not 0 <= float(damping) < math.inf:
+        raise ValueError(
+            f"damping must be one finite number that is not negative, not {damping!r}."
+        )
+    return float(damping)

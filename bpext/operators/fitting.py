@@ -1,0 +1,285 @@
+"""Estimate the blocks of a diagonal or factored operator from the forms of all batches.
+
+Positions count as further samples ("expand"). EKFAC keeps the factors' eigenvectors, and measures
+the curvature along them in a second reading (George et al., 2018).
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core.curvature import kronecker
+from bpext.core.forms import Convolution, Form, Need, Product, Rows, summarize
+from bpext.core.forms.statistics import dense
+from bpext.core.kernels.matmul import add_up, matmul
+from bpext.core.kernels.moments import sum_of_squares
+from bpext.core.kernels.precision import widen
+from bpext.errors import FlatLossWarning, UsageError, warn
+from bpext.extensions.secondorder.kfac import LARGEST_FACTOR, SMALL_BLOCK
+from bpext.operators.factored import Block, Factored, Matrix
+from bpext.operators.problem import Batch, Problem
+from bpext.operators.walks import FactoredCurvature, Gradients, pieces, run_pass, weighted
+
+FLAT = (
+    "The Gauss-Newton matrix is zero, as it is for a loss that is linear in its input. If the "
+    "model computes the loss itself, let it return its logits, and pass the loss as a module."
+)
+
+
+class Options(NamedTuple):
+    """As for `curvature_operator`."""
+
+    columns: str = "sampled"
+    mc_samples: int = 1
+    joint_bias: bool = False
+    largest_factor: int = LARGEST_FACTOR
+
+
+def fit(problem: Problem, kind: str, options: Options) -> Factored:
+    if kind == "diag_ggn":
+        options = Options("exact", largest_factor=0)
+    blocks = _Factors(problem, options, kind).blocks()
+    corrected = {block.names[0]: block for block, has_factors in blocks if has_factors}
+    if kind == "ekfac" and corrected:
+        _correct(problem, options, corrected)
+    operator = Factored(kind, problem.shapes, problem.dtype, problem.device, [b for b, _ in blocks])
+    for block in operator.blocks if not (trace := operator.trace()).isfinite() else ():
+        if not block.trace().isfinite():
+            raise UsageError(
+                f"The curvature of '{block.names[0]}' is not finite. Check the batches and the "
+                "model's gradients for such values, and use float32 in place of float16."
+            )
+    if not trace and options.columns != "empirical":
+        warn(FlatLossWarning, FLAT)
+    return operator
+
+
+class _Sums(dict[Any, Tensor]):
+    def add(self, key: Any, fresh: Tensor, factor: float = 1) -> None:
+        if key in self:
+            self[key].add_(fresh, alpha=factor)
+        else:
+            self[key] = fresh if factor == 1 else fresh * factor
+
+
+def _read(
+    problem: Problem,
+    options: Options,
+    title: str,
+    take: Callable[[str, Form, float, bool], None],
+    names: Collection[str] = (),
+) -> float:
+    """Call `take(name, form, factor, is_new_batch)`. Returns what to divide by in the end.
+
+    The curvature is the sum of `factor` times the outer products of the forms' columns.
+    """
+    samples = 0
+
+    def work(batch: Batch) -> None:
+        nonlocal samples
+        seen: set[str] = set()
+
+        def take_columns(name: str, form: Form) -> None:
+            if form.numel:
+                take(name, form, batch.factor, name not in seen)
+                seen.add(name)
+
+        def take_gradients(name: str, form: Form) -> None:
+            if form.numel:
+                take(name, weighted(form, gradients.weights), 1, True)
+
+        if options.columns == "empirical":
+            run_pass(problem, batch, gradients := Gradients(problem, batch, take_gradients), names)
+            samples += len(gradients.weights)
+        elif batch.factor:
+            draws = None if options.columns == "exact" else options.mc_samples
+            run_pass(problem, batch, FactoredCurvature(problem, draws, take_columns), names)
+
+    problem.read(work, title)
+    problem.require_terms()
+    if options.columns == "empirical" and problem.normalizer.averages:
+        return int(sum(problem.ranks.gather(samples)))
+    return problem.divisor
+
+
+class _Factors:
+    """The first reading.
+
+    Attributes:
+        biases: For each weight, the vector that its module names like a bias of it.
+        seen: The matrices that each parameter has been used as; `None` for a use without factors.
+        plain: The parameters that are to get no factors.
+    """
+
+    def __init__(self, problem: Problem, options: Options, title: str) -> None:
+        self.problem, self.options, self.title = problem, options, title
+        shapes = problem.shapes
+        guesses = {name: "bias".join(name.rsplit("weight", 1)) for name in shapes}
+        self.biases = {
+            name: bias
+            for name, bias in guesses.items()
+            if len(shapes[name]) > 1 and len(shapes.get(bias, ())) == 1
+        }
+        self.wide = set(self.biases.values())
+        self.plain = set(() if options.largest_factor else shapes)
+        self.sums = _Sums()
+        self.seen: dict[str, set[Matrix | None]] = {}
+
+    def take(self, name: str, form: Form, factor: float, is_new_batch: bool) -> None:
+        largest, sums = self.options.largest_factor, self.sums
+        uses = None if name in self.plain else kronecker.uses_with_factors(form)
+        seen = self.seen.setdefault(name, set())
+        seen.add((uses and _matrix_of(uses[0])) or None)
+        if len(seen) > 1:
+            return
+        if uses is None:
+            if form.numel <= (largest if name in self.wide else min(SMALL_BLOCK, largest)):
+                outer = kronecker.outer_sum(dense(form).reshape(-1, form.numel), largest)
+            else:
+                outer = summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten()
+            sums.add((name, "outputs"), outer, factor)
+            return
+        for rows in kronecker.gradient_rows(uses, kronecker.EXPAND):
+            sums.add((name, "outputs"), kronecker.outer_sum(rows, largest), factor)
+        joins = self.options.joint_bias and name in self.biases and not isinstance(form, Rows)
+        if joins:
+            sums.add((name, "bias"), sum_of_squares(_bias_gradients(form).flatten(0, 1)), factor)
+        if is_new_batch:
+            mean, terms = kronecker.input_factor(uses, kronecker.EXPAND, largest)
+            sums.add((name, "inputs"), mean.values() if mean.is_sparse else mean, float(terms))
+            sums.add((name, "terms"), form.like.new_full((), float(terms)))
+            if joins:
+                sums.add((name, "input sums"), add_up(map(_input_sum, uses)))
+
+    def blocks(self) -> list[tuple[Block, bool]]:
+        """Each block, and whether it has Kronecker structure."""
+        problem = self.problem
+        divisor = _read(problem, self.options, self.title, self.take)
+        seen: dict[str, set[Matrix | None]] = {name: set() for name in problem.shapes}
+        for name, matrices in (x for one in problem.ranks.gather(self.seen) for x in one.items()):
+            seen[name] |= matrices
+        if mixed := {name for name, matrices in seen.items() if len(matrices) > 1}:
+            # Their use differs from batch to batch, so that factors could not be added.
+            self.plain, self.sums, self.seen = self.plain | mixed, _Sums(), {}
+            return self.blocks()
+        sums = problem.summed(self.sums)
+        sums = {key: x.to(problem.parameters[key[0]].device) for key, x in sums.items()}
+        blocks = {}
+        for name, parameter in problem.parameters.items():
+            if not (size := parameter.numel()):
+                continue
+            matrix, one = next(iter(seen[name]), None), widen(parameter.new_ones(1))
+            outputs = sums[name, "outputs"] / divisor if seen[name] else one.new_zeros(size)
+            inputs = sums[name, "inputs"] / sums[name, "terms"].clamp(min=1) if matrix else one
+            factors = [outputs.to(one.dtype), inputs.to(one.dtype)]
+            blocks[name] = Block([name], matrix or Matrix(size), factors), matrix is not None
+        for name, bias in self.biases.items():
+            joins = (name, "bias") in sums and bias in blocks and not blocks[bias][1]
+            if joins and self._is_bias(sums[name, "bias"], sums.get((bias, "outputs"))):
+                _join(
+                    blocks[name][0],
+                    bias,
+                    sums[name, "input sums"] / sums[name, "terms"].clamp(min=1),
+                )
+                del blocks[bias]
+        return list(blocks.values())
+
+    def _is_bias(self, expected: Tensor, block: Tensor | None) -> bool:
+        """A name proves nothing: the vector must have had the gradients of the layer's outputs."""
+        if block is None or len(block) != len(expected):
+            return False
+        error = (expected - (block if block.ndim == 1 else block.diagonal())).norm()
+        return bool(error <= torch.finfo(self.problem.coarsest).eps ** 0.5 * expected.norm())
+
+
+def _matrix_of(use: Product | Convolution | Rows) -> Matrix:
+    if not isinstance(use, Convolution):
+        return Matrix(int(use.grads.shape[3]), int(kronecker.inputs_come_first(use)))
+    if not use.geometry.transposed:
+        return Matrix(int(use.shape[0]))
+    return Matrix(int(use.grads.shape[3]), int(use.geometry.groups), math.prod(use.shape[2:]))
+
+
+def _bias_gradients(form: Form) -> Tensor:
+    """Those of a vector that is added to the layer's outputs, [V, N, O]."""
+    uses = kronecker.uses_with_factors(form)
+    assert uses is not None
+    return kronecker.gradient_rows(uses, kronecker.REDUCE)[0].flatten(2).to(form.like.dtype)
+
+
+def _input_sum(use: Any) -> Tensor:
+    total = use.inputs.sum(0, keepdim=True, dtype=use.like.dtype)
+    if isinstance(use, Product):
+        return total.sum((0, 1))  # type: ignore[no-any-return]
+    return use.patches(total).sum((0, 1)).view(use.geometry.groups, -1).mean(0)  # type: ignore[no-any-return]
+
+
+def _join(block: Block, bias: str, mean: Tensor) -> None:
+    """A bias is the weight of an input that is always 1."""
+    assert block.factors is not None
+    outputs, inputs = block.factors
+    border = F.pad(mean.to(inputs), (0, 1), value=1)
+    if inputs.ndim == 1:
+        inputs = F.pad(inputs, (0, 1), value=1)
+    else:
+        inputs = F.pad(inputs, (0, 1, 0, 1))
+        inputs[-1], inputs[:, -1] = border, border
+    block.names, block.factors = [*block.names, bias], [outputs, inputs]
+
+
+def _correct(problem: Problem, options: Options, blocks: dict[str, Block]) -> None:
+    sums = _Sums()
+    for name, block in blocks.items():
+        if block.trace().isfinite():
+            sums[name], block.factors = block.eigenvalues().zero_(), None
+    if len(sums) < len(blocks):
+        return  # The caller names the block.
+
+    def take(name: str, form: Form, factor: float, _: bool) -> None:
+        sums.add(name, _squares_along(blocks[name], form), factor)
+
+    divisor = _read(problem, options, "ekfac eigenvalues", take, blocks)
+    for name, total in problem.summed(sums).items():
+        blocks[name].values = total.to(sums[name]).div_(divisor)
+
+
+def _squares_along(block: Block, form: Form) -> Tensor:
+    """The sum of the squares of the form's gradients in the block's eigenbasis, [O, I]."""
+    has_bias, shape = len(block.names) > 1, block.eigenvalues().shape
+    left, right = (basis if basis is None else basis.to(form.like) for basis in block.bases)
+    sides = [len(basis) for basis in block.bases if basis is not None]
+
+    def turned(factor: Tensor, basis: Tensor | None) -> Tensor:
+        return widen(factor) if basis is None else matmul(widen(factor), basis)
+
+    def squares(form: Form) -> Tensor:
+        return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
+
+    if isinstance(form, Rows):
+        table = squares(Rows(turned(form.grads, left), form.indices, form.shape))
+        return block.matrix.of(table[None])[0]
+    is_convolution = isinstance(form, Convolution) and form.geometry.groups == 1
+    # Turn the factors at each position, or else each explicit gradient.
+    if (is_convolution or isinstance(form, Product)) and (
+        form.positions * sum(side**2 for side in sides) <= shape.numel() * sum(sides)  # type: ignore[attr-defined]
+    ):
+        layer: Any = form
+        grads = layer.grads_by_position() if is_convolution else layer.grads
+        inputs = layer.patches(layer.inputs) if is_convolution else layer.inputs
+        inputs = F.pad(inputs, (0, 1), value=1) if has_bias else inputs
+        return squares(Product(turned(grads, left), turned(inputs, right)))
+
+    def explicit(piece: Form) -> Tensor:
+        matrices = block.matrix.of(dense(piece).flatten(0, 1))
+        if has_bias:
+            matrices = torch.cat([matrices, _bias_gradients(piece).flatten(0, 1)[..., None]], 2)
+        return block.rotated(matrices.to(block.eigenvalues())).square().sum(0)
+
+    return functools.reduce(torch.add, (explicit(piece) for _, piece in pieces(form)))

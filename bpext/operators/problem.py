@@ -1,0 +1,300 @@
+"""A model, a loss and batches, which must give the same function each time that they are read."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+
+from bpext.core.curvature.functional import as_module
+from bpext.core.recording.kept import random_state
+from bpext.core.recording.records import tensors_in
+from bpext.diagnosis.trial import without_trace
+from bpext.errors import UnsupportedError, UsageError, listed
+from bpext.instrument import temporarily_extended
+from bpext.study.accumulation import _checked, _local_model, _warn_of_batch_statistics
+from bpext.study.batches import call_model, pairs, progress_bar
+from bpext.study.normalizers import Normalizer, Stated
+from bpext.study.ranks import Ranks
+
+
+class Batch(NamedTuple):
+    """A batch after its forward pass.
+
+    Attributes:
+        value: Its loss.
+        count: What that divides by.
+        factor: What turns it into the plain sum of its terms; 0 if it is 0/0.
+        is_output: The model has computed the loss itself.
+    """
+
+    inputs: Any
+    targets: Any
+    value: Tensor
+    count: float
+    factor: float
+    is_output: bool
+
+
+class Totals(NamedTuple):
+    """What a reading saw: the sums of the batches' `count`, loss terms and leading sizes."""
+
+    count: float = 0  # type: ignore[assignment]
+    value: float = 0
+    rows: float = 0
+
+
+class _Function(nn.modules.loss._Loss):
+    """Only a module can be extended, which shows where the model ends and the loss begins."""
+
+    def __init__(self, function: Callable[[Any, Any], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, outputs: Any, targets: Any) -> Tensor:
+        return self.function(outputs, targets)
+
+
+class Problem:
+    """The arguments are those of `accumulate`. `seed` stands in for the global generator.
+
+    Attributes:
+        parameters: The model's trainable ones, by name.
+        dtype: That of vectors and sums: the widest of the parameters', and at least float32.
+        coarsest: The dtype with fewest digits among the parameters and the outputs so far.
+        totals: Those of the first reading, over all ranks.
+        keeps_order: The samples must come in the same order in each reading.
+    """
+
+    keeps_order = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], Tensor],
+        batches: Iterable[Any],
+        group: distributed.ProcessGroup | None,
+        progress: bool,
+        unpack: Callable[[Any], tuple[Any, Any]] | None,
+        forward: Callable[[nn.Module, Any], Any] | None,
+        normalizer: Stated,
+        seed: int,
+        read_once: bool = False,
+    ) -> None:
+        self.ranks = Ranks(group)
+        with self.ranks.together():
+            self.model = _local_model(model, group)
+            loss = as_module(loss) if normalizer is None else loss
+            batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
+            self.normalizer = Normalizer(loss, normalizer, batch_dim)
+            self.parameters = _trainable(self.model)
+            if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+                raise TypeError(
+                    f"batches must be an iterable of (inputs, targets), not {batches!r}."
+                )
+            if isinstance(batches, Iterator) and not read_once:
+                raise UsageError(
+                    f"The batches may be read more than once, which a {type(batches).__name__} "
+                    "does not allow: it is an iterator, and is used up after one reading. Pass a "
+                    "list, a DataLoader, or an object whose `__iter__` starts anew."
+                )
+        self.loss = loss if isinstance(loss, nn.Module) else _Function(loss)
+        self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
+        self.progress, self.seed = progress and not self.ranks.rank, seed
+        self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
+        self.ranks.require_same("parameters or losses", (self.shapes, self.normalizer.averages))
+        dtypes = sorted({p.dtype for p in self.parameters.values()}, key=_rounding)
+        self.dtype, self.coarsest = torch.promote_types(dtypes[0], torch.float32), dtypes[-1]
+        self.device = next(iter(self.parameters.values())).device
+        self._devices = {parameter.device for parameter in self.model.parameters()}
+        self.totals: Totals | None = None
+        self._readings, self._order = 0, 0
+
+    @property
+    def divisor(self) -> float:
+        """What one pass over all the data would divide by."""
+        assert self.totals is not None
+        return self.totals.count if self.normalizer.averages else 1
+
+    def read(self, work: Callable[[Batch], object], title: str = "", extends: bool = True) -> None:
+        """Give each batch to `work`, and leave no trace. With a `title`, show the progress."""
+        own, order = Totals(), 0
+        device = self.device if len(self._devices) == 1 else None
+        bar = progress_bar(self.batches, self.progress and bool(title), title)
+        with self.ranks.together(), self._prepared(extends), bar as advance:
+            for number, (inputs, targets) in enumerate(pairs(self.batches, self.unpack, device)):
+                batch = self._evaluate(inputs, targets, is_first=not number)
+                terms = batch.factor * batch.value.item() if batch.factor else 0
+                if not abs(terms) < float("inf"):
+                    raise UsageError(
+                        f"The loss of batch {number} is {terms}, so it has no derivatives. Check "
+                        "that batch and the parameters for values that are not finite."
+                    )
+                tensors = [x for x in tensors_in((inputs, targets)) if x.ndim]
+                rows = len(tensors[0]) if tensors else 1
+                own = Totals(own.count + batch.count, own.value + terms, own.rows + rows)
+                order = hash((order, *map(_digest, tensors))) if self.keeps_order else 0
+                work(batch)
+                del batch  # Its graph would live through the next forward pass.
+                advance()
+        found, dtypes = zip(*self.ranks.gather((own, self.coarsest)))
+        self.coarsest = max(dtypes, key=_rounding)
+        self._compare(Totals(*map(sum, zip(*found))), order)
+
+    def summed(self, sums: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
+        """Add up the ranks' tensors in place. One that a rank lacks counts as zero."""
+        found = dict(sums)
+        if self.ranks.size > 1:
+            listings = self.ranks.gather({key: (x.shape, x.dtype) for key, x in sums.items()})
+            for key, (shape, dtype) in {k: x for one in listings for k, x in one.items()}.items():
+                own = found[key] if key in found else torch.zeros(shape, dtype=dtype)
+                total = own.to(self.device).contiguous()
+                distributed.all_reduce(total, group=self.ranks.group)
+                found[key] = total
+        return found
+
+    @contextmanager
+    def _prepared(self, extends: bool) -> Iterator[None]:
+        if list(map(id, _trainable(self.model).values())) != list(
+            map(id, self.parameters.values())
+        ):
+            raise UsageError(
+                "Parameters were frozen, unfrozen or replaced since the operator was made. Make "
+                "a new one."
+            )
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(without_trace(self.model, self.loss))
+            if "torch._dynamo" in sys.modules:  # Nothing is compiled without this slow import.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for module in (self.model, self.loss) if extends else ():
+                stack.enter_context(temporarily_extended(module))
+            # Other numbers in each reading, or else a random loader would go unnoticed.
+            self._readings += 1
+            seed = hash((self.seed, self._readings, self.ranks.rank)) % 2**32
+            torch.default_generator.manual_seed(seed)
+            for device in (device for device in self._devices if device.type != "cpu"):
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+            yield
+
+    def _evaluate(self, inputs: Any, targets: Any, is_first: bool) -> Batch:
+        count = self.normalizer(inputs, targets)
+        loss, factor = self.normalizer.for_batch(count)
+        loss = self.loss if loss is self.normalizer.loss else loss
+
+        def run() -> list[Tensor]:
+            outputs = self.forward(self.model, inputs)
+            self.normalizer.check(outputs, targets)
+            varying = [x for x in tensors_in(outputs) if x.requires_grad]
+            return [_checked(loss(outputs, targets)), *varying]
+
+        before = self._random_state()
+        results = run()
+        drew = not all(map(torch.equal, before, self._random_state()))
+        self.coarsest = max(self.coarsest, *(x.dtype for x in results), key=_rounding)
+        # Equal outputs prove nothing in training mode: a dropout may feed a weight of zeros.
+        is_random = drew and any(module.training for module in self.model.modules())
+        if self.totals is None and (is_first or drew) and not is_random:
+            if is_first:
+                _warn_of_batch_statistics(self.model)
+            tolerance = 0 if drew else _rounding(self.coarsest) ** (2 / 3)
+            earlier = [x.detach() for x in results]
+            del results
+            results = run()
+            is_random = not _agree(earlier, results, tolerance)
+        if is_random:
+            raise UsageError(
+                "The model or the loss is random, or changes as it runs, so each pass would see "
+                "another function. Call `model.eval()` to switch dropout off, and draw any other "
+                "noise ahead, as a part of the batches."
+            )
+        value, *outputs = results
+        return Batch(inputs, targets, value, count, factor, any(x is value for x in outputs))
+
+    def _random_state(self) -> list[Tensor]:
+        return [state for device in self._devices for _, state in random_state(device)]
+
+    def _compare(self, found: Totals, order: int) -> None:
+        first = self.totals
+        if first is None:
+            if not found.rows:
+                raise UsageError("There are no samples: the batches are empty, or used up.")
+            self.totals, self._order = found, order
+            return
+        if not found.rows:
+            raise UsageError(
+                "The batches cannot be read twice: a second reading gave none. Pass a list, a "
+                "DataLoader, or an object whose `__iter__` starts anew."
+            )
+        # A loss near zero is the difference of numbers that are not.
+        size = abs(first.value) + (first.count if self.normalizer.averages else first.rows) / 100
+        same_count = (
+            not self.normalizer.averages or abs(found.count - first.count) <= 1e-9 * first.count
+        )
+        if (
+            not same_count
+            or abs(found.value - first.value) > _rounding(self.coarsest) ** 0.5 / 4 * size
+        ):
+            raise UsageError(
+                f"Two readings of the batches gave different losses, whose terms add up to "
+                f"{first.value:.8g} and {found.value:.8g}. If the model has changed since, make a "
+                "new operator. Else the model or the batches are random: call `model.eval()`, and "
+                "use a loader without random augmentation, and without `drop_last` if it shuffles."
+            )
+        if order != self._order:
+            raise UsageError(SHUFFLED)
+
+    def require_terms(self) -> None:
+        if not self.divisor:
+            raise UsageError(
+                "Every target is masked or has weight 0, so the mean loss is 0/0. Check "
+                "`ignore_index` and the weights."
+            )
+
+
+SHUFFLED = (
+    "The samples come in another order in each reading, so the scores could not be matched with "
+    "them. Pass a loader with shuffle=False."
+)
+
+
+def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not found:
+        raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
+    if odd := [name for name, p in found.items() if p.is_complex() or p.layout != torch.strided]:
+        raise UnsupportedError(
+            f"{listed(odd)} is complex or sparse, and bpext handles dense real parameters. Store "
+            "it as one (see torch.view_as_real), or freeze it."
+        )
+    return found
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _agree(first: list[Tensor], second: list[Tensor], tolerance: float) -> bool:
+    if [x.shape for x in first] != [x.shape for x in second]:
+        return False
+    unequal = [(a, b.detach()) for a, b in zip(first, second) if not torch.equal(a, b)]
+    finite = ([x.nan_to_num(0, 0, 0) for x in pair] for pair in unequal)
+    return all(bool((a - b).abs().max() <= tolerance * a.abs().max()) for a, b in finite)
+
+
+def _digest(tensor: Tensor) -> float:
+    """A number that changes when rows trade places."""
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or tensor.is_complex()
+        or not tensor.numel()
+    ):
+        return 0
+    sums = tensor.detach().reshape(len(tensor), -1).float().nan_to_num(0, 0, 0).sum(1).cpu()
+    return float(sums.double() @ torch.arange(1, len(sums) + 1, device="cpu").double().sqrt())

@@ -1,0 +1,210 @@
+"""Hand each parameter's form to a function: for the samples' gradients, or for columns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bpext.context import backpack
+from bpext.core.curvature.objective import Objective
+from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.engine.plan import Plan
+from bpext.core.engine.walk import Sink, Walk
+from bpext.core.forms import Dense, Form, Stacked, Sum, add_uses
+from bpext.core.forms.composite import Slabs
+from bpext.core.forms.statistics import dense
+from bpext.core.graph.operations import Operation
+from bpext.core.kernels import costs
+from bpext.core.kernels.needs import Summary
+from bpext.core.kernels.slicing import slices
+from bpext.diagnosis.trial import map_tensors
+from bpext.errors import SampleLayoutError, UnsupportedError, UsageError
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.firstorder.statistic import GradientStatistic
+from bpext.extensions.layer_rules import LayerRules
+from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, Signs
+from bpext.operators.problem import Batch, Problem
+
+#: Takes a parameter's name and form.
+Take = Callable[[str, Form], object]
+#: The attribute that a pass may write. A reading leaves none behind.
+FIELD = "_bpext_operator"
+
+
+def run_pass(
+    problem: Problem, batch: Batch, extension: BackpropExtension, names: Collection[str] = ()
+) -> None:
+    if batch.is_output and extension.expects_backpropagation_quantities():
+        raise UnsupportedError(
+            "The model computes the loss itself, and a Gauss-Newton matrix needs the two apart. "
+            "Leave the labels out of the inputs, let `forward` return the logits, and pass a loss "
+            "such as nn.CrossEntropyLoss()."
+        )
+    # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
+    wanted = [problem.parameters[name] for name in names or problem.parameters]
+    with backpack(extension):
+        torch.autograd.grad(batch.value, wanted, allow_unused=True)
+
+
+def names_by_id(problem: Problem) -> dict[int, str]:
+    return {id(parameter): name for name, parameter in problem.parameters.items()}
+
+
+class FactoredCurvature(ColumnStatistic):
+    """Gives `take` the columns of the Gauss-Newton matrix of a batch's loss, block by block."""
+
+    def __init__(self, problem: Problem, mc_samples: int | None, take: Take) -> None:
+        super().__init__(FIELD, mc_samples)
+        self.names, self.take = names_by_id(problem), take
+
+    def start(self, backward: BackwardPass) -> None:
+        super().start(backward)
+        # Only the real gradients show whether one arrives in a slice that no sample owns.
+        has_gaps = any(layout.has_gaps() for layout in backward.placement.frontier.values())
+        backward.runs_engine = has_gaps or self.plan(backward).has_users_rules()
+
+    def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
+        return _PassOn(self.names[id(leaf.leaf)], self.take)
+
+    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
+        walk = super().walk(plan, sink, signs)
+        walk.keeps_factors = True
+        return walk
+
+
+class _PassOn(Reducer):
+    def __init__(self, name: str, take: Take) -> None:
+        self.name, self.take = name, take
+
+    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+        self.take(self.name, form)
+
+    def result(self) -> None:
+        return None
+
+
+class Gradients(GradientStatistic):
+    """Gives `take` the samples' parts of the gradient of a batch's loss.
+
+    Attributes:
+        weights: [N]. They turn each part into the gradient of the loss on that sample alone, and
+            are known before `take` is first called.
+    """
+
+    def __init__(self, problem: Problem, batch: Batch, take: Take) -> None:
+        super().__init__(FIELD)
+        self.problem, self.batch, self.take = problem, batch, take
+        self.weights = torch.zeros(0)
+
+    def evaluate(self, gradients: Any) -> None:
+        """Not used: the usual reader would make small forms explicit, and lose their factors."""
+
+    def start(self, backward: BackwardPass) -> None:
+        plan, names = backward.plan(self.rule_for, LayerRules.of(self)), names_by_id(self.problem)
+        sizes = plan.batch_sizes() or sorted({x.samples for x in plan.placement.frontier.values()})
+        if len(sizes) != 1:
+            raise SampleLayoutError(
+                f"A batch must have one number of samples, but the parameters met {sizes}. State "
+                "the samples with `mark_samples`."
+            )
+        counts = _counts(self.problem, self.batch, int(sizes[0]), backward).cpu().double()
+        weights = (self.batch.factor / counts).where(counts > 0, 0)
+        self.weights = weights.to(self.problem.device, self.problem.dtype)
+
+        def sink(leaf: Operation, uses: list[Any]) -> None:
+            if uses:
+                self.take(names[id(leaf.leaf)], add_uses(uses))
+
+        if self.batch.factor:
+            walk = Walk(plan, self, sink)
+            walk.keeps_factors = True
+            backward.follow(walk)
+
+    @classmethod
+    def run(cls, problem: Problem, batch: Batch, take: Take) -> Tensor:
+        """Returns the weights."""
+        run_pass(problem, batch, extension := cls(problem, batch, take))
+        return extension.weights
+
+
+def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
+    """What the loss would divide by on each sample alone."""
+    normalizer, loss, targets = problem.normalizer, problem.loss, batch.targets
+    normalizer.check_samples(batch.count, samples)
+    if not normalizer.averages or normalizer.stated == "samples":
+        return torch.ones(samples)
+    if samples == 1 or not batch.count:
+        return torch.full([samples], batch.count, dtype=torch.float64, device="cpu")
+    if normalizer.stated is not None:
+        return _stated_counts(problem, batch, samples, backward)
+    owners = _owners(backward, torch.device("cpu"))
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
+        labels = targets.cpu().long().flatten()
+        kept = labels != loss.ignore_index
+        mass = None if loss.weight is None else loss.weight.detach().cpu().double()[labels[kept]]
+        return torch.bincount(owners.select(1, 0).flatten()[kept], mass, samples)
+    # Every element counts alike, so one of each stretch that a sample owns stands for the rest.
+    distinct = owners[tuple(slice(None if step else 1) for step in owners.stride())].flatten()
+    return torch.bincount(distinct, None, samples).double() * batch.count / len(distinct)
+
+
+def _owners(backward: BackwardPass, device: torch.device) -> Tensor:
+    """The sample of each number in the loss's first argument."""
+    objective = Objective.of(backward, "A sample's own mean loss")
+    edge = objective.losses[0].edges[0]
+    return objective.layouts[edge].owner_tensor(edge.shape, device).expand(edge.shape)
+
+
+def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
+    """Ask the user's normaliser about each sample, cut out of the inputs and the targets."""
+    axis = problem.normalizer.batch_dim
+
+    def count(sample: int, rows: Tensor | None) -> float:
+        def cut(tensor: Tensor) -> Tensor:
+            if rows is not None and tensor.shape[:1] == rows.shape:
+                return tensor[rows == sample]
+            is_batched = -tensor.ndim <= axis < tensor.ndim and tensor.shape[axis] == samples
+            return tensor.narrow(axis, sample, 1) if is_batched else tensor
+
+        return problem.normalizer(*map_tensors(cut, (batch.inputs, batch.targets)))
+
+    for is_folded in (False, True):
+        owners = _owners(backward, torch.device("cpu")) if is_folded else None
+        rows = None if owners is None else owners[(slice(None), *[0] * (owners.ndim - 1))]
+        counts = [count(sample, rows) for sample in range(samples)]
+        if abs(sum(counts) - batch.count) <= 1e-5 * batch.count:
+            return torch.tensor(counts, dtype=torch.float64, device="cpu")
+    raise UsageError(
+        f"`normalizer` gives {batch.count:g} for a batch, but {sum(counts):g} in all for its "
+        f"{samples} samples one by one, so the loss of a sample alone is unknown. Let it count in "
+        "tensors that have the samples along their first axis, or pass batches of one sample."
+    )
+
+
+def weighted(form: Any, weights: Tensor) -> Form:
+    """The form of weights[n] * g[n], with its structure."""
+    if isinstance(form, Sum | Stacked):
+        return type(form)([weighted(part, weights) for part in form.parts])
+    if isinstance(form, Slabs):
+        return Slabs({i: weighted(part, weights) for i, part in form.parts.items()}, form.shape[0])
+    values = form.grads if hasattr(form, "grads") else dense(form)
+    values = (values * weights.to(form.like).view(-1, *[1] * (values.ndim - 2))).to(values.dtype)
+    if not hasattr(form, "grads"):
+        return Dense(values)
+    changed: Any = copy.copy(form)
+    changed.grads = values
+    return changed  # type: ignore[no-any-return]
+
+
+def pieces(form: Form) -> Iterator[tuple[slice, Form]]:
+    """A few samples at a time, whose explicit gradients fill a few of the cost model's blocks."""
+    device = form.like.device
+    at_once = 4 * costs.block_numbers(device) // max(form.columns * form.numel, 1)
+    parts = slices(form.samples, at_once)
+    for part in parts:
+        chosen = torch.arange(part.start, part.stop, device=device)
+        yield part, form if len(parts) == 1 else form.select(chosen)

@@ -1,0 +1,155 @@
+"""Each method of `influence` against dense matrices, on uneven batches."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import bpext
+from bpext import curvature_operator, influence
+from test.operators.dense import PROBLEMS, close, identity, reference, solved, tied
+
+ASKED = [6, 0, 5, 2, 7]
+
+
+def queries(case):
+    return list(zip(case.x[ASKED].split([2, 3]), case.y[ASKED].split([2, 3])))
+
+
+def expected(case, matrix=None, damping=0.0):
+    own = case.gradients
+    if matrix is None:
+        return own[ASKED] @ own.T
+    return own[ASKED] @ torch.linalg.solve(
+        matrix + damping * torch.eye(len(matrix)).double(), own.T
+    )
+
+
+@pytest.mark.parametrize("method", ["dot", "ekfac", "cg"])
+@pytest.mark.parametrize("build", PROBLEMS)
+def test_scores_equal_the_formula(build, method):
+    case = solved(build)
+    matrix = {"dot": None, "cg": case.matrices["ggn"]}.get(method)
+    if method == "ekfac":
+        operator = curvature_operator(case.model, case.loss, case.batches, "ekfac")
+        matrix = operator @ identity(operator)
+    damping = float(case.matrices["ggn"].trace()) / 10
+    found = influence(case.model, case.loss, case.batches, queries(case), method, damping)
+    close(found, expected(case, matrix, damping), 1e-8)
+
+
+@pytest.mark.parametrize("at_once", [None, 1, 4])
+def test_default_damping_and_queries_in_parts(at_once):
+    case = solved(tied)
+    operator = curvature_operator(case.model, case.loss, case.batches, "ekfac")
+    matrix = operator @ identity(operator)
+    asked = iter(queries(case))
+    found = influence(case.model, case.loss, case.batches, asked, queries_at_once=at_once)
+    close(found, expected(case, matrix, matrix.diag().mean() / 10))
+
+
+def test_a_positive_score_means_that_the_sample_lowers_the_querys_loss():
+    x, y = torch.randn(8, 3).double(), torch.randn(8, 1).double()
+
+    def fitted(weights):
+        return torch.linalg.solve(x.T @ (weights * x), x.T @ (weights * y))
+
+    weights = torch.full((8, 1), 1 / 8, dtype=torch.float64)
+    model = nn.Linear(3, 1, bias=False).double()
+    model.weight.data = fitted(weights).T
+    slopes = torch.autograd.functional.jacobian(lambda w: (x @ fitted(w) - y).square(), weights)
+    for method in ("ekfac", "cg"):
+        found = influence(model, F.mse_loss, [(x, y)], [(x, y)], method, 0, columns="exact")
+        close(found, -slopes.view(8, 8))
+
+
+def masked_mean(logits, labels):
+    return F.cross_entropy(logits, labels, reduction="none").sum() / (labels >= 0).sum()
+
+
+def tokens(inputs, labels):
+    return (labels >= 0).sum()
+
+
+FORMATS = {
+    "function": (masked_mean, {"normalizer": tokens}),
+    "folded": (
+        nn.CrossEntropyLoss(),
+        {
+            "unpack": lambda batch: ({"tokens": batch[0]}, batch[1].flatten()),
+            "forward": lambda model, inputs: model(**inputs).mT.flatten(0, 1),
+        },
+    ),
+    "folded by time, in a function": (
+        masked_mean,
+        {
+            "unpack": lambda batch: (batch[0], batch[1].T.flatten()),
+            "forward": lambda model, x: model(x).permute(2, 0, 1).flatten(0, 1),
+            "normalizer": tokens,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_sample_is_divided_by_its_own_tokens(name):
+    case, (loss, options) = solved(tied), FORMATS[name]
+    # The fourth batch is wholly masked.
+    batches = list(zip(case.x.split([3, 1, 2, 1, 1]), case.y.split([3, 1, 2, 1, 1])))
+    close(influence(case.model, loss, batches, queries(case), "dot", **options), expected(case))
+    v = torch.randn(case.gradients.shape[1]).double()
+    for kind, matrix in case.matrices.items():
+        close(curvature_operator(case.model, loss, batches, kind, **options) @ v, matrix @ v)
+
+
+def test_a_language_model_with_batches_of_keywords():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 1, "n_head": 1, "n_embd": 2, "vocab_size": 5, "n_positions": 4}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=1.0)
+    model, loss = transformers.GPT2LMHeadModel(config).double().eval(), nn.CrossEntropyLoss()
+    ids, mask = torch.randint(5, (8, 4)), torch.arange(4) < torch.randint(2, 5, (8, 1))
+    labels = ids.masked_fill(~mask, -100)
+    case = reference(model, loss, ids, labels[:, 1:], lambda x: model(x).logits[:, :-1].mT)
+    batches = [
+        {"input_ids": ids[part], "attention_mask": mask[part], "labels": labels[part]}
+        for part in (slice(5), slice(5, 8))
+    ]
+    options = {
+        "unpack": lambda b: ({**b, "labels": None}, b["labels"][:, 1:].flatten()),
+        "forward": lambda model, inputs: model(**inputs).logits[:, :-1].flatten(0, 1),
+    }
+    v, dots = torch.randn(case.gradients.shape[1]).double(), case.gradients @ case.gradients.T
+    for kind, matrix in case.matrices.items():
+        close(curvature_operator(model, loss, batches, kind, **options) @ v, matrix @ v)
+    close(influence(model, loss, batches, batches, "dot", **options), dots)
+    # The model's own loss, which it takes in float32, shows no logits for a Gauss-Newton matrix.
+    own = {
+        "unpack": lambda batch: (batch, batch["labels"][:, 1:]),
+        "normalizer": tokens,
+        "loss": lambda output, _: output.loss,
+    }
+    close(influence(model, train=batches, queries=batches, method="dot", **own), dots, 1e-5)
+    hessian = curvature_operator(model, batches=batches, kind="hessian", **own)
+    close(hessian @ v, case.matrices["hessian"] @ v, 1e-5)
+    with pytest.raises(bpext.UnsupportedError, match="computes the loss itself"):
+        curvature_operator(model, batches=batches, **own) @ v
+
+
+class Shuffling(list):
+    def __iter__(self):
+        for x, y in super().__iter__():
+            order = torch.randperm(len(x))
+            yield x[order], y[order]
+
+
+def test_samples_that_come_in_no_fixed_order_are_refused():
+    case = solved(tied)
+    loader = DataLoader(TensorDataset(case.x, case.y), 3, shuffle=True)
+    for train, asked in (
+        (loader, case.batches),
+        (case.batches, loader),
+        (Shuffling(case.batches), case.batches),
+    ):
+        with pytest.raises(bpext.UsageError, match="shuffle=False"):
+            influence(case.model, case.loss, train, asked)
