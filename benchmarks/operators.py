@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(SIZES))
     parser.add_argument("--jobs", nargs="+", default=[*PRODUCTS, *FACTORED, "influence"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for workload in arguments.workloads:
         for job in arguments.jobs:

@@ -129,7 +129,7 @@ class _Factors:
         }
         self.wide = set(self.biases.values())
         self.plain = set(() if options.largest_factor else shapes)
-        self.sums = _Sums()
+        self.sums, self.outer = _Sums(), kronecker.SharedOuterSum()
         self.seen: dict[str, set[Matrix | None]] = {}
 
     def take(self, name: str, form: Form, factor: float, is_new_batch: bool) -> None:
@@ -141,13 +141,17 @@ class _Factors:
             return
         if uses is None:
             if form.numel <= (largest if name in self.wide else min(SMALL_BLOCK, largest)):
-                outer = kronecker.outer_sum(dense(form).reshape(-1, form.numel), largest)
+                outer = self.outer(dense(form).reshape(-1, form.numel), largest)
             else:
                 outer = summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten()
             sums.add((name, "outputs"), outer, factor)
             return
         for rows in kronecker.gradient_rows(uses, kronecker.EXPAND):
-            sums.add((name, "outputs"), kronecker.outer_sum(rows, largest), factor)
+            sums.add(
+                (name, "outputs"),
+                self.outer(rows.flatten(0, 2) if rows.shape[2] == 1 else rows, largest),
+                factor,
+            )
         joins = self.options.joint_bias and name in self.biases and not isinstance(form, Rows)
         if joins:
             sums.add((name, "bias"), sum_of_squares(_bias_gradients(form).flatten(0, 1)), factor)
@@ -176,13 +180,13 @@ class _Factors:
             if not (size := parameter.numel()):
                 continue
             matrix, one = next(iter(seen[name]), None), widen(parameter.new_ones(1))
-            outputs = sums[name, "outputs"] / divisor if seen[name] else one.new_zeros(size)
-            inputs = sums[name, "inputs"] / sums[name, "terms"].clamp(min=1) if matrix else one
+            outputs = sums[name, "outputs"].div_(divisor) if seen[name] else one.new_zeros(size)
+            inputs = sums[name, "inputs"].div_(sums[name, "terms"].clamp(min=1)) if matrix else one
             factors = [outputs.to(one.dtype), inputs.to(one.dtype)]
             blocks[name] = Block([name], matrix or Matrix(size), factors), matrix is not None
         for name, bias in self.biases.items():
             joins = (name, "bias") in sums and bias in blocks and not blocks[bias][1]
-            if joins and self._is_bias(sums[name, "bias"], sums.get((bias, "outputs"))):
+            if joins and self._is_bias(sums[name, "bias"] / divisor, sums.get((bias, "outputs"))):
                 _join(
                     blocks[name][0],
                     bias,

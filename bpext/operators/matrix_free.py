@@ -13,7 +13,6 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.curvature.jacobian import push_through
-from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.forms import Form
 from bpext.core.forms.statistics import dense
@@ -36,6 +35,7 @@ from bpext.operators.base import CurvatureOperator
 from bpext.operators.conjugate import conjugate_gradients
 from bpext.operators.factored import Factored
 from bpext.operators.fitting import FLAT, Options, fit
+from bpext.operators.hessian import WholeHessian
 from bpext.operators.problem import Batch, Problem
 from bpext.operators.walks import FIELD, Gradients, names_by_id, pieces, run_pass
 from bpext.study.batches import progress_bar
@@ -182,9 +182,7 @@ class GaussNewtonProduct(MatrixProduct):
 def _add_hessian(problem: Problem, batch: Batch, given: Parts, found: Parts) -> None:
     with walking([batch.value], list(problem.parameters.values()), detach=True) as jacobian:
         leaves = {edge: name for edge, name in zip(jacobian.inputs, given) if edge}
-        (root,) = jacobian.outputs
-        assert root is not None
-        second = SecondDerivative(jacobian.ops, {root: torch.ones_like(batch.value)}, list(leaves))
+        second = WholeHessian(jacobian, batch.value)
         for part in _chunks(jacobian.ops, given) if leaves else ():
             vectors = {edge: given[name][part] for edge, name in leaves.items()}
             for edge, product in second.multiply(vectors).items():

@@ -123,11 +123,13 @@ class Problem:
     def read(self, work: Callable[[Batch], object], title: str = "", extends: bool = True) -> None:
         """Give each batch to `work`, and leave no trace. With a `title`, show the progress."""
         own, order = Totals(), 0
+        if self.totals is None:
+            _warn_of_batch_statistics(self.model)
         device = self.device if len(self._devices) == 1 else None
         bar = progress_bar(self.batches, self.progress and bool(title), title)
         with self.ranks.together(), self._prepared(extends), bar as advance:
             for number, (inputs, targets) in enumerate(pairs(self.batches, self.unpack, device)):
-                batch = self._evaluate(inputs, targets, is_first=not number)
+                batch = self._evaluate(inputs, targets)
                 terms = batch.factor * batch.value.item() if batch.factor else 0
                 if not abs(terms) < float("inf"):
                     raise UsageError(
@@ -182,7 +184,7 @@ class Problem:
                 torch.get_device_module(device).set_rng_state(state, device)
             yield
 
-    def _evaluate(self, inputs: Any, targets: Any, is_first: bool) -> Batch:
+    def _evaluate(self, inputs: Any, targets: Any) -> Batch:
         count = self.normalizer(inputs, targets)
         loss, factor = self.normalizer.for_batch(count)
         loss = self.loss if loss is self.normalizer.loss else loss
@@ -199,14 +201,11 @@ class Problem:
         self.coarsest = max(self.coarsest, *(x.dtype for x in results), key=_rounding)
         # Equal outputs prove nothing in training mode: a dropout may feed a weight of zeros.
         is_random = drew and any(module.training for module in self.model.modules())
-        if self.totals is None and (is_first or drew) and not is_random:
-            if is_first:
-                _warn_of_batch_statistics(self.model)
-            tolerance = 0 if drew else _rounding(self.coarsest) ** (2 / 3)
+        if self.totals is None and drew and not is_random:
             earlier = [x.detach() for x in results]
             del results
             results = run()
-            is_random = not _agree(earlier, results, tolerance)
+            is_random = len(earlier) != len(results) or not all(map(_equal, earlier, results))
         if is_random:
             raise UsageError(
                 "The model or the loss is random, or changes as it runs, so each pass would see "
@@ -279,12 +278,8 @@ def _rounding(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps
 
 
-def _agree(first: list[Tensor], second: list[Tensor], tolerance: float) -> bool:
-    if [x.shape for x in first] != [x.shape for x in second]:
-        return False
-    unequal = [(a, b.detach()) for a, b in zip(first, second) if not torch.equal(a, b)]
-    finite = ([x.nan_to_num(0, 0, 0) for x in pair] for pair in unequal)
-    return all(bool((a - b).abs().max() <= tolerance * a.abs().max()) for a, b in finite)
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def _digest(tensor: Tensor) -> float:

@@ -128,10 +128,13 @@ def test_random_models():
     batches, loss = [(torch.randn(4, 3), torch.randn(4, 2))], nn.MSELoss()
     hidden = nn.Sequential(nn.Dropout(), nn.Linear(3, 2))
     hidden[1].weight.data.zero_()
-    for model in (hidden, Noisy(lambda: torch.rand(2)).eval(), Noisy(random.Random(0).random)):
+    for model in (hidden, Noisy(lambda: torch.rand(2)).eval()):
         for kind in KINDS:
             with pytest.raises(UsageError, match=r"random.*model\.eval"):
                 curvature_operator(model, loss, batches, kind)
+    for kind in ("ggn", "hessian", "fisher", "ekfac"):
+        with pytest.raises(UsageError, match=r"random.*model\.eval"):
+            curvature_operator(Noisy(random.Random(0).random), loss, batches, kind) @ torch.ones(8)
     operator = curvature_operator(hidden.eval(), loss, batches)
     hidden.train()
     with pytest.raises(UsageError, match="random"):

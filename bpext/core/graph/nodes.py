@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.forms import Geometry
+from bpext.core.forms.base import stack
 from bpext.core.graph import functions, fused, kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
@@ -309,12 +310,17 @@ def _push_directly(op: Operation, tangents: Grads) -> Tensor | None:
         places = op.tensor("result1").flatten(-spatial)
         picked = tangents[0].flatten(-spatial).gather(-1, places.expand(count, *places.shape))
         return picked.reshape(count, *shape)
+    if op.kind == "Embedding" and not op.option("scale_grad_by_freq"):
+        rows = op.tensor("indices")
+        return tangents[0][:, rows].masked_fill((rows == op.option("padding_idx"))[..., None], 0)
     if op.kind in kinds.ELEMENTWISE - {"ToCopy"} and all(
         x.shape[1:] == shape for x in tangents.values()
     ):  # A diagonal Jacobian is its own transpose.
         parts = [pull_columns(op, {0: x}, [index])[index] for index, x in tangents.items()]
     elif op.kind in ("Mm", "Addmm"):
         parts = [_through_factor(op, index, x) for index, x in tangents.items()]
+    elif op.kind == "NativeLayerNorm":
+        parts = [_through_layer_norm(op, index, x) for index, x in tangents.items()]
     elif op.kind == "Convolution":
         parts = [_through_convolution_input(op, index, x) for index, x in tangents.items()]
     else:
@@ -330,6 +336,18 @@ def _through_factor(op: Operation, index: int, tangent: Tensor) -> Tensor:
     other = op.tensor(names[index == left]).to_dense()
     product = tangent @ other if index == left else (tangent.mT @ other.t()).mT
     return product if scale == 1 else product * scale
+
+
+def _through_layer_norm(op: Operation, index: int, tangent: Tensor) -> Tensor:
+    inputs, mean, scale, weight = map(op.tensor, ("input", "result1", "result2", "weight"))
+    if index:
+        aligned = tangent[(slice(None), *[None] * (inputs.ndim + 1 - tangent.ndim))]
+        return aligned if index == 2 else aligned * ((inputs - mean) * scale).to(tangent.dtype)
+    # Without its weight, the Jacobian is symmetric.
+    ones = None if weight is None else torch.ones_like(weight)
+    rest = inputs, op.option("normalized_shape"), mean, scale, ones, None, (True, False, False)
+    columns = stack([torch.ops.aten.native_layer_norm_backward(x, *rest)[0] for x in tangent])
+    return columns if weight is None else (columns * weight).to(tangent.dtype)
 
 
 def _through_convolution_input(op: Operation, index: int, tangent: Tensor) -> Tensor:
