@@ -196,6 +196,8 @@ def test_bad_arguments():
             GradDot(queries)
     with pytest.raises(bpext.UsageError, match="copy"):
         run(model, x, y, GradDot(queries_for(copy.deepcopy(model), 1)))
+    with pytest.warns(bpext.BpextWarning, match=r"\[3\].* no extended model"):
+        run(model, x, y, GradDot(queries_for(model, 1) | {bare(3): torch.ones(1, 3)}))
     for arguments in [(0,), (2.0,), (True,), (2, None)]:
         with pytest.raises(ValueError, match="integer"):
             ProjectedGrad(*arguments)

@@ -20,6 +20,7 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form
 from bpext.core.graph.operations import Operation
+from bpext.core.recording import recorder
 from bpext.errors import BpextWarning, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule
@@ -56,10 +57,20 @@ class GradDot(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
-        if not any(map(self.queries.__contains__, backward.models.parameters)):
+        absent = set(map(id, self.queries)).difference(map(id, backward.models.parameters))
+        if len(absent) == len(self.queries):
             raise UsageError(
                 "No key of GradDot's queries is a parameter of the model in this backward pass. "
                 f"They may be those of a copy of it, or have been replaced since. {_HOW}"
+            )
+        for root in list(recorder.roots) if absent else ():
+            absent.difference_update(map(id, root.parameters()))
+        if absent:
+            shapes = (str(list(key.shape)) for key in self.queries if id(key) in absent)
+            backward.warn(
+                BpextWarning,
+                f"Keys of GradDot's queries, of shape {listed(shapes)}, are parameters of no "
+                "extended model, and get no `grad_dot`. Leave them out, or extend their module.",
             )
 
     def receive(
