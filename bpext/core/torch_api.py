@@ -184,6 +184,10 @@ def output_metadata(node: Node) -> Sequence[Any]:
     return node._input_metadata
 
 
+def makes_nested(node: Node) -> bool:
+    return any(getattr(meta, "is_nested_tensor", False) for meta in output_metadata(node))
+
+
 def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
     return [node._sequence_nr() for node in nodes]
 
@@ -737,6 +741,11 @@ def has_storage(tensor: Tensor) -> bool:
 
 #: Inside, operations record no history and their views no base, which halves the cost of a view.
 without_bookkeeping: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
+
+
+def holds_other_tensors(tensor: Tensor) -> bool:
+    """Whether it is a subclass made of plain tensors, as jagged and distributed ones are."""
+    return hasattr(tensor, "__tensor_flatten__")
 
 
 def pieces(stack: Tensor) -> Sequence[Tensor]:

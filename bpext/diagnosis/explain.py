@@ -108,7 +108,8 @@ def _rows(model: nn.Module, latest: dict[int, Report]) -> Iterator[Sequence[str]
         notes += dict.fromkeys(report.notes.get(id(parameter), []) if report else [])
         if not uses:
             state = "unused" if parameter.requires_grad else "frozen"
-            yield name, "-", "-", "-", "; ".join([state, *notes])
+            served = report is not None and id(parameter) in report.notes
+            yield name, "-", "-", "-", "; ".join(notes if served else [state, *notes])
         for numbers, use in _numbered(uses):
             samples = "shared by all" if use.layout is None else use.layout.describe(use.shape)
             count = [f"{numbers} of {len(uses)}"] if len(uses) > 1 else []

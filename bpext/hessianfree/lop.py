@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 
-import torch
 from torch import Tensor
 
 from bpext.core.curvature.differentiable import differentiable_pull
 from bpext.core.graph import nodes
-from bpext.hessianfree.walking import Tensors, as_tuple, pulled, vectors_for
+from bpext.hessianfree.walking import Tensors, as_tuple, by_engine, pulled, vectors_for
 
 
 def L_op(
@@ -18,10 +17,8 @@ def L_op(
     """Return the gradient of the sum of <w, y> with respect to each of `xs`."""
     outputs, inputs = as_tuple(ys), as_tuple(xs)
     weights = vectors_for(outputs, ws)
-    pairs = [(y, w) for y, w in zip(outputs, weights) if y.requires_grad]
-    if pairs and detach and not retain_graph:  # Only autograd's engine can free a graph.
-        varying, seeds = zip(*pairs)
-        return torch.autograd.grad(varying, inputs, seeds, materialize_grads=True)
+    if detach and not retain_graph:  # Only autograd's engine can free a graph.
+        return by_engine(outputs, inputs, weights, False, detach)
     step = nodes.pull if detach else functools.partial(differentiable_pull, strict=False)
     return pulled(outputs, inputs, weights, detach, step)
 

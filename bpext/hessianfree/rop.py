@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from bpext.core.curvature.differentiable import differentiable_pull
-from bpext.hessianfree.walking import Tensors, as_tuple, filled, pulled, vectors_for, walking
+from bpext.hessianfree.walking import (
+    Tensors,
+    as_tuple,
+    filled,
+    is_walkable,
+    pulled,
+    vectors_for,
+    walking,
+)
 
 
 def R_op(
@@ -17,12 +25,13 @@ def R_op(
     tangents = vectors_for(inputs, vs)
     if detach:
         with walking(outputs, inputs, detach) as jacobian:
-            pushed = jacobian.push([tangent[None] for tangent in tangents])
-            return filled(outputs, (x if x is None else x[0] for x in pushed), detach)
+            if is_walkable(jacobian, inputs):
+                pushed = jacobian.push([tangent[None] for tangent in tangents])
+                return filled(outputs, (x if x is None else x[0] for x in pushed), detach)
     # The transposed product is linear in its vector, so its derivative is the product we want.
     dummies = [torch.ones_like(y, requires_grad=True) for y in outputs]
     transposed = pulled(outputs, inputs, dummies, False, differentiable_pull)
-    return pulled(transposed, dummies, tangents, False, differentiable_pull)
+    return pulled(transposed, dummies, tangents, detach, differentiable_pull)
 
 
 def jacobian_vector_product(

@@ -81,7 +81,26 @@ def pulled(
 ) -> tuple[Tensor, ...]:
     """The transposed product, in which `step` crosses each node."""
     with walking(ys, xs, detach) as jacobian:
-        return filled(xs, jacobian.pull(ws, step), detach)
+        if is_walkable(jacobian, xs):
+            return filled(xs, jacobian.pull(ws, step), detach)
+        return by_engine(ys, xs, ws, True, detach)
+
+
+def is_walkable(jacobian: Jacobian, xs: Sequence[Tensor]) -> bool:
+    """A walk makes plain tensors, which nested and distributed ones do not mix with."""
+    is_nested = any(torch_api.makes_nested(op.node) for op in jacobian.ops)
+    return not is_nested and not any(map(torch_api.holds_other_tensors, xs))
+
+
+def by_engine(
+    ys: Sequence[Tensor], xs: Sequence[Tensor], ws: Sequence[Tensor], keep: bool, detach: bool
+) -> tuple[Tensor, ...]:
+    """The transposed product by plain autograd."""
+    pairs = [(y, w) for y, w in zip(ys, ws) if y.requires_grad]
+    if not pairs:
+        return filled(xs, [None] * len(xs), detach)
+    varying, seeds = zip(*pairs)
+    return torch.autograd.grad(varying, xs, seeds, keep, not detach, materialize_grads=True)
 
 
 def filled(like: Sequence[Tensor], found: Iterable[Any], detach: bool) -> tuple[Tensor, ...]:

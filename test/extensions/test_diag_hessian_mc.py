@@ -77,6 +77,7 @@ def test_exact_without_other_entries_for_weighted_losses_and_beside_others():
 def test_merged_over_uneven_batches():
     model, x, y, expected = separable()
     bpext.accumulate(model, nn.MSELoss(), zip(x.split(3), y.split(3)), ext.DiagHessianMC(3))
+    assert "unused" not in bpext.explain(model)
     assert_results(model, {"diag_h_mc": expected})
 
 

@@ -185,6 +185,14 @@ def test_an_input_that_was_computed_from_another():
     assert_close(torch.stack(L_op(y, [x, h], v)), torch.stack([y * v * x.cos(), y * v]))
 
 
+def test_a_graph_with_nested_tensors_is_left_to_autograd():
+    layer, rows = nn.Linear(3, 2).double(), torch.randn(5, 3).double()
+    nested = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 2, 5]))
+    loss, v, h = layer(nested).sin().values().sum(), torch.randn(2).double(), layer(rows)
+    assert_close(R_op(loss, layer.bias, v)[0], (h.cos() * v).sum())
+    assert_close(hessian_vector_product(loss, layer.bias, v)[0], -h.sin().sum(0) * v)
+
+
 def test_bad_arguments():
     model, x, vectors = build(attend)
     parameters, loss = list(model.parameters()), loss_of(model(x))

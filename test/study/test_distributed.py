@@ -15,9 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bpext
 from bpext import backpack, extend
-from bpext.extensions import BatchDotGrad, BatchL2Grad, ClippedGrad, Variance
+from bpext.extensions import (
+    BatchDotGrad,
+    BatchL2Grad,
+    ClippedGrad,
+    DiagHessianMC,
+    GradDot,
+    ProjectedGrad,
+    Variance,
+)
 from bpext.study import accumulate, gradient_noise_scale, merge_ranks, remove_scale
 from test import reference
+from test.extensions import test_projections as projections
+from test.extensions.test_diag_hessian_mc import separable
 from test.study.test_accumulate import (
     assert_unchanged,
     classification,
@@ -100,6 +110,21 @@ def ddp_steps_with_curvature(rank, **options):
         merge_ranks(ddp, *active)
         assert_same_results(model, twin, active)
         reference.assert_results(model, {"grad": {n: p.grad for n, p in twin.named_parameters()}})
+
+
+@scenario()
+def linear_maps_and_sampled_diagonal_over_ranks(rank):
+    model, x, y = projections.language_model()
+    queries, projected = projections.queries_for(model, 2), ProjectedGrad(2)
+    gradients = projections.sample_gradients(model, x, y)
+    batch = shard(x, rank, 2), shard(y, rank, 2)
+    ddp = DistributedDataParallel(model)
+    accumulate(ddp, MEAN, [batch], GradDot(queries), ProjectedGrad(2), group=world())
+    reference.assert_results(model, projections.expected(model, gradients, queries, projected))
+    model, x, y, expected = separable()
+    batch = shard(x, rank, 2), shard(y, rank, 2)
+    accumulate(model, nn.MSELoss(), [batch], DiagHessianMC(), group=world())
+    reference.assert_results(model, {"diag_h_mc": expected})
 
 
 @scenario()

@@ -153,9 +153,9 @@ class Convolution(Form):
             columns = direct.output(images.flatten(0, 1), kernels)
             # `output_padding` can make room for a window that no input has.
             columns = columns[(ALL, ALL, *map(slice, rows.shape[3:]))]
-            reduced = left.T.to(self.like) @ rows.flatten(0, 1).flatten(2)
-            found.append((reduced @ columns.flatten(2).mT).unflatten(0, rows.shape[:2]).sum(1))
-        return torch.cat(found)
+            by_image = columns.flatten(2) @ rows.flatten(0, 1).flatten(2).mT
+            found.append(by_image.unflatten(0, rows.shape[:2]).sum(1) @ left.to(self.like))
+        return torch.cat(found).mT
 
     def _wide_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The first column's gradients and the inputs, for a few blocks' worth of samples."""

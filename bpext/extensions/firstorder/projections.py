@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
@@ -18,7 +19,7 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms import Dense, Form
+from bpext.core.forms import Dense
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import recorder
 from bpext.errors import BpextWarning, UsageError, listed
@@ -117,7 +118,6 @@ class ProjectedGrad(GradientStatistic):
     signs flipped, so that its inner products are exact.
 
     The signs follow from the seed and from the parameter's name and shape, and from nothing else.
-    An instance keeps those that it has made.
 
     Args:
         rank: What is left of each side of a matrix.
@@ -132,15 +132,14 @@ class ProjectedGrad(GradientStatistic):
         super().__init__("projected_grad")
         self.rank: int = int(rank)
         self.seed: int = int(seed)
-        self._made: dict[Any, Tensor] = {}
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
         form, rank = gradients.form, self.rank
         samples, numel = form.samples, form.numel
+        label = f"{self.seed} {torch_api.without_wrappers(gradients.name)} {list(form.shape)}"
         if numel <= rank**2:
-            return (
-                form.explicit().reshape(samples, numel) * self._signs(gradients, "all", numel, 1).T
-            )
+            signs = _signs(f"{label} all", numel, 1, form.like.device)
+            return form.explicit().reshape(samples, numel) * signs.T
         # The squarest matrix. That of a layer's weight is nearly always the layer's own.
         heights = itertools.accumulate(form.shape, operator.mul)
         height = min(heights, key=lambda rows: rows + numel // rows)
@@ -149,8 +148,8 @@ class ProjectedGrad(GradientStatistic):
             height = width = math.isqrt(numel - 1) + 1
             flat = form.explicit().reshape(1, samples, numel)
             form = Dense(F.pad(flat, (0, height * width - numel)))
-        left = self._signs(gradients, "left", height, rank)
-        right = self._signs(gradients, "right", width, rank)
+        left = _signs(f"{label} left", height, rank, form.like.device)
+        right = _signs(f"{label} right", width, rank, form.like.device)
         if not samples:
             return form.like.new_zeros(0, left.shape[1] * right.shape[1])
         reduced_sides = (height > rank) + (width > rank)
@@ -169,23 +168,18 @@ class ProjectedGrad(GradientStatistic):
                 "or extend one module that contains them all.",
             )
 
-    def _signs(self, gradients: PerSampleGradients, side: str, size: int, rank: int) -> Tensor:
-        """A matrix [size, rank] of 1 and -1, or a diagonal one if that is no larger."""
-        form: Form = gradients.form
-        key = self.seed, gradients.name, form.shape, side, rank, form.like.device
-        if (signs := self._made.get(key)) is None:
-            columns = rank if size > rank else 1
-            name = torch_api.without_wrappers(gradients.name)
-            # A hash, since torch's generators differ between devices and may between versions.
-            stream = hashlib.shake_128(f"{self.seed} {name} {list(form.shape)} {side}".encode())
-            data = bytearray(stream.digest(size * columns + 1))  # `frombuffer` needs one byte.
-            signs = ((torch.frombuffer(data, dtype=torch.int8)[1:] & 2) - 1).view(size, columns)
-            signs = signs if columns == rank else signs.flatten().diag()
-            signs = self._made[key] = signs.to(form.like.device)
-        return signs
-
     def add_uses(self, existing: Any, other: Any) -> Any:
         return existing + other
 
     def merge_rule(self) -> MergeRule:
         return Concatenated(power=1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signs(label: str, size: int, rank: int, device: torch.device) -> Tensor:
+    """A matrix [size, rank] of 1 and -1, or a diagonal one if that is no larger."""
+    columns = rank if size > rank else 1
+    # A hash, since torch's generators differ between devices and may between versions.
+    data = hashlib.shake_128(label.encode()).digest(size * columns + 1)  # A buffer is never empty.
+    signs = (torch.frombuffer(bytearray(data), dtype=torch.int8)[1:] & 2) - 1
+    return (signs.view(size, rank) if columns == rank else signs.diag()).to(device)

@@ -66,4 +66,5 @@ class DiagHessianMC(CurvatureExtension):
                 total = (product * signs[edge]).sum(0)
                 totals[edge] = totals[edge] + total if edge in totals else total
         for (leaf, _), total in totals.items():
+            backward.note(leaf, "products with the Hessian")
             backward.publish(self, leaf, (total / self._mc_samples).to(result_dtype(leaf.leaf)))
