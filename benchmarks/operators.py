@@ -118,6 +118,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", default=[*PRODUCTS, *FACTORED, "influence"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    torch.set_flush_denormal(True)  # Else they slow Kronfluence down many times over.
     for workload in arguments.workloads:
         for job in arguments.jobs:
             given = problem(workload, job)

@@ -15,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.curvature import kronecker
 from bpext.core.forms import Convolution, Form, Need, Product, Rows, summarize
 from bpext.core.forms.statistics import dense
-from bpext.core.kernels.matmul import add_up, matmul
+from bpext.core.kernels import costs
+from bpext.core.kernels.matmul import add_gram, matmul, mirror
 from bpext.core.kernels.moments import sum_of_squares
-from bpext.core.kernels.precision import widen
+from bpext.core.kernels.precision import wide_like, widen
 from bpext.errors import FlatLossWarning, UsageError, warn
 from bpext.extensions.secondorder.kfac import LARGEST_FACTOR, SMALL_BLOCK
 from bpext.operators.factored import Block, Factored, Matrix
@@ -62,11 +64,44 @@ def fit(problem: Problem, kind: str, options: Options) -> Factored:
 
 
 class _Sums(dict[Any, Tensor]):
+    """Running sums. A key is what is summed, and then the names of the parameters it is for."""
+
+    def __init__(self, largest: int = 0) -> None:
+        self.largest = largest
+        self._waiting: tuple[list[str], Tensor, float] | None = None
+
     def add(self, key: Any, fresh: Tensor, factor: float = 1) -> None:
         if key in self:
             self[key].add_(fresh, alpha=factor)
         else:
             self[key] = fresh if factor == 1 else fresh * factor
+
+    def add_outer(self, key: Any, rows: Tensor, factor: float) -> None:
+        """The outer products of rows [..., D]; only their diagonal if D is too large."""
+        rows = kronecker.as_matrix(rows)
+        if (width := rows.shape[1]) > self.largest:
+            self.add(key, kronecker.outer_sum(rows, 0), factor)
+            return
+        if key not in self:
+            self[key] = wide_like(rows).new_zeros(width, width)
+        add_gram(self[key], rows, factor)
+
+    def add_outputs(self, name: str, rows: Tensor, factor: float) -> None:
+        """A weight and its bias often have the same rows, which are then multiplied once."""
+        rows = kronecker.as_matrix(rows)
+        if self._waiting is not None and costs.may_look_at_values(rows.device):
+            names, earlier, weight = self._waiting
+            alike = weight == factor and name not in names and earlier.dtype is rows.dtype
+            if alike and earlier.device == rows.device and torch.equal(earlier, rows):
+                names.append(name)
+                return
+        self.flush()
+        self._waiting = [name], rows, factor
+
+    def flush(self) -> None:
+        if self._waiting is not None:
+            (names, rows, factor), self._waiting = self._waiting, None
+            self.add_outer(("outputs", *names), rows, factor)
 
 
 def _read(
@@ -129,7 +164,7 @@ class _Factors:
         }
         self.wide = set(self.biases.values())
         self.plain = set(() if options.largest_factor else shapes)
-        self.sums, self.outer = _Sums(), kronecker.SharedOuterSum()
+        self.sums = _Sums(options.largest_factor)
         self.seen: dict[str, set[Matrix | None]] = {}
 
     def take(self, name: str, form: Form, factor: float, is_new_batch: bool) -> None:
@@ -141,26 +176,26 @@ class _Factors:
             return
         if uses is None:
             if form.numel <= (largest if name in self.wide else min(SMALL_BLOCK, largest)):
-                outer = self.outer(dense(form).reshape(-1, form.numel), largest)
+                sums.add_outputs(name, dense(form).reshape(-1, form.numel), factor)
             else:
-                outer = summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten()
-            sums.add((name, "outputs"), outer, factor)
+                sums.add(("outputs", name), _squares(form).flatten(), factor)
             return
         for rows in kronecker.gradient_rows(uses, kronecker.EXPAND):
-            sums.add(
-                (name, "outputs"),
-                self.outer(rows.flatten(0, 2) if rows.shape[2] == 1 else rows, largest),
-                factor,
-            )
+            sums.add_outputs(name, rows, factor)
         joins = self.options.joint_bias and name in self.biases and not isinstance(form, Rows)
         if joins:
-            sums.add((name, "bias"), sum_of_squares(_bias_gradients(form).flatten(0, 1)), factor)
-        if is_new_batch:
-            mean, terms = kronecker.input_factor(uses, kronecker.EXPAND, largest)
-            sums.add((name, "inputs"), mean.values() if mean.is_sparse else mean, float(terms))
-            sums.add((name, "terms"), form.like.new_full((), float(terms)))
+            sums.add(("bias", name), sum_of_squares(_bias_gradients(form).flatten(0, 1)), factor)
+        for use in uses if is_new_batch else ():
+            terms = use.samples * use.positions if use.real is None else int(use.real.sum())
+            sums.add(("terms", name), form.like.new_full((), terms))
+            if isinstance(use, Rows):
+                shares = kronecker.input_factor([use], kronecker.EXPAND, largest)[0].values()
+                sums.add(("inputs", name), shares, terms)
+                continue
+            for rows in kronecker.input_rows(use):  # A convolution's groups share one factor.
+                sums.add_outer(("inputs", name), rows, 1 / rows.shape[2])
             if joins:
-                sums.add((name, "input sums"), add_up(map(_input_sum, uses)))
+                sums.add(("input sums", name), _input_sum(use))
 
     def blocks(self) -> list[tuple[Block, bool]]:
         """Each block, and whether it has Kronecker structure."""
@@ -171,29 +206,37 @@ class _Factors:
             seen[name] |= matrices
         if mixed := {name for name, matrices in seen.items() if len(matrices) > 1}:
             # Their use differs from batch to batch, so that factors could not be added.
-            self.plain, self.sums, self.seen = self.plain | mixed, _Sums(), {}
+            self.plain, self.sums, self.seen = self.plain | mixed, _Sums(self.sums.largest), {}
             return self.blocks()
-        sums = problem.summed(self.sums)
-        sums = {key: x.to(problem.parameters[key[0]].device) for key, x in sums.items()}
+        sums = self._means(divisor)
         blocks = {}
         for name, parameter in problem.parameters.items():
-            if not (size := parameter.numel()):
-                continue
-            matrix, one = next(iter(seen[name]), None), widen(parameter.new_ones(1))
-            outputs = sums[name, "outputs"].div_(divisor) if seen[name] else one.new_zeros(size)
-            inputs = sums[name, "inputs"].div_(sums[name, "terms"].clamp(min=1)) if matrix else one
-            factors = [outputs.to(one.dtype), inputs.to(one.dtype)]
-            blocks[name] = Block([name], matrix or Matrix(size), factors), matrix is not None
+            if size := parameter.numel():
+                matrix, one = next(iter(seen[name]), None), widen(parameter.new_ones(1))
+                outputs = sums["outputs", name] if seen[name] else one.new_zeros(size)
+                factors = [outputs.to(one), sums.get(("inputs", name), one).to(one)]
+                blocks[name] = Block([name], matrix or Matrix(size), factors), matrix is not None
         for name, bias in self.biases.items():
-            joins = (name, "bias") in sums and bias in blocks and not blocks[bias][1]
-            if joins and self._is_bias(sums[name, "bias"] / divisor, sums.get((bias, "outputs"))):
-                _join(
-                    blocks[name][0],
-                    bias,
-                    sums[name, "input sums"] / sums[name, "terms"].clamp(min=1),
-                )
+            joins = ("bias", name) in sums and bias in blocks and not blocks[bias][1]
+            if joins and self._is_bias(sums["bias", name], sums.get(("outputs", bias))):
+                _join(blocks[name][0], bias, sums["input sums", name])
                 del blocks[bias]
         return list(blocks.values())
+
+    def _means(self, divisor: float) -> dict[tuple[str, str], Tensor]:
+        """All ranks' sums, normalised: the outputs' like the loss, the inputs' by their number."""
+        with torch.no_grad(), torch_api.without_autocast():
+            self.sums.flush()
+        sums, found = self.problem.summed(self.sums), {}  # type: ignore[var-annotated]
+        for (what, *names), total in sums.items():
+            if what == "terms":
+                continue
+            total /= sums["terms", names[0]].clamp(min=1) if "input" in what else divisor
+            if total.ndim == 2:
+                mirror(total)
+            for key in ((what, name) for name in names):
+                found[key] = found[key] + total if key in found else total
+        return found
 
     def _is_bias(self, expected: Tensor, block: Tensor | None) -> bool:
         """A name proves nothing: the vector must have had the gradients of the layer's outputs."""
@@ -201,6 +244,10 @@ class _Factors:
             return False
         error = (expected - (block if block.ndim == 1 else block.diagonal())).norm()
         return bool(error <= torch.finfo(self.problem.coarsest).eps ** 0.5 * expected.norm())
+
+
+def _squares(form: Form) -> Tensor:
+    return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
 
 
 def _matrix_of(use: Product | Convolution | Rows) -> Matrix:
@@ -263,11 +310,8 @@ def _squares_along(block: Block, form: Form) -> Tensor:
     def turned(factor: Tensor, basis: Tensor | None) -> Tensor:
         return widen(factor) if basis is None else matmul(widen(factor), basis)
 
-    def squares(form: Form) -> Tensor:
-        return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
-
     if isinstance(form, Rows):
-        table = squares(Rows(turned(form.grads, left), form.indices, form.shape))
+        table = _squares(Rows(turned(form.grads, left), form.indices, form.shape))
         return block.matrix.of(table[None])[0]
     is_convolution = isinstance(form, Convolution) and form.geometry.groups == 1
     # Turn the factors at each position, or else each explicit gradient.
@@ -278,7 +322,7 @@ def _squares_along(block: Block, form: Form) -> Tensor:
         grads = layer.grads_by_position() if is_convolution else layer.grads
         inputs = layer.patches(layer.inputs) if is_convolution else layer.inputs
         inputs = F.pad(inputs, (0, 1), value=1) if has_bias else inputs
-        return squares(Product(turned(grads, left), turned(inputs, right)))
+        return _squares(Product(turned(grads, left), turned(inputs, right)))
 
     def explicit(piece: Form) -> Tensor:
         matrices = block.matrix.of(dense(piece).flatten(0, 1))

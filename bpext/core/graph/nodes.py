@@ -310,6 +310,8 @@ def _push_directly(op: Operation, tangents: Grads) -> Tensor | None:
         places = op.tensor("result1").flatten(-spatial)
         picked = tangents[0].flatten(-spatial).gather(-1, places.expand(count, *places.shape))
         return picked.reshape(count, *shape)
+    if kinds.is_attention(op.kind):
+        return fused.push_attention(op, tangents)
     if op.kind == "Embedding" and not op.option("scale_grad_by_freq"):
         rows = op.tensor("indices")
         return tangents[0][:, rows].masked_fill((rows == op.option("padding_idx"))[..., None], 0)
