@@ -6,6 +6,7 @@ from bpext.diagnosis.check import check
 from bpext.diagnosis.explain import explain
 from bpext.diagnosis.report import CheckReport
 from bpext.errors import (
+    AssumedSamplesWarning,
     BatchNormWarning,
     BpextError,
     BpextWarning,
@@ -41,6 +42,7 @@ from bpext.study import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "AssumedSamplesWarning",
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",

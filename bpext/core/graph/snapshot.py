@@ -50,7 +50,9 @@ class Snapshot:
     It holds the saved tensors without their history, so that a node can keep it.
     """
 
-    def __init__(self, saved: Iterable[Tensor | None], attributes: dict[str, Any]) -> None:
+    def __init__(
+        self, saved: Iterable[Tensor | None], attributes: Any, depth: int = _DEPTH
+    ) -> None:
         self._values: list[_Values] = []
         self._contents: list[tuple[Any, list[Any]]] = []
         self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
@@ -59,7 +61,7 @@ class Snapshot:
         for tensor in saved:
             if tensor is not None:
                 self._add_tensor(tensor, held=tensor.grad_fn is None)
-        self._add(attributes, _DEPTH)
+        self._add(attributes, depth)
 
     @property
     def tensors(self) -> list[Tensor]:

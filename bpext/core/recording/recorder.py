@@ -34,7 +34,7 @@ from bpext.core.recording.records import (
     tensors_in,
     thread,
 )
-from bpext.core.recording.replay import Replay
+from bpext.core.recording.replay import Replay, generators
 from bpext.core.torch_api import next_sequence_number
 
 Keywords = dict[str, Any]
@@ -238,6 +238,7 @@ def _close_own_model(
         origin.replay.note_outputs(outputs)
     if probation is not None and probation.is_passed(module):
         trusted.add(module)
+        generators[module] = []
         for inner in probation.records:
             inner.arguments = None
 

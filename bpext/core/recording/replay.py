@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
@@ -14,11 +15,21 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core.recording import demand, kept
-from bpext.core.recording.records import CallRecord, OriginRecord, Tree, tensors_in, thread
+from bpext.core.recording.records import (
+    CallRecord,
+    OriginRecord,
+    Tree,
+    tensors_in,
+    thread,
+    values_in,
+)
+from bpext.utils.generators import rewinder
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
 _WHOLE_OUTPUT = 2**12
+#: Those that a model may draw from: NumPy's, and the attributes of its parts in the first call.
+generators: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_restored(module: nn.Module, buffer: Any) -> bool:
@@ -33,6 +44,7 @@ class Replay:
 
     def __init__(self, tree: Tree, arguments: kept.Arguments) -> None:
         self.arguments, self.python_random = arguments, random.getstate()
+        self.rewinders = _rewinders(tree)
         self.training = tree.each("training")
         # Spectral normalisation and moving averages change their buffers, and then read them.
         self.buffers = [
@@ -65,7 +77,7 @@ class Replay:
     @contextmanager
     def restored(self, module: nn.Module, origin: OriginRecord) -> Iterator[None]:
         """Put `module` into the state of the call. The calls inside then belong to `origin`."""
-        parts = Tree([module]).modules
+        parts = (tree := Tree([module])).modules
         if len(parts) != len(self.training):
             raise LookupError("the model has changed since")
         with ExitStack() as stack:
@@ -80,11 +92,24 @@ class Replay:
             for place, name, buffer in self.buffers:
                 parts[place]._buffers[name] = buffer.clone()
             random.setstate(self.python_random)
+            for forward in filter(
+                None, [rewinder(sys.modules.get("numpy.random")), *_rewinders(tree)]
+            ):
+                stack.callback(forward)
+            for rewind in self.rewinders:
+                rewind()
             thread.open_calls = [enclosing := CallRecord()]
             enclosing.module, enclosing.origin = lambda: None, origin
             enclosing.frame = sys._getframe(2)  # That of the `with` statement.
             stack.callback(delattr, enclosing, "frame")
             yield
+
+
+def _rewinders(tree: Tree) -> list[Any]:
+    if (own := generators.get(tree.modules[0])) is None:
+        candidates = [sys.modules.get("numpy.random"), *values_in(tree.states)]
+        own = generators[tree.modules[0]] = list(filter(rewinder, candidates))
+    return list(map(rewinder, own))
 
 
 def _excerpts(outputs: list[Tensor]) -> list[Tensor]:

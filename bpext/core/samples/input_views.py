@@ -41,9 +41,9 @@ def find(
     return [(reader, _view(base, view, dim)) for reader, base, view in reads]
 
 
-def saved_data(node: torch_api.Node) -> dict[str, Tensor]:
+def saved_data(node: torch_api.Node, *more: str) -> dict[str, Tensor]:
     """The operands that a node has saved, by name."""
-    names = (name for name in _DATA_OPERANDS if torch_api.has_saved_tensor(node, name))
+    names = (name for name in _DATA_OPERANDS + more if torch_api.has_saved_tensor(node, name))
     saved = {name: torch_api.saved_tensor(node, name) for name in names}
     return {name: x for name, x in saved.items() if isinstance(x, Tensor) and is_ordinary(x)}
 

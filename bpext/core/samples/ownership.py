@@ -7,13 +7,14 @@ only a loss or folded logits, and losses on tensors that are no output.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph, Origin, Output
-from bpext.core.samples import input_views, tracing
+from bpext.core.samples import input_views, shifting, tracing
 from bpext.core.samples.folding import PICKS
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.input_views import View
@@ -67,19 +68,36 @@ class Ownership:
         owned = follow(self.ops, (seeds or {}) | self.owned)
         # Unless they have one in common, the placed tensors may be in another order.
         unrelated = seeds and self.placed and not any(edge in self.placed for edge in views)
-        if record and (unrelated or any(map(reads_data, self._unsettled(owned)))):
-            found, self.gap = tracing.record_of(self.graph, self.origin, dim)
-            major = views | {seed.edge: seed.layout for seed in found if not seed.is_minor}
+        if record and (unrelated or self._readers(owned)):
+            ops = None if unrelated else tuple(self._unsettled(owned))
+            found, self.gap = tracing.record_of(self.graph, self.origin, dim, ops)
+            major = views | {seed.edge: seed.layout for seed in found}
             if (seeds := _relabelled(major, self.placed, samples, fits)) is None:
                 return False
             self.motion = max((seed.motion for seed in found), default=Motion.NONE)
             owned = follow(self.ops, seeds | dict(self.placed))
-            if seeds == major and any(seed.is_minor for seed in found):
-                rest = set(self._unsettled(owned))
-                minor = {edge: layout for edge, layout, *_ in found if edge.op in rest}
-                owned = follow(self.ops, minor | owned)
+            if seeds == major and self._readers(owned):
+                rest = tuple(self._unsettled(owned))
+                found = tracing.record_of(self.graph, self.origin, dim, rest, minor=True).seeds
+                self.motion = max([self.motion, *(seed.motion for seed in found)])
+                owned = follow(self.ops, {e: x for e, x, *_ in found if e.op in rest} | owned)
+            if seeds == major and (readers := self._readers(owned)):
+                owned = follow(self.ops, dict(self._shifted(dim, readers)) | owned)
         self.owned = owned
         return seeds is not None
+
+    def _readers(self, owned: Owned) -> tuple[Operation, ...]:
+        return tuple(filter(reads_data, self._unsettled(owned)))
+
+    def _shifted(self, dim: int, ops: tuple[Operation, ...]) -> Iterator[tuple[Edge, Layout]]:
+        found: list[Any] = self.graph.guards.observe(
+            shifting.find, self.graph, self.origin, dim, ops
+        )
+        for where, what in found:
+            if isinstance(where, Edge):
+                yield where, what
+            elif (layout := _layout_after(where, what)) is not None:
+                yield Edge(where, 0), layout
 
     def has_picks(self) -> bool:
         """Whether an index has taken rows from along the samples' axis."""

@@ -110,6 +110,8 @@ def motion(name: str, given: Arguments, lookup: Lookup, samples: int) -> Motion:
         pieces = [x for x in map(lookup, given["tensors"]) if x is not None]
         is_partial = any(len(x[x > 0].unique()) < samples for x in pieces)
         return Motion.SAMPLES if is_partial else Motion.NONE
+    if name == "embedding" and lookup(given["weight"]) is not None:
+        return Motion.SAMPLES if given["indices"].numel() == samples else Motion.POSITIONS
     if name not in (*COPIED, *ADDED, "sort", "topk") or name in ("repeat", "constant_pad_nd"):
         return Motion.NONE
     source = [given.get(key) for key in (COPIED | ADDED).get(name, ("self",))][-1]

@@ -1,34 +1,34 @@
 """Record what a model does to its input where autograd has no nodes.
 
-The outermost call is run again while every operation is watched. That is slow, so it is done only
-for a model whose samples cannot be told otherwise, and again only if indices have moved its rows.
+The outermost call is run again while every operation is watched, up to where the data meets the
+parameters. That is slow, so it is done only for a model whose samples cannot be told otherwise,
+and again only if indices have moved its rows, or if its `Program` no longer explains its data.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording import kept
 from bpext.core.recording.calls import CallGraph, Origin
-from bpext.core.recording.records import OriginRecord, Tree, tensors_in, values_in
-from bpext.core.recording.replay import Replay
-from bpext.core.samples import shadows
+from bpext.core.recording.records import Tree, tensors_in, values_in
+from bpext.core.samples import second_run, shadows
 from bpext.core.samples.input_views import saved_data
 from bpext.core.samples.layout import Layout, layouts_of
+from bpext.core.samples.program import Program
 from bpext.core.samples.shadows import Motion
 
-_MOST_MEMOS = 32
-_SETTINGS = bool, str, type(None), FunctionType
+_MOST_PROGRAMS = 64
+_SETTINGS = bool, int, str, type(None), FunctionType
 
 
 class Seed(NamedTuple):
@@ -52,9 +52,18 @@ class Record(NamedTuple):
     gap: str
 
 
-def record_of(graph: CallGraph, origin: Origin, dim: int) -> Record:
-    """Where the slices along axis `dim` of the input meet the parameters."""
-    return graph.guards.observe(_record, graph, origin, dim)
+def record_of(
+    graph: CallGraph,
+    origin: Origin,
+    dim: int,
+    ops: tuple[Operation, ...] | None = None,
+    minor: bool = False,
+) -> Record:
+    """Where the slices along axis `dim` of the input meet the parameters.
+
+    A record that says nothing about `ops` is made only once. `minor` asks for all seeds.
+    """
+    return graph.guards.observe(_record, graph, origin, dim, ops, minor)
 
 
 def picks_positions(graph: CallGraph, origin: Origin) -> bool:
@@ -62,131 +71,59 @@ def picks_positions(graph: CallGraph, origin: Origin) -> bool:
     return graph.guards.observe(_picks_positions, graph, origin)
 
 
-@dataclass
-class _Memo:
-    """What holds for later steps of one model and graph.
-
-    Attributes:
-        fixed: If no rows were moved, each seed by its place and slot, with its axis's length.
-        needed: The seeds as the second run knows them. It can stop when it has found these.
-            Their numbers depend on whether the calls inside keep their arguments.
-        takes_whole_samples: Whatever moves the rows, it picks no positions.
-    """
-
-    fixed: list[tuple[int, int, Layout, int, bool]] | None = None
-    gap: str = ""
-    needed: dict[bool, set[tuple[int, int]]] = field(default_factory=dict)
-    takes_whole_samples: bool = False
-
-
-_memos: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Memo]] = weakref.WeakKeyDictionary()
-_of_step: weakref.WeakKeyDictionary[OriginRecord, dict[int, Any]] = weakref.WeakKeyDictionary()
-
-
-def _memo(graph: CallGraph, origin: Origin, dim: int) -> _Memo:
-    """Switches of the model, its parts and the call may choose what happens to the input."""
-    memos, arguments = _memos.setdefault(origin.module, {}), origin.record.arguments()
+def _picks_positions(graph: CallGraph, origin: Origin) -> bool:
+    """Many an ordinary model is asked this, so a no stands for as long as the model's settings."""
+    arguments = origin.record.arguments()
     values = values_in([*Tree([origin.module]).states, arguments and arguments.values])
     settings = [id(x) if type(x) is FunctionType else x for x in values if type(x) in _SETTINGS]
-    key = graph.scan.key, origin.start, dim, *settings
-    if key not in memos and len(memos) >= _MOST_MEMOS:
-        memos.clear()
-    return memos.setdefault(key, _Memo())
-
-
-def _picks_positions(graph: CallGraph, origin: Origin) -> bool:
-    memo = _memo(graph, origin, origin.batch_dim)
-    if not memo.takes_whole_samples:
-        for _, layout, _, motion in _record(graph, origin, origin.batch_dim).seeds:
+    memo = second_run.memo_of(graph, origin, *settings)
+    if not memo.is_idle:
+        seeds = _record(graph, origin, origin.batch_dim, None, False).seeds
+        for _, layout, _, motion in seeds:
             each_once = sorted(layout.owners or range(layout.samples)) == [*range(layout.samples)]
             if motion is Motion.POSITIONS or (motion is not Motion.SAMPLES and not each_once):
                 return True
-        memo.takes_whole_samples = True
+        memo.is_idle = all(seed.motion is not Motion.PAIRS for seed in seeds)
     return False
 
 
-def _record(graph: CallGraph, origin: Origin, dim: int) -> Record:
-    memo, samples = _memo(graph, origin, dim), origin.record.first_shape[dim]
-    if memo.fixed is not None:
-        seeds = [_resized(graph, samples, *one) for one in memo.fixed]
-        if None not in seeds:
-            return Record([seed for seed in seeds if seed], memo.gap)
-    runs = _of_step.setdefault(origin.record, {})
-    if dim not in runs:
-        runs[dim] = _watch(graph, origin, dim, memo)
-    places, gap = runs[dim]
-    return Record([Seed(Edge(graph.operations[p], s), *rest) for p, s, *rest in places], gap)
+def _record(
+    graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...] | None, minor: bool
+) -> Record:
+    question, answers = (Record, dim, minor), second_run.answers_of(origin)
+    use = second_run.memo_of(graph, origin, question, ops and tuple(op.place for op in ops))
+    if use.is_idle:
+        return Record([], use.gap)
+    memo = second_run.memo_of(graph, origin, *question)
+    if question not in answers:
+        answers[question] = _answer(graph, origin, dim, minor, memo)
+    places, use.gap = answers[question]
+    seeds = [Seed(Edge(graph.operations[place], slot), *rest) for place, slot, *rest in places]
+    if ops is not None and memo.repeats and {seed.edge.op for seed in seeds}.isdisjoint(ops):
+        use.is_idle, seeds = True, []
+    return Record(seeds, use.gap)
 
 
-def _resized(
-    graph: CallGraph, samples: int, place: int, slot: int, layout: Layout, size: int, minor: bool
-) -> Seed | None:
-    edge = Edge(graph.operations[place], slot)
-    length = edge.shape[layout.axis] if layout.axis < len(edge.shape) else 0
-    if (samples, length) != (layout.samples, size):
-        is_folded, outer = size > layout.samples, size // (layout.samples * layout.inner)
-        if layout.owners or not length or length % samples or min(outer, layout.inner) > 1:
-            return None
-        if is_folded != (length > samples):
-            return None
-        layout = Layout(samples, layout.axis, length // samples if outer == 1 else 1)
-    return Seed(edge, layout, minor, Motion.NONE)
-
-
-def _watch(graph: CallGraph, origin: Origin, dim: int, memo: _Memo) -> tuple[list[Any], str]:
-    record, module = origin.record, origin.module
-    watcher = _Watcher(record.first_shape, dim, memo.needed.get(record.keeps_all, set()))
-    try:
-        if (arguments := record.arguments()) is None:
-            raise LookupError("its arguments are gone")
-        twin = OriginRecord(module, [], 0)
-        twin.keeps_all = record.keeps_all
-        with (record.replay or Replay(Tree([module]), arguments)).restored(module, twin):
-            watcher.run(module, kept.restore(arguments.values))
-    except Exception as error:  # A model that has changed its own state may raise anything.
-        return [], f"the model could not be run again to follow its input ({error})"
-    found = list(_matches(graph.contents[origin][0], record.body_start, watcher.meetings))
-    memo.needed[record.keeps_all] = {key for key, *_ in found}
-    places = [(op.place, key[1], *watcher.meetings[key][1:]) for key, op in found]
-    gap = memo.gap = watcher.gap and f"they cannot be followed through `{watcher.gap}`"
-    if not any(motion for *_, motion in places):
-        sizes = [op.shapes[key[1]][x[2].axis] for (key, op), x in zip(found, places)]
-        memo.fixed = [(*x[:3], size, x[3]) for x, size in zip(places, sizes)]
-    return places, gap
-
-
-def _matches(
-    ops: list[Operation], start: int, meetings: Mapping[tuple[int, int], Any]
-) -> Iterator[tuple[tuple[int, int], Operation]]:
-    """The twin of each node of the second run. It must have saved the same data.
-
-    PyTorch takes other routes through a few functions while it is watched, so numbers can drift.
-    """
-    numbered = {torch_api.sequence_number(op.node) - start: op for op in ops}
-    drift = 0
-    for key in sorted(meetings):
-        node = meetings[key][0]
-        shapes, data = [tuple(x.shape) for x in torch_api.output_metadata(node)], saved_data(node)
-        nearest = sorted(numbered, key=lambda n: abs(n - key[0] - drift)) if data else ()
-        for number in (key[0] + drift, *nearest):
-            op = numbered.get(number)
-            if op is None or type(op.node) is not type(node) or op.shapes != shapes:
-                continue
-            theirs = saved_data(op.node)
-            if data.keys() == theirs.keys() and all(_same(x, theirs[k]) for k, x in data.items()):
-                drift = number - key[0]
-                yield key, numbered.pop(number) if len(shapes) == 1 else op
-                break
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if not first.is_floating_point() or not first.numel():
-        return first.equal(second)
-    tolerance = torch.finfo(first.dtype).eps ** (2 / 3)
-    scale = float(first.detach().abs().nan_to_num(0, 0).max())
-    return torch.allclose(first, second, tolerance, tolerance * scale, equal_nan=True)
+def _answer(
+    graph: CallGraph, origin: Origin, dim: int, minor: bool, memo: second_run.Memo
+) -> tuple[list[Any], str]:
+    """The seeds by their places, and the gap: from an earlier step if its program confirms that."""
+    arguments, shapes = origin.record.arguments(), origin.record.first_shape
+    if shapes in memo.programs:
+        program, saved_at, answer = memo.programs[shapes]
+        with suppress(Exception):  # Other shapes, or a parameter that is gone.
+            saved = [graph.operations[place].tensor(name) for place, name in saved_at]
+            if all(map(second_run.is_same, program.run(arguments), saved)):
+                return answer
+    run = second_run.best_run(memo, lambda: _Watcher(graph, origin, dim, minor), _Watcher.match)
+    answer = run.places, run.failure or (run.gap and f"they cannot be followed through `{run.gap}`")
+    memo.programs.pop(shapes, None)
+    is_fixed = memo.repeats and run.evidence and not any(motion for *_, motion in run.places)
+    if is_fixed and len(memo.programs) < _MOST_PROGRAMS:
+        length = max(run.seen[key] for key in run.used)
+        if run.program.finish(list(run.evidence.values()), length):
+            memo.programs[shapes] = run.program, list(run.evidence), answer
+    return answer
 
 
 @dataclass
@@ -203,56 +140,76 @@ class _Memory:
     is_new: bool = False
 
 
-class _Done(BaseException):
-    """Ends the second run early."""
-
-
-class _Watcher(torch_api.DispatchMode):
+class _Watcher(second_run.Run):
     """Follows the samples through one call.
 
     Attributes:
         meetings: A node with the rest of its `Seed`, by its number within the call and its slot.
+        places: The same for the nodes of the first run, by their place, once they are matched.
+        evidence: What this run has in common with the first, by the place and name it is saved at.
         gap: The first operation that lost the samples.
     """
 
-    def __init__(self, shape: torch.Size, dim: int, needed: set[tuple[int, int]]) -> None:
-        super().__init__()
-        self.shape, self.dim, self.samples, self.needed = shape, dim, shape[dim], needed
+    def __init__(self, graph: CallGraph, origin: Origin, dim: int, minor: bool) -> None:
+        super().__init__(graph, origin, dim)
         self.memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
         self.meetings: dict[tuple[int, int], tuple[Any, Layout, bool, Motion]] = {}
-        self.start, self.gap = 0, ""
-        # In older torch a custom Function's node dies with its output, whoever refers to it.
-        self._outputs: list[Tensor] = []
+        self.places: list[tuple[Any, ...]] = []
+        self.evidence: dict[tuple[int, str], Tensor] = {}
+        self.wants_minor, self.gap, self.program = minor, "", Program()
 
-    def run(self, module: nn.Module, values: Mapping[int | str, Any]) -> None:
-        copies = {key: kept.copied(x) for key, x in values.items()}
-        for x in tensors_in(copies):
-            has_axis = kept.is_ordinary(x) and -x.ndim <= self.dim < x.ndim
-            # A vector as long as the batch may as well hold positions.
-            if has_axis and x.shape[self.dim] == self.samples and x.ndim >= min(2, len(self.shape)):
-                ids = torch.arange(1, self.samples + 1, device=x.device)
-                ids = ids.view(-1, *[1] * (x.ndim - 1 - self.dim % x.ndim))
-                self._write(x, ids, x.shape != self.shape, Motion.NONE, x.requires_grad)
-        args = [value for key, value in copies.items() if isinstance(key, int)]
-        kwargs = {key: value for key, value in copies.items() if isinstance(key, str)}
-        self.start = torch_api.next_sequence_number()
-        with suppress(_Done):
-            with self:
-                outputs = module.forward(*args, **kwargs)
-            self._note_meetings(list(tensors_in(outputs)))
+    def take(self, inputs: list[Tensor], batches: list[Tensor]) -> None:
+        self.program.give(inputs)
+        for x in batches:
+            ids = torch.arange(1, self.samples + 1, device=x.device)
+            ids = ids.view(-1, *[1] * (x.ndim - 1 - self.dim % x.ndim))
+            self._write(x, ids, x.shape != self.shape, Motion.NONE, x.requires_grad)
 
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        tracked = [(x, m) for x in tensors_in((args, kwargs)) if (m := self._memory(x))]
-        self._note_meetings([x for x, _ in tracked])
+    def compute(self, function: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        tracked = [(x, m) for x in operands if (m := self._memory(x))]
         result = function(*args, **kwargs)
+        self.program.add(function, args, kwargs, result)
         if tracked and not function.is_view:
             name, given = torch_api.named_arguments(function, args, kwargs)
             if outputs := [x for x in tensors_in(result) if kept.is_ordinary(x)]:
                 self._follow(name, function, given, outputs, tracked)
         return result
+
+    def match(self) -> bool:
+        """Find each meeting in the first run. Returns false if some data was other there."""
+        graph, origin, drift, is_faithful = self.graph, self.origin, 0, True
+        ops, start = graph.contents[origin][0], origin.record.body_start
+        numbered = {torch_api.sequence_number(op.node) - start: op for op in ops}
+        for (number, slot), (node, *rest) in sorted(self.meetings.items()):
+            at, data = number + drift, saved_data(node)
+            alike = [n for n, op in numbered.items() if type(op.node) is type(node)] if data else []
+            for n in dict.fromkeys([at, *sorted(alike, key=lambda n: abs(n - at))]):
+                if n not in numbered or not second_run.is_alike(node, op := numbered[n]):
+                    continue
+                if self._repeats(op, data):
+                    self.places.append((op.place, slot, *rest))
+                    self.used.add((number, slot))
+                    drift = n - number
+                    if len(op.shapes) == 1:
+                        del numbered[n]
+                    break
+                if n == at:
+                    self.used.add((number, slot))
+            else:  # Without a node like it, the loss may just not depend on this one.
+                is_faithful &= (number, slot) not in self.used
+        return is_faithful and bool(self.places or not self.meetings)
+
+    def _repeats(self, op: Operation, data: dict[str, Tensor]) -> bool:
+        theirs = saved_data(op.node)
+        if not all(second_run.is_same(data.get(name), x) for name, x in theirs.items()):
+            return False
+        for one in second_run.evidence(self.graph, self.origin, op):
+            number, is_same = self.twin(one.op, one.name) if one.edge else (None, True)
+            if not is_same:
+                return False
+            found = self.saved(number, one.name) if one.edge else data[one.name]
+            self.evidence[one.op.place, one.name] = found
+        return True
 
     def _memory(self, x: Any) -> _Memory | None:
         if not isinstance(x, Tensor) or not kept.is_ordinary(x) or not x.numel():
@@ -310,23 +267,22 @@ class _Watcher(torch_api.DispatchMode):
                 is_new = all(len(views[id(y)].unique()) < len(shadow.unique()) for y in earlier)
             self._write(x, shadow, minor, motion, is_new)
 
-    def _note_meetings(self, tensors: list[Tensor]) -> None:
+    def note(self, tensors: list[Tensor]) -> None:
         bases = [base for x in tensors if (base := torch_api.base_of(x)) is not None]
-        for x in (*bases, *tensors):
-            memory = self._memory(x)
-            if memory is None or not memory.is_new or x.grad_fn is None or not x.ndim:
+        super().note(tensors := [*bases, *tensors])
+        for x in tensors:
+            memory = self._memory(x) if x.grad_fn is not None and x.ndim else None
+            if memory is None or not memory.is_new:
                 continue
             if fitting := layouts_of(_view(memory, x).long() - 1, self.samples):
                 # One sample fits any axis, but must not claim what it has no part in.
                 is_lone = len(fitting[0].present()) == 1
                 layout = max(fitting, key=Layout.has_gaps) if is_lone else fitting[0]
-                key = torch_api.sequence_number(x.grad_fn) - self.start, x.output_nr
-                if key[0] >= 0 and layout.present():
+                key = self.number(x.grad_fn), x.output_nr
+                if key[0] >= 0 and layout.present() and (self.wants_minor or not memory.is_minor):
                     self.meetings[key] = x.grad_fn, layout, memory.is_minor, memory.motion
-                    self._outputs.append(x)
+                    self.seen[key] = self.count
                 memory.is_new = x.numel() != len(memory.owners)
-        if self.needed and self.needed <= self.meetings.keys():
-            raise _Done
 
 
 def _view(memory: _Memory, x: Tensor) -> Tensor:

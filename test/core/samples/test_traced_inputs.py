@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import random
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bpext import backpack, extend
-from bpext.errors import SampleLayoutError
+from bpext.errors import AssumedSamplesWarning, SampleLayoutError
 from bpext.extensions import BatchGrad, BatchL2Grad, DiagGGNExact, SumGradSquared, Variance
 from test.reference import assert_first_order, assert_results, gradients_of_terms
 
@@ -173,42 +175,67 @@ def test_data_without_history_is_recorded(name, steps):
     assert_first_order(model, expected, ["grad_batch"])
 
 
-def counted(model):
-    calls = []
-    model.a.register_forward_pre_hook(lambda *_: calls.append(1))
-    return calls
-
-
 @pytest.mark.parametrize(
     ("function", "second_runs"),
     [
         (lambda m, x: m.a(x * 2), 0),
         (lambda m, x: m.a(x).sum(), 0),
-        (lambda m, x: m.a(x * 2).sum(), 1),
-        (lambda m, x: m.a(x[:, [1, 0]] * 2).sum(), 1),
-        (lambda m, x: m.a(x[x[:, 0, 0].argsort()]).sum(), 3),
+        (lambda m, x: m.a(x.mean(1)), 1),
+        (lambda m, x: m.a(x * 2).sum(), 2),
+        (lambda m, x: m.a(F.dropout(x[:, [1, 0]]) + m.b.weight[0]).sum(), 2),
+        (lambda m, x: m.a(ENCODER(x)).sum(), 2),
+        (lambda m, x: m.a(x[x[:, 0, 0].argsort()]).sum(), 6),
     ],
 )
-def test_model_runs_again_only_if_it_must(function, second_runs):
-    calls = counted(model := extend(Model(function)))
-    for samples, steps in [(5, 6), (5, 6), (7, 9)]:
+def test_model_runs_again_only_if_it_must_and_without_a_trace(function, second_runs):
+    runs, hooked = [], []
+    model = extend(Model(lambda m, x: runs.append(m.log.append(1)) or function(m, x)))
+    model.log = []
+    model.a.register_forward_hook(lambda _, args, out: hooked.append(out.norm()))
+    for samples, steps in [(5, 6), (5, 6), (7, 9), (5, 6), (5, 6), (7, 9)]:
         with backpack(BatchGrad()):
             model(torch.randn(samples, steps, 3).double()).sum().backward()
-    assert len(calls) == 3 + second_runs
+    assert len(hooked) == len(model.log) == 6
+    assert second_runs <= len(runs) - 6 <= second_runs + bool(second_runs)
 
 
-@pytest.mark.parametrize("source", ["torch", "python", "unrepeatable"])
-def test_shuffled_batch_keeps_the_order_of_the_input(source):
+def test_hook_that_moves_the_samples_runs_again():
+    model = extend(Model(lambda m, x: m.a(x * 2).sin().sum()))
+    for step in range(3):
+        x = torch.randn(4, 4, 3).double()
+        expected = gradients_of_terms(model.a, model.a.forward(x * 2).sin().sum((1, 2)))
+        if step == 1:
+            model.a.register_forward_pre_hook(lambda _, args: args[0].transpose(0, 1).clone())
+        with backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model.a, expected, ["grad_batch"])
+
+
+FIRST_LAYERS = {
+    "saves its data": lambda m, x: m.a(x),
+    "saves nothing": lambda m, x: m.a(x + m.b.weight[0]),
+    "in a checkpoint": lambda m, x: checkpoint(
+        lambda: m.a(x + 0).tanh().exp(), use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("layer", FIRST_LAYERS.values(), ids=FIRST_LAYERS)
+@pytest.mark.parametrize("source", ["torch", "python", "numpy", "attribute", "unrepeatable"])
+def test_shuffled_batch_keeps_the_order_of_the_input(source, layer):
     own = random.Random(0)
     shuffle = {
         "torch": lambda: torch.randperm(6),
         "python": lambda: random.sample(range(6), 6),
+        "numpy": lambda: np.random.permutation(6),
+        "attribute": lambda: model.generator.permutation(6),
         "unrepeatable": lambda: own.sample(range(6), 6),
     }[source]
-    model = extend(Model(lambda m, x: m.a(x[shuffle()]).sin().sum()))
+    model = extend(Model(lambda m, x: layer(m, x[shuffle()]).sin().sum()))
+    model.generator = np.random.default_rng(0)
     for _ in range(3):
         x = torch.randn(6, 3).double()
-        expected = gradients_of_terms(model, model.a(x).sin().sum(1))
+        expected = gradients_of_terms(model, layer(model, x).sin().sum(1))
         if source == "unrepeatable":
             with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
                 model(x).backward()
@@ -320,14 +347,58 @@ def test_a_batch_object_may_be_gone_by_the_backward_pass(batch):
     assert_first_order(model.a, expected, ["grad_batch"])
 
 
-def test_a_switch_on_a_part_renews_the_record():
+@pytest.mark.parametrize("switched", [lambda x: x.transpose(0, 1), lambda x: x.flip(0)])
+def test_anything_may_switch_the_arrangement_between_steps(switched):
     def loss(m, x):
-        return m.a((x.transpose(0, 1) if m.a.swaps else x).contiguous() * 2).sin().sum()
+        return m.a((switched(x) if x[0, 0, 0] > 0 else x).contiguous() * 2).sin().sum()
 
-    model = extend(Model(loss))
-    x = torch.randn(4, 4, 3).double()
-    expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1, 2)))
-    for model.a.swaps in False, True:
+    model, x = extend(Model(loss)), torch.randn(4, 4, 3).double()
+    for x[0, 0, 0] in -1, -2, 1, -1:
+        expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1, 2)))
         with backpack(BatchGrad()):
             model(x).backward()
         assert_first_order(model.a, expected, ["grad_batch"])
+
+
+def by_numpy(function):
+    return lambda x: torch.from_numpy(np.ascontiguousarray(function(x.numpy())))
+
+
+@pytest.mark.parametrize("layer", FIRST_LAYERS.values(), ids=FIRST_LAYERS)
+@pytest.mark.parametrize("prepare", [np.sinh, lambda x: x.swapaxes(0, 1)])
+def test_data_from_numpy_is_found_by_its_values(prepare, layer):
+    model = extend(Model(lambda m, x: layer(m, by_numpy(prepare)(x)).sin().sum()))
+    for samples in 4, 4, 2:
+        x = torch.randn(samples, 4, 3).double()
+        expected = gradients_of_terms(model, [model(one[None]) for one in x])
+        with backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model, expected, ["grad_batch"])
+
+
+@pytest.mark.parametrize("samples", [2, 5])
+@pytest.mark.parametrize("prepare", [lambda x: x[::-1], lambda x: np.roll(x, 1, 0)])
+def test_batch_that_numpy_has_reordered_is_refused(prepare, samples):
+    model = extend(Model(lambda m, x: m.a(by_numpy(prepare)(x)).sin().sum()))
+    with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
+        model(torch.randn(samples, 3).double()).backward()
+
+
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_noise_from_a_private_generator(is_attribute):
+    def noisy(x, generator):
+        return x + torch.randn(x.shape, generator=generator, dtype=x.dtype)
+
+    own, twin = (torch.Generator().manual_seed(1) for _ in range(2))
+    model = Model(lambda m, x: m.a(noisy(x, own)).sin().sum())
+    model.generator = own if is_attribute else None
+    extend(model)
+    for _ in range(2):
+        x = torch.randn(4, 4, 3).double()
+        twin.set_state(own.get_state())
+        expected = gradients_of_terms(model.a, model.a(noisy(x, twin)).sin().sum((1, 2)))
+        loud = nullcontext() if is_attribute else pytest.warns(AssumedSamplesWarning, match="mark_")
+        with loud, backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model.a, expected, ["grad_batch"])
+        assert own.get_state().equal(twin.get_state()) or not is_attribute

@@ -1,0 +1,25 @@
+"""Random generators of any library, as something whose state can be put back."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def rewinder(value: Any) -> Callable[[], Any] | None:
+    """What puts a generator back to where it is now; `None` for anything else."""
+    if isinstance(value, torch.Generator):
+        return partial(value.set_state, value.get_state())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    numpy = sys.modules.get("numpy.random")
+    if numpy is not None and (value is numpy or isinstance(value, numpy.RandomState)):
+        return partial(value.set_state, value.get_state(legacy=False))
+    if numpy is not None and isinstance(value, numpy.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
