@@ -1,7 +1,8 @@
 """Random models that move their samples about, and know where each one is.
 
 Every step is applied to the data [*leading, D] and to the samples' ids [*leading] alike, so the
-reference needs plain autograd alone. Usage: python -m test.random_models COUNT [FIRST SEED]
+reference needs plain autograd alone. An id's fraction is its step, or zero once steps are mixed.
+Usage: python -m test.random_models COUNT [FIRST SEED]
 """
 
 import random
@@ -24,6 +25,7 @@ def _both(function, h, ids):
 
 def _inner_axes(ids):
     """Those along which the sample does not change."""
+    ids = ids.long()
     return [axis for axis in range(ids.ndim) if (ids == ids.narrow(axis, 0, 1)).all()]
 
 
@@ -33,7 +35,7 @@ def transpose(m, r, h, ids):
 
 
 def fold(m, r, h, ids):
-    return _both(lambda x: x.flatten(0, 1), h, ids) if ids.ndim > 1 else (h, ids)
+    return _both(lambda x: x.flatten(0, 1), h, ids.floor()) if ids.ndim > 1 else (h, ids)
 
 
 def unfold(m, r, h, ids):
@@ -41,7 +43,7 @@ def unfold(m, r, h, ids):
     if ids.ndim < 3 and len(ids) % 2 == 0 and len(ids) > 2:
         found = _both(lambda x: x.unflatten(0, (-1, 2)), h, ids)
         if len(_inner_axes(found[1])) >= ids.ndim:
-            return found
+            return found[0], found[1].floor()
     return h, ids
 
 
@@ -63,7 +65,7 @@ def mask(m, r, h, ids):
     key = h.detach().sum(-1)
     chosen = key >= key.median()
     m.picks = True
-    return h[chosen], ids[chosen]
+    return h[chosen], ids[chosen] if ids.ndim == 1 else ids[chosen].floor()
 
 
 def gather(m, r, h, ids):
@@ -80,16 +82,18 @@ def crop(m, r, h, ids):
 
 
 def pool(m, r, h, ids):
-    """Not if one sample is left: without its axis, the output is a time-major model's last step."""
-    if ids.ndim > 1 and len(ids.unique()) > 1 and (axes := _inner_axes(ids)):
+    if ids.ndim > 1 and (axes := _inner_axes(ids)):
         axis = r.choice(axes)
-        return r.choice([h.mean(axis), h.select(axis, -1)]), ids.select(axis, 0)
+        if r.choice([True, False]):
+            first = ids.select(axis, 0)
+            return h.mean(axis), first.where(ids.amax(axis) == ids.amin(axis), first.floor())
+        return h.select(axis, -1), ids.select(axis, -1)
     return h, ids
 
 
 def double(m, r, h, ids):
     axis = r.randrange(ids.ndim)
-    m.picks = True
+    m.picks |= axis not in _inner_axes(ids) or ids.shape[axis] == 1
     return torch.cat([h, h.cos()], axis), torch.cat([ids, ids], axis)
 
 
@@ -109,7 +113,8 @@ def pack(m, r, h, ids):
         return layer(m, r, h, ids)
     lengths = [r.randint(1, ids.shape[1]) for _ in ids]
     packed = rnn.pack_padded_sequence(h, lengths, batch_first=True, enforce_sorted=False)
-    return rnn.pad_packed_sequence(m.gru(packed)[0], True, total_length=ids.shape[1])[0], ids
+    padded, _ = rnn.pad_packed_sequence(m.gru(packed)[0], True, total_length=ids.shape[1])
+    return padded, ids.floor()
 
 
 MOVES = [transpose, fold, unfold, scale, scale, sort, flip, mask, gather, crop, pool, double]
@@ -131,11 +136,13 @@ class RandomModel(nn.Module):
 
     def forward(self, x):
         self.samples, self.picks = len(x), False
-        ids = torch.arange(len(x))[:, None].expand(x.shape[:2])
+        ids = torch.arange(len(x))[:, None] + torch.arange(1, x.shape[1] + 1) / 8
         h = x if self.table is None else self.table(x[..., 0].mul(9).long() % 7) + x
         for number, step in enumerate(self.steps):
             h, ids = step(self, random.Random(f"{self.seed} {number}"), h, ids)
-        h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten()
+        h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten().long()
+        is_lone = len(self.ids.unique()) == 1 and ids.frac().all()
+        self.is_one_step = is_lone and len(ids.unique()) == ids.numel() > 1
         if self.returns == "outputs":
             h, self.ids = h.new_zeros(len(x), h.shape[1]).index_add(0, self.ids, h), None
         self.rows = h.sin().sum(1)
@@ -144,7 +151,7 @@ class RandomModel(nn.Module):
 
     def terms(self):
         """The loss of each sample of the last call, by the manual's definition."""
-        if self.ids is None:
+        if self.ids is None or (self.returns == "folded" and self.is_one_step):
             return self.rows
         are_whole = not self.picks or len(self.ids.unique()) == self.samples
         if self.returns == "folded" and len(self.rows) == self.samples and are_whole:

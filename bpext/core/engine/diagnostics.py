@@ -17,6 +17,7 @@ from bpext.core.recording.records import is_stock
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Placement
 from bpext.errors import (
+    AssumedSamplesWarning,
     BatchNormWarning,
     CoupledLossWarning,
     OutsideGradientWarning,
@@ -99,6 +100,13 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
         yield BatchNormWarning, message
+    if models := plan.placement.ambiguous:
+        message = (
+            f"All rows that {listed(models)} returned come from one slice of the input, which an "
+            "index has picked. That slice is taken for a time step, and the rows for the samples. "
+            "State them with `bpext.mark_samples(tensor, dim)`."
+        )
+        yield AssumedSamplesWarning, message
     if (coupled := plan.placement.coupled) is not None:
         message = (
             f"At {plan.models.locate(coupled)}, the loss of one sample reads other samples. The "

@@ -65,6 +65,7 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     placement = place(penalty if apart else ())
     if not apart and penalty and placement.coupled in graph.leading_to(penalty):
         placement = place(penalty)
+    placement.ambiguous = [finder.name for finder in finders if finder.is_ambiguous]
     if placement.left_out:
         for finder in finders:
             finder.check_coverage(placement, models)
@@ -157,7 +158,7 @@ class _Finder:
         self.graph, self.scope, self.origin, self.outputs = graph, scope, origin, outputs
         self.repeated = repeated
         self.samples = origin.samples
-        self.primary = stated
+        self.primary, self.is_ambiguous = stated, False
         self._ownership: Ownership | None = None
 
     def anchors(self) -> dict[Edge, Anchor]:
@@ -272,22 +273,23 @@ class _Finder:
         found = folding.picking(output, origin) if has_picks else Picking.NONE
         if found is Picking.NONE and folding.is_pieced_together(output, origin, has_picks):
             return Picking.POSITIONS
-        may_be_picked = found is Picking.NONE and self._may_be_picked_from_input(output)
-        picked = may_be_picked and tracing.picks_positions(self.graph, origin)
+        reader = self._reader_of_positions(output) if found is Picking.NONE else None
+        picked = reader is not None and tracing.picks_positions(self.graph, origin, reader)
         return Picking.POSITIONS if picked else found
 
-    def _may_be_picked_from_input(self, output: Output) -> bool:
-        """Whether as many rows as samples were made from data that is shaped like positions."""
+    def _reader_of_positions(self, output: Output) -> Operation | None:
+        """What made as many rows as samples from data that is shaped like positions, if any."""
         origin = self.origin
         if not origin.input_shapes or output.shape[0] != origin.samples or origin.samples == 1:
-            return False
+            return None
         shape, first = origin.input_shapes[0], folding.first_with_these_rows(output, origin)
         if first is None or len(shape) < 2 or first.shapes[0][:-1] != (origin.samples,):
-            return False
+            return None
         if first.kind == "Embedding":
-            return len(shape) == 2
+            return first if len(shape) == 2 else None
         weight = first.inputs[-1] if first.kind in ("Mm", "Addmm") else None
-        return len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1])
+        fits = len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1])
+        return first if fits else None
 
     def _may_be_folded(self, index: int, rows: int) -> bool:
         if rows != self.origin.samples or self._may_be_features(index):
@@ -340,7 +342,9 @@ class _Finder:
         layout = ownership.of_output(output)
         if layout is None or self._takes_last_steps(ownership, layout, output):
             return False
-        picked = picked or (rows != samples and ownership.has_picks())
+        if self._is_one_step(ownership, layout, output):
+            return False
+        picked = picked or (rows != samples and ownership.picks() > Motion.NONE)
         if not picked and self._input_is_time_major(layout, output.shape):
             return False
         if rows == samples and sorted(layout.owners or ()) == [*range(samples)]:
@@ -358,6 +362,26 @@ class _Finder:
             return False
         seeds = tracing.record_of(self.graph, self.origin, 1).seeds
         return any(sorted(seed.layout.owner_list(rows)) == [*range(rows)] for seed in seeds)
+
+    def _is_one_step(self, ownership: Ownership, layout: Layout, output: Output) -> bool:
+        """Whether the rows are those of one slice of the input, as in a time-major `h[-1]`."""
+        origin, axis = self.origin, self.origin.axis(output.shape)
+        if len(layout.present()) > 1 or axis is None or output.shape[axis] < 2:
+            return False
+        motion = ownership.picks()
+        if motion > Motion.SOME or folding.picking(output, origin) is Picking.POSITIONS:
+            return False
+        shape = origin.input_shapes[0]
+        for dim in range(len(shape) - 1):
+            other = Ownership(self.graph, origin, {})
+            if dim != origin.axis(shape) and shape[dim] >= output.shape[axis]:
+                other.add_other_axis(dim)
+            if (found := other.of_output(output)) and found.axis == axis and not found.has_gaps():
+                owners = found.owner_list(output.shape[axis])
+                if len(set(owners)) == len(owners):
+                    self.is_ambiguous = motion > Motion.NONE
+                    return True
+        return False
 
     def _batch_sizes(self) -> set[int]:
         """Those of all inputs that could be the batch. Labels, which may be folded, could not."""

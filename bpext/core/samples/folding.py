@@ -11,6 +11,7 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.calls import Origin, Output
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.layout import Layout
+from bpext.core.samples.scattered import SCATTERS
 
 PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect"])
 
@@ -45,8 +46,9 @@ def _merges(edge: Edge, rows: int, origin: Origin) -> bool:
 def first_with_these_rows(output: Output, origin: Origin) -> Operation | None:
     """The operation that made the output's rows from data, if they have not changed since."""
     ops = list(_with_these_rows(output.edge, output.shape[0], origin))
-    from_data = ops and all(not edge or edge.op.rearranged_leaf for edge in ops[-1].inputs)
-    return ops[-1] if from_data else None
+    if not ops or (ops[-1].kind in SCATTERS and ops[-1].inputs[0] is None):
+        return ops[-1] if ops else None
+    return ops[-1] if all(not edge or edge.op.rearranged_leaf for edge in ops[-1].inputs) else None
 
 
 def is_pieced_together(output: Output, origin: Origin, has_picks: bool) -> bool:

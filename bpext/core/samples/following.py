@@ -11,6 +11,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import probe, scattered, transfer
+from bpext.core.samples.input_views import is_weight
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
 Owned = dict[Edge, Layout]
@@ -152,9 +153,5 @@ def _is_data(op: Operation) -> bool:
 def _applies_frozen_weight(op: Operation) -> bool:
     """Such a weight looks like data, since no gradient flows to it."""
     names = (name for name in ("mat2", "weight") if torch_api.has_saved_tensor(op.node, name))
-    for saved in map(op.tensor, names):
-        base = None if saved is None else torch_api.base_of(saved)
-        weight = saved if base is None else base
-        if isinstance(weight, nn.Parameter) and not weight.requires_grad:
-            return True
-    return False
+    saved = (x for x in map(op.tensor, names) if x is not None)
+    return any(is_weight(x) and not x.requires_grad for x in saved)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Operation
@@ -46,6 +46,10 @@ def saved_data(node: torch_api.Node, *more: str) -> dict[str, Tensor]:
     names = (name for name in _DATA_OPERANDS + more if torch_api.has_saved_tensor(node, name))
     saved = {name: torch_api.saved_tensor(node, name) for name in names}
     return {name: x for name, x in saved.items() if isinstance(x, Tensor) and is_ordinary(x)}
+
+
+def is_weight(x: Tensor) -> bool:
+    return isinstance(x, nn.Parameter) or isinstance(torch_api.base_of(x), nn.Parameter)
 
 
 def _view(base: Footprint, view: Footprint, dim: int) -> View:

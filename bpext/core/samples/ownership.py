@@ -58,6 +58,10 @@ class Ownership:
             if self._add_axis(dim, samples, record):
                 return
 
+    def add_other_axis(self, dim: int) -> None:
+        """Follow the slices of the input along `dim`, as if they were the samples."""
+        self._add_axis(dim, self.origin.input_shapes[0][dim], record=True)
+
     def _add_axis(self, dim: int, samples: int, record: bool) -> bool:
         """Returns false if the slices of the input along `dim` are not parts of the samples."""
         fits = self.origin.input_shapes[0][dim] == samples
@@ -99,12 +103,17 @@ class Ownership:
             elif (layout := _layout_after(where, what)) is not None:
                 yield Edge(where, 0), layout
 
-    def has_picks(self) -> bool:
-        """Whether an index has taken rows from along the samples' axis."""
-        picks = [op for op in self.ops if op.kind in PICKS and op.inputs[0] in self.owned]
-        pairs = ((self.owned[op.input(0)], self.owned.get(Edge(op, 0))) for op in picks)
-        moved = any(after and after.owners and after != before for before, after in pairs)
-        return moved or self.motion > Motion.NONE
+    def picks(self) -> Motion:
+        """How far indices have moved the rows along the samples' axis, in the graph or before."""
+        found = self.motion
+        for op in self.ops:
+            before = self.owned.get(op.inputs[0]) if op.kind in PICKS else None
+            after = self.owned.get(Edge(op, 0))
+            if before and after and after.owners and after != before:
+                owners = before.owner_list(op.input(0).shape[before.axis])
+                is_folded = 1 < len(set(owners)) < len(owners)
+                found = max(found, Motion.POSITIONS if is_folded else Motion.SOME)
+        return found
 
     def _unsettled(self, owned: Owned) -> list[Operation]:
         """The operations that neither lead to an owned tensor nor come from one."""

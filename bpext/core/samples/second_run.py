@@ -22,7 +22,7 @@ from bpext.core.recording import kept, recorder
 from bpext.core.recording.calls import CallGraph, Origin
 from bpext.core.recording.records import OriginRecord, Tree, tensors_in
 from bpext.core.recording.replay import Replay
-from bpext.core.samples.input_views import saved_data
+from bpext.core.samples.input_views import is_weight, saved_data
 
 _MOST_MEMOS = 32
 _OWN_HOOKS = recorder.before_forward, recorder.after_forward
@@ -231,8 +231,7 @@ def evidence(graph: CallGraph, origin: Origin, start: Operation) -> list[Evidenc
 
 
 def _is_data(x: Tensor) -> bool:
-    is_weight = isinstance(x, nn.Parameter) or isinstance(torch_api.base_of(x), nn.Parameter)
-    return x.grad_fn is None and x.ndim > 0 and not is_weight
+    return x.grad_fn is None and x.ndim > 0 and not is_weight(x)
 
 
 def is_alike(node: Any, op: Operation) -> bool:

@@ -56,8 +56,9 @@ class Motion(enum.IntEnum):
 
     NONE = 0
     SAMPLES = 1
-    PAIRS = 2  # As in x[samples, steps].
-    POSITIONS = 3  # As in x[mask].
+    SOME = 2  # Whole samples, but another number of them.
+    PAIRS = 3  # As in x[samples, steps].
+    POSITIONS = 4  # As in x[mask].
 
 
 def of_outputs(
@@ -111,7 +112,7 @@ def motion(name: str, given: Arguments, lookup: Lookup, samples: int) -> Motion:
         is_partial = any(len(x[x > 0].unique()) < samples for x in pieces)
         return Motion.SAMPLES if is_partial else Motion.NONE
     if name == "embedding" and lookup(given["weight"]) is not None:
-        return Motion.SAMPLES if given["indices"].numel() == samples else Motion.POSITIONS
+        return Motion.SAMPLES if given["indices"].numel() == samples else Motion.SOME
     if name not in (*COPIED, *ADDED, "sort", "topk") or name in ("repeat", "constant_pad_nd"):
         return Motion.NONE
     source = [given.get(key) for key in (COPIED | ADDED).get(name, ("self",))][-1]
@@ -132,7 +133,8 @@ def motion(name: str, given: Arguments, lookup: Lookup, samples: int) -> Motion:
     index = next((x for x in (*indices, given.get("index")) if x is not None), None)
     if name in ("index", "index_select") and index is not None:
         count = int(index.sum()) if index.dtype is torch.bool else index.numel()
-        slices = slices if count == samples else 0
+        if slices == samples != count:
+            return Motion.SOME
     return Motion.SAMPLES if slices == samples else Motion.POSITIONS
 
 

@@ -14,7 +14,8 @@ from typing import Any
 from bpext.core.graph import kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Graph, Operation, upstream
-from bpext.core.samples import grouped, probe
+from bpext.core.recording.calls import CallGraph
+from bpext.core.samples import grouped, negatives, probe, scattered
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
 from bpext.core.samples.sweep import Placement
@@ -27,6 +28,8 @@ _LINEAR = (
     | {"Sum", "Mean", "Nansum", "NllLoss", "NllLoss2D", "SelectBackward", "SliceBackward"}
 )
 _SELECTIONS = kinds.PIECEWISE_REDUCTIONS | {"Sort", "Topk", "Kthvalue"}
+_PICKS = scattered.GATHERS | {"Index", "MaskedSelect", "Take", "Embedding"}
+_PLACEMENTS = scattered.SCATTERS | {"IndexPut", "IndexPutImpl", "MaskedScatter", "EmbeddingBag"}
 _SPREADS = frozenset(["Var", "Std", "VarMean", "StdMean"])
 
 
@@ -59,15 +62,13 @@ def later_terms(graph: Graph, scope: Container[Operation], placement: Placement)
     return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
 
 
-def coupling(graph: Graph, placement: Placement, ignored: Container[Operation]) -> Operation | None:
-    """The first operation at which the loss of one sample reads another sample.
-
-    Indices and masks are read in the step that makes the plan alone. To read them in every step
-    would make a loss such as `losses[mask].mean()` dear, and no result depends on the answer.
-    """
+def coupling(
+    graph: CallGraph, placement: Placement, ignored: Container[Operation]
+) -> Operation | None:
+    """The first operation at which the loss of one sample reads another sample."""
     entered = {entry.edge: entry.layout for entry in placement.entries}
     seeds = {edge: x for edge, x in (entered | placement.frontier).items() if x.samples > 1}
-    ops = [op for op in _above(graph, placement, seeds) if op not in ignored]
+    ops = tuple(op for op in _above(graph, placement, seeds) if op not in ignored)
     varied = {edge.op for edge in seeds}
     for op in ops:  # The answer holds for as long as these shapes and options do.
         if any(edge and edge.op in varied for edge in op.inputs) and any(op.shapes):
@@ -75,8 +76,40 @@ def coupling(graph: Graph, placement: Placement, ignored: Container[Operation]) 
             for name in _AXIS_OPTIONS:
                 op.option_or(name, None)
     with graph.guards.record(False):
-        state = _Dependence({edge: now(layout) for edge, layout in seeds.items()})
-        return next((op for op in ops if not state.passes(op)), None)
+        state = _Dependence(now(seeds))
+        coupled = next((op for op in ops if not state.passes(op)), None)
+        hangs_on_indices = _hangs_on_indices(ops, state)
+    if hangs_on_indices:
+        coupled = graph.guards.observe(_first_coupling, ops, tuple(seeds.items()))
+    return coupled or negatives.find(graph, lambda x: placement.layout(x) or state.found.get(x))
+
+
+def _first_coupling(ops: tuple[Operation, ...], seeds: tuple[Any, ...]) -> Operation | None:
+    state = _Dependence(dict(seeds))
+    return next((op for op in ops if not state.passes(op)), None)
+
+
+def _hangs_on_indices(ops: Iterable[Operation], state: _Dependence) -> bool:
+    """Whether other indices could change the verdict, which then is due in every step.
+
+    They cannot if rows are only picked and then go their own way, as in `losses[mask].mean()`.
+    """
+    picked: set[Operation] = set()
+    for op in ops:
+        edges = [edge for edge in op.inputs if edge and edge.shape]
+        given = [state.found[edge] for edge in edges if edge in state.found]
+        layout = state.found.get(Edge(op, 0))
+        is_apart = op.kind in scattered.GATHERS | scattered.SCATTERS and all(
+            isinstance(x, Layout) and x.axis != scattered.link_axis(op) for x in given
+        )
+        if op.kind in _PLACEMENTS and not is_apart:
+            return True
+        if edges and ((op.kind in _PICKS and not is_apart) or any(e.op in picked for e in edges)):
+            picked.add(op)
+            is_lone = isinstance(layout, _Held) and len(layout.present()) < 2
+            if len(given) > 1 or is_lone or layout is None:
+                return True
+    return False
 
 
 class _Blend(enum.Enum):

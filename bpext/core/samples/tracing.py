@@ -66,22 +66,24 @@ def record_of(
     return graph.guards.observe(_record, graph, origin, dim, ops, minor)
 
 
-def picks_positions(graph: CallGraph, origin: Origin) -> bool:
-    """Whether a layer reads positions that were picked from the batch, any number for a sample."""
-    return graph.guards.observe(_picks_positions, graph, origin)
+def picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
+    """Whether `op` reads positions that were picked from the batch, any number for a sample."""
+    return graph.guards.observe(_picks_positions, graph, origin, op)
 
 
-def _picks_positions(graph: CallGraph, origin: Origin) -> bool:
+def _picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
     """Many an ordinary model is asked this, so a no stands for as long as the model's settings."""
     arguments = origin.record.arguments()
     values = values_in([*Tree([origin.module]).states, arguments and arguments.values])
     settings = [id(x) if type(x) is FunctionType else x for x in values if type(x) in _SETTINGS]
-    memo = second_run.memo_of(graph, origin, *settings)
+    memo = second_run.memo_of(graph, origin, op.place, *settings)
     if not memo.is_idle:
         seeds = _record(graph, origin, origin.batch_dim, None, False).seeds
+        seeds = [seed for seed in seeds if seed.edge.op is op]
         for _, layout, _, motion in seeds:
             each_once = sorted(layout.owners or range(layout.samples)) == [*range(layout.samples)]
-            if motion is Motion.POSITIONS or (motion is not Motion.SAMPLES and not each_once):
+            is_picked = motion in (Motion.SOME, Motion.POSITIONS)
+            if is_picked or (motion is not Motion.SAMPLES and not each_once):
                 return True
         memo.is_idle = all(seed.motion is not Motion.PAIRS for seed in seeds)
     return False

@@ -65,6 +65,7 @@ SEPARATE = {
     "stacked loop": lambda z: torch.stack([row.sum() for row in z]).square().mean(),
     "cosine": lambda z: F.cosine_similarity(z, z.sin()).mean(),
     "fixed keys": lambda z: each(z @ torch.eye(N).to(z)).mean(),
+    "own target": lambda z: (z * z.detach().sin()).sum(),
     "function": lambda z: Fused.apply(z).sqrt().sum(),
     "joined": lambda z: torch.cat([z, z.sin()]).square().mean(),
 }
@@ -80,6 +81,13 @@ COUPLED = {
     "covariance": lambda z: (z.T @ z).square().sum(),
     "variance": lambda z: z.var(),
     "batch norm": lambda z: F.batch_norm(z, None, None, training=True).sin().sum(),
+    "detached negatives": lambda z: each(z @ z.detach().T).mean(),
+    "normalised ones": lambda z: (F.normalize(z) @ F.normalize(z.detach()).T / 2).exp().sum(),
+    "detached with a queue": lambda z: (
+        (torch.cat([z.detach(), z.detach().cos()]) @ z.T).exp().sum()
+    ),
+    "detached distances": lambda z: torch.cdist(z, 2 * z.detach()).sum(),
+    "detached cosines": lambda z: F.cosine_similarity(z[:, None], z.detach()[None], 2).exp().sum(),
     "two rows": lambda z: (z[0] * z[1]).sum(),
 }
 
@@ -94,7 +102,12 @@ def test_common_factors_draw_no_warning(name):
 
 @pytest.mark.parametrize(
     ("name", "inside"),
-    [*((name, False) for name in COUPLED), ("contrastive", True), ("covariance", True)],
+    [
+        *((name, False) for name in COUPLED),
+        ("contrastive", True),
+        ("detached negatives", True),
+        ("covariance", True),
+    ],
 )
 def test_coupled_losses_give_shares_with_a_warning(name, inside):
     model, x = mlp(), data(N)
@@ -121,6 +134,30 @@ def test_verdict_follows_the_axis_in_later_steps():
         run(model(data(N)).softmax(1).square().sum())
         with pytest.warns(bpext.CoupledLossWarning):
             run(model(data(N)).softmax(0).square().sum())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, index: (z - z.sin()[index]).square().sum(),
+        lambda z, index: z.new_zeros(N, N).index_add(0, index, z).square().sum(),
+        lambda z, index: z[index // 2 * (index == LABELS).all()].softmax(0).square().sum(),
+        lambda z, index: (z @ (z.detach() if index is LABELS else data(N)).T).exp().sum(),
+    ],
+)
+def test_verdict_follows_the_values_in_later_steps(loss):
+    model = extend(mlp())
+    for _ in range(2):
+        run(loss(model(data(N)), torch.arange(N)))
+        run(loss(model(data(N)), torch.arange(N)))
+        with pytest.warns(bpext.CoupledLossWarning):
+            run(loss(model(data(N)), LABELS))
+
+
+def test_keys_from_another_encoder_are_negatives():
+    logits = extend(mlp())(data(6)) @ data(6).T
+    with pytest.warns(bpext.CoupledLossWarning):
+        run(F.cross_entropy(logits, torch.arange(6)))
 
 
 class Policy(nn.Module):

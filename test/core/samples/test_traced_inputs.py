@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import random
+import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -104,6 +105,24 @@ def test_number_of_picked_positions_says_nothing_about_the_samples(way, copied, 
 def test_last_steps_of_a_time_major_model_are_its_samples():
     model = Model(lambda m, x: m.a(x)[torch.tensor([5, 2, 5, 0]), torch.arange(4)])
     assert_samples(model, torch.randn(6, 4, 3).double(), lambda out: out.sin().sum(1))
+
+
+@pytest.mark.parametrize("samples", [4, 6])
+@pytest.mark.parametrize(
+    ("step", "by_index"),
+    [
+        (lambda m, x: m.a(x)[-1, 1:], False),
+        (lambda m, x: m.a(x)[[-1]].squeeze(0), True),
+        (lambda m, x: m.a(x[[1, 1]].mean(0)), True),
+    ],
+)
+def test_one_slice_of_the_input_is_a_time_step_whatever_the_sizes(step, by_index, samples):
+    model, x = Model(step), torch.randn(4, samples, 3).double()
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        assert_samples(model, x, lambda out: out.sin().sum(1))
+    if samples != 4:
+        assert [one.category for one in given] == [AssumedSamplesWarning] * by_index
 
 
 def overwritten(m, x):
