@@ -213,6 +213,14 @@ def remove_hooks(handles: Collection[Any]) -> None:
             hooks.pop(handle.id, None)
 
 
+def hook_for_good(hooks: Iterable[tuple[Node, Callable[[Any], None]]]) -> None:
+    """Hook the gradient of each node's first output. Without a handle, that takes half as long."""
+    carrier: Any = torch.empty(0, device="cpu")
+    for node, hook in hooks:
+        carrier._backward_hooks = {0: hook}
+        node._register_hook_dict(carrier)
+
+
 def put_first(handle: Any) -> None:
     """Let a node's hook run before the others of its sort."""
     hooks = handle.hooks_dict_ref()

@@ -112,7 +112,7 @@ class Delivery:
         self._routed: list[tuple[GradientEdge, Tensor]] = []
         self._bytes = self._count = 0
         among_ranks = distributed.is_available() and distributed.is_initialized()
-        self._most = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
+        self.most_leaves = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
         # An optimiser in backward frees each gradient at once, so a hook is not kept waiting.
         leaves = self.awaited if has_hooks else ()
         self._hooked = {leaf for leaf in leaves if torch_api.has_gradient_hooks(leaf.leaf)}
@@ -120,7 +120,7 @@ class Delivery:
     def is_due(self, leaves: list[Operation]) -> bool:
         """Note that a node has used these leaves, and tell whether to deliver now."""
         self._count += len(leaves)
-        if self._bytes >= BUCKET_BYTES or self._count > self._most:
+        if self._bytes >= BUCKET_BYTES or self._count > self.most_leaves:
             return True
         return bool(self._hooked) and not self._hooked.isdisjoint(leaves)
 

@@ -93,6 +93,18 @@ def _dispatch(
         return request.run()
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
         return _run_nested(request, settings)
+    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
+    # on the full ones that take longer than a step.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return _run_outermost(request, settings, borrowed)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
     survey = Survey(request.roots)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
         return request.run()
@@ -101,18 +113,15 @@ def _dispatch(
         return request.run()
     settings.passes += 1
     extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
-    if accumulate_grad:
+    if request.accumulate:
         # The engine does this itself, but not once its inputs are restated as edges.
-        for tensor in inputs:
+        for tensor in request.inputs:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
-    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
-    # on the full ones that take longer than a step.
-    _thread.busy, collects = True, gc.isenabled()
-    gc.disable()
+    _thread.busy = True
     try:
         with (
-            torch.set_grad_enabled(create_graph),
+            torch.set_grad_enabled(request.create_graph),
             torch_api.without_autocast(),
             torch_api.one_recomputation(),
             _alone_with(extensions),
@@ -120,8 +129,6 @@ def _dispatch(
             return _run_pass(request, survey, settings, extensions)
     finally:
         _thread.busy = False
-        if collects:
-            gc.enable()
 
 
 _in_use: set[int] = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -30,12 +30,16 @@ from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.sweep import Entry, Placement
 
+#: The share of the batch's queue that noted operations may fill before a hook counts them.
+_UNCOUNTED_ROOM = 0.25
+
 
 class Driver:
     """Lets the real backward pass drive the walks.
 
     Most work is done before a node runs. A node whose weight gradient is withheld gets a hook for
     afterwards, when the weight may be updated, and if nothing else is to do there, only that one.
+    Most small operations just have their gradient noted, which takes half as long.
     """
 
     def __init__(
@@ -52,11 +56,12 @@ class Driver:
         self.delivery, self.hooks = Delivery(), hooks
         for walk in walks:
             walk.copies = walk.plan.has_functions or hooks.inside or hooks.on_leaves
+        self._keeps_graph = request.keep_graph
         self._late: set[Operation] = set()
         self._handles: list[Any] = []
-        on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
+        self._on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
         # Autograd has one thread for each device.
-        self._lock: Any = StreamLock() if on_cuda else threading.RLock()
+        self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
         if request.autocast is not None:
             self._lock = _WithoutAutocast(self._lock)
         cleanup.callback(self._detach)
@@ -100,15 +105,8 @@ class Driver:
         watched = self.hooks.editors & withheld.routes.keys() if self.hooks.editors else None
         if watched:  # A hook may write into a gradient that autograd hands to other nodes too.
             withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)
-        after, may_wait = self._after, self.module_hook is None
-        for op, leaves, can_wait, reads in readers:
-            node = op.node
-            # A checkpoint gives each saved tensor out once, unless we get to it first.
-            late = can_wait and may_wait and not torch_api.saves_through_hooks(node, reads)
-            self._handles.append(node.register_hook(functools.partial(after, op, leaves, late)))
-            if late:
-                self._late.add(op)
         self.delivery = Delivery(withheld, self.hooks.on_leaves)
+        self._attach(readers, len(withheld.routes) == len(self.graph.scan.leaves))
         if not withheld.routes:
             return self.delivery, ()
         # This comes before other callbacks, such as DDP's, look at the gradients.
@@ -116,6 +114,37 @@ class Driver:
         for root in self.graph.roots:  # The engine skips those that lead to none of its inputs.
             self._handles.append(root.op.node.register_prehook(lambda _: queue()))
         return self.delivery, tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
+
+    def _attach(self, readers: list[Any], withholds_all: bool) -> None:
+        """Hook the operations that read withheld leaves, which come in the order of the pass."""
+        walk, may_wait = self.walks[0], self.module_hook is None
+        # A note's hook cannot be removed, and would pile up on a graph that is kept.
+        stacker = None if walk.copies or self.walks[1:] or self._keeps_graph else walk.stacker
+        after, bucket = self._after, self.delivery.most_leaves
+        note: Any = stacker and stacker.arrived.__setitem__
+        if note and self._on_cuda:
+            note = functools.partial(self._in_stream_order, note)
+        noted: list[Operation] = []
+        notes: list[Any] = []
+        room = _UNCOUNTED_ROOM
+        for op, leaves, can_wait, reads in readers:
+            node, step = op.node, walk.plan.steps.get(op)
+            stack = step and step.stack
+            # A checkpoint gives each saved tensor out once, unless we get to it first.
+            late = can_wait and may_wait and not torch_api.saves_through_hooks(node, reads)
+            if late:
+                self._late.add(op)
+            noted += leaves
+            # Unless its leaf is withheld, `.grad` may take over a gradient that is passed on.
+            stays = late and stack and (withholds_all or stack.owns_gradient)
+            fits = stays and room > 0 and len(noted) <= bucket
+            if fits and stacker and (share := stacker.expect(op, step)):
+                notes.append((node, functools.partial(note, op)))
+                room -= share
+                continue
+            self._handles.append(node.register_hook(functools.partial(after, op, noted, late)))
+            noted, room = [], _UNCOUNTED_ROOM if stack else room
+        torch_api.hook_for_good(notes)
 
     def run(self, request: Request) -> Any:
         steps = set().union(*(walk.plan.steps for walk in self.walks))
@@ -175,6 +204,10 @@ class Driver:
             is_due = self.delivery.is_due(leaves)
         if is_due:
             self._deliver()
+
+    def _in_stream_order(self, note: Callable[..., None], *arguments: Any) -> None:
+        with self._lock:
+            note(*arguments)
 
     def _enter(self, walk: Walk, entry: Entry, grads: Sequence[Tensor | None], _: Any) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ than running them, their gradients and saved tensors wait, and are laid end to e
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from bpext.core.kernels import costs
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 
+#: Takes a leaf and its uses: forms, and whatever users' rules returned.
+Sink = Callable[[Operation, list[Any]], None]
 #: Takes leaves that have one use each, and their per-sample gradients [L, V, N, *P].
 StackSink = Callable[[list[Operation], Tensor], None]
 
@@ -45,9 +48,16 @@ class _Joined:
 class Stacker:
     """The operations of one walk that wait. `batch` has them served before it is flushed."""
 
-    def __init__(self, plan: Plan, layouts: list[Any], batch: Batch, sink: StackSink) -> None:
-        self.plan, self.layouts, self.batch, self.sink = plan, layouts, batch, sink
+    def __init__(
+        self, plan: Plan, layouts: list[Any], batch: Batch, sink: StackSink, single: Sink
+    ) -> None:
+        self.plan, self.layouts, self.batch = plan, layouts, batch
+        self.sink, self.single = sink, single
         self._groups: dict[Any, _Group] = {}
+        #: The group and the saved tensors of operations that have not run yet.
+        self.expected: dict[Operation, tuple[_Group, list[Tensor]]] = {}
+        #: The gradients of those that have, since room was last counted.
+        self.arrived: dict[Operation, Tensor | None] = {}
         batch.sources.append(self.flush)
 
     def offer(self, op: Operation, step: Any, grad: Tensor | None, copies: bool = False) -> bool:
@@ -55,43 +65,76 @@ class Stacker:
 
         Reading what the node saved must not use it up. With `copies`, no tensor is held as it is.
         """
-        if grad is None or grad.is_sparse:
-            return False
-        number, _, readers, owns_gradient = step.stack
-        node = op.node
-        saved = [read(node) for read in readers]
-        # The input's shape, or that of a norm's statistics, which tells its number of groups.
-        key = number, grad.device, saved[-1].shape if saved else None
-        group = self._groups.get(key) or self._open(key, step, grad, saved)
-        if not group.numbers or (saved and saved[0].layout is not torch.strided):
+        found = None if grad is None or grad.is_sparse else self._place(op, step)
+        if grad is None or found is None:
             return False
         if copies:
-            saved, owns_gradient = [tensor.clone() for tensor in saved], False
-        group.members.append((op, grad if owns_gradient else grad.clone(), *saved))
-        self.batch.room -= group.share
+            found = found[0], [tensor.clone() for tensor in found[1]]
+        self.expected[op] = found
+        self.arrived[op] = grad if step.stack.owns_gradient and not copies else grad.clone()
+        self._admit()
         if self.batch.room < 0:
             self.batch.flush()
         return True
 
-    def _open(self, key: Any, step: Step, grad: Tensor, saved: list[Tensor]) -> _Group:
-        samples, leaves = self.layouts[step.layouts][0].samples, [x.edge.op.leaf for x in step.uses]
-        sizes = [x.numel() for x in (grad, *saved)] + [samples * leaf.numel() for leaf in leaves]
-        numbers = sum(sizes) if min(sizes) and costs.is_small(max(sizes), grad.device) else 0
-        group = self._groups[key] = _Group(numbers, Batch.share(numbers, grad.device), [])
+    def expect(self, op: Operation, step: Any) -> float:
+        """Read ahead for a small operation, whose gradient then only has to be put in `arrived`.
+
+        Returns the room that it is going to take, or 0 if it is not small.
+        """
+        if (found := self._place(op, step)) is None:
+            return 0
+        self.expected[op] = found
+        return found[0].share
+
+    def _place(self, op: Operation, step: Any) -> tuple[_Group, list[Tensor]] | None:
+        node, stack = op.node, step.stack
+        saved = [read(node) for read in stack.readers]
+        # The input's shape, or that of a norm's statistics, which tells its number of groups.
+        last = saved[-1] if saved else torch_api.output_metadata(node)[0]
+        key = stack.group, last.device, last.shape if saved else None
+        group = self._groups.get(key) or self._open(key, op, step, saved)
+        if not group.numbers or (saved and saved[0].layout is not torch.strided):
+            return None
+        return group, saved
+
+    def _open(self, key: Any, op: Operation, step: Step, saved: list[Tensor]) -> _Group:
+        samples, device = self.layouts[step.layouts][0].samples, key[1]
+        sizes = [math.prod(op.shapes[0]), *map(Tensor.numel, saved)]
+        sizes += [samples * use.edge.op.leaf.numel() for use in step.uses]
+        numbers = sum(sizes) if min(sizes) and costs.is_small(max(sizes), device) else 0
+        group = self._groups[key] = _Group(numbers, Batch.share(numbers, device), [])
         return group
 
+    def _admit(self) -> None:
+        taken = 0.0
+        for op in list(self.arrived):
+            grad, (group, saved) = self.arrived.pop(op), self.expected.pop(op)
+            if grad is None:
+                for use in self.plan.steps[op].uses:
+                    self.single(use.edge.op, [])
+                continue
+            group.members.append((op, grad.to_dense() if grad.is_sparse else grad, *saved))
+            taken += group.share
+        self.batch.room -= taken
+
     def flush(self) -> None:
+        self._admit()
         for group in self._groups.values():
+            if not group.members:
+                continue
             columns = list(zip(*group.members))
             group.members.clear()
             with torch_api.without_bookkeeping():
-                served = list(self._served(*columns)) if columns else []
+                served = list(self._served(*columns))
             for leaves, values in served:
-                if {leaf.leaf.device for leaf in leaves} == {values.device}:
+                if {leaf.leaf.device for leaf in leaves} != {values.device}:
+                    for leaf, own in zip(leaves, values.split(1)):
+                        self.batch.queue([leaf], own.to(leaf.leaf.device), self.sink)
+                elif costs.is_small(values.numel(), values.device):
                     self.batch.queue(leaves, values, self.sink)
-                    continue
-                for leaf, own in zip(leaves, values.split(1)):
-                    self.batch.queue([leaf], own.to(leaf.leaf.device), self.sink)
+                else:  # Joining others would cost a copy, and keep it out of the cache.
+                    self.sink(leaves, values)
 
     def _served(
         self, ops: tuple[Operation, ...], grads: Any, *saved: Any

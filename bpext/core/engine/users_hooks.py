@@ -50,7 +50,7 @@ class UsersHooks:
             ops = map(graph.operations.__getitem__, leaves)
             last.count, last.prehooked = count, [x for x in ops if torch_api.has_prehooks(x.node)]
             # What was computed before the first call has no count from its own time.
-            first = survey.sequence_numbers[0]
+            first = survey.first_number
             last.has_older_nodes = any(first < origin.start for origin in survey.origins[:1])
         self.inside |= last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from bpext.core.derivatives.carry import carry
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.ruled_calls import RuleRun
-from bpext.core.engine.stacking import Stacker, StackSink
+from bpext.core.engine.stacking import Sink, Stacker, StackSink
 from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.batching import Batch
 from bpext.core.forms.lone import Lone, side_by_side
@@ -27,8 +27,6 @@ from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent, separated
 from bpext.core.samples.sweep import Entry
 
-#: Takes a leaf and its uses: forms, and whatever users' rules returned.
-Sink = Callable[[Operation, list[Any]], None]
 Grads = Sequence[Tensor | None]
 
 
@@ -67,12 +65,12 @@ class Walk:
         self._waiting = dict(plan.arrivals)
         self._uses: dict[Operation, dict[int, list[Any]]] = {}
         self._call_grads: dict[RuledCall, dict[Operation, Grads]] = {}
-        self._stacker: Stacker | None = None
+        self.stacker: Stacker | None = None
 
     def let_stack(self, batch: Batch, sink: StackSink) -> None:
         """Let small operations wait in `batch`. Their parameters then go to this sink."""
         if batch.waits:
-            self._stacker = Stacker(self.plan, self._layouts, batch, sink)
+            self.stacker = Stacker(self.plan, self._layouts, batch, sink, self.sink)
 
     def seed(self, edge: Edge, quantity: Any) -> None:
         """Add `quantity` to what has reached `edge`."""
@@ -93,7 +91,7 @@ class Walk:
         Most nodes can then be called just as autograd calls them.
         """
         save, take = self.store.save_quantity, self.store.retrieve_quantity
-        stacker = self._stacker
+        stacker = self.stacker
         for edge, seed in seeds.items():
             self.seed(edge, seed)
         with torch_api.own_recomputation():
@@ -117,7 +115,7 @@ class Walk:
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
-        step, stacker = self.plan.steps[op], self._stacker
+        step, stacker = self.plan.steps[op], self.stacker
         if step.stack and stacker and stacker.offer(op, step, grads[0], self.copies):
             return
         if self.copies and (step.calls or (step.uses and not self.plan.propagates)):

@@ -47,7 +47,10 @@ class Batch:
     def queue(
         self, keys: list[K], stack: Tensor, receiver: Callable[[list[K], Tensor], None]
     ) -> None:
-        """Let the gradients [L, V, N, *P] of L forms wait for others with the same receiver."""
+        """Let the gradients [L, V, N, *P] of L forms wait for others with the same receiver.
+
+        A receiver gets a stack that is its own.
+        """
         device = stack.device
         waiting = self._groups.setdefault(
             (stack.shape[1:], stack.dtype, device, receiver), ([], [])
@@ -69,7 +72,7 @@ class Batch:
             source()
         groups, self._groups, self.room = self._groups, {}, 1.0
         for (*_, receiver), (keys, stacks) in groups.items():
-            receiver(keys, torch.cat(stacks) if len(stacks) > 1 else stacks[0])
+            receiver(keys, torch.cat(stacks))
 
     def clear(self) -> None:
         self._groups.clear()
@@ -82,19 +85,22 @@ def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
     return [dict(zip(needs, own)) for _, *own in zip(range(len(stack)), *results)]
 
 
-def read_stack(stack: Tensor, need: Need) -> Tensor:
-    """A statistic of each of the forms [L, V, N, *P]."""
+def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
+    """A statistic of each of the forms [L, V, N, *P]. With `overwrite` nothing reads them later."""
     if need is Need.DENSE:
-        return stack.clone(memory_format=torch.contiguous_format)  # Others may go on reading it.
+        return (
+            stack.contiguous() if overwrite else stack.clone(memory_format=torch.contiguous_format)
+        )
     if need is Need.SUM_OF_SQUARES:
-        return stack.square().sum((1, 2))
+        return (stack.square_() if overwrite else stack.square()).sum((1, 2))
     if need is Need.SAMPLE_SQUARES:
         return stack.square().sum(1)
     if need is Need.TOTAL:
         return stack.sum((1, 2))
     count, _, samples = stack.shape[:3]
     if need is Need.VARIANCE:
-        return (stack - stack.mean(2, keepdim=True)).square_().mean((1, 2))
+        mean = stack.mean(2, keepdim=True)
+        return (stack.sub_(mean) if overwrite else stack - mean).square_().mean((1, 2))
     if need is Need.SQUARED_NORMS:
         return squared_norms(stack.reshape(count * samples, -1)).view(count, samples)
     rows = stack.reshape(count, samples, -1)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
 from bpext.core.recording import threads
@@ -29,10 +30,10 @@ class Origin:
         input_edges: Those of them that need a gradient.
     """
 
-    def __init__(self, graph: CallGraph, record: OriginRecord) -> None:
+    def __init__(self, graph: CallGraph, record: OriginRecord, numbers: list[int]) -> None:
         self.record: Any = record
         self.batch_dim, self.declared = record.batch_dim, record.declared
-        self.start, self.end = graph.span_of(record)
+        self.start, self.end = bisect_left(numbers, record.start), bisect_left(numbers, record.end)
         self.span: Collection[int] = range(self.start, self.end)
         samples, batches, *facts = graph.guards.observe(Origin._facts, self, graph)
         self.samples: int | None = samples[0] if samples else None
@@ -80,10 +81,12 @@ class Argument(NamedTuple):
 class Call:
     """One call of a module, and the range of operations that it made."""
 
-    def __init__(self, graph: CallGraph, record: CallRecord, origin: Origin | None) -> None:
+    def __init__(
+        self, graph: CallGraph, record: CallRecord, origin: Origin | None, numbers: list[int]
+    ) -> None:
         self.record: Any = record
         self.guards, self.origin, self.outermost = graph.guards, origin, record.outermost
-        self.start, self.end = graph.span_of(record)
+        self.start, self.end = bisect_left(numbers, record.start), bisect_left(numbers, record.end)
         self.span: Collection[int] = range(self.start, self.end)
 
     @property
@@ -145,12 +148,14 @@ class CallGraph(Graph):
         self.survey = survey
         self.plans: dict[Hashable, Any] = {}
         self.outlives_pass = False
-        for op, rank in zip(self.operations, survey.ranks):
-            op.sequence = rank
+        numbers = torch_api.sequence_numbers(survey.scan.nodes)
+        ordered = sorted(numbers)
+        for op, number in zip(self.operations, numbers):
+            op.sequence = bisect_left(ordered, number)
         with self.guards.record():
-            origins: dict[Any, Origin] = {one: Origin(self, one) for one in survey.origins}
+            origins: dict[Any, Origin] = {one: Origin(self, one, ordered) for one in survey.origins}
         self.origins = list(origins.values())
-        self._calls = [Call(self, one, origins.get(one.origin)) for one in survey.records]
+        self._calls = [Call(self, x, origins.get(x.origin), ordered) for x in survey.records]
         found: dict[Call, dict[int, Output]] = {}
         for place, number, marks in _triples(survey.marks):
             call, op = self._calls[number], self.operations[place]
@@ -162,7 +167,7 @@ class CallGraph(Graph):
                     found.setdefault(call, {})[index] = Output(Edge(op, slot), (call, index))
         self.calls = {call: found[call] for call in sorted(found, key=_outer_and_earlier_first)}
         self.one_of_each_type = list({type(call.module): call for call in self.calls}.values())
-        unnumbered = bisect_left(survey.sequence_numbers, 2**63)
+        unnumbered = bisect_left(ordered, 2**63)
         disordered = threads.out_of_order(self, unnumbered)
         if disordered or any(a.end > b.start for a, b in pairwise(self.origins)):
             self._span_by_wiring(threads.Wiring(self, unnumbered), disordered)
@@ -195,10 +200,6 @@ class CallGraph(Graph):
         holders: list[Origin | Call] = [*self.origins, *self._calls]
         for one in holders:
             one.span = {op.place for op in spans.get(one, ())}
-
-    def span_of(self, record: CallRecord | OriginRecord) -> tuple[int, int]:
-        ordered = self.survey.sequence_numbers
-        return bisect_left(ordered, record.start), bisect_left(ordered, record.end)
 
     def bind(self, survey: Survey) -> None:
         super().bind(survey.scan)

@@ -37,6 +37,7 @@ from bpext.core.torch_api import (
 )
 
 _NOT_REROUTED = _Loss, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
+_new = object.__new__
 _BY_CLASS: dict[int, bool] = {}
 _FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
 
@@ -123,19 +124,18 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
     if not is_grad_enabled() or inside_func_transform():
         return module.forward(*args, **kwargs)
-    record = CallRecord()
-    record.module, record.origin, record.number = ref(module), origin, origin.calls
-    origin.calls += 1
     x: Any = args[0] if len(args) == 1 and not kwargs else None
     if type(x) is Tensor and (node := x.grad_fn) is not None:
-        record.first, record.version, record.node, record.slot = (
-            ref(x),
-            x._version,
-            node,
-            x.output_nr,
-        )
+        record = _new(CallRecord)  # Each slot is set here or below.
+        record.module, record.origin = ref(module), origin
+        record.first, record.version = ref(x), x._version
+        record.node, record.slot = node, x.output_nr
+        record.output = record.output_version = record.view_shapes = None
     else:
+        record = CallRecord(ref(module), origin)
         marks.note_tensors(record, module, args, kwargs)
+    record.number = origin.calls
+    origin.calls += 1
     start = record.start = next_sequence_number()
     origin.depth += 1
     try:

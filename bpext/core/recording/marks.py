@@ -77,13 +77,8 @@ def _follows_from(record: CallRecord, node: Any) -> bool:
 
 def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: Any) -> None:
     """The full record refers to this very node, and would keep it alive for ever."""
-    bare = CallRecord()
-    bare.module, bare.start, bare.end, bare.positional = (
-        record.module,
-        record.start,
-        record.start,
-        0,
-    )
+    bare = CallRecord(record.module)
+    bare.start, bare.end, bare.positional = record.start, record.start, 0
     node.metadata[bare] = index, tensor.output_nr, False
 
 
@@ -96,7 +91,7 @@ def mark_base(record: CallRecord, index: int, view: Tensor) -> Any:
     if view.numel() != base.numel() or not (view.is_contiguous() and base.is_contiguous()):
         return None
     node.metadata[record] = *node.metadata.get(record, ()), index, base.output_nr, True
-    record.view_shapes = {**record.view_shapes, index: view.shape}
+    record.view_shapes = {**(record.view_shapes or {}), index: view.shape}
     return node
 
 

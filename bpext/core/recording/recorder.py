@@ -56,8 +56,8 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
         return
     if torch_api.inside_func_transform() or _is_recomputation(module, args, kwargs):
         return
-    record, open_calls = CallRecord(), thread.open_calls
-    record.module, record.frame = ref(module), sys._getframe(1)
+    record, open_calls = CallRecord(ref(module)), thread.open_calls
+    record.frame = sys._getframe(1)
     record.given = args, [*map(id, kwargs.values())]
     inner_calls.drop_interrupted(record.frame.f_back)
     if open_calls:

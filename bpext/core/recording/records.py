@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, filterfalse
 from operator import itemgetter, methodcaller
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -128,23 +127,28 @@ class CallRecord:
         given: The arguments while the call runs, and `frame` the one that runs its hooks.
     """
 
-    module: Any
-    origin: OriginRecord | None = None
-    first: Any = None
-    node: Any = None
-    output: Any = None
+    # Python stores into a slot several times as fast as over a default of the class.
+    __slots__ = (
+        *("__dict__", "end", "first", "module", "node", "number", "origin"),
+        *("output", "output_version", "slot", "start", "version", "view_shapes"),
+    )
     given: Any = None
     frame: Any = None
-    number = -1
-    start = end = version = slot = output_version = 0
     positional = output_count = 1
     outermost = pinned = borrowed = False
     keywords: tuple[str, ...] = ()
     others: Sequence[TensorRecord] = ()
     arguments: kept.Arguments | None = None
     held: nn.Module | None = None
-    view_shapes: Mapping[int, torch.Size] = MappingProxyType({})
     reads_input: tuple[Footprint, Footprint] | None = None
+
+    def __init__(self, module: Any, origin: OriginRecord | None = None) -> None:
+        self.module, self.origin, self.number = module, origin, -1
+        self.first: Any = None
+        self.node: Any = None
+        self.output: Any = None
+        self.view_shapes: Any = None
+        self.start = self.end = self.version = self.slot = self.output_version = 0
 
     @property
     def tensors(self) -> Sequence[TensorRecord]:

@@ -80,8 +80,7 @@ class Replay:
             for place, name, buffer in self.buffers:
                 parts[place]._buffers[name] = buffer.clone()
             random.setstate(self.python_random)
-            thread.open_calls = [enclosing := CallRecord()]
-            enclosing.module, enclosing.origin = lambda: None, origin
+            thread.open_calls = [enclosing := CallRecord(lambda: None, origin)]
             enclosing.frame = sys._getframe(2)  # That of the `with` statement.
             stack.callback(delattr, enclosing, "frame")
             yield

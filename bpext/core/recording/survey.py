@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
+from functools import cached_property, partial
+from itertools import filterfalse
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,10 +43,12 @@ class Survey:
         self.disabled: list[str] = []
         numbers: dict[CallRecord, int] = {}
         marks = self.marks
-        leaves = self.scan.leaves
-        for place, node in enumerate(self.scan.nodes):
-            if place in leaves or not (metadata := node.metadata):
-                continue
+        #: The places of the nodes that are no leaves, and those nodes.
+        self._inner = list(filterfalse(self.scan.leaves.__contains__, range(len(self.scan.nodes))))
+        self._made = list(map(self.scan.nodes.__getitem__, self._inner))
+        for place, metadata in filter(
+            itemgetter(1), zip(self._inner, map(attrgetter("metadata"), self._made))
+        ):
             for key, value in metadata.items():
                 if type(key) is CallRecord:
                     marks += place, numbers.setdefault(key, len(numbers)), value
@@ -56,14 +59,16 @@ class Survey:
         self.records = list(numbers)
         #: Holding the modules keeps them from dying during the pass.
         self.modules = [record.module() for record in numbers]
-        origins = {record.origin for record in numbers}
-        called = {o: module for o in origins if o and (module := o.module()) is not None}
+        self._origin_of_each = [record.origin for record in numbers]
+        called = {
+            o: module for o in set(self._origin_of_each) if o and (module := o.module()) is not None
+        }
         self.origins: list[OriginRecord] = sorted(called, key=lambda origin: origin.start)
         self.roots = _roots({called[origin]: origin.declared for origin in self.origins})
         self.parameters: list[nn.Parameter] = []
-        self.leaf_places = {id(leaf): place for place, leaf in self.scan.leaves.items()}
+        self.leaf_places = dict(zip(map(id, self.scan.leaves.values()), self.scan.leaves))
 
-    @functools.cached_property
+    @cached_property
     def module_names(self) -> dict[nn.Module, str]:
         return {module: name for root in self.roots[::-1] for name, module in root.named_modules()}
 
@@ -73,10 +78,14 @@ class Survey:
         That is the graph's wiring, the order in which its nodes were made, the calls, the trees of
         the models, and which parameter each leaf is. It holds no identity, so copies share plans.
         """
-        numbers = torch_api.sequence_numbers(self.scan.nodes)
-        ordered = self.sequence_numbers = sorted(numbers)
-        rank = functools.partial(bisect_left, ordered)
-        self.ranks = tuple(map(rank, numbers))
+        spans: list[Any] = [*self.records, *self.origins]
+        numbers = torch_api.sequence_numbers(self._made)
+        ordered = sorted(numbers)
+        rank, self.first_number = partial(bisect_left, ordered), min(ordered[:1], default=2**64)
+        if len(set(numbers)) == len(numbers):  # Two threads can give the same number.
+            order = True, *sorted(range(len(numbers)), key=numbers.__getitem__)
+        else:
+            order = False, *map(rank, numbers)
         tree = Tree(self.roots)
         own = tree.each("_parameters")
         slots = values_in(own)
@@ -89,16 +98,15 @@ class Survey:
         origins: dict[Any, int] = {origin: number for number, origin in enumerate(self.origins)}
         calls = [
             *map(places.get, self.modules),
-            *map(origins.get, map(attrgetter("origin"), self.records)),
+            *map(origins.get, self._origin_of_each),
             *map(attrgetter("outermost"), self.records),
-            *map(rank, map(attrgetter("start"), (*self.records, *self.origins))),
-            *map(rank, map(attrgetter("end"), (*self.records, *self.origins))),
+            *map(rank, [one.start for one in spans] + [one.end for one in spans]),
         ]
         for origin in self.origins:
             calls += places.get(origin.module()), origin.batch_dim, origin.declared
         leaves = self.scan.leaves.values()
         return (
-            *(self.scan.key, self.ranks, tuple(self.marks), tuple(self.stated), tuple(calls)),
+            *(self.scan.key, order, tuple(self.marks), tuple(self.stated), tuple(calls)),
             *(len(self.roots), in_roots, types_of(tree.modules), types_of(leaves)),
             *(keys_in(tree.tables), tuple(map(places.get, tree.children)), keys_in(own)),
             tuple(map(self.leaf_places.get, map(id, slots))),

@@ -127,7 +127,7 @@ def publish_stack(
 ) -> None:
     """`receive_stack` for a statistic whose result is the value of its first need."""
     need = next(iter(statistic.needs))
-    results = read_stack(stack, need)
+    results = read_stack(stack, need, overwrite=len(backward.extensions) == 1)
     for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
         setattr(leaf.leaf, statistic.savefield, result)
 
@@ -215,10 +215,10 @@ class _Reader:
             ):
                 self._finish(leaf, [], needs, form, summary)
             return
-        for member, _ in self.members:
-            member.receive_stack(backward, leaves, stack)
         if supplies:
             backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
+        for member, _ in self.members:
+            member.receive_stack(backward, leaves, stack)
 
     def _needs_of(self, form: Form) -> frozenset[Need]:
         return self.needs.union(*[member.needs_of(form) for member in self.choosy])
