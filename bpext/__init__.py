@@ -29,6 +29,7 @@ from bpext.extensions.layer_rules import register_derivatives, register_grad_sam
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
 from bpext.study import (
+    Accumulator,
     NoiseScale,
     accumulate,
     gradient_noise_scale,
@@ -41,6 +42,7 @@ from bpext.study import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",

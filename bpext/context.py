@@ -29,6 +29,8 @@ class backpack:
         retain_graph: Accepted for BackPACK's sake. The flag of `backward` is enough.
     """
 
+    _watcher: dispatch.Watcher | None = None
+
     def __init__(
         self,
         *exts: BackpropExtension,
@@ -54,7 +56,7 @@ class backpack:
                 f"Several extensions write {listed(clashing)}, so only one result is left. Give "
                 "each its own pass, or set `savefield` on one of them.",
             )
-        settings = dispatch.Settings(extensions, self.extension_hook, self.debug)
+        settings = dispatch.Settings(extensions, self.extension_hook, self.debug, self._watcher)
         self._open.append(settings)
         dispatch.blocks.append(settings)
         dispatch.hold()

@@ -745,6 +745,12 @@ def pieces(stack: Tensor) -> Sequence[Tensor]:
         return stack.unbind()
 
 
+def each(name: str) -> Callable[..., Any]:
+    """An operation on lists of tensors, in one call and on a GPU in few kernels."""
+    function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
+    return function
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

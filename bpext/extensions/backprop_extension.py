@@ -38,7 +38,7 @@ class BackpropExtension(ABC):
         subsampling: The indices of the samples to compute the quantity for.
 
     Attributes:
-        accumulating: True while `accumulate` runs the extension, for a result that must then
+        accumulating: True while an `Accumulator` runs the extension, for a result that must then
             carry more in order to be merged.
     """
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.kernels.precision import result_dtype
-from bpext.errors import UnsupportedError
+from bpext.errors import RuleError, UnsupportedError
+
+#: Takes one rank's tensors, and returns their sums over all ranks.
+AddUp = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Part(NamedTuple):
@@ -24,7 +29,8 @@ class Part(NamedTuple):
 class MergeRule(ABC):
     """What `BackpropExtension.merge_rule` returns. No method may change its arguments.
 
-    A subclass defines `merge`. The other methods suit a result that is one tensor.
+    A subclass defines `merge`. The other methods suit tensors and numbers, also in lists, tuples
+    and dicts.
 
     Args:
         power: Multiplying the loss by c multiplies the result by c**power. `None` says that there
@@ -52,27 +58,75 @@ class MergeRule(ABC):
 
     def rescale(self, result: Any, factor: float) -> Any:
         """The result for `factor` times the loss, in at least float32."""
-        return scaled(result, factor if self.power is None else factor**self.power)
+        by = factor if self.power is None else factor**self.power
+        return self._each(result, by, "rescale")
 
     def absent(self, like: Any, samples: int) -> Any:
         """The result for samples that never reached the parameter. `like` is that of others."""
-        return torch.zeros_like(like)
+        return self._each(like, 0, "absent")
 
     def finish(self, result: Any, parameter: Tensor) -> Any:
         """The merged result as it is handed out: in the dtype that one pass gives it."""
         dtype = parameter.dtype if self.is_gradient else result_dtype(parameter)
         is_float = isinstance(result, Tensor) and result.is_floating_point()
-        return result.to(dtype) if is_float else result
+        return result.to(dtype) if is_float and result.dtype is not dtype else result
+
+    def _each(self, value: Any, factor: float, method: str) -> Any:
+        if isinstance(value, Tensor):
+            return scaled(value, factor)
+        if type(value) in (list, tuple):
+            return type(value)(self._each(item, factor, method) for item in value)
+        if type(value) is dict:
+            return {key: self._each(item, factor, method) for key, item in value.items()}
+        if factor == 1 or value is None:
+            return value
+        if type(value) in (int, float):
+            return value * factor if factor else type(value)()
+        raise RuleError(
+            f"A result holds a {type(value).__name__}, which cannot be multiplied by {factor:g}. "
+            f"Define `{method}` in its merge rule, a subclass of {type(self).__name__}."
+        )
 
 
-class Summed(MergeRule):
+class BulkRule(MergeRule):
+    """A rule with shortcuts for `merge`, on many parameters' dense float tensors at once."""
+
+    def has_shortcuts(self) -> bool:
+        """They do not stand for the `merge` of a subclass."""
+        home: Any = next(kind for kind in type(self).__mro__ if "over_ranks" in vars(kind))
+        return type(self).merge is home.merge
+
+    def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Any]:
+        """Merge two lists of results, if the rule does not grow.
+
+        With `in_place`, the earlier ones may be overwritten.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def over_ranks(
+        self, own: list[Tensor], counts: Sequence[int], rank: int, add_up: AddUp
+    ) -> list[Tensor]:
+        """Merge this rank's results with the others'. `counts` has each rank's samples."""
+
+
+class Summed(BulkRule):
     """The rule for a result that is a sum over the samples."""
 
-    def merge(self, parts: Sequence[Part]) -> Tensor:
+    def merge(self, parts: Sequence[Part]) -> Any:
         return functools.reduce(added, (part.result for part in parts))
 
+    def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Any]:
+        add = torch_api.each("add_" if in_place else "add")
+        return add(earlier.result, later.result) or earlier.result
 
-class Concatenated(MergeRule):
+    def over_ranks(
+        self, own: list[Tensor], counts: Sequence[int], rank: int, add_up: AddUp
+    ) -> list[Tensor]:
+        return add_up(own)
+
+
+class Concatenated(BulkRule):
     """The rule for a result that has one entry for each sample, along `axis`."""
 
     grows = True
@@ -88,6 +142,14 @@ class Concatenated(MergeRule):
         shape = list(like.shape)
         shape[self.axis] = samples
         return like.new_zeros(()).expand(shape)
+
+    def over_ranks(
+        self, own: list[Tensor], counts: Sequence[int], rank: int, add_up: AddUp
+    ) -> list[Tensor]:
+        # Unlike gathering, adding up rows that are zero elsewhere takes shards of any size.
+        around = sum(counts[:rank]), sum(counts[rank + 1 :])
+        blanks = ([self.absent(result, count) for count in around] for result in own)
+        return add_up([torch.cat([a, x, b], self.axis) for x, (a, b) in zip(own, blanks)])
 
 
 class Unmergeable(MergeRule):
@@ -106,8 +168,24 @@ class Unmergeable(MergeRule):
         raise UnsupportedError(self.obstacle)
 
 
-def added(first: Tensor, second: Tensor) -> Tensor:
-    """The sum of two tensors, either of which may be sparse."""
+_KIND = operator.attrgetter("layout", "dtype")
+_WIDE = {(torch.strided, torch.float32), (torch.strided, torch.float64)}
+
+
+def are_wide(results: Iterable[Any]) -> bool:
+    """Whether all are dense tensors in at least float32. This takes no step of Python for each."""
+    results = list(results)
+    return set(map(type, results)) <= {Tensor} and set(map(_KIND, results)) <= _WIDE
+
+
+def added(first: Any, second: Any) -> Any:
+    """The sum of two results. Tensors may be sparse, and in lists, tuples or dicts."""
+    if type(first) is dict:
+        return {key: added(item, second[key]) for key, item in first.items()}
+    if type(first) in (list, tuple):
+        return type(first)(added(a, b) for a, b in zip(first, second, strict=True))
+    if not isinstance(first, Tensor):
+        return first + second
     # Dense plus sparse works in this order only, and repeated indices would pile up.
     total = second + first if first.is_sparse else first + second
     return total.coalesce() if total.is_sparse else total

@@ -2,6 +2,7 @@
 
 from bpext.extensions.merging import Concatenated, MergeRule, Part, Summed, Unmergeable
 from bpext.study.accumulation import accumulate
+from bpext.study.accumulator import Accumulator
 from bpext.study.step import merge_ranks, remove_scale
 from bpext.study.summaries import (
     NoiseScale,
@@ -11,6 +12,7 @@ from bpext.study.summaries import (
 )
 
 __all__ = [
+    "Accumulator",
     "Concatenated",
     "MergeRule",
     "NoiseScale",

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from bpext.context import backpack
 from bpext.core.curvature.functional import as_module
 from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
+from bpext.study.accumulator import Accumulator, has_extended_part
 from bpext.study.batches import call_model, pairs, progress_bar
 from bpext.study.normalizers import Normalizer, Stated
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
+from bpext.study.tally import Tally, merge_rules, read_results, write_results
 
 
 def accumulate(
@@ -63,24 +62,26 @@ def accumulate(
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
     ranks.require_same("extensions, parameters or losses", run.signature())
-    fields, parameters = run.tally.rules, run.parameters
+    parameters = run.parameters
     with run.prepared():
+        meter = Accumulator(run.model, *extensions, group=group) if extensions else None
+        if meter is not None:
+            meter._parameters = parameters  # Those of the loss, too.
         if run.needs_total_first:
             with ranks.together():
                 count = run.count_ahead(batches, unpack)
             run.total = sum(ranks.gather(count)) or None
         with ranks.together(), progress_bar(batches, progress and not ranks.rank) as advance:
             for inputs, targets in pairs(batches, unpack, run.device):
-                run.add_batch(inputs, targets)
+                run.add_batch(inputs, targets, meter)
                 advance()
         seen, count, value = map(sum, zip(*ranks.gather((run.batches, run.count, run.value))))
         divisor = run.divisor(seen, count)
         factor = 1 if run.total else 1 / divisor
-        results = ranks.merged(run.tally, parameters).finish(parameters, factor)
-        write_results(parameters, fields, results)
-    passes.merged_fields(run.model).update(fields)
-    if "batch_l2" in fields:
-        passes.last_norms(run.model).note_gradients(list(parameters.values()))
+        grads = ranks.merged(run.grads, parameters).finish(parameters, factor)
+        write_results(parameters, ["grad"], grads)
+        if meter is not None:
+            meter._finish(factor, sets_grad=True)
     first = next(iter(parameters.values()))
     return first.new_tensor(value / divisor, dtype=torch.promote_types(first.dtype, torch.float32))
 
@@ -127,7 +128,7 @@ class _Run:
         count: The sum of the batches' normalisers so far.
         value: The sum of the loss's terms so far.
         total: All ranks' final `count`, if it was found ahead. Each pass then runs with its final
-            factor; otherwise the tally holds the results for the plain sum.
+            factor; otherwise the results are those for the plain sum until the end.
     """
 
     def __init__(
@@ -141,7 +142,7 @@ class _Run:
         self.model, self.loss, self.extensions = model, loss, extensions
         self.forward = forward or call_model
         self.rules = merge_rules(extensions, "accumulate")
-        self.tally = Tally({"grad": _Gradient(power=1), **self.rules})
+        self.grads = Tally({"grad": _Gradient(power=1)})
         self.normalizer = Normalizer(loss, normalizer, model.__dict__.get("_bpext_batch_dim", 0))
         self.nonlinear = [field for field, rule in self.rules.items() if rule.power is None]
         self.needs_total_first = self.normalizer.averages and bool(self.nonlinear)
@@ -152,7 +153,7 @@ class _Run:
             raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
         devices = {parameter.device for parameter in self._all_parameters.values()}
         self.device = devices.pop() if len(devices) == 1 else None
-        self.batches, self.count, self.value = 0, 0.0, 0.0
+        self.batches, self.samples, self.count, self.value = 0, 0, 0.0, 0.0
         self.total: float | None = None
 
     def signature(self) -> Any:
@@ -162,22 +163,19 @@ class _Run:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Set the model up for the passes. If the block fails, put back what it held."""
-        earlier = read_results(self._all_parameters, self.tally.rules)
+        fields = ["grad", *self.rules]
+        earlier = read_results(self._all_parameters, fields)
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            if "torch._dynamo" in sys.modules:  # Nothing is compiled without this slow import.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(passes.eagerly())
             curved = any(e.expects_backpropagation_quantities() for e in self.extensions)
             for module, needed in ((self.model, self.extensions), (self.loss, curved)):
-                if needed and isinstance(module, nn.Module) and not _has_extended_part(module):
+                if needed and isinstance(module, nn.Module) and not has_extended_part(module):
                     stack.enter_context(temporarily_extended(module))
-            for extension in self.extensions:
-                stack.callback(setattr, extension, "accumulating", extension.accumulating)
-                extension.accumulating = True
             try:
                 yield
             except BaseException:
-                write_results(self._all_parameters, self.tally.rules, earlier)
+                write_results(self._all_parameters, fields, earlier)
                 raise
 
     def count_ahead(self, batches: Iterable[Any], unpack: Callable[[Any], Any] | None) -> float:
@@ -191,7 +189,7 @@ class _Run:
         with torch.random.fork_rng(devices=[]):
             return sum(self.normalizer(*pair) for pair in pairs(batches, unpack, None))
 
-    def add_batch(self, inputs: Any, targets: Any) -> None:
+    def add_batch(self, inputs: Any, targets: Any, meter: Accumulator | None) -> None:
         if not self.batches:
             _warn_of_batch_statistics(self.model)
         count = self.normalizer(inputs, targets)
@@ -199,28 +197,19 @@ class _Run:
         outputs = self.forward(self.model, inputs)
         self.normalizer.check(outputs, targets)
         value = _checked(loss(outputs, targets))
-        if self.total and to_sum:
-            results, factor = self._differentiate(value * (to_sum / self.total)), 1.0
-        else:
-            results, factor = self._differentiate(value), to_sum
-        samples = passes.last_batch_size(self.model) if self.extensions else 1
-        if self.extensions:
-            self.normalizer.check_samples(count, samples)
-        for key, result in results.items():
-            results[key] = self.tally.rules[key[0]].rescale(result, factor)
-        self.tally.add(results, samples)
+        is_final = self.total and to_sum
+        root, factor = (value * (to_sum / (self.total or 1)), 1.0) if is_final else (value, to_sum)
+        # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
+        with meter._weighted(factor) if meter else nullcontext():
+            grads = torch.autograd.grad(root, list(self.parameters.values()), allow_unused=True)
+        if meter is not None:
+            self.normalizer.check_samples(count, meter.samples - self.samples)
+            self.samples = meter.samples
+        found = zip(self.parameters, grads)
+        self.grads.add({("grad", name): x for name, x in found if x is not None}, 1, factor)
         self.batches += 1
         self.count += count
         self.value += to_sum * value.item() if to_sum else 0
-
-    def _differentiate(self, value: Tensor) -> Results:
-        # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
-        with backpack(*self.extensions):
-            grads = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
-        results = read_results(self.parameters, self.rules)
-        write_results(self.parameters, self.rules, {})
-        found = zip(self.parameters, grads)
-        return results | {("grad", name): grad for name, grad in found if grad is not None}
 
     def divisor(self, batches: int, count: float) -> float:
         """What one pass would divide by, given all ranks' batches and their `count`."""
@@ -240,10 +229,6 @@ class _Run:
                 "`ignore_index` and the weights."
             )
         return count if self.normalizer.averages else 1
-
-
-def _has_extended_part(module: nn.Module) -> bool:
-    return any("_bpext_batch_dim" in part.__dict__ for part in module.modules())
 
 
 def _checked(value: Any) -> Tensor:

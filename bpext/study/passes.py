@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import sys
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
 from torch import nn
 
-from bpext.core.engine.report import Norms, last_report, reports
+from bpext.core.engine.report import Norms, Report, last_report, reports
 from bpext.errors import SampleLayoutError
 
 
@@ -18,6 +25,14 @@ def innermost(model: nn.Module, caller: str) -> nn.Module:
     return model if compiled is None else innermost(compiled, caller)
 
 
+def eagerly() -> AbstractContextManager[Any]:
+    """A context in which compiled code runs as it was written. Enter it at once."""
+    if "torch._dynamo" not in sys.modules:  # Nothing is compiled without this slow import.
+        return nullcontext()
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
 def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
     wrapper = nn.parallel.DistributedDataParallel
     return next((module for module in model.modules() if isinstance(module, wrapper)), None)
@@ -25,12 +40,12 @@ def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | 
 
 def last_norms(model: nn.Module) -> Norms:
     found = (reports[module].norms for module in model.modules() if module in reports)
-    return next(filter(None, found), Norms(-1, frozenset(), [], {}, {}))
+    none = Norms(-1, frozenset(), [], {}, {})
+    return max(filter(None, found), key=lambda norms: norms.number, default=none)
 
 
-def last_batch_size(model: nn.Module) -> int:
-    """The number of samples in the last pass with extensions."""
-    report = last_report(model)
+def batch_size(report: Report | None, model: nn.Module) -> int:
+    """The number of samples in a pass with extensions."""
     sizes = sorted(report.batch_sizes) if report else []
     if len(sizes) != 1:
         found = f"batches of {sizes[0]} and {sizes[1]} samples" if sizes else "no samples"
@@ -43,6 +58,18 @@ def last_batch_size(model: nn.Module) -> int:
 
 
 def merged_fields(model: nn.Module) -> set[str]:
-    """The attributes merged since the last pass. Add to the set to note more."""
+    """The attributes merged over ranks since the last pass. Add to the set to note more."""
     report = last_report(model)
     return set() if report is None else report.merged.setdefault(id(model), set())
+
+
+def file_results(
+    model: nn.Module, samples: int, merged: Collection[str], norms: Norms | None
+) -> None:
+    """Let the last report stand for results that were merged, as if one pass had given them."""
+    last = last_report(model)
+    report = Report(wrote_grad=False) if last is None else copy.copy(last)
+    report.batch_sizes, report.merged = {samples}, {id(model): set(merged)}
+    report.norms = report.norms if norms is None else norms._replace(number=report.number)
+    for module in [module for module, other in reports.items() if other is last] or [model]:
+        reports[module] = report

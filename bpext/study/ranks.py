@@ -1,9 +1,12 @@
-"""Exchange results between processes, so that all end with the same result or with an error."""
+"""Exchange results between processes, so that all end with the same result or with an error.
+
+Everything travels through tensor collectives, and on its own device if the group serves that.
+"""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +14,12 @@ import torch
 from torch import Tensor, distributed
 
 from bpext.errors import BpextError, UsageError
+from bpext.extensions.merging import BulkRule, MergeRule
+from bpext.study.parcels import Outline, as_bytes, split
 from bpext.study.tally import Results, Tally
+
+#: Tensors share a collective up to this many bytes.
+BUCKET_BYTES = 2**25
 
 
 class Ranks:
@@ -28,13 +36,58 @@ class Ranks:
         self.group = group
         self.rank = 0 if group is None else distributed.get_rank(group)
         self.size = 1 if group is None else distributed.get_world_size(group)
+        backends = "cpu" if group is None else distributed.get_backend_config(group)
+        self._served = [backend.split(":")[0] for backend in backends.split(",")]
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Where a tensor has to be for a collective: NCCL, for one, takes none from the CPU."""
+        return device if device.type in self._served else torch.device(self._served[0])
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in the order of the ranks."""
-        values = [value] * self.size
-        if self.size > 1:
-            distributed.all_gather_object(values, value, self.group)
+        if self.size == 1:
+            return [value]
+        outline, tensors = split(value)
+        values, device = [], self._carrier(torch.device("cpu"))
+        for rank, other in enumerate(Outline(*one) for one in self._gather_json(outline)):
+            parts = tensors if rank == self.rank else other.blanks(device)
+            self._broadcast(parts, rank)
+            values.append(value if rank == self.rank else other.filled(parts, device))
         return values
+
+    def _gather_json(self, value: Any) -> list[Any]:
+        text = bytearray(json.dumps(value).encode())
+        lengths = [int(length) for length in self._all_gather(torch.tensor([len(text)]))]
+        texts = self._all_gather(torch.frombuffer(text.ljust(max(lengths)), dtype=torch.uint8))
+        return [json.loads(as_bytes(one)) for one in texts]
+
+    def _all_gather(self, own: Tensor) -> list[Tensor]:
+        own = own.to(self._carrier(own.device))
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(everyone, own, self.group)
+        return everyone
+
+    def add_up(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The sum of each dense tensor over all ranks. Those given are left as they are."""
+        sums = list(tensors)
+        for places in _buckets(tensors):
+            flat = torch.cat([tensors[place].detach().reshape(-1) for place in places])
+            flat = flat.to(self._carrier(flat.device))
+            distributed.all_reduce(flat, group=self.group)
+            for place, total in zip(places, flat.split([tensors[i].numel() for i in places])):
+                like = tensors[place]
+                sums[place] = total.view(like.shape).to(like.device, copy=len(places) > 1)
+        return sums
+
+    def _broadcast(self, tensors: list[Tensor], rank: int) -> None:
+        """Fill the others' blanks. As bytes, any dtype can travel."""
+        for places in _buckets(tensors):
+            parts = [_flat(tensors[place]).view(torch.uint8) for place in places]
+            flat = torch.cat(parts).to(self._carrier(parts[0].device))
+            distributed.broadcast(flat, group=self.group, group_src=rank)
+            if rank != self.rank:
+                for part, data in zip(parts, flat.split(list(map(len, parts)))):
+                    part.copy_(data)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -62,28 +115,87 @@ class Ranks:
         if self.size == 1:
             return own
         with self.together():
-            packed = {key: _to_bytes(result) for key, result in own.take().items()}
+            results = own.take()
+            parcels = {key: split(result) for key, result in results.items()}
+        listed = [[*key, outline] for key, (outline, _) in parcels.items()]
+        counts, lists = zip(*self._gather_json([own.samples, listed]))
+        outlines = [
+            {(field, name): Outline(*x) for field, name, x in one if count or not any(counts)}
+            for count, one in zip(counts, lists)
+        ]
+        # From here on all ranks see the same, so they fail alike or not at all.
+        likes = {key: outline for one in outlines for key, outline in one.items()}
+        parcels = {
+            key: parcels[key]
+            for key in outlines[self.rank]
+            if not _can_add_up(own.rules[key[0]], key, outlines, counts)
+        }
+        summed = [key for key in likes if _can_add_up(own.rules[key[0]], key, outlines, counts)]
+        merged: Results = {}
+        for field, rule in sorted(own.rules.items()):
+            keys = [key for key in summed if key[0] == field]
+            for key in set(keys) - outlines[self.rank].keys():
+                like = likes[key].blanks(parameters[key[1]].device)[0]
+                results[key] = rule.absent(like, own.samples)
+            if keys and isinstance(rule, BulkRule):
+                parts = [results.pop(key) for key in keys]
+                merged.update(zip(keys, rule.over_ranks(parts, counts, self.rank, self.add_up)))
+        rest = Tally(own.rules)
+        # One rank at a time, so that memory does not grow with their number.
+        for rank, other in enumerate(outlines):
+            wanted = {key: outline for key, outline in other.items() if key not in merged}
+            rest.add(self._received(wanted, parcels, rank, parameters), counts[rank])
         total = Tally(own.rules)
-        # One rank at a time, so that memory does not grow with their number. All ranks merge the
-        # same data here, so they fail alike or not at all.
-        for rank in range(self.size):
-            message: list[Any] = [packed, own.samples] if rank == self.rank else [None, None]
-            distributed.broadcast_object_list(message, group=self.group, group_src=rank)
-            total.add(_from_bytes(message[0], parameters), message[1])
+        total.add(merged | rest.take(), sum(counts))
         return total
 
+    def _received(
+        self,
+        outlines: Mapping[tuple[str, str], Outline],
+        own: Mapping[tuple[str, str], tuple[Outline, list[Tensor]]],
+        rank: int,
+        parameters: Mapping[str, Tensor],
+    ) -> Results:
+        devices = {key: parameters[key[1]].device for key in outlines}
+        tensors = {
+            key: own[key][1] if rank == self.rank else outline.blanks(devices[key])
+            for key, outline in outlines.items()
+        }
+        self._broadcast([tensor for parts in tensors.values() for tensor in parts], rank)
+        return {key: x.filled(tensors[key], devices[key]) for key, x in outlines.items()}
 
-def _to_bytes(result: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(result, buffer)
-    return buffer.getvalue()
+
+def _can_add_up(
+    rule: MergeRule, key: Any, outlines: Sequence[Mapping[Any, Outline]], counts: Sequence[int]
+) -> bool:
+    """Whether the ranks' results are float tensors of one shape, but for an axis of samples."""
+    if not (isinstance(rule, BulkRule) and rule.has_shortcuts()):
+        return False
+    kinds = set()
+    for outline, count in ((one[key], n) for one, n in zip(outlines, counts) if key in one):
+        if not isinstance(outline.structure, list) or outline.structure[0] != "tensor":
+            return False
+        dtype, is_cpu, (*shape,) = outline.tensors[0]
+        if (axis := getattr(rule, "axis", None)) is not None and shape.pop(axis) != count:
+            return False
+        kinds.add((dtype, is_cpu, *shape))
+    return len(kinds) == 1 and kinds.pop()[0] in ("float32", "float64")
 
 
-def _from_bytes(
-    packed: Mapping[tuple[str, str], bytes], parameters: Mapping[str, Tensor]
-) -> Results:
-    # A result may be any object. Like torch's object collectives, this trusts the other ranks.
-    return {
-        (field, name): torch.load(io.BytesIO(data), parameters[name].device, weights_only=False)
-        for (field, name), data in packed.items()
-    }
+def _flat(tensor: Tensor) -> Tensor:
+    """With a stride of 1, which even a contiguous tensor of one number need not have."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1])
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The places of tensors that can share a collective. Empty ones need none."""
+    filling: dict[Any, tuple[list[int], int]] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor.numel():
+            places, size = filling.pop(kind := (tensor.dtype, tensor.device), ([], 0))
+            if places and size + tensor.nbytes > BUCKET_BYTES:
+                yield places
+                places, size = [], 0
+            places.append(place)
+            filling[kind] = places, size + tensor.nbytes
+    yield from (places for places, _ in filling.values())

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
+from bpext.core.engine.report import last_report
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.extensions.merging import MergeRule
@@ -52,7 +53,7 @@ def merge_ranks(
             if field in passes.merged_fields(inner):
                 raise UsageError(
                     f"`{field}` has been merged already. Call merge_ranks once after each backward "
-                    "pass, and let `accumulate` merge over ranks itself, with `group`."
+                    "pass, and not after `accumulate`, or an Accumulator with `group`."
                 )
             if rule.power is None and factor != 1:
                 raise UnsupportedError(
@@ -61,7 +62,8 @@ def merge_ranks(
                 )
         own = Tally(rules)
         weighted = {key: rules[key[0]].rescale(value, factor) for key, value in results.items()}
-        own.add(weighted, passes.last_batch_size(inner))
+        own.add(weighted, passes.batch_size(last_report(inner), inner))
+        del weighted
     ranks.require_same("extensions or parameters", (sorted(rules), list(parameters)))
     write_results(parameters, rules, ranks.merged(own, parameters).finish(parameters))
     passes.merged_fields(inner).update(rules)

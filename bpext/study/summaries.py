@@ -85,7 +85,7 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     if not found:
         raise UsageError(
             f"{caller} needs `batch_l2`, which no parameter has. Pass BatchL2Grad() to `backpack` "
-            "or `accumulate` first."
+            "or `accumulate` first, or to an Accumulator and call `finish`."
         )
     extended = [module for module in model.modules() if "_bpext_batch_dim" in vars(module)]
     covered = {id(p) for module in extended for p in module.parameters(recurse=False)}
@@ -113,15 +113,17 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
         )
     if any(measured.uncleared):
         raise UsageError(
-            f"{caller} needs `.grad` of the last pass alone, but that pass added to earlier "
-            "gradients. Call `zero_grad` before it, or run all the batches through `accumulate`."
+            f"{caller} needs `.grad` of the measured samples alone, but their passes added to "
+            "earlier gradients, or something else has written or cleared it. Call `zero_grad` "
+            "before them, and run all the batches through `accumulate` or an Accumulator."
         )
     wrapper = data_parallel_in(model)
     shared = wrapper is not None and wrapper.process_group.size() > 1
     if shared and "batch_l2" not in merged_fields(innermost(model, caller)):
         raise UsageError(
             f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
-            f"before {caller}, or pass `model.module` for a step under `no_sync`."
+            f"before {caller}, give the Accumulator a `group`, or pass `model.module` for a step "
+            "under `no_sync`."
         )
 
 
@@ -136,11 +138,12 @@ def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
         samples, grad = len(squares), parameter.grad
         if samples < 2:
             raise UsageError(f"{caller} needs at least 2 samples to tell noise from signal.")
-        if grad is None:
-            raise UsageError(f"'{name}' has no `.grad`. Call {caller} before `zero_grad`.")
-        values = grad.coalesce().values() if grad.is_sparse else grad
-        mean_square = _sum(squares) / samples
-        squared_mean = _sum(values, power=2) / samples**2
+        total = (norms.squares or {}).get(id(parameter))
+        if total is None:
+            if grad is None:
+                raise UsageError(f"'{name}' has no `.grad`. Call {caller} before `zero_grad`.")
+            total = _sum(grad.coalesce().values() if grad.is_sparse else grad, power=2)
+        mean_square, squared_mean = _sum(squares) / samples, total / samples**2
         spread = max(mean_square - squared_mean, 0.0) if variance is None else _sum(variance)
         noise = spread * samples / (samples - 1)
         found[name] = NoiseScale(noise, squared_mean - noise / samples)
@@ -155,7 +158,7 @@ def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
             f"`.grad` before the pass, and call {caller} before clipping, but after `merge_ranks` "
             "or `remove_scale` with all the extensions."
         )
-    if names := [n for n, p in parameters.items() if norms.has_changed(p)]:
+    if names := [n for n, p in parameters.items() if not norms.squares and norms.has_changed(p)]:
         raise UsageError(
             f"`.grad` of {listed(names)} has changed since the backward pass, so it no longer fits "
             f"`batch_l2`. Call {caller} before `clip_grad_norm_` and the optimiser's step."

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
-from bpext.extensions.merging import MergeRule, Part
+from bpext.extensions.merging import BulkRule, MergeRule, Part, are_wide
 
 #: Results by the attribute that holds them and the name of their parameter.
 Results = dict[tuple[str, str], Any]
@@ -69,35 +69,75 @@ def write_results(
                 parameter.__dict__.pop(field, None)
 
 
+def pop_results(parameters: Mapping[str, Tensor], fields: Iterable[str]) -> Results:
+    return {
+        (field, name): result
+        for field in fields
+        for name, parameter in parameters.items()
+        if (result := parameter.__dict__.pop(field, None)) is not None
+    }
+
+
 class Tally:
     """Merges the results of one group of samples after another, in order."""
 
     def __init__(self, rules: Mapping[str, MergeRule]) -> None:
         self.rules = rules
         self.samples = 0
-        self._parts: dict[tuple[str, str], list[Part]] = {}
+        #: For each attribute, parts that hold `Results`. Only a rule that grows has several.
+        self._parts: dict[str, list[Part]] = {}
+        #: The attributes whose tensors were made here, and so may be overwritten.
+        self._owned: set[str] = set()
 
-    def add(self, results: Results, samples: int) -> None:
-        """Take over `results`. A parameter that they lack took no part in these samples."""
-        for key in self._parts | results:
-            rule, parts = self.rules[key[0]], self._parts.setdefault(key, [])
-            if key in results:
-                if not parts and self.samples:
-                    parts.append(Part(rule.absent(results[key], self.samples), self.samples))
-                parts.append(Part(results[key], samples))
-            elif samples:
-                parts.append(Part(rule.absent(parts[-1].result, samples), samples))
-            if len(parts) > 1 and not rule.grows:
-                parts[:] = [Part(rule.merge(parts), self.samples + samples)]
-        self.samples += samples
+    def add(self, results: Results, samples: int, factor: float = 1) -> None:
+        """Take over `results`, for `factor` times their loss.
+
+        A parameter that they lack took no part in these samples.
+        """
+        other = Tally(self.rules)
+        for field, rule in self.rules.items():
+            own = {key: result for key, result in results.items() if key[0] == field}
+            if factor != 1 or not (rule.grows or are_wide(own.values())):
+                own = {key: rule.rescale(result, factor) for key, result in own.items()}
+            other._parts[field] = [Part(own, samples)]
+        other.samples = samples
+        self.absorb(other)
+
+    def absorb(self, other: Tally) -> None:
+        """Take over all that `other` holds. Results of no samples count only if there are none."""
+        if not self.samples and other._parts:
+            self._parts, self._owned = other._parts, other._owned
+        elif other.samples:
+            for field, later in other._parts.items():
+                parts = self._parts[field]
+                parts += later
+                if not self.rules[field].grows:
+                    parts[:] = [Part(self._merged(field, parts), self.samples + other.samples)]
+        self.samples += other.samples
+
+    def _merged(self, field: str, parts: list[Part]) -> Results:
+        rule, (keys, (earlier, later)) = self.rules[field], _aligned(self.rules[field], parts)
+        is_bulk = isinstance(rule, BulkRule) and rule.has_shortcuts()
+        if not (keys and is_bulk and are_wide(earlier.result + later.result)):
+            self._owned.discard(field)
+            return dict(zip(keys, _one_by_one(rule, [earlier, later])))
+        assert isinstance(rule, BulkRule)
+        merged = rule.merge_each(earlier, later, in_place=field in self._owned)
+        self._owned.add(field)
+        return dict(zip(keys, merged))
 
     def take(self, factor: float = 1) -> Results:
-        """Hand over the merged results for `factor` times the summed loss, and forget the parts."""
-        results = {}
-        for key in list(self._parts):
-            rule = self.rules[key[0]]
-            result = rule.merge(self._parts.pop(key))
-            results[key] = result if factor == 1 else rule.rescale(result, factor)
+        """Hand over the merged results for `factor` times the summed loss, and forget the parts.
+
+        Results that follow no power of the loss stay as they are.
+        """
+        results: Results = {}
+        for field in list(self._parts):
+            rule = self.rules[field]
+            keys, parts = _aligned(rule, self._parts.pop(field))
+            is_rescaled = factor != 1 and rule.power is not None
+            for key, result in zip(keys, _one_by_one(rule, parts)):
+                results[key] = rule.rescale(result, factor) if is_rescaled else result
         return results
 
     def finish(self, parameters: Mapping[str, Tensor], factor: float = 1) -> Results:
@@ -106,3 +146,20 @@ class Tally:
             (field, name): self.rules[field].finish(result, parameters[name])
             for (field, name), result in self.take(factor).items()
         }
+
+
+def _aligned(rule: MergeRule, parts: list[Part]) -> tuple[list[tuple[str, str]], list[Part]]:
+    """All keys of the parts, and parts that list a result for each."""
+    likes: Results = {}
+    for part in parts:
+        likes |= part.result
+    return list(likes), [
+        Part([own[k] if k in own else rule.absent(likes[k], samples) for k in likes], samples)
+        for own, samples in parts
+    ]
+
+
+def _one_by_one(rule: MergeRule, parts: list[Part]) -> Iterator[Any]:
+    """Merge aligned parts and use them up, so that memory is freed parameter by parameter."""
+    while parts[0].result:
+        yield rule.merge([Part(results.pop(0), samples) for results, samples in parts])

@@ -1,5 +1,6 @@
 """Two gloo processes on loopback. They are started once, and run every scenario in turn."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -7,6 +8,7 @@ import os
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch import distributed, multiprocessing, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bpext
-from bpext import backpack, extend
+from bpext import Accumulator, backpack, extend
 from bpext.extensions import BatchDotGrad, BatchL2Grad, ClippedGrad, Variance
 from bpext.study import accumulate, gradient_noise_scale, merge_ranks, remove_scale
 from test import reference
@@ -30,6 +32,7 @@ from test.study.test_accumulate import (
     split,
 )
 from test.study.test_accumulate_curvature import EXACT, assert_same_results, made, single_pass
+from test.study.test_accumulator import Extremes, Record, assert_extremes, noise_scale_of
 
 MEAN, SUM = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="sum")
 SCENARIOS = {}
@@ -248,6 +251,115 @@ def merge_ranks_refuses_what_would_be_wrong(rank):
         with pytest.raises(bpext.BpextError, match=message):
             merge_ranks(model, extension)
     assert_unchanged(model, before)
+
+
+@scenario(
+    ddp={},
+    always_synchronised={"defers": False, "cut": 2, "gradient_as_bucket_view": True},
+    unused={"problem": routed, "find_unused_parameters": True},
+    unwrapped={"wrap": False},
+    unwrapped_and_unused={"wrap": False, "problem": routed, "cut": 3},
+    idle_rank={"wrap": False, "cut": 0},
+)
+def accumulator_steps(rank, problem=classification, cut=1, wrap=True, defers=True, **options):
+    """The ranks differ in their numbers of samples and of micro-batches."""
+    model, x, y = problem()
+    twin, max_norm = copy.deepcopy(model), middle_norm(model, SUM, x, y)
+    given = DistributedDataParallel(model, **options) if wrap else model
+    meter = Accumulator(given, *first_order(), ClippedGrad(max_norm), group=world())
+    for _ in range(3):
+        x = x + torch.randn_like(x) * torch.tensor([0, 0.01, 0.01])
+        expected = one_pass(twin, half_of_sum, x, y)[0]
+        expected["clipped_grad"] = one_pass(twin, SUM, x, y, max_norm)[0]["clipped_grad"]
+        own = shard(split(x, y), rank, cut)
+        given.zero_grad()
+        for number, (inputs, targets) in enumerate(own, 1):
+            waits = wrap and defers and number < len(own)
+            with given.no_sync() if waits else contextlib.nullcontext():
+                value = SUM(given(inputs), targets)
+                with meter:
+                    value.backward()
+        with without_pickles():
+            meter.finish()
+        if not wrap:
+            del expected["grad"]
+        reference.assert_results(model, expected)
+        assert gradient_noise_scale(given) == pytest.approx(noise_scale_of(expected), rel=1e-9)
+
+
+@contextlib.contextmanager
+def without_pickles():
+    with contextlib.ExitStack() as stack:
+        for name in ("all_gather_object", "broadcast_object_list"):
+            stack.enter_context(mock.patch.object(distributed, name, None))
+        stack.enter_context(mock.patch.object(torch, "save", None))
+        yield
+
+
+@scenario()
+def merge_ranks_follows_an_accumulator_without_a_group(rank):
+    model, x, y = classification()
+    expected, ddp = one_pass(model, half_of_sum, x, y)[0], DistributedDataParallel(model)
+    meter = Accumulator(ddp, *first_order())
+    with meter:
+        for inputs, targets in shard(split(x, y), rank, 2):
+            SUM(ddp(inputs), targets).backward()
+    meter.finish()
+    with pytest.raises(bpext.UsageError, match="give the Accumulator a `group`"):
+        gradient_noise_scale(ddp)
+    with mock.patch.object(bpext.study.ranks, "BUCKET_BYTES", 100), without_pickles():
+        merge_ranks(ddp, *meter.extensions)
+    reference.assert_results(model, expected)
+    assert gradient_noise_scale(ddp) == pytest.approx(noise_scale_of(expected), rel=1e-9)
+
+
+@scenario(plain={"kind": dict}, objects={"kind": Record})
+def results_that_are_no_tensors(rank, kind):
+    model, x, y = routed()
+    gradients = one_pass(model, half_of_sum, x, y)[0]["grad_batch"]
+    meter = Accumulator(model, Extremes(kind), group=world())
+    with meter:
+        for inputs, targets in shard(split(x, y), rank, 1):
+            SUM(model(inputs), targets).backward()
+    meter.finish()
+    assert_extremes(model, gradients)
+
+
+@scenario()
+def sparse_and_half_precision_results(rank):
+    model = nn.Sequential(nn.Embedding(9, 3, sparse=True), nn.Linear(3, 4)).double()
+    x, y = torch.randint(9, (11,)), torch.randint(4, (11,))
+    expected, _ = one_pass(model, MEAN, x, y)
+    accumulate(model, MEAN, shard(split(x, y), rank, 1), *first_order(), group=world())
+    reference.assert_results(model, expected)
+    assert model[0].weight.grad.is_sparse
+    model, x = nn.Linear(1, 1, bias=False).bfloat16(), torch.tensor([[2.0], [4], [6]]).bfloat16()
+    meter = Accumulator(model, *first_order(), group=world())
+    with meter:
+        model(shard(x, rank, 1)).sum().backward()
+    meter.finish()
+    assert model.weight.grad_batch.flatten().tolist() == [1, 2, 3]
+    assert torch.equal(model.weight.variance, torch.tensor([[2 / 3]]).bfloat16())
+
+
+@scenario()
+def an_accumulator_fails_on_every_rank_and_recovers(rank):
+    model, x, y = classification()
+    expected = one_pass(model, half_of_sum, x, y)[0]
+    del expected["grad"]
+    meter = Accumulator(model, *first_order(), group=world())
+    with pytest.raises(bpext.UsageError, match="no backward pass"):
+        meter.finish()
+    with pytest.raises(bpext.UsageError, match="differ between rank 0 and rank 1"):
+        Accumulator(model, first_order()[rank], group=world()).finish()
+    if rank:
+        model(x).sum().backward()
+    with meter:
+        SUM(model(shard(x, rank, 4)), shard(y, rank, 4)).backward()
+    meter.finish()
+    reference.assert_results(model, expected)
+    with pytest.raises(bpext.UsageError, match="zero_grad"):
+        gradient_noise_scale(model)
 
 
 @scenario(extended_first={"first": True}, extended_last={"first": False})

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,16 @@ from bpext.core.recording.survey import Survey
 from bpext.errors import UnsupportedError, UsageError, listed
 
 
+class Watcher(Protocol):
+    """Follows the passes of one block."""
+
+    def admits(self, request: Request, survey: Survey, is_innermost: bool) -> bool:
+        """Whether the pass that is about to start gets the block's extensions."""
+
+    def take(self, survey: Survey) -> None:
+        """An admitted pass has ended, and the parameters hold its results."""
+
+
 @dataclass(eq=False)
 class Settings:
     """What one `backpack` block asks for, and what has happened in it."""
@@ -34,6 +44,7 @@ class Settings:
     extensions: Sequence[Extension] = ()
     extension_hook: Callable[[nn.Module], None] | None = None
     debug: bool = False
+    watcher: Watcher | None = None
     passes: int = 0
     found_model: bool = False
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -96,6 +107,11 @@ def _dispatch(
     survey = Survey(request.roots)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
         return request.run()
+    for block in blocks[:]:
+        if block.watcher and (block is settings or block.thread is settings.thread):
+            is_innermost = block is settings
+            if not block.watcher.admits(request, survey, is_innermost) and is_innermost:
+                settings = Settings()
     orders = [origin.order for origin in survey.origins if origin.order is not None]
     if not (settings.extensions or settings.extension_hook or orders):
         return request.run()
@@ -117,7 +133,10 @@ def _dispatch(
             torch_api.one_recomputation(),
             _alone_with(extensions),
         ):
-            return _run_pass(request, survey, settings, extensions)
+            results = _run_pass(request, survey, settings, extensions)
+            if settings.watcher is not None:
+                settings.watcher.take(survey)
+            return results
     finally:
         _thread.busy = False
         if collects:

@@ -35,6 +35,7 @@ class Norms(NamedTuple):
             stay tensors, because reading one would wait for the device in every step.
         stamps: By the `id` of each parameter, the `id` and the version of `.grad` after the pass.
         witness: A few numbers of one `.grad`. Some kernels rescale without counting a version.
+        squares: By `id` again, the squared norms of the gradients, if `.grad` is not to be read.
     """
 
     number: int
@@ -42,6 +43,7 @@ class Norms(NamedTuple):
     uncleared: list[Tensor]
     stamps: dict[int, tuple[int, int]]
     witness: dict[int, Tensor]
+    squares: dict[int, float] | None = None
 
     def note_gradients(self, parameters: Sequence[Tensor]) -> None:
         self.stamps.update(zip(map(id, parameters), torch_api.gradient_stamps(parameters)))
@@ -54,13 +56,28 @@ class Norms(NamedTuple):
     def expect_rescaling(self, factor: float) -> None:
         """`.grad` has been multiplied by `factor` as the results were, or is going to be."""
         self.stamps.clear()
+        if self.squares:
+            self.squares.update({key: x * factor**2 for key, x in self.squares.items()})
         self.witness.update({key: x.double() * factor for key, x in self.witness.items()})
 
     def has_changed(self, parameter: Any) -> bool:
         """Whether `.grad` was replaced or written to since."""
         (stamp,) = torch_api.gradient_stamps([parameter])
-        if self.stamps.get(id(parameter), stamp) != stamp:
-            return True
+        return self.stamps.get(id(parameter), stamp) != stamp or self._differs(parameter)
+
+    def were_touched(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether any `.grad` has other values. DDP moves them when it rebuilds its buckets."""
+        now = dict(zip(map(id, parameters), torch_api.gradient_stamps(parameters)))
+        if now.items() <= self.stamps.items():
+            return False
+        known = [(p, self.stamps[id(p)], now[id(p)]) for p in parameters if id(p) in self.stamps]
+        return any(
+            p.grad is None or old[0] in (new[0], id(None)) or self._differs(p)
+            for p, old, new in known
+            if old != new
+        )
+
+    def _differs(self, parameter: Any) -> bool:
         if (before := self.witness.get(id(parameter))) is None:
             return False
         found, numbers = _first_numbers(parameter.grad), torch.finfo(parameter.grad.dtype)

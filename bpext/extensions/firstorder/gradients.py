@@ -16,6 +16,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
+from bpext.core.torch_api import pieces
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import (
     GradientStatistic,
@@ -102,7 +103,6 @@ class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
     needs: Collection[Need] = (Need.VARIANCE,)
-    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("variance")
@@ -132,6 +132,12 @@ class Variance(GradientStatistic):
             result = getattr(leaf.leaf, self.savefield, None)
             if isinstance(result, Tensor):
                 with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
+
+    def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
+        publish_stack(self, backward, leaves, stack)
+        if Need.TOTAL in self.needs:
+            for leaf, mean in zip(leaves, pieces(stack.mean((1, 2)))):
+                with_mean(getattr(leaf.leaf, self.savefield), mean)
 
 
 class BatchDotGrad(GradientStatistic):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-from bpext.core.torch_api import version_of
+from bpext.core.torch_api import each, version_of
 from bpext.errors import UsageError
-from bpext.extensions.merging import MergeRule, Part, scaled
+from bpext.extensions.merging import AddUp, BulkRule, Part, scaled
 
 _MEAN = "_bpext_mean"
 
@@ -25,29 +25,54 @@ def _mean_of(variance: Tensor) -> Tensor | None:
     return mean if version == version_of(variance) else None
 
 
-class Pooled(MergeRule):
+def _means(variances: Sequence[Tensor]) -> list[Tensor]:
+    try:
+        return [variance.__dict__[_MEAN][0] for variance in variances]
+    except KeyError:
+        raise UsageError(
+            "A `variance` cannot be merged, because the mean that it was taken around is "
+            "unknown: it was changed after the backward pass, or a module's own rule gave it. "
+            "Change it only through `remove_scale`, and state rules with `register_grad_sampler`."
+        ) from None
+
+
+class Pooled(BulkRule):
     """The variance within the parts plus that between them (Chan, Golub and LeVeque's update)."""
 
     def __init__(self) -> None:
         super().__init__(power=2)
 
     def merge(self, parts: Sequence[Part]) -> Tensor:
-        if not all(_MEAN in part.result.__dict__ for part in parts):
-            raise UsageError(
-                "A `variance` cannot be merged, because the mean that it was taken around is "
-                "unknown: it was changed after the backward pass, or a module's own rule gave it. "
-                "Change it only through `remove_scale`, and state rules with "
-                "`register_grad_sampler`."
-            )
-        variance, count = parts[0]
-        mean = variance.__dict__[_MEAN][0]
+        (variance, count), (mean,) = parts[0], _means([parts[0].result])
+        merged: Sequence[Tensor] = [with_mean(variance.detach(), mean)]
         for other, samples in parts[1:]:
+            merged = self.merge_each(Part(merged, count), Part([other], samples), in_place=False)
             count += samples
-            share = samples / count
-            step = other.__dict__[_MEAN][0] - mean
-            variance = variance.lerp(other, share).addcmul_(step, step, value=share * (1 - share))
-            mean = mean.add(step, alpha=share)
-        return with_mean(variance.detach(), mean)
+        return merged[0]
+
+    def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Tensor]:
+        share = later.samples / (earlier.samples + later.samples)
+        variances, means = earlier.result, _means(earlier.result)
+        steps = each("sub")(_means(later.result), means)
+        if in_place:
+            each("lerp_")(variances, later.result, share)
+            each("add_")(means, steps, alpha=share)
+        else:
+            variances = each("lerp")(variances, later.result, share)
+            variances = list(map(with_mean, variances, each("add")(means, steps, alpha=share)))
+        each("addcmul_")(variances, steps, steps, share * (1 - share))
+        return variances
+
+    def over_ranks(
+        self, own: list[Tensor], counts: Sequence[int], rank: int, add_up: AddUp
+    ) -> list[Tensor]:
+        share = counts[rank] / (sum(counts) or 1)
+        means = add_up(list(each("mul")(_means(own), share)))
+        steps = each("sub")(_means(own), means)
+        spreads = each("addcmul")(own, steps, steps)
+        del steps
+        each("mul_")(spreads, share)
+        return list(map(with_mean, add_up(list(spreads)), means))
 
     def rescale(self, result: Tensor, factor: float) -> Tensor:
         variance, mean = super().rescale(result, factor), _mean_of(result)
@@ -57,4 +82,8 @@ class Pooled(MergeRule):
         return with_mean(torch.zeros_like(like), torch.zeros_like(like))
 
     def finish(self, result: Tensor, parameter: Tensor) -> Tensor:
-        return super().finish(result.detach(), parameter)
+        finished: Tensor = super().finish(result.detach(), parameter)
+        # `merge_ranks` may follow.
+        among_ranks = distributed.is_available() and distributed.is_initialized()
+        mean = _mean_of(result) if among_ranks else None
+        return finished if mean is None else with_mean(finished, mean)

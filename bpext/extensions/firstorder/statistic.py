@@ -150,9 +150,8 @@ def _takes_stacks(statistic: GradientStatistic) -> bool:
         getattr(method, "__globals__", {}).get("__package__") != __package__ for method in methods
     ):
         return False
-    return methods == [getattr(home, x) for x in names] and tuple(statistic.needs) == tuple(
-        home.needs
-    )
+    has_needs = tuple(statistic.needs)[:1] == tuple(home.needs)[:1]
+    return has_needs and methods == [getattr(home, x) for x in names]
 
 
 class _Reader:

@@ -1,0 +1,264 @@
+"""Merge the results of backward passes in a loop that someone else owns."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from bpext.context import backpack
+from bpext.core.engine.report import Norms, reports
+from bpext.core.engine.request import Request
+from bpext.core.kernels.moments import squared_norms
+from bpext.core.kernels.precision import widen
+from bpext.core.recording.records import OriginRecord
+from bpext.core.recording.survey import Survey
+from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
+from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.instrument import extend
+from bpext.study import passes
+from bpext.study.ranks import Ranks
+from bpext.study.tally import Tally, merge_rules, pop_results, write_results
+
+
+class Accumulator:
+    """Merge the results of the backward passes that run inside `with meter:` blocks.
+
+    Each pass is a micro-batch with samples of its own. After `finish`, the parameters hold the
+    results of one pass over the sum of their losses. `.grad` is left to autograd. A block that
+    fails counts for nothing, and the step can go on.
+
+    Args:
+        model: The model, or its DistributedDataParallel wrapper. It is extended if it is not.
+        *extensions: Instances of extensions that have a merge rule.
+        group: Merge over these ranks, each of which must call `finish`. The results are those of
+            the ranks' mean loss, whose gradient DDP puts in `.grad`. Clipped sums stay sums.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *extensions: BackpropExtension,
+        group: distributed.ProcessGroup | None = None,
+    ) -> None:
+        self.model, self.extensions = passes.innermost(model, "Accumulator"), extensions
+        self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group)
+        if not extensions:
+            raise UsageError("Accumulator needs extensions after the model, such as Variance().")
+        if not has_extended_part(self.model):
+            extend(self.model)
+        self._block: _Block | None = None
+        self._factor = 1.0
+        self.reset()
+
+    @property
+    def samples(self) -> int:
+        """How many this rank has added since the last `finish` or `reset`."""
+        return self._tally.samples
+
+    def reset(self) -> None:
+        """Drop the micro-batches so far, as for a step that is abandoned."""
+        self._require_closed("reset")
+        self._tally, self._passes = Tally(self._rules), 0
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
+        self._norms: Norms | None = None
+        self._has_failed = self._is_torn = False
+
+    def __enter__(self) -> None:
+        self._require_closed("with")
+        self._parameters = self._parameters or dict(self.model.named_parameters())
+        block = _Block(self)
+        block.__enter__()
+        self._block = block
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        block, self._block, self._factor = self._block, None, 1.0
+        assert block is not None
+        had_failed, self._has_failed = self._has_failed, True
+        block.__exit__(kind, error, traceback)
+        if kind is None:
+            # Merging works in place, so there is no way back from the middle of it.
+            was_torn, self._is_torn = self._is_torn, True
+            self._tally.absorb(block.tally)
+            self._is_torn, self._has_failed = was_torn, had_failed
+            self._passes += block.passes
+            self._origins.update(block.origins)
+            self._norms = block.norms
+
+    def finish(self) -> None:
+        """Put the merged results on the parameters, and begin the next step."""
+        self._finish(1 / self._ranks.size)
+
+    def _weighted(self, factor: float) -> Accumulator:
+        """Let the next block count as if its loss were multiplied by `factor`."""
+        self._factor = factor
+        return self
+
+    def _finish(self, factor: float, sets_grad: bool = False) -> None:
+        """`sets_grad` says that the caller has put the gradient of all the samples in `.grad`."""
+        self._require_closed("finish")
+        ranks, tally, norms, is_torn = self._ranks, self._tally, self._norms, self._is_torn
+        parameters, count = self._parameters or dict(self.model.named_parameters()), self._passes
+        self.reset()
+        with ranks.together():
+            if is_torn:
+                raise UsageError(
+                    "An earlier error struck while a micro-batch was being merged, so this step "
+                    "has no results. The Accumulator is ready for the next one."
+                )
+        ranks.require_same("extensions or parameters", (sorted(self._rules), list(parameters)))
+        if not sum(ranks.gather(count)):
+            raise UsageError(
+                "The Accumulator has seen no backward pass through the model since the last "
+                "`finish`. Call `backward` inside `with meter:`, and `finish` once for each step."
+            )
+        total = ranks.merged(tally, parameters)
+        results = total.finish(parameters, factor)
+        if "batch_l2" in self._rules:
+            if norms is None or sets_grad:
+                norms = Norms(0, frozenset(self._rules), [], {}, {})
+                norms.note_gradients(list(parameters.values()))
+            if ranks.size > 1 and not sets_grad:
+                norms = _over_ranks(norms, ranks, list(parameters.values()))
+        write_results(parameters, self._rules, results)
+        merged = self._rules if sets_grad or ranks.group is not None else ()
+        passes.file_results(self.model, total.samples, merged, norms)
+
+    def _require_closed(self, action: str) -> None:
+        if self._block is not None:
+            raise UsageError(
+                f"`{action}` came inside a block of the same Accumulator. End it first."
+            )
+
+    def _after_pass(self) -> None:
+        """For a subclass that reads `.grad` before anyone can change it."""
+
+
+class _Block(backpack):
+    """One `with` block of an Accumulator. What it collects counts once it has ended well."""
+
+    def __init__(self, meter: Accumulator) -> None:
+        super().__init__(*meter.extensions)
+        self.meter, self.factor, self.parameters = meter, meter._factor, meter._parameters
+        self.tally, self.passes, self.norms = Tally(meter._rules), 0, meter._norms
+        self.origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
+        self._is_foreign = self._was_aside = self._was_unrecorded = False
+        self._stack = ExitStack()
+
+    def __enter__(self) -> None:
+        self._watcher = self
+        super().__enter__()
+        for extension in self.exts:
+            self._stack.callback(setattr, extension, "accumulating", extension.accumulating)
+            extension.accumulating = True
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        self._watcher = None
+        with self._stack:
+            super().__exit__(kind, error, traceback)
+        if kind is None and not self.passes and (self._was_aside or self._was_unrecorded):
+            raise UsageError(
+                "No backward pass in this block of the Accumulator gave results. Create it before "
+                "the forward pass, and run that pass outside torch.compile. `autograd.grad` counts "
+                "only if it is for the parameters and frees the graph."
+            )
+        if kind is None and self._was_unrecorded:
+            warn(
+                OutsideGradientWarning,
+                "A backward pass has reached the parameters without going through a recorded call "
+                "of the model, so the Accumulator's results leave it out.",
+            )
+
+    def admits(self, request: Request, survey: Survey, is_innermost: bool) -> bool:
+        own = set(map(id, self.parameters.values()))
+        is_for_others = bool(request.inputs) and own.isdisjoint(map(id, request.inputs))
+        # Such a pass is a part of the loss, as for a gradient penalty, or only looks at it.
+        is_aside = is_for_others or (request.keep_graph and not request.accumulate)
+        # A reentrant checkpoint hides the parameters, which the pass itself will say.
+        reaches = self.meter.model in survey.roots or not own.isdisjoint(survey.leaf_places)
+        if is_aside or not reaches:
+            self._was_aside |= reaches
+            return False
+        if not is_innermost:
+            raise UsageError(
+                "A block was opened inside that of an Accumulator, and replaces it, so this pass "
+                "would be missing from its results. Give the Accumulator all the extensions."
+            )
+        if any(
+            origin in self.origins or origin in self.meter._origins for origin in survey.origins
+        ):
+            raise UnsupportedError(
+                "A second backward pass goes through one forward pass, but an Accumulator takes "
+                "each for new samples. Add the losses, and call `backward` once."
+            )
+        pop_results(self.parameters, self.tally.rules)
+        self._is_foreign = not request.accumulate
+        if self.norms is not None:
+            self._is_foreign |= self.norms.were_touched(list(self.parameters.values()))
+        elif self.meter._has_failed:
+            grads = [p.grad for p in self.parameters.values() if p.grad is not None]
+            self._is_foreign |= any(grad.is_sparse or grad.any() for grad in grads)
+        return True
+
+    def take(self, survey: Survey) -> None:
+        results = pop_results(self.parameters, self.tally.rules)
+        if not results:
+            self._was_unrecorded = True
+            return
+        report = reports[survey.roots[0]]
+        self.tally.add(results, passes.batch_size(report, self.meter.model), self.factor)
+        self.passes += 1
+        self.origins.update(survey.origins)
+        if "batch_l2" in self.tally.rules and (latest := report.norms) is not None:
+            first = self.norms or latest
+            flags = [torch.tensor(True)] if self._is_foreign else first.uncleared
+            self.norms = latest._replace(uncleared=flags, stamps=first.stamps | latest.stamps)
+        self.meter._after_pass()
+
+
+def has_extended_part(module: nn.Module) -> bool:
+    return any("_bpext_batch_dim" in part.__dict__ for part in module.modules())
+
+
+def squared_norm(grad: Tensor) -> Tensor:
+    with torch.no_grad():
+        values = grad.coalesce().values() if grad.is_sparse else grad
+        return squared_norms(values.reshape(1, -1))[0]
+
+
+def as_floats(numbers: list[Tensor]) -> list[float]:
+    """This waits for the device once."""
+    return torch.stack([x.to(numbers[0].device) for x in numbers]).tolist() if numbers else []
+
+
+def _over_ranks(norms: Norms, ranks: Ranks, parameters: list[Any]) -> Norms:
+    """The summaries need the ranks' mean gradient, which is in `.grad` only if DDP has run."""
+    grads = {place: p.grad for place, p in enumerate(parameters) if p.grad is not None}
+    marks = repr(as_floats([x for g in grads.values() for x in (g.sum(), squared_norm(g))]))
+    has_changed = any(norms.has_changed(parameters[place]) for place in grads)
+    seen = ranks.gather((marks, list(grads), bool(any(norms.uncleared)), has_changed))
+    are_same = all(other[0] == marks for other in seen)
+    is_foreign = any(uncleared or (changed and not are_same) for *_, uncleared, changed in seen)
+    norms = norms._replace(uncleared=[torch.tensor(is_foreign)])
+    if are_same or is_foreign:
+        return norms
+    places = sorted({place for other in seen for place in other[1]})
+    own = [grads[i].to_dense() if i in grads else torch.zeros_like(parameters[i]) for i in places]
+    totals = ranks.add_up([widen(grad.detach()) for grad in own])
+    squares = [x / ranks.size**2 for x in as_floats(list(map(squared_norm, totals)))]
+    return norms._replace(squares={id(parameters[i]): x for i, x in zip(places, squares)})
