@@ -86,7 +86,7 @@ def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
 
 
 def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
-    """A statistic of each of the forms [L, V, N, *P]. With `overwrite` nothing reads them later."""
+    """A statistic of each of the forms [L, V, N, *P]. `overwrite` is for their last reader."""
     if need is Need.DENSE:
         return (
             stack.contiguous() if overwrite else stack.clone(memory_format=torch.contiguous_format)

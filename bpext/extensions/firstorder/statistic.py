@@ -126,8 +126,8 @@ def publish_stack(
     statistic: GradientStatistic, backward: BackwardPass, leaves: list[Operation], stack: Tensor
 ) -> None:
     """`receive_stack` for a statistic whose result is the value of its first need."""
-    need = next(iter(statistic.needs))
-    results = read_stack(stack, need, overwrite=len(backward.extensions) == 1)
+    need, *others = statistic.needs
+    results = read_stack(stack, need, overwrite=not others and len(backward.extensions) == 1)
     for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
         setattr(leaf.leaf, statistic.savefield, result)
 
