@@ -72,7 +72,7 @@ def ragged(n, t):
 def score(output, dim=0):
     """A loss for each sample, whose gradient is nowhere zero."""
     rows = output.movedim(dim, 0)
-    return (rows.reshape(len(rows), -1) + 0.3).sin().sum(1)
+    return (rows.reshape(len(rows), rows.shape[1:].numel()) + 0.3).sin().sum(1)
 
 
 def score_output(model, *inputs):

@@ -132,6 +132,18 @@ def accumulate_within_pass(roots: Sequence[Any], grads: Sequence[Tensor]) -> Non
         after_this_pass(callback)
 
 
+def unrestricted(action: Callable[[], None], device: torch.device) -> None:
+    """Run `action` from a hook, so that the nodes which it calls compute all their gradients.
+
+    A node skips those that the running pass does not need, and so this starts a pass of its own.
+    """
+    with torch.enable_grad():
+        root: Any = torch.empty((), device=device, requires_grad=True).clone()
+    root.grad_fn.register_prehook(lambda _: action())
+    count_own_hooks(1)
+    accumulate_within_pass([root], [root.detach()])
+
+
 def has_gradient_hooks(leaf: Any) -> bool:
     """Whether the leaf has hooks of its own. Those on its node, such as DDP's, do not show."""
     return bool(leaf._post_accumulate_grad_hooks or leaf._backward_hooks)

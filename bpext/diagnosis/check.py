@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -62,6 +63,7 @@ def check(
         targets, extensions = None, (targets, *extensions)
     extensions = extensions or (firstorder.BatchGrad(),)
     check_extensions(extensions, "check")
+    extensions = tuple(map(_beside_the_gradient, extensions))
     if not callable(loss):
         raise TypeError(f"check needs a loss module or function, not {loss!r}.")
     loss = as_module(loss)
@@ -95,6 +97,14 @@ def check(
             error = float((grad - plain).norm()) / size if size else math.inf
             comparisons.append(Comparison("grad", name, error, "the pass itself is disturbed"))
     return CheckReport(tuple(comparisons), rtol)
+
+
+def _beside_the_gradient(extension: BackpropExtension) -> BackpropExtension:
+    """The gradient is compared too, so nothing may replace it."""
+    if extension.replace_grad:
+        extension = copy.copy(extension)
+        extension.replace_grad = False
+    return extension
 
 
 def _default_rtol(parameters: Sequence[Tensor]) -> float:

@@ -61,7 +61,7 @@ def expectation_for(extension: BackpropExtension, reference: Reference | None) -
     if reference is not None:
         return functools.partial(_statistic, reference)
     if isinstance(extension, firstorder.ClippedGrad):
-        return functools.partial(_clipped, extension.max_norm)
+        return functools.partial(_clipped, extension)
     if isinstance(extension, GradientStatistic):
         formula = _STATISTICS.get(type(extension).evaluate)
         own = extension.evaluate
@@ -91,12 +91,20 @@ def _statistic(formula: Callable[[Tensor], Any], context: Context) -> Iterator[_
         yield _Expected(value, noise)
 
 
-def _clipped(max_norm: float, context: Context) -> Iterator[_Expected | None]:
-    gradients = context.loop.gradients
-    squares = [_flat(_precise(stack)).square().sum(1).cpu() for stack in gradients]
-    factors = (max_norm / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
-    totals = [torch.tensordot(factors.to(g), g, 1) for g in map(_precise, gradients)]
-    return _with_floor(totals, context)
+def _clipped(extension: firstorder.ClippedGrad, context: Context) -> Iterator[_Expected | None]:
+    gradients = dict(zip(map(id, context.loop.parameters), map(_precise, context.loop.gradients)))
+    groups, totals = extension.max_norm, {}
+    if not isinstance(groups, list):
+        groups = [{"params": context.loop.parameters, "max_norm": groups}]
+    for group in groups:
+        own = {id(p): gradients[id(p)] for p in group["params"] if id(p) in gradients}
+        norms = sum(_flat(stack).square().sum(1).cpu() for stack in own.values()) ** 0.5
+        for key, stack in own.items():
+            divisors = norms + extension.gamma if extension.normalize else norms
+            factors = torch.as_tensor(group["max_norm"] / divisors).to(stack)
+            factors = factors.nan_to_num(0, 0) if extension.normalize else factors.clamp(max=1)
+            totals[key] = torch.tensordot(factors, stack, 1)
+    return _with_floor(list(map(totals.get, gradients)), context)
 
 
 def _with_floor(values: Sequence[Any], context: Context) -> Iterator[_Expected | None]:

@@ -40,9 +40,10 @@ class BackpropExtension(ABC):
     Attributes:
         accumulating: True while `accumulate` runs the extension, for a result that must then
             carry more in order to be merged.
+        replace_grad: The result takes the gradient's place, in `.grad`.
     """
 
-    accumulating = False
+    accumulating = replace_grad = False
 
     def __init__(
         self,

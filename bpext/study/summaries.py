@@ -111,6 +111,11 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
             f"{caller} needs `batch_l2` and `.grad` of one pass, but a later pass without "
             "BatchL2Grad has written `.grad`. Pass BatchL2Grad() to that one too."
         )
+    if last is not None and last.replaced_grad:
+        raise UsageError(
+            f"{caller} needs the gradient, but `.grad` holds a clipped sum. Measure in a pass "
+            "without `replace_grad`."
+        )
     if any(measured.uncleared):
         raise UsageError(
             f"{caller} needs `.grad` of the last pass alone, but that pass added to earlier "

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from bpext.core.engine import diagnostics
-from bpext.core.engine.delivery import Delivery
+from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
@@ -30,9 +30,10 @@ from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
+from bpext.core.samples import empty
 from bpext.core.samples.anchors import place_samples
 from bpext.core.samples.sweep import Placement
-from bpext.errors import warn
+from bpext.errors import SampleLayoutError, UnsupportedError, UsageError, warn
 
 T = TypeVar("T")
 
@@ -67,6 +68,7 @@ class BackwardPass:
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
+        self._replacers = [extension for extension in extensions if extension.replace_grad]
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Plan | None = None
@@ -81,6 +83,7 @@ class BackwardPass:
             (Scope, targets, request.accumulate), lambda: Scope(models, targets, request.accumulate)
         )
         self.wanted, self.scope = self._scope.wanted, self._scope.operations
+        self._is_empty = self.graph.planned(empty.is_empty, lambda: empty.is_empty(models))
 
     # For extensions
 
@@ -91,7 +94,12 @@ class BackwardPass:
     @property
     def placement(self) -> Placement:
         """Where the samples lie, according to the models' outputs."""
-        return self.planned(Placement, lambda: place_samples(self.graph, self.models, self.scope))
+        return self.planned(Placement, self._place)
+
+    def _place(self) -> Placement:
+        if self._is_empty:
+            return empty.for_forms(self.models, self.wanted)
+        return place_samples(self.graph, self.models, self.scope)
 
     def plan(
         self,
@@ -119,9 +127,12 @@ class BackwardPass:
             return None if replaced else rule_for(call)
 
         def make() -> tuple[Plan, diagnostics.Findings]:
+            placed = placement or self.placement
+            if operations is None and self._is_empty:
+                placed = empty.for_rules(self.wanted, self.scope)
             plan = Plan(
                 self.models,
-                placement or self.placement,
+                placed,
                 self.wanted,
                 lambda call: ruling(call) if serves(call) else None,
                 operations,
@@ -145,13 +156,13 @@ class BackwardPass:
     def follow(self, walk: Walk, gives_totals: bool = False) -> bool:
         """Let the real pass drive `walk`. Returns whether it is the one to supply `.grad`.
 
-        That is the first one that `gives_totals`.
+        That is the first one that `gives_totals`, unless an extension replaces the gradient.
         """
         self._walks.append(walk)
         supplies = gives_totals and self._supplier is None
         if supplies:
             self._supplier = walk.plan
-        return supplies
+        return supplies and not self._replacers
 
     def expect(self, leaves: Iterable[Operation]) -> None:
         """Announce results, each of which `settle` will declare final."""
@@ -227,6 +238,9 @@ class BackwardPass:
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         for extension in self.extensions if self.wanted else ():
+            if self._is_empty and extension.expects_backpropagation_quantities():
+                name = type(extension).__name__
+                raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
             extension.start(self)
         self._give_warnings()
         if self.extension_hook is not None:
@@ -239,16 +253,20 @@ class BackwardPass:
         )
         if hooks.inside or hooks.editors:
             for plan in [plan for plan in self._plans if not plan.propagates][:1]:
-                self.at_end(driver.watch(plan, self.warn).finish)
+                self.at_end(driver.watch(plan, self.warn, not self._replacers).finish)
         if self._plans:
             driver.guard(self.models, self.placement)
         inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
         # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
         withholds = request.accumulate and not request.create_graph and not hooks.inside
-        if self._supplier is not None and withholds:
+        if self._supplier is not None and self._replacers:
+            inputs = self._replace_gradients(driver) or inputs
+        elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
+        if isinstance(self.delivery, Replacements):
+            results = self.delivery.put_into(results, inputs)
         for action in self._endings:
             action()
         if self._module_hook is not None:
@@ -257,6 +275,22 @@ class BackwardPass:
         self.report.file(self.graph)
         demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    def _replace_gradients(self, driver: Driver) -> tuple[Any, ...]:
+        """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""
+        if len(self._replacers) > 1:
+            raise UsageError("Two extensions have `replace_grad` set. Give each its own pass.")
+        if not self.request.accumulate:
+            self.delivery = Replacements(self.wanted)
+            return ()
+        if self.request.create_graph:
+            raise UnsupportedError(
+                "`replace_grad` cannot leave a differentiable `.grad`. Drop create_graph=True, or "
+                "call `torch.autograd.grad`, which returns the sums."
+            )
+        self.report.replaced_grad = True
+        self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
+        return inputs
 
     def _give_warnings(self) -> None:
         for category, message in self._warnings.items():

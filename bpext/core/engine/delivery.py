@@ -6,7 +6,7 @@ The sums reach them in buckets, through their ordinary nodes and hooks.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Operation
+from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.records import is_stock
 
@@ -32,6 +32,8 @@ class Withheld:
         graph: The graph.
         leaves: Those whose gradient is the total of forms that are made anyway.
         targets: What the pass was asked for, if not for everything.
+        visited: If the leaves are to get something else than their gradient, the operations that
+            have to run all the same. Every leaf is then withheld, whatever lies on its way.
 
     Attributes:
         routes: For each withheld leaf, the views and casts of it that the total is passed through.
@@ -40,14 +42,19 @@ class Withheld:
     """
 
     def __init__(
-        self, graph: CallGraph, leaves: Iterable[Operation], targets: Collection[Operation]
+        self,
+        graph: CallGraph,
+        leaves: Iterable[Operation],
+        targets: Collection[Operation],
+        visited: Collection[Operation] = (),
     ) -> None:
-        routes = {leaf: _route(graph, leaf) for leaf in leaves}
+        routes = {leaf: [] if visited else _route(graph, leaf) for leaf in leaves}
         self.routes = {leaf: route for leaf, route in routes.items() if route is not None}
         self.readers: dict[Operation, list[Operation]] = {}
         for op in graph.order:
             read = [edge.op.rearranged_leaf for edge in op.inputs if edge and not op.source]
-            if own := [leaf for leaf in read if leaf is not None and leaf in self.routes]:
+            own = [leaf for leaf in read if leaf is not None and leaf in self.routes]
+            if op in visited if visited else own:
                 self.readers[op] = own
         sinks = targets or [op for op in graph.order if not any(op.inputs)]
         needed = [*(op for op in sinks if op not in self.routes), *self.readers]
@@ -169,3 +176,19 @@ class Delivery:
         self._leaves, self._totals, self._routed = [], [], []
         self._bytes = self._count = 0
         return roots, grads
+
+
+class Replacements(Delivery):
+    """What `autograd.grad` is to return for some leaves, in place of their gradients."""
+
+    def __init__(self, leaves: Iterable[Operation]) -> None:
+        super().__init__()
+        self.awaited = {leaf: [] for leaf in leaves}
+
+    def put_into(self, results: Sequence[Tensor | None], inputs: Sequence[Any]) -> tuple[Any, ...]:
+        totals = {id(leaf.leaf): torch.zeros_like(leaf.leaf) for leaf in self.awaited}
+        totals |= {
+            id(leaf): total.to(leaf.dtype) for leaf, total in zip(self._leaves, self._totals)
+        }
+        leaves = [getattr(node_and_slot(target)[0], "variable", None) for target in inputs]
+        return tuple(map(totals.get, map(id, leaves), results))

@@ -53,6 +53,8 @@ class Driver:
         for walk in walks:
             walk.copies = walk.plan.has_functions or hooks.inside or hooks.on_leaves
         self._late: set[Operation] = set()
+        #: Where the work calls nodes for gradients that the running pass was told to skip.
+        self._calling: set[Operation] = set()
         self._handles: list[Any] = []
         on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
         # Autograd has one thread for each device.
@@ -76,9 +78,10 @@ class Driver:
                 hook = functools.partial(check, edge, now(layout))
                 self._handles.append(edge.op.node.register_prehook(hook))
 
-    def watch(self, plan: Plan, warn: Any) -> HookWatch:
+    def watch(self, plan: Plan, warn: Any, at_leaves: bool) -> HookWatch:
         """Find out whether a user's hook changes a gradient that the samples of `plan` share."""
-        watch = HookWatch(plan, self.graph.order if self.hooks.inside else self.hooks.editors, warn)
+        ops = self.graph.order if self.hooks.inside else self.hooks.editors
+        watch = HookWatch(plan, [op for op in ops if at_leaves or op.leaf is None], warn)
         self._handles += watch.handles
         return watch
 
@@ -100,7 +103,42 @@ class Driver:
         watched = self.hooks.editors & withheld.routes.keys() if self.hooks.editors else None
         if watched:  # A hook may write into a gradient that autograd hands to other nodes too.
             withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)
-        after, may_wait = self._after, self.module_hook is None
+        return self._attach(withheld, readers)
+
+    def divert(
+        self, leaves: Collection[Operation], plans: Sequence[Plan], targets: Collection[Operation]
+    ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
+        """`withhold` for leaves that autograd's gradient must not reach, however they are used."""
+        graph, hooked = self.graph, self.hooks.inside
+
+        def make() -> tuple[Withheld, list[Any], set[Operation]]:
+            visited: set[Any] = {root.op for root in graph.roots}
+            calling: set[Any] = set()
+            for plan in plans:
+                shared = plan.placement.shared
+                visited.update([op for op in shared if hooked and not op.source])
+                native = graph.leading_to(plan.needs_autograd(), shared)
+                calling.update(op for x in native for op, _ in graph.consumers[x])
+            for walk in self.walks:
+                entries = walk.plan.entries
+                visited.update(walk.plan.steps, *((x.consumer, x.edge.op) for x in entries))
+                calling.update(op for op, step in walk.plan.steps.items() if step.calls)
+            visited = {op for op in visited if op is not None and op.leaf is None}
+            withheld = Withheld(graph, leaves, targets, visited)
+            readers = [
+                (op, own, *((False, None) if op in calling else _waiting(op, self.walks)))
+                for op, own in withheld.readers.items()
+            ]
+            return withheld, readers, calling
+
+        key = Driver.divert, hooked, *plans, *(x.plan for x in self.walks)
+        withheld, readers, self._calling = graph.planned(key, make)
+        return self._attach(withheld, readers)
+
+    def _attach(
+        self, withheld: Withheld, readers: list[Any]
+    ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
+        after, may_wait = self._after, self.module_hook is None and not self.hooks.inside
         for op, leaves, can_wait, reads in readers:
             node = op.node
             # A checkpoint gives each saved tensor out once, unless we get to it first.
@@ -121,8 +159,11 @@ class Driver:
         steps = set().union(*(walk.plan.steps for walk in self.walks))
         if self.module_hook is not None:
             steps |= self.module_hook.steps
-        for op in steps - self._late:
+        for op in steps - self._late - self._calling:
             self._handles.append(op.node.register_prehook(functools.partial(self._before, op)))
+        for op in steps & self._calling:
+            hook = _unrestricted(op, functools.partial(self._before, op))
+            self._handles.append(op.node.register_prehook(hook))
         self._hold_arguments()
         with self._lock:
             for walk in self.walks:
@@ -131,6 +172,8 @@ class Driver:
                         walk.enter(entry, request.root_grad(entry.number, entry.edge))
                     else:
                         hook = functools.partial(self._enter, walk, entry)
+                        if entry.consumer in self._calling:
+                            hook = _unrestricted(entry.consumer, hook)
                         self._handles.append(entry.consumer.node.register_hook(hook))
         results = request.run()
         with self._lock:
@@ -186,6 +229,11 @@ class Driver:
             roots, grads = self.delivery.take()
         if roots:  # Without the lock, which the thread of a leaf's device may be waiting for.
             torch_api.accumulate_within_pass(roots, grads)
+
+
+def _unrestricted(op: Operation, hook: Any) -> Any:
+    device = torch_api.output_metadata(op.node)[0].device
+    return lambda *grads: torch_api.unrestricted(functools.partial(hook, *grads), device)
 
 
 def _waiting(op: Operation, walks: Sequence[Walk]) -> tuple[bool, tuple[str, ...] | None]:

@@ -44,6 +44,7 @@ class OperationRules(Protocol):
 
 class Extension(Protocol):
     savefield: str
+    replace_grad: bool
     saved_quantities: Any
 
     def start(self, backward: Any) -> None: ...

@@ -79,7 +79,10 @@ class Report:
 
     Attributes:
         merged: For each model, the attributes that have come to hold more than this pass.
+        replaced_grad: What it added to `.grad` was not the gradient.
     """
+
+    replaced_grad = False
 
     def __init__(self, wrote_grad: bool) -> None:
         self.number, self.wrote_grad = next(_numbers), wrote_grad

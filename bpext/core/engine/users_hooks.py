@@ -118,6 +118,7 @@ class HookWatch:
             self.warn(
                 GradientHookWarning,
                 f"A hook has changed the gradient of {listed(names)}, or of a tensor on the way "
-                "that has no sample axis. The change is in `.grad`, but not in the results. Hook "
-                "an activation, or put the change into an autograd Function, to have it count.",
+                "that has no sample axis. The results leave the change out, and so does `.grad` "
+                "with `replace_grad`. Hook an activation, or put the change into an autograd "
+                "Function, to have it count.",
             )

@@ -181,6 +181,9 @@ class Walk:
     def enter(self, entry: Entry, grad: Tensor | None) -> None:
         """Take a gradient from outside that goes into a shared tensor."""
         layout = now(entry.layout)
+        if not layout.samples:
+            self.arrive(entry.edge, Dense(entry.edge.zeros(1, 0)))
+            return
         refuse_stray_gradient(self.plan.models, entry.edge, layout, grad)
         form = None if grad is None else Dense(separated(grad[None], layout))
         self.arrive(entry.edge, form)

@@ -142,7 +142,7 @@ class Dense(Form):
         if need is Need.DENSE:
             # A copy, because the values may be autograd's own gradient or another result.
             return values.clone(memory_format=torch.contiguous_format)
-        if need is Need.TOTAL:
+        if need is Need.TOTAL or (need is Need.VARIANCE and not self.samples):
             return self.weighted_sum()
         if need is Need.SUM_OF_SQUARES:
             return sum_of_squares(values.flatten(0, 1))

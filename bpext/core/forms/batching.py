@@ -7,7 +7,7 @@ queue, those of equal shape are stacked, and each statistic takes one call for a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
@@ -101,7 +101,7 @@ def read_stack(stack: Tensor, need: Need) -> Tensor:
     return rows @ rows.mT
 
 
-def weighted_sums(stack: Tensor, weights: Tensor) -> Sequence[Tensor]:
+def weighted_sums(stack: Tensor, weights: Tensor) -> Tensor:
     """`weighted_sum` of each of the forms [L, 1, N, *P]."""
     count, _, samples, *shape = stack.shape
-    return pieces((weights.to(stack) @ stack.reshape(count, samples, -1)).view(count, *shape))
+    return (weights.to(stack) @ stack.reshape(count, samples, -1)).view(count, *shape)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.batching import read_stack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
-from bpext.errors import RuleError, SampleLayoutError
+from bpext.core.torch_api import pieces
+from bpext.errors import RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
 
@@ -25,22 +26,38 @@ from bpext.extensions.merging import MergeRule, Summed
 class ClippedGrad(GradientStatistic):
     """Writes `clipped_grad`: the sum of g_n * min(1, max_norm / |g_n|).
 
-    The norm is taken over all parameters. g_n includes the loss's reduction, so use a loss with
-    `reduction="sum"` to clip each sample's own gradient. No noise is added, and no privacy is
-    accounted for.
+    g_n includes the loss's reduction, so use a loss with `reduction="sum"` to clip each sample's
+    own gradient. No noise is added here: `bpext.integrations.opacus` trains privately.
 
     Args:
-        max_norm: The largest norm that a sample's gradient may keep.
+        max_norm: The largest norm, over all parameters, that a sample's gradient may keep. Or
+            groups as for an optimiser, `[{"params": [...], "max_norm": 0.5}, ...]`, each clipped
+            by its own norm. Every parameter that gets a gradient must be in exactly one.
+        normalize: Sum g_n * max_norm / (|g_n| + gamma) instead, which scales every sample.
+        gamma: What keeps `normalize` from blowing up the smallest gradients.
+        replace_grad: Add the sum to `.grad` in place of the gradient, which is not computed.
+            `autograd.grad` returns it likewise, and no `clipped_grad` is written.
     """
 
     needs = (Need.SQUARED_NORMS,)
+    normalize, gamma = False, 0.01
 
-    def __init__(self, max_norm: float) -> None:
-        scalar = isinstance(max_norm, Tensor) and max_norm.numel() == 1
-        if not (scalar or isinstance(max_norm, numbers.Real)) or not float(max_norm) > 0:
-            raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
+    def __init__(
+        self,
+        max_norm: float | Iterable[Mapping[str, Any]],
+        *,
+        normalize: bool = False,
+        gamma: float = 0.01,
+        replace_grad: bool = False,
+    ) -> None:
         super().__init__("clipped_grad")
-        self.max_norm = float(max_norm)
+        is_list = isinstance(max_norm, Iterable) and not isinstance(max_norm, Tensor | str)
+        self.max_norm: Any = _groups(max_norm) if is_list else _positive(max_norm)
+        if not isinstance(gamma, numbers.Real) or not 0 <= gamma < math.inf:
+            raise ValueError(f"gamma must be a finite number that is not negative, not {gamma!r}.")
+        if gamma != ClippedGrad.gamma and not normalize:
+            raise ValueError("gamma has no effect on clipping. Pass normalize=True as well.")
+        self.normalize, self.gamma, self.replace_grad = normalize, float(gamma), replace_grad
 
     def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
         """No sample can be clipped before its last parameter is in, so keep the form until then."""
@@ -55,6 +72,11 @@ class ClippedGrad(GradientStatistic):
     def merge_rule(self) -> MergeRule:
         return Summed(power=None).of_gradients()
 
+    def start(self, backward: BackwardPass) -> None:
+        if isinstance(self.max_norm, list) and len(self.max_norm) > 1:
+            backward.batch.waits = False  # A bias that waited would keep its group's activations.
+        super().start(backward)
+
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         sizes = plan.batch_sizes()
         if len(sizes) > 1:
@@ -62,9 +84,12 @@ class ClippedGrad(GradientStatistic):
                 f"ClippedGrad needs one norm for each sample, but the pass has batches of "
                 f"{sizes[0]} and {sizes[1]} samples. Give each its own backward pass."
             )
-        backward.shared[self] = []
+        if isinstance(self.max_norm, list):
+            backward.shared[self] = _groups_by_leaf(self.max_norm, backward, plan)
+        else:
+            whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
+            backward.shared[self] = dict.fromkeys(plan.leaves, whole)
         backward.expect(plan.leaves)
-        backward.at_end(functools.partial(self._clip, backward, plan))
 
     def receive(
         self,
@@ -78,38 +103,128 @@ class ClippedGrad(GradientStatistic):
                 f"A rule gave ClippedGrad a finished result for '{backward.wanted[leaf]}', but "
                 "clipping needs the per-sample gradients. Use `register_grad_sampler`."
             )
-        if gradients is not None:
-            backward.shared[self].append((leaf, *self.evaluate(gradients)))
+        self._keep(backward, [leaf], None if gradients is None else self.evaluate(gradients))
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
-        backward.shared[self].append((leaves, stack, read_stack(stack, Need.SQUARED_NORMS).sum(0)))
+        is_mixed = isinstance(self.max_norm, list) and len(self.max_norm) > 1
+        parts = zip(([x] for x in leaves), stack.split(1)) if is_mixed else [(leaves, stack)]
+        for own, part in parts:
+            self._keep(backward, own, (part, read_stack(part, Need.SQUARED_NORMS).sum(0)))
 
-    def _clip(self, backward: BackwardPass, plan: Plan) -> None:
-        kept: list[tuple[Any, Any, Tensor]] = backward.shared.pop(self)
+    def _keep(self, backward: BackwardPass, leaves: list[Operation], kept: Any) -> None:
+        group: _Group = backward.shared[self][leaves[0]]
+        if kept is not None:
+            group.kept.append((leaves, *kept))
+        group.missing -= len(leaves)
+        if not group.missing:
+            self._clip(backward, group)
+
+    def _clip(self, backward: BackwardPass, group: _Group) -> None:
+        kept = group.kept
         if kept:
-            device = kept[0][2].device
-            squares = [x if x.device == device else x.to(device) for *_, x in kept]
-            # The sum may overflow float32 where no parameter's part does.
-            stacked = torch.stack(squares)
-            wide = torch.float64 if costs.has_float64(device) else None
-            factors = _clipping_factors(stacked.sum(0, dtype=wide), self.max_norm)
-            factors = factors.to(stacked.dtype)
+            factors = self._factors([squares for *_, squares in kept], group.max_norm)
+        if self.replace_grad and sum([len(x) for x, *_ in kept]) < len(group.leaves):
+            # DDP waits for every parameter of the graph.
+            for leaf in set(group.leaves).difference(*(leaves for leaves, *_ in kept)):
+                backward.delivery.supply(leaf, torch.zeros_like(leaf.leaf))
         while kept:  # Each is freed as soon as it is done.
             leaves, gradients, _ = kept.pop()
             if isinstance(gradients, Form):
-                backward.publish(self, leaves, as_result(gradients.weighted_sum(factors), leaves))
-                continue
-            for leaf, total in zip(leaves, weighted_sums(gradients, factors)):
-                setattr(leaf.leaf, self.savefield, total)
-        for leaf in plan.leaves if backward.extension_hook else ():
+                total = gradients.weighted_sum(factors)
+                if self.replace_grad:
+                    backward.delivery.supply(leaves[0], total)
+                else:
+                    backward.publish(self, leaves[0], as_result(total, leaves[0]))
+            elif self.replace_grad:
+                backward.delivery.supply_all(leaves, weighted_sums(gradients, factors))
+            else:
+                for leaf, total in zip(leaves, pieces(weighted_sums(gradients, factors))):
+                    setattr(leaf.leaf, self.savefield, total)
+        for leaf in group.leaves if backward.extension_hook else ():
             backward.settle(leaf)
 
+    def _factors(self, parts: Sequence[Tensor], max_norm: float) -> Tensor:
+        """Those of the samples, from their squared norms. The derivative is finite at zero."""
+        device = parts[0].device
+        stacked = torch.stack([x if x.device == device else x.to(device) for x in parts])
+        # The sum may overflow float32 where no parameter's part does.
+        squares = stacked.sum(0, dtype=torch.float64 if costs.has_float64(device) else None)
+        if not self.normalize and max_norm >= math.sqrt(torch.finfo(squares.dtype).max):
+            return torch.ones_like(squares, dtype=stacked.dtype)
+        # A smaller square has underflowed, and so may stand for a norm of up to this one's root.
+        norms = squares.clamp(min=torch.finfo(stacked.dtype).tiny).sqrt()
+        if self.normalize:
+            factors = max_norm / (norms + self.gamma)
+        else:
+            factors = (max_norm / norms).clamp(max=1)
+        # An overflowed norm would give the factor 0, and so drop its sample without a trace.
+        return factors.where(squares.isfinite(), math.nan).to(stacked.dtype)
 
-def _clipping_factors(squares: Tensor, max_norm: float) -> Tensor:
-    """min(1, max_norm / norm), with a finite derivative at a norm of zero."""
-    numbers = torch.finfo(squares.dtype)
-    if max_norm >= math.sqrt(numbers.max):
-        return torch.ones_like(squares)
-    factors = (max_norm * squares.clamp(min=numbers.tiny).rsqrt()).clamp(max=1)
-    # An overflowed norm would give the factor 0, and so drop its sample without a trace.
-    return factors.where(squares.isfinite(), math.nan)
+
+@dataclass
+class _Group:
+    """Parameters that share a norm, in one pass.
+
+    Attributes:
+        missing: How many have gradients that are still to come.
+        kept: Leaves, with their form or stack and their squared norms.
+    """
+
+    max_norm: float
+    leaves: Collection[Operation]
+    missing: int
+    kept: list[tuple[list[Operation], Any, Tensor]] = field(default_factory=list)
+
+
+class _GroupError(UsageError, ValueError):
+    """The groups do not divide the parameters among them."""
+
+
+def _positive(max_norm: Any) -> float:
+    scalar = isinstance(max_norm, Tensor) and max_norm.numel() == 1
+    if not (scalar or isinstance(max_norm, numbers.Real)) or not float(max_norm) > 0:
+        raise ValueError(f"max_norm must be a positive number, not {max_norm!r}.")
+    return float(max_norm)
+
+
+def _groups(given: Any) -> list[dict[str, Any]]:
+    """Checked copies, whose generators are read. Other keys, such as `lr`, are ignored."""
+    groups: list[dict[str, Any]] = []
+    homes: dict[int, int] = {}
+    for number, group in enumerate([given] if isinstance(given, Mapping) else given):
+        if not isinstance(group, Mapping) or not {"params", "max_norm"} <= group.keys():
+            raise ValueError(
+                'max_norm must be a positive number, or a list of dicts with "params" and '
+                f'"max_norm", which entry {number} is not.'
+            )
+        own = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        params = [x[1] if isinstance(x, tuple) else x for x in own]  # From `named_parameters`.
+        for parameter in params:
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"Group {number} must list parameters, not {parameter!r}.")
+            if (home := homes.setdefault(id(parameter), number)) != number:
+                raise _GroupError(
+                    f"A parameter of shape {list(parameter.shape)} is in two groups of "
+                    f"ClippedGrad, {home} and {number}. If it is tied, list it in only one."
+                )
+        groups.append({"params": params, "max_norm": _positive(group["max_norm"])})
+    if not groups:
+        raise ValueError("max_norm must be a positive number, or list at least one group.")
+    return groups
+
+
+def _groups_by_leaf(
+    groups: list[dict[str, Any]], backward: BackwardPass, plan: Plan
+) -> dict[Operation, _Group]:
+    found: dict[Operation, _Group] = {}
+    for group in groups:
+        leaves = backward.wanted.keys() & map(backward.graph.leaf_of, group["params"])
+        missing = len(plan.arrivals.keys() & leaves)
+        found |= dict.fromkeys(leaves, _Group(group["max_norm"], leaves, missing))
+    if len(found) < len(backward.wanted):
+        raise _GroupError(
+            f"{listed(name for leaf, name in backward.wanted.items() if leaf not in found)} is in "
+            "no group of ClippedGrad. Add it to one, or freeze it. Make the groups after "
+            "`fully_shard`, which replaces the parameters."
+        )
+    return found

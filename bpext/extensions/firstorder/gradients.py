@@ -131,7 +131,7 @@ class Variance(GradientStatistic):
         if Need.TOTAL in self.needs and gradients is not None:
             result = getattr(leaf.leaf, self.savefield, None)
             if isinstance(result, Tensor):
-                with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
+                with_mean(result, gradients[Need.TOTAL].detach() / max(len(gradients), 1))
 
 
 class BatchDotGrad(GradientStatistic):

@@ -1,0 +1,53 @@
+"""A batch without samples, as Poisson sampling yields. There is nothing to follow in it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.models import Models
+from bpext.core.samples.layout import Layout
+from bpext.core.samples.sweep import Entry, Placement
+
+
+def is_empty(models: Models) -> bool:
+    """Whether a call of a model had no samples, and all others only add to such a batch."""
+    graph = models.graph
+    full = [origin for origin in models.origins if not _has_no_samples(graph, origin)]
+    if len(full) == len(models.origins):
+        return False
+    hollow = {op for op in graph.order if any(0 in shape for shape in op.shapes)}
+    reached = upstream({root.op for root in graph.roots} - hollow, hollow)
+    return not any(x.edge.op in reached for one in full for x in models.origins[one].values())
+
+
+def _has_no_samples(graph: CallGraph, origin: Origin) -> bool:
+    """Neither sign is enough: no row of a batch may be selected, and a cache may be empty."""
+    ops, calls = graph.contents[origin]
+    if any(0 in shape for shape in origin.output_shapes):
+        given = [x.shape for call in calls if call.outermost for x in graph.arguments(call)]
+        return not origin.samples or any(0 in shape for shape in (*origin.input_shapes, *given))
+    layers = [op for op in ops if op.kind in kinds.LAYERS]
+    return origin.samples == 0 and (not layers or any(0 in op.shapes[0] for op in layers))
+
+
+def for_forms(models: Models, wanted: Collection[Operation]) -> Placement:
+    """Each parameter gets a form without samples when its gradient would have come."""
+    entries = [
+        Entry(reader, index, Edge(leaf, 0), Layout(0, 0))
+        for leaf in wanted
+        for reader, index in models.graph.consumers[leaf]
+    ]
+    return Placement(shared={leaf: [0] for leaf in wanted}, entries=entries)
+
+
+def for_rules(wanted: Collection[Operation], scope: Collection[Operation]) -> Placement:
+    """A module's rule is given tensors whose axis of length 0 is that of the samples."""
+    packed = {
+        op: {slot: Layout(0, shape.index(0)) for slot, shape in enumerate(op.shapes) if 0 in shape}
+        for op in scope
+        if op.rearranged_leaf is None and 0 in op.shapes[0]
+    }
+    return Placement(packed, shared={leaf: [0] for leaf in wanted})
