@@ -36,6 +36,10 @@ class ResultTooLargeError(BpextError, MemoryError):
     """A result would not fit in the memory that is free."""
 
 
+class PrivacyError(BpextError):
+    """In private training, one sample could move the update by more than the noise hides."""
+
+
 class BpextWarning(UserWarning):
     """Base class of the warnings that bpext gives."""
 

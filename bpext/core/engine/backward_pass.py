@@ -68,7 +68,6 @@ class BackwardPass:
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
-        self._replacers = [extension for extension in extensions if extension.replace_grad]
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Plan | None = None
@@ -275,6 +274,10 @@ class BackwardPass:
         self.report.file(self.graph)
         demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    @property
+    def _replacers(self) -> list[Extension]:
+        return [extension for extension in self.extensions if extension.replace_grad]
 
     def _replace_gradients(self, driver: Driver) -> tuple[Any, ...]:
         """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""

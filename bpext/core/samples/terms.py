@@ -79,6 +79,19 @@ def coupling(graph: Graph, placement: Placement, ignored: Container[Operation]) 
         return next((op for op in ops if not state.passes(op)), None)
 
 
+def pooled(graph: Graph, placement: Placement) -> dict[Operation, tuple[list[int], bool]]:
+    """What depends on several samples, with the inputs that vary and whether it is linear in them."""
+    seeds = {entry.edge: entry.layout for entry in placement.entries} | placement.frontier
+    found = {}
+    with graph.guards.record(False):
+        state = _Dependence({edge: now(layout) for edge, layout in seeds.items()})
+        for op in _above(graph, placement, seeds):
+            if state.passes(op) and isinstance(state.found.get(Edge(op, 0)), _Blend):
+                varied = [index for index, edge in enumerate(op.inputs) if edge in state.found]
+                found[op] = varied, _is_linear(op, varied)
+    return found
+
+
 class _Blend(enum.Enum):
     """How a tensor depends on several samples."""
 

@@ -1,0 +1,204 @@
+"""Refuse what lets one sample move a clipped sum by more than the clipping norm.
+
+That happens wherever the gradient of a sample depends on which others are in the batch. These
+checks find the usual causes. They cannot see a statistic that was taken without a gradient
+outside the model, and so are no proof.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from bpext.core.engine import diagnostics
+from bpext.core.engine.plan import Plan
+from bpext.core.graph import functions, kinds
+from bpext.core.graph.guards import now
+from bpext.core.graph.operations import Operation
+from bpext.core.recording import kept
+from bpext.core.recording.calls import Origin
+from bpext.core.recording.records import OriginRecord, Tree, tensors_in
+from bpext.core.recording.replay import Replay, call_on_copies
+from bpext.core.samples import terms
+from bpext.core.torch_api import has_saved_tensor
+from bpext.errors import PrivacyError, listed
+
+#: The layers that `check_layers` has something to say about.
+WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
+_OWN_LOSSES = "Give each sample a loss of its own, and take the sum or the mean of these."
+
+
+def refuse(cause: str, way_out: str) -> NoReturn:
+    raise PrivacyError(f"{cause}, so clipping does not bound a sample's influence. {way_out}")
+
+
+def check_layers(layers: dict[str, Any]) -> None:
+    """A frozen layer leaves no trace in the graph, and nor does a write into a buffer."""
+    for name, layer in layers.items():
+        who = f"'{name}' ({type(layer).__name__})"
+        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+            refuse(f"{who} uses the statistics of the batch", "Use GroupNorm, or call `.eval()`.")
+        if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
+            refuse(f"{who} records the data's statistics", "Pass track_running_stats=False.")
+        if getattr(layer, "max_norm", None) or getattr(layer, "scale_grad_by_freq", False):
+            cause = f"{who} changes its rows or their gradients by the tokens of the whole batch"
+            refuse(cause, "Drop `max_norm` and `scale_grad_by_freq`.")
+
+
+def check_graph(plan: Plan) -> None:
+    """It reads the plan alone."""
+    models, placement = plan.models, plan.placement
+    if layers := diagnostics.mixing_batch_norms(models, placement):
+        cause = f"BatchNorm {listed(layers)} uses the statistics of the batch"
+        refuse(cause, "Use GroupNorm, or call `.eval()`.")
+    if placement.coupled is not None:
+        where = models.locate(placement.coupled)
+        refuse(f"At {where}, the loss of one sample reads other samples", _OWN_LOSSES)
+    if names := diagnostics.names_below(plan, (edge.op for edge in placement.left_out)):
+        refuse(
+            f"A gradient that belongs to no sample reaches {listed(names)}",
+            "For a weight penalty, use the optimiser's `weight_decay`.",
+        )
+    if placement.mixed:
+        where = models.locate(placement.mixed[0].op)
+        refuse(f"The samples are mixed after {where}", "Keep them apart in `forward`.")
+
+
+def check_count(plan: Plan, origin: Origin, samples: int) -> None:
+    """What is clipped must be the loader's samples, and not their tokens or time steps."""
+    dim = origin.batch_dim
+    if not samples or origin.record.samples is None or plan.graph.survey.stated:
+        return
+    calls = [call for call in plan.graph.contents[origin][1] if call.outermost]
+    shapes = [shape for call in calls for _, _, _, shape, *_ in call.record.tensors]
+    # A vector may as well hold positions, unless it holds the offsets into another.
+    lengths = {shape[dim] for shape in shapes if len(shape) > 1} or {x[0] for x in shapes if x}
+    if len(origin.record.first_shape) > 1:  # It may be inside a dict.
+        lengths.add(origin.record.samples)
+    if samples not in (lengths or {origin.record.samples}):
+        refuse(
+            f"{samples} samples would be clipped, but no input of "
+            f"{type(origin.module).__name__} has as many along axis {dim}",
+            "Correct `batch_first`, or state the samples with `bpext.mark_samples`.",
+        )
+
+
+def check_reduction(plan: Plan, samples: int, mean: bool) -> list[float]:
+    """The loss must be the sum or the `mean` of the samples' own, times a constant.
+
+    Returns the numbers that it was divided by, apart from means.
+    """
+    graph, divisors = plan.graph, []
+    pooled = graph.planned((terms.pooled, plan), lambda: terms.pooled(graph, plan.placement))
+    unseen = [(root.op, False, 1.0) for root in graph.roots if root.op in pooled]
+    seen = set()
+    while unseen:
+        op, is_divided, multiplier = state = unseen.pop()
+        if state in seen or op.kind in functions.KINDS:  # A fused loss does not tell.
+            continue
+        seen.add(state)
+        varied, is_linear = pooled[op]
+        onward = [op.input(index).op for index in varied if op.input(index).op in pooled]
+        adds_up = op.option_or("reduction", 0) or op.kind in kinds.MATMULS
+        if not is_linear and (onward or not adds_up):
+            refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
+        count, factor = _count(op), _factor(op, varied[0])
+        if op.kind == "Div" and factor:
+            divisors.append(1 / factor)
+        multiplier *= factor if factor > 1 else 1
+        is_divided |= _divides(samples, count) or _divides(samples, 1 / (factor or 1))
+        if not mean and count > 1 and not _divides(min(count, samples), multiplier, count):
+            cause = f'loss_reduction is "sum", but {plan.models.locate(op)} takes a mean'
+            refuse(cause, 'Pass loss_reduction="mean", or use a loss with reduction="sum".')
+        if mean and not is_divided and len(onward) < len(varied):
+            refuse(
+                f'loss_reduction is "mean", but {plan.models.locate(op)} is not divided by the '
+                f"number of samples, {samples}. It is a sum, or its divisor depends on the others' "
+                "labels or padding",
+                f'Pass loss_reduction="sum" for a sum. {_OWN_LOSSES}',
+            )
+        unseen += [(below, is_divided, multiplier) for below in onward]
+    return divisors
+
+
+def _divides(divisor: float, number: float, other: float = 0) -> bool:
+    """Whether `number` is a whole multiple of `divisor`, or equals `other`."""
+    ratio = number / divisor
+    is_whole = 0.5 < ratio < math.inf and abs(ratio - round(ratio)) < 1e-6 * ratio
+    return is_whole or math.isclose(number, other, rel_tol=1e-6)
+
+
+def _count(op: Operation) -> float:
+    """What a mean divides by, and 1 for any other operation."""
+    if op.kind != "Mean" and op.option_or("reduction", 0) != 1:
+        return 1
+    if op.kind.startswith("NllLoss"):
+        if op.tensor("weight") is None:  # Its own count is rounded to the loss's dtype.
+            return int((op.tensor("target") != op.option("ignore_index")).sum())
+        return float(op.tensor("total_weight"))
+    given = next(edge for edge in op.inputs if edge)
+    return math.prod(given.shape) / math.prod(op.shapes[0])
+
+
+def _factor(op: Operation, varied: int) -> float:
+    if op.kind not in ("Mul", "Div"):
+        return 1
+    name = "self" if varied else "other"
+    other = torch.as_tensor(op.tensor(name) if has_saved_tensor(op.node, name) else op.option(name))
+    if other.numel() != 1:
+        return 1
+    return abs(float(other if op.kind == "Mul" else 1 / other.double()))
+
+
+def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
+    """Run the model with every other sample replaced: the rest must get the same outputs.
+
+    That shows mixing which has no nodes. Returns whether this batch allowed the trial.
+    """
+    record, module = origin.record, origin.module
+    arguments = record.arguments()
+    axes = {
+        index: layout.axis
+        for index, output in plan.models.origins[origin].items()
+        if (layout := now(plan.placement.layout(output.edge))) is not None
+        and (layout.samples, output.shape) == (samples, output.edge.shape)
+        and layout.is_plain(output.shape)
+    }
+    if not axes or arguments is None or samples < 3 or plan.graph.survey.stated:
+        return False
+
+    def outputs(changed: bool) -> list[Tensor]:
+        replay = record.replay or Replay(Tree([module]), arguments)
+        with replay.restored(module, OriginRecord(module, [], 0)), torch.no_grad():
+            for part in module.modules():  # Experts would draw other masks for other rows.
+                part.training &= not isinstance(part, nn.modules.dropout._DropoutNd)
+            values = {key: kept.copied(x) for key, x in kept.restore(arguments.values).items()}
+            inputs, dim = list(tensors_in(values)), record.batch_dim
+            batches = [x for x in inputs if x.ndim > dim and x.shape[dim] == samples]
+            # With as many positions as samples, a mask looks like a batch.
+            is_clear = all(x.shape.count(samples) < 2 for x in inputs)
+            for x in batches[: None if is_clear else 1] if changed else ():
+                x.movedim(dim, 0)[::2] = x.select(dim, 1).clone()
+            found = list(tensors_in(call_on_copies(module, values)))
+        return [found[index].movedim(axis, 0)[1::2] for index, axis in axes.items()]
+
+    def agree(first: Tensor, second: Tensor) -> bool:
+        tolerance = 0.05 if arguments.autocast or first.element_size() < 4 else 1e-3
+        allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max())
+        return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
+
+    try:
+        plain = outputs(False)
+        mixes = not all(map(agree, plain, outputs(True))) and all(map(agree, plain, outputs(False)))
+    except Exception:  # A model may raise anything on a second run, or on inputs that do not fit.
+        return True
+    if mixes:
+        refuse(
+            f"The output of {type(module).__name__} for one sample changes with the other samples",
+            "Look for a statistic of the batch in `forward`, or for a wrong `batch_first`.",
+        )
+    return True
