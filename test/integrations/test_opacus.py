@@ -114,7 +114,8 @@ def test_every_model_is_clipped_or_refused_for_a_reason(name):
         optimizer.step()
 
     if REFUSED.search(name):
-        pytest.raises(bpext.PrivacyError, run)
+        with pytest.raises(bpext.PrivacyError):
+            run()
     else:
         run()
         reference.assert_results(model, {"grad": expected})

@@ -80,7 +80,7 @@ def coupling(graph: Graph, placement: Placement, ignored: Container[Operation]) 
 
 
 def pooled(graph: Graph, placement: Placement) -> dict[Operation, tuple[list[int], bool]]:
-    """What depends on several samples, with the inputs that vary and whether it is linear in them."""
+    """What depends on several samples: the inputs that vary, and whether it is linear in them."""
     seeds = {entry.edge: entry.layout for entry in placement.entries} | placement.frontier
     found = {}
     with graph.guards.record(False):
