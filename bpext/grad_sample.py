@@ -17,6 +17,7 @@ from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import records
 from bpext.core.recording.records import OriginRecord
+from bpext.core.torch_api import owner_of
 from bpext.errors import SampleLayoutError, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.instrument import temporarily_extended
@@ -106,7 +107,7 @@ class _GradSample(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         for leaf in plan.leaves:
-            order, found = self.orders.get(id(leaf.leaf)), plan.placement.batch_size(leaf)
+            order, found = self.orders.get(id(owner_of(leaf.leaf))), plan.placement.batch_size(leaf)
             if order is not None and order.batch_size not in (None, found):
                 raise SampleLayoutError(
                     f"batch_size is {order.batch_size}, but '{backward.wanted[leaf]}' met {found} "
@@ -124,7 +125,7 @@ class _GradSample(GradientStatistic):
         gradients: PerSampleGradients | None,
         given: list[Any],
     ) -> None:
-        order = self.orders.get(id(leaf.leaf))
+        order = self.orders.get(id(owner_of(leaf.leaf)))
         if order is not None and gradients is not None:
             result = self.evaluate(gradients)
             result = as_result(result * len(result) if order.mean else result, leaf)

@@ -12,8 +12,8 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from bpext.errors import UnsupportedError
 
@@ -379,6 +380,8 @@ def signed(value: Any) -> Any:
 
 def saved_tensor(node: Node, name: str) -> Any:
     """A tensor that the node saved, leaving it readable for the node itself."""
+    if lenders:
+        lenders[-1].before_reading(node)
     if _SHOWS_HOOKS:
         slot = getattr(node, "_raw_saved_" + name)
         if type(slot) is tuple or slot.unpack_hook is not None:
@@ -551,6 +554,8 @@ def unwatch_saving() -> None:
 
 def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
+    if lenders:
+        lenders[-1].before_reading(node)
     for slot in saved_slots(node) if _SHOWS_HOOKS else ():
         if slot.unpack_hook not in (None, _unchanged):
             holder = slot.data
@@ -716,6 +721,141 @@ def _peek(node: Node, strict: bool = False) -> tuple[list[tuple[Any, Tensor]], b
 
 if not _SHOWS_HOOKS:
     _watch_hooks()
+
+
+# FSDP2
+
+#: What fetches sharded weights for the running pass, before a node or a module reads them.
+lenders: list[Any] = []
+#: The sharded parameter that each unsharded one stands for.
+owners: Any = WeakTensorKeyDictionary()
+
+
+def owner_of(leaf: Tensor) -> Tensor:
+    owner: Tensor = owners.get(leaf, leaf) if lenders else leaf
+    return owner
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's numbers of a `DTensor`, and anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharding() -> bool:
+    """Whether `fully_shard`, or one of its kin, is at work on any module of the process."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    return registry is not None and bool(registry._module_state_mapping)
+
+
+def is_shard_marker(node: Node) -> bool:
+    """Whether a Python function's node is the one at which FSDP ends a group's turn."""
+    return function_of(node).__name__ == "RegisterPostBackwardFunction"
+
+
+class ShardGroup:
+    """Parameters that FSDP gathers, frees and reduces together."""
+
+    def __init__(self, state: Any, group: Any) -> None:
+        self.state, self.group, self.device = state, group, group.device
+
+    @property
+    def is_whole(self) -> bool:
+        """One that has never run, or is only replicated, has nothing to fetch either."""
+        is_split = hasattr(self.group.mesh_info, "shard_process_group")
+        return self.group.is_unsharded or not (is_split and self.group._post_forward_indices)
+
+    @property
+    def ranks(self) -> Any:
+        return self.group.mesh_info.shard_process_group
+
+    def parameters(self) -> list[list[Tensor]]:
+        """Of each that has been used: itself, its unsharded twin, and any less sharded one."""
+        names = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
+        found = ([getattr(one, name, None) for name in names] for one in self.group.fsdp_params)
+        return [[x for x in twins if x is not None] for twins in found if twins[1] is not None]
+
+    def divisor(self) -> float | None:
+        """What the ranks' sum of gradients is divided by, if not by their number."""
+        names = "gradient_divide_factor", "reduce_scatter_divide_factor"
+        return next(filter(None, (getattr(self.group, name, None) for name in names)), None)
+
+    def gather(self) -> None:
+        self.group.unshard()
+        self.group.wait_for_unshard()
+
+    def reshard(self) -> None:
+        self.group._to_sharded()
+
+    def reduce_if_late(self) -> None:
+        if self.group._training_state.name == "POST_BACKWARD":
+            self.group.post_backward()
+
+
+def shard_groups(modules: Container[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
+    """All groups of each sharded model that owns one of the modules or nodes, in a fixed order."""
+    mapping = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    states = dict.fromkeys(x() if isinstance(x, weakref.ref) else x for x in mapping.values())
+    found = [
+        ShardGroup(state, group)
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None)
+        or filter(None, [getattr(state, "_fsdp_param_group", None)])
+    ]
+    marked = {getattr(node, "param_group", None) for node in filter(is_python_function, nodes)}
+    contexts = {
+        one.state._state_ctx
+        for one in found
+        if one.group in marked
+        or any(x._module_info.module in modules for x in one.group.fsdp_params)
+    }
+    for state in [state for context in contexts for state in context.all_states]:
+        if "_register_pre_backward_hook" not in vars(state):
+            state._register_pre_backward_hook = _counted(state._register_pre_backward_hook)
+    return [one for one in found if one.state._state_ctx in contexts]
+
+
+def _counted(register: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """FSDP's hooks change no gradient, and would have a pass take every care against a user's."""
+
+    def counted(output: Any) -> Any:
+        before = RemovableHandle.next_id
+        output = register(output)
+        count_own_hooks(RemovableHandle.next_id - before)
+        return output
+
+    return counted
+
+
+@contextmanager
+def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
+    """Let gathered modules run once more, and leave no trace of that in FSDP's schedule."""
+    holders = {x for one in groups for x in (one.group, one.state._state_ctx, one.state._comm_ctx)}
+    holders.update(*(one.state._state_ctx.all_states for one in groups))
+    with ExitStack() as stack:
+        for notes in map(vars, holders):
+            stack.callback(notes.update, dict(notes))
+            for value in [x for x in notes.values() if type(x) in (list, set)]:
+                stack.callback(value.__init__, value.copy())
+        for one in groups:
+            one.group.post_forward_mesh_info = None
+        yield
+
+
+def may_read_freed_memory(node: Node) -> bool:
+    if is_python_function(node) or not _SHOWS_HOOKS or is_opaque(node):
+        return True
+    return any(
+        slot.unpack_hook is not None
+        or (slot.data is not None and slot.data.numel() and not _has_bytes(slot.data))
+        for slot in saved_slots(node)
+    )
+
+
+def _has_bytes(tensor: Tensor) -> bool:
+    return not _C._has_storage(tensor) or tensor.untyped_storage().nbytes() > 0
+
+
+without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 
 
 # Tensors

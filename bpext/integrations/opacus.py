@@ -17,11 +17,11 @@ from torch import Tensor, distributed, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.data import DataLoader
 
-from bpext.core import torch_api
 from bpext.core.engine import dispatch
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.recording import records
+from bpext.core.torch_api import is_sharding, local_part, shard_groups, version_of
 from bpext.errors import PrivacyError, UnsupportedError, UsageError, listed
 from bpext.extensions import ClippedGrad
 from bpext.instrument import extend
@@ -67,7 +67,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         is_wrapped = isinstance(module, DifferentiallyPrivateDistributedDataParallel)
         model = innermost(module.module if is_wrapped else module, "make_private")
         wrapper = data_parallel_in(module)
-        is_shared = is_wrapped or wrapper or any(isinstance(p, DTensor) for p in model.parameters())
+        is_shared = is_wrapped or wrapper or (is_sharding() and shard_groups(set(model.modules())))
         group = (
             (wrapper.process_group if wrapper else distributed.group.WORLD) if is_shared else None
         )
@@ -245,6 +245,7 @@ class _PrivateOptimizer(DPOptimizer):
         self.shares = [x / self.max_grad_norm for x in norms] * isinstance(max_norm, Sequence)
         self.groups()
         self.group, self.accumulates, self.watched = group, accumulates, _watched(model)
+        self._shards = shard_groups(set(model.modules())) if is_sharding() else []
         self.tried: set[bool] = set()
         self.divisors: list[float] = []
         self._orders: weakref.WeakSet[_Order] = weakref.WeakSet()
@@ -275,8 +276,8 @@ class _PrivateOptimizer(DPOptimizer):
     def note_pass(self, orders: Sequence[_Order]) -> None:
         self._passes += 1
         self._orders.update(orders)
-        grads = {id(p): _local(p.grad) for p in self.params if p.grad is not None}
-        self._stamps = {key: (weakref.ref(x), torch_api.version_of(x)) for key, x in grads.items()}
+        grads = {id(p): local_part(p.grad) for p in self.params if p.grad is not None}
+        self._stamps = {key: (weakref.ref(x), version_of(x)) for key, x in grads.items()}
 
     def _forget(self) -> None:
         self._passes, self._stamps = 0, {}
@@ -287,8 +288,11 @@ class _PrivateOptimizer(DPOptimizer):
         foreign, is_intact = [], not self._stamps
         for p in self.params:
             if p.grad is not None:
-                grad, (known, version) = _local(p.grad), self._stamps.get(id(p), (type(None), 0))
-                if known() is grad and version == torch_api.version_of(grad):
+                grad, (known, version) = (
+                    local_part(p.grad),
+                    self._stamps.get(id(p), (type(None), 0)),
+                )
+                if known() is grad and version == version_of(grad):
                     is_intact = True
                 elif grad.to_dense().any():
                     foreign.append(self.names.get(id(p), "a new parameter"))
@@ -316,6 +320,16 @@ class _PrivateOptimizer(DPOptimizer):
             del self.found_inf, self.grad_scale
             cause = "A GradScaler skips the whole step if one sample overflows"
             bounds.refuse(cause, "Use bfloat16, which needs no scaler.")
+        if self._shards:
+            skips = torch.tensor(
+                int(self._check_skip_next_step(False)), device=self._shards[0].device
+            )
+            distributed.all_reduce(skips, group=self.group)
+            if 0 < skips < self.group.size():
+                raise UnsupportedError(
+                    "The ranks have split their batches into different numbers of passes, but FSDP "
+                    "communicates in each. Use a smaller batch in place of BatchMemoryManager."
+                )
         steps = super().pre_step(closure)
         self._forget()
         return steps
@@ -331,6 +345,7 @@ class _PrivateOptimizer(DPOptimizer):
         if self.group is None:
             super().add_noise()
             return
+        divisors = {id(p): one.divisor() for one in self._shards for p, *_ in one.parameters()}
         for p in self.params:
             is_sharded = isinstance(p, DTensor)
             draws = not (any(p.device_mesh.get_coordinate()) if is_sharded else self.group.rank())
@@ -338,7 +353,7 @@ class _PrivateOptimizer(DPOptimizer):
             noise = _generate_noise(deviation, p, self.generator, self.secure_mode)
             if is_sharded:
                 noise = distribute_tensor(noise, p.device_mesh, p.placements).to(p.device)
-                p.grad = p.summed_grad * p.device_mesh.size() + noise
+                p.grad = p.summed_grad * (divisors.get(id(p)) or p.device_mesh.size()) + noise
             else:
                 p.grad = p.summed_grad + noise
                 distributed.all_reduce(p.grad, group=self.group)
@@ -346,9 +361,3 @@ class _PrivateOptimizer(DPOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._forget()
-
-
-def _local(grad: Any) -> Tensor:
-    with torch.no_grad():
-        local: Tensor = grad.to_local() if isinstance(grad, DTensor) else grad
-    return local

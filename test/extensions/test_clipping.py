@@ -21,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
 
 
 def clipped(gradients, max_norm, gamma=None):
-    norms = torch.cat([g.reshape(len(g), -1) for g in gradients.values()], 1).norm(dim=1)
+    norms = torch.cat([g.reshape(len(g), g.shape[1:].numel()) for g in gradients.values()], 1).norm(
+        dim=1
+    )
     factors = (max_norm / norms).clamp(max=1) if gamma is None else max_norm / (norms + gamma)
     return {name: torch.tensordot(factors, g, 1) for name, g in gradients.items()}
 

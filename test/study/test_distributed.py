@@ -250,19 +250,6 @@ def merge_ranks_refuses_what_would_be_wrong(rank):
     assert_unchanged(model, before)
 
 
-@scenario(extended_first={"first": True}, extended_last={"first": False})
-def fsdp_is_refused(rank, first):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    model, x, y = classification()
-    fully_shard(extend(model) if first else model, mesh=init_device_mesh("cpu", (2,)))
-    with pytest.raises(bpext.UnsupportedError, match="FSDP"):
-        accumulate(model, MEAN, [(x, y)], Variance(), group=world())
-    with pytest.raises(bpext.UnsupportedError, match="FSDP"), backpack(Variance()):
-        MEAN((model if first else extend(model))(x), y).backward()
-
-
 def run_scenarios(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -299,8 +286,6 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_on_two_ranks(outcomes, name):
-    if name.startswith("fsdp") and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("this torch cannot shard on the CPU")
     failures = "".join(outcome[name] for outcome in outcomes)
     assert not failures, failures
 

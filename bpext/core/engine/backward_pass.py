@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from bpext.core.engine.protocols import Extension, OperationRules, Traits
 from bpext.core.engine.report import Report
 from bpext.core.engine.request import Request
 from bpext.core.engine.scope import Scope
+from bpext.core.engine.shards import ShardedDelivery, Shards
 from bpext.core.engine.users_hooks import UsersHooks
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms.batching import Batch
@@ -48,6 +49,7 @@ class BackwardPass:
         delivery: Takes the gradients that a walk computes in autograd's stead.
         retained: Calls whose arguments a result goes on reading after the pass.
         shared: Work that several extensions share, under keys of their choosing.
+        shards: FSDP's groups, if the graph passes through any.
     """
 
     def __init__(
@@ -57,14 +59,16 @@ class BackwardPass:
         extensions: Sequence[Extension],
         extension_hook: Callable[[nn.Module], None] | None,
         debug: bool,
+        shards: Shards | None = None,
     ) -> None:
         self.request, self.models, self.graph = request, models, models.graph
         self.extensions, self.extension_hook, self.debug = extensions, extension_hook, debug
+        self.shards = shards
         self.shared: dict[Any, Any] = {}
         self._hooks = hooks = UsersHooks(self.graph)
         # A hook sees each result at once, and a differentiable one must not be a view of others.
         is_watched = extension_hook is not None or hooks.inside or hooks.on_leaves
-        self.batch = Batch(waits=not is_watched and not request.create_graph)
+        self.batch = Batch(waits=not (is_watched or request.create_graph or shards))
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
@@ -163,16 +167,20 @@ class BackwardPass:
             self._supplier = walk.plan
         return supplies and not self._replacers
 
-    def expect(self, leaves: Iterable[Operation]) -> None:
+    def expect(self, leaves: Collection[Operation]) -> None:
         """Announce results, each of which `settle` will declare final."""
         if self.extension_hook is not None:
             self._unsettled.update(leaves)
+        if self.shards is not None:
+            self.shards.expect(leaves)
 
     def settle(self, leaf: Operation) -> None:
         if self.extension_hook is not None:
             self._unsettled[leaf] -= 1
             if not self._unsettled[leaf] and self._module_hook is not None:
                 self._module_hook.done(leaf)
+        if self.shards is not None:
+            self.shards.settle(leaf)
 
     def publish(self, extension: Extension, leaf: Operation, result: Any) -> None:
         if self.debug:
@@ -237,9 +245,8 @@ class BackwardPass:
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         for extension in self.extensions if self.wanted else ():
-            if self._is_empty and extension.expects_backpropagation_quantities():
-                name = type(extension).__name__
-                raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
+            if (self._is_empty or self.shards) and extension.expects_backpropagation_quantities():
+                self._refuse_curvature(type(extension).__name__)
             extension.start(self)
         self._give_warnings()
         if self.extension_hook is not None:
@@ -263,6 +270,12 @@ class BackwardPass:
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
+        if self.shards is not None:
+            if request.accumulate:
+                self.delivery = driver.delivery = ShardedDelivery(
+                    self.delivery.awaited, self.shards
+                )
+            self.shards.begin([walk.plan for walk in self._walks])
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
         if isinstance(self.delivery, Replacements):
             results = self.delivery.put_into(results, inputs)
@@ -274,6 +287,14 @@ class BackwardPass:
         self.report.file(self.graph)
         demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    def _refuse_curvature(self, name: str) -> None:
+        if self._is_empty:
+            raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
+        raise UnsupportedError(
+            f"{name} is not first-order: it reads weights that `fully_shard` has freed. Use it on "
+            "a model that is whole on each rank, as under DistributedDataParallel."
+        )
 
     @property
     def _replacers(self) -> list[Extension]:

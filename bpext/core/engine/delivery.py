@@ -58,6 +58,7 @@ class Withheld:
                 self.readers[op] = own
         sinks = targets or [op for op in graph.order if not any(op.inputs)]
         needed = [*(op for op in sinks if op not in self.routes), *self.readers]
+        needed += [op for op in graph.order if op.kind == kinds.SHARD_MARKER]
         implied = graph.leading_to(reader for op in needed for reader, _ in graph.consumers[op])
         self.inputs = [op for op in needed if op not in implied]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
+from bpext.core.engine.shards import Shards, shards_in
 from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
 from bpext.core.recording import recorder
@@ -94,6 +95,7 @@ def _dispatch(
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
         return _run_nested(request, settings)
     survey = Survey(request.roots)
+    shards = shards_in(survey)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
         return request.run()
     orders = [origin.order for origin in survey.origins if origin.order is not None]
@@ -116,8 +118,9 @@ def _dispatch(
             torch_api.without_autocast(),
             torch_api.one_recomputation(),
             _alone_with(extensions),
+            shards.lending() if shards else nullcontext(),
         ):
-            return _run_pass(request, survey, settings, extensions)
+            return _run_pass(request, survey, settings, extensions, shards)
     finally:
         _thread.busy = False
         if collects:
@@ -147,9 +150,15 @@ def _alone_with(extensions: Sequence[Extension]) -> Iterator[None]:
 
 
 def _run_pass(
-    request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
+    request: Request,
+    survey: Survey,
+    settings: Settings,
+    extensions: Sequence[Extension],
+    shards: Shards | None,
 ) -> Any:
     key = survey.make_key(), types_of(extensions)
+    if shards is not None:
+        survey.parameters = shards.owners(survey.parameters)
     unrecorded = _unrecorded(survey) if survey.disabled or not survey.parameters else []
     for extension in extensions:
         extension.discard([*survey.parameters, *unrecorded])
@@ -163,7 +172,7 @@ def _run_pass(
         models = graph.planned(Models, lambda: _supported_models(graph))
         settings.found_model |= bool(models.origins)
         return BackwardPass(
-            request, models, extensions, settings.extension_hook, settings.debug
+            request, models, extensions, settings.extension_hook, settings.debug, shards
         ).run()
 
 

@@ -36,7 +36,8 @@ class ModuleHook:
                 self.first_calls.setdefault(call.module, call)
                 self._awaited.setdefault(call.module, set()).update(reached)
         self.steps = set().union(*self._awaited.values())
-        by_id = {id(leaf.leaf): leaf for leaf in leaves}
+        found = ((p, graph.leaf_of(p)) for root in models.roots for p in root.parameters())
+        by_id = {id(p): leaf for p, leaf in found if leaf is not None and leaf in leaves}
         for module in models.module_names:
             if any(id(p) in by_id for p in module.parameters(recurse=False)):
                 self._awaited.setdefault(module, set())

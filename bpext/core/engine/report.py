@@ -68,7 +68,8 @@ class Norms(NamedTuple):
 
 
 def _first_numbers(grad: Tensor) -> Tensor:
-    return grad.detach().reshape(-1)[:64]
+    numbers: Tensor = torch_api.local_part(grad).detach().reshape(-1)
+    return numbers[:64]
 
 
 _numbers = itertools.count()

@@ -7,9 +7,14 @@ import re
 
 from bpext.core import torch_api
 
+#: FSDP's identity on a module's inputs. It has to run once, and a graph's edges lead past it.
+SHARD_MARKER = "ShardMarker"
+
 
 def kind_of(node: torch_api.Node) -> str:
     if torch_api.is_python_function(node):
+        if torch_api.is_shard_marker(node):
+            return SHARD_MARKER
         return "Function"  # Its name is the user's choice, and says nothing of what it does.
     return without_suffix(type(node).__name__)
 

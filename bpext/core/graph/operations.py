@@ -241,7 +241,7 @@ class Graph:
         self.operations = ops
         self.consumers: dict[Operation, list[tuple[Operation, int]]] = {op: [] for op in ops}
         self.roots = [Edge(ops[place], slot) for place, slot in scan.roots]
-        for op in ops:
+        for op in [op for op in ops if op.kind != kinds.SHARD_MARKER]:
             op.inputs = [self.edge(node, slot) for node, slot in op.node.next_functions]
             for index, edge in enumerate(op.inputs):
                 if edge is not None:
@@ -281,6 +281,8 @@ class Graph:
 
     def edge(self, node: torch_api.Node, slot: int) -> Edge | None:
         place = self.scan.places.get(node, -1)
+        if place >= 0 and self.operations[place].kind == kinds.SHARD_MARKER:
+            return self.edge(*node.next_functions[slot])
         return None if place < 0 else Edge(self.operations[place], slot)
 
     def ordered(self, ops: Iterable[Operation]) -> list[Operation]:

@@ -74,13 +74,13 @@ class Models:
                 )
         for call in self.graph.calls:
             if getattr(call.module, "_is_replica", False):
-                raise UnsupportedError(_PARALLEL.format("DataParallel"))
-        for root in self.roots:
-            if any(base.__name__ == "FSDPModule" for base in type(root).__mro__):
-                raise UnsupportedError(_PARALLEL.format("FSDP"))
+                raise UnsupportedError(_REPLICAS)
+        for leaf in self.graph.scan.leaves.values():
+            if hasattr(leaf, "_is_flat_param"):
+                raise UnsupportedError(FLAT_SHARDS)
         for leaf, name in self.names.items():
-            if hasattr(leaf.leaf, "_is_flat_param") or hasattr(leaf.leaf, "device_mesh"):
-                raise UnsupportedError(f"'{name}' is sharded. " + _PARALLEL.format("FSDP"))
+            if hasattr(leaf.leaf, "device_mesh"):
+                raise UnsupportedError(f"'{name}' is a DTensor in the forward pass. " + _SPLIT)
             if leaf.leaf.is_complex() or leaf.leaf.layout is not torch.strided:
                 raise UnsupportedError(
                     f"'{name}' is complex or sparse, and bpext handles dense real parameters. "
@@ -88,9 +88,17 @@ class Models:
                 )
 
 
-_PARALLEL = (
-    "{} replaces the parameters during the forward pass, so results would not reach yours. "
-    "Use DistributedDataParallel."
+_REPLICAS = (
+    "DataParallel replaces the parameters during the forward pass, so results would not reach "
+    "yours. Use DistributedDataParallel."
+)
+FLAT_SHARDS = (
+    "FullyShardedDataParallel (FSDP1) flattens the parameters into one, so results would not reach "
+    "yours. Use `fully_shard` (FSDP2) or DistributedDataParallel."
+)
+_SPLIT = (
+    "Tensor parallelism spreads one sample's computation over several ranks, which bpext cannot "
+    "follow. Shard with `fully_shard` alone, or use DistributedDataParallel."
 )
 
 
@@ -105,10 +113,10 @@ def _refuse_function(function: type) -> None:
             'Run the forward pass under `torch.compiler.set_stance("force_eager")` in the steps '
             "that use `backpack`, or call the model that is not compiled."
         )
-    if home.startswith("torch.distributed.fsdp"):
-        raise UnsupportedError(_PARALLEL.format("FSDP"))
+    if home.startswith(("torch.distributed.tensor", "torch.distributed._tensor")):
+        raise UnsupportedError(_SPLIT)
     if home == "torch.nn.parallel._functions" and function.__name__ == "Broadcast":
-        raise UnsupportedError(_PARALLEL.format("DataParallel"))
+        raise UnsupportedError(_REPLICAS)
     if home == "torch.nn.modules._functions" and function.__name__ == "SyncBatchNorm":
         raise UnsupportedError(
             "SyncBatchNorm in training mode mixes the samples of all ranks. Call `.eval()` on it, "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from bpext.core import torch_api
 from bpext.core.recording import demand, kept
 from bpext.core.recording.records import CallRecord, OriginRecord, Tree, tensors_in, thread
 
@@ -69,6 +70,8 @@ class Replay:
         if len(parts) != len(self.training):
             raise LookupError("the model has changed since")
         with ExitStack() as stack:
+            for lender in torch_api.lenders[-1:]:
+                stack.enter_context(lender.second_run())
             stack.enter_context(replaying(module, self.arguments))
             stack.enter_context(torch.enable_grad())
             stack.callback(random.setstate, random.getstate())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -90,9 +91,9 @@ def _as_anchors(graph: CallGraph, models: Models, stated: Stated) -> dict[Edge, 
     }
 
 
-def _stated(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
+def _stated(graph: CallGraph) -> list[tuple[Any, Layout | Groups]]:
     marks = graph.survey.stated.items()
-    return [(Edge(graph.operations[place], slot), layout) for (place, slot), layout in marks]
+    return [(graph.edge(graph.scan.nodes[place], slot), layout) for (place, slot), layout in marks]
 
 
 def _is_ordered(origin: Origin) -> bool:

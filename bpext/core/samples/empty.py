@@ -36,9 +36,10 @@ def _has_no_samples(graph: CallGraph, origin: Origin) -> bool:
 def for_forms(models: Models, wanted: Collection[Operation]) -> Placement:
     """Each parameter gets a form without samples when its gradient would have come."""
     entries = [
-        Entry(reader, index, Edge(leaf, 0), Layout(0, 0))
-        for leaf in wanted
-        for reader, index in models.graph.consumers[leaf]
+        Entry(op, index, Edge(leaf, 0), Layout(0, 0))
+        for op in models.graph.order
+        for index, edge in enumerate(op.inputs)
+        if edge and not op.source and (leaf := edge.op.rearranged_leaf) and leaf in wanted
     ]
     return Placement(shared={leaf: [0] for leaf in wanted}, entries=entries)
 

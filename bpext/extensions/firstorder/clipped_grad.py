@@ -89,7 +89,7 @@ class ClippedGrad(GradientStatistic):
         else:
             whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
             backward.shared[self] = dict.fromkeys(plan.leaves, whole)
-        backward.expect(plan.leaves)
+        backward.expect(backward.wanted)
 
     def receive(
         self,
@@ -123,13 +123,17 @@ class ClippedGrad(GradientStatistic):
         kept = group.kept
         if kept:
             factors = self._factors([squares for *_, squares in kept], group.max_norm)
-        if self.replace_grad and sum([len(x) for x, *_ in kept]) < len(group.leaves):
-            # DDP waits for every parameter of the graph.
-            for leaf in set(group.leaves).difference(*(leaves for leaves, *_ in kept)):
-                backward.delivery.supply(leaf, torch.zeros_like(leaf.leaf))
+        if sum([len(x) for x, *_ in kept]) < len(group.leaves):
+            unreached = set(group.leaves).difference(*(leaves for leaves, *_ in kept))
+            kept += [([leaf], None, None) for leaf in unreached]
+        if (shards := backward.shards) is not None:
+            kept.sort(key=lambda one: shards.in_order(one[0][0]))
         while kept:  # Each is freed as soon as it is done.
             leaves, gradients, _ = kept.pop()
-            if isinstance(gradients, Form):
+            if gradients is None:
+                if self.replace_grad:  # DDP waits for every parameter of the graph.
+                    backward.delivery.supply(leaves[0], torch.zeros_like(leaves[0].leaf))
+            elif isinstance(gradients, Form):
                 total = gradients.weighted_sum(factors)
                 if self.replace_grad:
                     backward.delivery.supply(leaves[0], total)
@@ -140,8 +144,8 @@ class ClippedGrad(GradientStatistic):
             else:
                 for leaf, total in zip(leaves, pieces(weighted_sums(gradients, factors))):
                     setattr(leaf.leaf, self.savefield, total)
-        for leaf in group.leaves if backward.extension_hook else ():
-            backward.settle(leaf)
+            for leaf in leaves if backward.extension_hook or shards else ():
+                backward.settle(leaf)
 
     def _factors(self, parts: Sequence[Tensor], max_norm: float) -> Tensor:
         """Those of the samples, from their squared norms. The derivative is finite at zero."""
@@ -173,7 +177,7 @@ class _Group:
     max_norm: float
     leaves: Collection[Operation]
     missing: int
-    kept: list[tuple[list[Operation], Any, Tensor]] = field(default_factory=list)
+    kept: list[tuple[list[Operation], Any, Any]] = field(default_factory=list)
 
 
 class _GroupError(UsageError, ValueError):

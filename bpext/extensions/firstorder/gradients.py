@@ -16,6 +16,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
+from bpext.core.torch_api import local_part
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import (
     GradientStatistic,
@@ -73,6 +74,8 @@ class BatchL2Grad(GradientStatistic):
         grads = [
             p.grad for p in backward.models.parameters if p.grad is not None and p.requires_grad
         ]
+        if backward.shards is not None:
+            grads = [grad for grad in map(local_part, grads) if grad.numel()]
         dense = [grad for grad in grads if not grad.is_sparse and backward.request.accumulate]
         # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
         uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]

@@ -16,7 +16,7 @@ from bpext.core.forms.base import Summary
 from bpext.core.forms.batching import is_small, read_stack, summaries
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.precision import result_dtype
-from bpext.core.torch_api import pieces
+from bpext.core.torch_api import owner_of, pieces
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -135,7 +135,8 @@ def publish_stack(
 def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
     if not isinstance(value, Tensor) or value.dtype is leaf.leaf.dtype:
         return value
-    dtype = leaf.leaf.dtype if is_gradient else result_dtype(leaf.leaf)
+    parameter = owner_of(leaf.leaf)  # FSDP may compute with a narrower copy.
+    dtype = parameter.dtype if is_gradient else result_dtype(parameter)
     return value.to(dtype) if value.is_floating_point() else value
 
 

@@ -1,0 +1,155 @@
+"""A pass through modules that `fully_shard` has sharded.
+
+The graph's leaves are FSDP's unsharded parameters, whose memory is there only while their group
+has its turn. Whatever communicates here does so at the same point of the graph on every rank.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from bpext.core import torch_api
+from bpext.core.engine.delivery import Delivery
+from bpext.core.engine.plan import Plan
+from bpext.core.graph.operations import Operation
+from bpext.core.recording.records import Tree
+from bpext.core.recording.survey import Survey
+from bpext.core.torch_api import ShardGroup
+
+
+def shards_in(survey: Survey) -> Shards | None:
+    """It lets `survey` know each parameter by its sharded self too."""
+    if not torch_api.is_sharding():
+        return None
+    groups = torch_api.shard_groups(Tree(survey.roots).places, survey.scan.nodes)
+    return Shards(groups, survey) if groups else None
+
+
+class Shards:
+    """FSDP's groups in one pass.
+
+    Attributes:
+        homes: The number of each parameter's group, by the `id` of the unsharded one.
+        on_results: Called with the sharded parameters of a group once their results are final.
+    """
+
+    on_results: Callable[[list[Tensor]], None] | None = None
+
+    def __init__(self, groups: list[ShardGroup], survey: Survey) -> None:
+        self.groups, self.homes = groups, {}
+        self._owners: dict[int, Tensor] = {}
+        for number, group in enumerate(groups):
+            for owner, whole, *others in group.parameters():
+                self.homes[id(whole)] = number
+                for twin in (whole, *others):
+                    self._owners[id(twin)] = torch_api.owners[twin] = owner
+                    twin.__dict__ = owner.__dict__  # So a result is on whichever the module holds.
+                if (place := survey.leaf_places.get(id(whole))) is not None:
+                    survey.leaf_places.update({id(twin): place for twin in (owner, *others)})
+        self._planning = ExitStack()
+        self._has_agreed = self._is_running = False
+        self._unsettled: Counter[int] = Counter()
+
+    def owners(self, parameters: Iterable[Any]) -> list[Any]:
+        """What the user knows them as."""
+        return [self._owners.get(id(parameter), parameter) for parameter in parameters]
+
+    # Planning may read weights, which no rank can fetch alone.
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Spans the pass. Until `begin`, all weights are gathered as soon as one is asked for."""
+        torch_api.lenders.append(self)
+        try:
+            yield
+        except BaseException:
+            if not self._is_running:
+                self.begin()
+                for group in self.groups:
+                    group.reshard()
+            raise
+        finally:
+            torch_api.lenders.remove(self)
+
+    def before_reading(self, node: Any) -> None:
+        if not (self._has_agreed or self._is_running) and torch_api.may_read_freed_memory(node):
+            self._agree(True)
+
+    @contextmanager
+    def second_run(self) -> Iterator[None]:
+        if self._is_running:
+            raise LookupError("a sharded model cannot be run again during its backward pass")
+        self._agree(True)
+        with torch_api.without_resharding(self.groups):
+            yield
+
+    def begin(self, plans: Iterable[Plan] = ()) -> None:
+        """The plans are made. What was gathered stays until FSDP frees it, after its turn."""
+        for plan in plans:  # A walk passes through shared operations ahead of their turn.
+            for op in plan.uses.keys() & plan.placement.shared.keys():
+                self.before_reading(op.node)
+        self._is_running = True
+        with self._planning:
+            self._agree(False)
+
+    def _agree(self, needs_weights: bool) -> None:
+        if self._has_agreed:
+            return
+        self._has_agreed = True
+        freed = [group for group in self.groups if not group.is_whole]
+        ranks = {group.ranks for group in freed}
+        if not needs_weights and all(one.size() == 1 for one in ranks):
+            return
+        with torch_api.without_modes():
+            if freed:
+                flag = torch.tensor(int(needs_weights), device=freed[0].device)
+                distributed.all_reduce(flag, group=ranks.pop() if len(ranks) == 1 else None)
+                needs_weights = bool(flag)
+            for group in freed if needs_weights else ():
+                group.gather()
+        if needs_weights:  # Reading what a checkpoint has saved runs its modules.
+            self._planning.enter_context(torch_api.without_resharding(self.groups))
+
+    # Results
+
+    def in_order(self, leaf: Operation) -> int:
+        """A key by which all ranks sort alike, and finish one group before they start the next."""
+        return self.homes.get(id(leaf.leaf), -1)
+
+    def expect(self, leaves: Iterable[Operation]) -> None:
+        self._unsettled.update(map(self.in_order, leaves))
+
+    def settle(self, leaf: Operation) -> None:
+        self._unsettled[number := self.in_order(leaf)] -= 1
+        if self.on_results is not None and number >= 0 and not self._unsettled[number]:
+            self.on_results([owner for owner, *_ in self.groups[number].parameters()])
+
+
+class ShardedDelivery(Delivery):
+    """Hands each total over at once, since FSDP reduces a group's gradients when its turn ends.
+
+    A sum that has waited for the whole model's norm comes later. FSDP is then made to reduce again.
+    """
+
+    def __init__(self, awaited: dict[Operation, Any], shards: Shards) -> None:
+        super().__init__()
+        self.awaited, self.shards = awaited, shards
+        self._missing = Counter(map(shards.in_order, awaited))
+
+    def supply(self, leaf: Operation, total: Tensor) -> None:
+        super().supply(leaf, total)
+        torch_api.accumulate_within_pass(*self.take())
+        self._missing[number := self.shards.in_order(leaf)] -= 1
+        if number >= 0 and not self._missing[number]:
+            self.shards.groups[number].reduce_if_late()
+
+    def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
+        for leaf, total in zip(leaves, totals):
+            if leaf in self.awaited:
+                self.supply(leaf, total)
