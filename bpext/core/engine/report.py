@@ -85,7 +85,8 @@ class Norms(NamedTuple):
 
 
 def _first_numbers(grad: Tensor) -> Tensor:
-    return grad.detach().reshape(-1)[:64]
+    numbers: Tensor = torch_api.local_part(grad).detach().reshape(-1)
+    return numbers[:64]
 
 
 _numbers = itertools.count()
@@ -96,7 +97,10 @@ class Report:
 
     Attributes:
         merged: For each model, the attributes that have come to hold more than this pass.
+        replaced_grad: What it added to `.grad` was not the gradient.
     """
+
+    replaced_grad = False
 
     def __init__(self, wrote_grad: bool) -> None:
         self.number, self.wrote_grad = next(_numbers), wrote_grad
