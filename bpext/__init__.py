@@ -15,6 +15,7 @@ from bpext.errors import (
     GradientHookWarning,
     MissingRuleWarning,
     OutsideGradientWarning,
+    PrivacyError,
     ResultTooLargeError,
     RuleError,
     SampleLayoutError,
@@ -30,6 +31,7 @@ from bpext.extensions.layer_rules import register_derivatives, register_grad_sam
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
 from bpext.study import (
+    Accumulator,
     NoiseScale,
     accumulate,
     gradient_noise_scale,
@@ -42,6 +44,7 @@ from bpext.study import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
     "AssumedSamplesWarning",
     "BatchNormWarning",
     "BpextError",
@@ -53,6 +56,7 @@ __all__ = [
     "MissingRuleWarning",
     "NoiseScale",
     "OutsideGradientWarning",
+    "PrivacyError",
     "ResultTooLargeError",
     "RuleError",
     "SampleLayoutError",

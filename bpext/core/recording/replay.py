@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from bpext.core import torch_api
 from bpext.core.recording import demand, kept
 from bpext.core.recording.records import (
     CallRecord,
@@ -81,6 +82,8 @@ class Replay:
         if len(parts) != len(self.training):
             raise LookupError("the model has changed since")
         with ExitStack() as stack:
+            for lender in torch_api.lenders[-1:]:
+                stack.enter_context(lender.second_run())
             stack.enter_context(replaying(module, self.arguments))
             stack.enter_context(torch.enable_grad())
             stack.callback(random.setstate, random.getstate())
@@ -92,14 +95,12 @@ class Replay:
             for place, name, buffer in self.buffers:
                 parts[place]._buffers[name] = buffer.clone()
             random.setstate(self.python_random)
-            for forward in filter(
-                None, [rewinder(sys.modules.get("numpy.random")), *_rewinders(tree)]
-            ):
+            now = [rewinder(sys.modules.get("numpy.random")), *_rewinders(tree)]
+            for forward in filter(None, now):
                 stack.callback(forward)
             for rewind in self.rewinders:
                 rewind()
-            thread.open_calls = [enclosing := CallRecord()]
-            enclosing.module, enclosing.origin = lambda: None, origin
+            thread.open_calls = [enclosing := CallRecord(lambda: None, origin)]
             enclosing.frame = sys._getframe(2)  # That of the `with` statement.
             stack.callback(delattr, enclosing, "frame")
             yield

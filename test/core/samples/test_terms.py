@@ -105,7 +105,7 @@ def test_common_factors_draw_no_warning(name):
     [
         *((name, False) for name in COUPLED),
         ("contrastive", True),
-        ("detached negatives", True),
+        ("normalised ones", True),
         ("covariance", True),
     ],
 )
