@@ -50,13 +50,8 @@ def operator_jobs(kind: str, model: nn.Module, batches: Batches) -> tuple[Job, J
     v = torch.randn(sum(p.numel() for p in parameters))
     name = {"hessian": "Hessian", "fisher": "EF"}.get(kind, kind.upper())
     options = {"check_deterministic": False, "num_data": sum(len(y) for _, y in batches)}
-    options |= (
-        {}
-        if kind in ("ggn", "hessian")
-        else {"num_per_example_loss_terms": 1}
-        if kind in FACTORED
-        else {}
-    )
+    if kind in FACTORED:
+        options |= {"num_per_example_loss_terms": 1, "separate_weight_and_bias": False}
 
     def ours() -> Any:
         return bpext.curvature_operator(model, loss, batches, kind, progress=False)

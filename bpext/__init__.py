@@ -6,6 +6,7 @@ from bpext.diagnosis.check import check
 from bpext.diagnosis.explain import explain
 from bpext.diagnosis.report import CheckReport
 from bpext.errors import (
+    AssumedSamplesWarning,
     BatchNormWarning,
     BpextError,
     BpextWarning,
@@ -14,6 +15,7 @@ from bpext.errors import (
     GradientHookWarning,
     MissingRuleWarning,
     OutsideGradientWarning,
+    PrivacyError,
     ResultTooLargeError,
     RuleError,
     SampleLayoutError,
@@ -31,6 +33,7 @@ from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
 from bpext.operators import CurvatureOperator, curvature_operator, influence, load_operator
 from bpext.study import (
+    Accumulator,
     NoiseScale,
     accumulate,
     gradient_noise_scale,
@@ -43,6 +46,8 @@ from bpext.study import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
+    "AssumedSamplesWarning",
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",
@@ -54,6 +59,7 @@ __all__ = [
     "MissingRuleWarning",
     "NoiseScale",
     "OutsideGradientWarning",
+    "PrivacyError",
     "ResultTooLargeError",
     "RuleError",
     "SampleLayoutError",

@@ -43,7 +43,7 @@ def influence(
     *,
     columns: str = "sampled",
     mc_samples: int = 1,
-    joint_bias: bool = False,
+    joint_bias: bool = True,
     largest_factor: int = LARGEST_FACTOR,
     seed: int = 0,
     tolerance: float | None = None,
@@ -92,7 +92,7 @@ def influence(
         damping = RELATIVE_DAMPING * float(ekfac.trace()) / size if damping is None else damping
         if not damping and not ekfac.trace():
             raise SolveError('The curvature is zero. Pass a positive damping, or method="dot".')
-        operator = ekfac if method == "ekfac" else MatrixFree("ggn", training)
+        operator = ekfac if method == "ekfac" else MatrixFree("ggn", training, ekfac)
     budget = min(memory.free_bytes(training.device) / 4, _MOST_BYTES)
     at_once = queries_at_once or max(
         int(budget / (_COPIES[method] * size * training.dtype.itemsize)), 1
@@ -105,7 +105,7 @@ def influence(
         waiting.clear()
         if damping is not None:
             with torch.no_grad():
-                rows = operator._solve(rows, damping, tolerance, max_iterations, ekfac)
+                rows = operator._solve(rows, damping, tolerance, max_iterations, "ekfac")
         vectors = {name: x.contiguous() for name, x in split(rows, training.shapes).items()}
         del rows
         scores.append(_dots(training, vectors))

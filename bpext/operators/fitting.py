@@ -7,6 +7,7 @@ the curvature along them in a second reading (George et al., 2018).
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class Options(NamedTuple):
 
     columns: str = "sampled"
     mc_samples: int = 1
-    joint_bias: bool = False
+    joint_bias: bool = True
     largest_factor: int = LARGEST_FACTOR
 
 
@@ -202,8 +203,9 @@ class _Factors:
         problem = self.problem
         divisor = _read(problem, self.options, self.title, self.take)
         seen: dict[str, set[Matrix | None]] = {name: set() for name in problem.shapes}
-        for name, matrices in (x for one in problem.ranks.gather(self.seen) for x in one.items()):
-            seen[name] |= matrices
+        own = [(name, x and tuple(x)) for name, matrices in self.seen.items() for x in matrices]
+        for name, fields in itertools.chain(*problem.ranks.gather(own)):
+            seen[name].add(fields and Matrix(*fields))
         if mixed := {name for name, matrices in seen.items() if len(matrices) > 1}:
             # Their use differs from batch to batch, so that factors could not be added.
             self.plain, self.sums, self.seen = self.plain | mixed, _Sums(self.sums.largest), {}
@@ -261,7 +263,8 @@ def _matrix_of(use: Product | Convolution | Rows) -> Matrix:
 def _bias_gradients(form: Form) -> Tensor:
     """Those of a vector that is added to the layer's outputs, [V, N, O]."""
     uses = kronecker.uses_with_factors(form)
-    assert uses is not None
+    if uses is None:
+        raise UsageError("A weight was used otherwise in a second reading. Pass joint_bias=False.")
     return kronecker.gradient_rows(uses, kronecker.REDUCE)[0].flatten(2).to(form.like.dtype)
 
 

@@ -29,7 +29,7 @@ def curvature_operator(
     *,
     columns: str = "sampled",
     mc_samples: int = 1,
-    joint_bias: bool = False,
+    joint_bias: bool = True,
     largest_factor: int = LARGEST_FACTOR,
     seed: int = 0,
     group: distributed.ProcessGroup | None = None,
@@ -52,7 +52,7 @@ def curvature_operator(
         columns: What "kfac" and "ekfac" are made from: "sampled" or "exact" columns of the
             Gauss-Newton matrix, or the "empirical" gradients, to approximate "fisher".
         mc_samples: The number of sampled columns.
-        joint_bias: Let a layer's weight and bias share one factored block.
+        joint_bias: Let a layer's weight and bias share one factored block, and not have one each.
         largest_factor: A wider factor is replaced by its diagonal.
         seed: For the sampled columns. The global generator is neither read nor moved.
         group: Cover the batches of all these ranks. Each must make this call, and with the first
@@ -67,7 +67,7 @@ def curvature_operator(
             f'Leave them out for "{kind}".'
         )
     problem = Problem(model, loss, batches, group, progress, unpack, forward, normalizer, seed)
-    problem.ranks.require_same("kinds or options", (kind, options))
+    problem.ranks.require_same("kinds or options", (kind, *options))
     return MatrixFree(kind, problem) if kind in _MATRIX_FREE else fit(problem, kind, options)
 
 

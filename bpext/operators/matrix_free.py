@@ -43,17 +43,18 @@ from bpext.study.batches import progress_bar
 Parts = dict[str, Tensor]
 #: What conjugate gradients aim at, by the size of the coarsest dtype.
 _TOLERANCES = {8: 1e-10, 4: 1e-5, 2: 1e-2}
-#: The preconditioner's least damping, in mean eigenvalues. Its small eigenvalues are mostly noise.
-_LEAST_DAMPING = 0.1
+#: EKFAC's least damping as a preconditioner, in mean eigenvalues. Most of a true curvature's are
+#: near zero, a cluster that costs few iterations, and which a finer preconditioner would spread.
+_LEAST_DAMPING = 10
 
 
 class MatrixFree(CurvatureOperator):
     """The kinds "ggn", "hessian" and "fisher"."""
 
-    def __init__(self, kind: str, problem: Problem) -> None:
+    def __init__(self, kind: str, problem: Problem, ekfac: Factored | None = None) -> None:
         super().__init__(kind, problem.shapes, problem.dtype, problem.device)
         self._problem = problem
-        self._preconditioners: list[Factored | None] = []
+        self._preconditioners: list[Factored | None] = [] if ekfac is None else [ekfac]
         self._is_curved = kind != "ggn"
         if problem.totals is None:  # It notes which function this is, and shows faults early.
             problem.read(lambda batch: None, kind, extends=False)
@@ -93,9 +94,10 @@ class MatrixFree(CurvatureOperator):
             )
         inverse = self._preconditioner(given)
         least = 0.0 if inverse is None else _LEAST_DAMPING * float(inverse.trace()) / self.shape[0]
+        shift = damping if damping and inverse is given else max(damping, least)
 
         def precondition(x: Tensor) -> Tensor:
-            return inverse._solve(x, max(damping, least)) if inverse and least else x
+            return inverse._solve(x, shift) if inverse and least else x
 
         def multiply(x: Tensor) -> Tensor:
             advance()

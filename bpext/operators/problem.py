@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from bpext.instrument import temporarily_extended
 from bpext.study.accumulation import _checked, _local_model, _warn_of_batch_statistics
 from bpext.study.batches import call_model, pairs, progress_bar
 from bpext.study.normalizers import Normalizer, Stated
+from bpext.study.passes import eagerly
 from bpext.study.ranks import Ranks
 
 
@@ -143,21 +143,18 @@ class Problem:
                 work(batch)
                 del batch  # Its graph would live through the next forward pass.
                 advance()
-        found, dtypes = zip(*self.ranks.gather((own, self.coarsest)))
-        self.coarsest = max(dtypes, key=_rounding)
+        found, likes = zip(*self.ranks.gather((tuple(own), torch.empty(0, dtype=self.coarsest))))
+        self.coarsest = max((like.dtype for like in likes), key=_rounding)
         self._compare(Totals(*map(sum, zip(*found))), order)
 
-    def summed(self, sums: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-        """Add up the ranks' tensors in place. One that a rank lacks counts as zero."""
-        found = dict(sums)
-        if self.ranks.size > 1:
-            listings = self.ranks.gather({key: (x.shape, x.dtype) for key, x in sums.items()})
-            for key, (shape, dtype) in {k: x for one in listings for k, x in one.items()}.items():
-                own = found[key] if key in found else torch.zeros(shape, dtype=dtype)
-                total = own.to(self.device).contiguous()
-                distributed.all_reduce(total, group=self.ranks.group)
-                found[key] = total
-        return found
+    def summed(self, sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
+        """Add up the ranks' tensors. One that a rank lacks counts as zero."""
+        if self.ranks.size == 1:
+            return sums
+        listings = self.ranks.gather({key: (x.shape, x.new_empty(0)) for key, x in sums.items()})
+        likes = {key: like for listing in listings for key, like in listing.items()}
+        own = [sums[key] if key in sums else x.new_zeros(size) for key, (size, x) in likes.items()]
+        return dict(zip(likes, self.ranks.add_up([x.to(self.device) for x in own])))
 
     @contextmanager
     def _prepared(self, extends: bool) -> Iterator[None]:
@@ -171,8 +168,7 @@ class Problem:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(without_trace(self.model, self.loss))
-            if "torch._dynamo" in sys.modules:  # Nothing is compiled without this slow import.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(eagerly())
             for module in (self.model, self.loss) if extends else ():
                 stack.enter_context(temporarily_extended(module))
             # Other numbers in each reading, or else a random loader would go unnoticed.

@@ -68,8 +68,8 @@ def test_other_preconditioners_give_the_same_solution():
         ("diag_ggn", {}),
         ("kfac", {}),
         ("ekfac", {"mc_samples": 2}),
-        ("kfac", {"joint_bias": True, "largest_factor": 3}),
-        ("ekfac", {"joint_bias": True, "columns": "empirical"}),
+        ("kfac", {"largest_factor": 3}),
+        ("ekfac", {"joint_bias": False, "columns": "empirical"}),
     ],
 )
 @pytest.mark.parametrize("build", [tied, convolutional, attending])
@@ -187,7 +187,7 @@ class Odd(nn.Module):
 @pytest.mark.parametrize("kind", ["kfac", "ekfac"])
 def test_structure_is_taken_from_the_gradients_and_not_from_names(kind):
     case = reference(Odd().double(), nn.MSELoss(), *torch.randn(8, 5).double().split([3, 2], 1))
-    operator = made(case, kind, columns="exact", joint_bias=True)
+    operator = made(case, kind, columns="exact")
     found, places = operator @ identity(operator), case.places()
     for own in (places["bias"], places["varied"]):
         close(found[own][:, own], case.matrices["ggn"][own][:, own])
@@ -207,7 +207,7 @@ class Flipped(nn.Module):
 @pytest.mark.parametrize("build", [Flipped, lambda: nn.Linear(3, 2)])
 def test_joint_block_of_linear_regression_is_the_whole_hessian(build, kind):
     case = reference(build().double(), nn.MSELoss(), *torch.randn(8, 5).double().split([3, 2], 1))
-    operator = made(case, kind, columns="exact", joint_bias=True)
+    operator = made(case, kind, columns="exact")
     close(operator @ identity(operator), case.matrices["hessian"])
     close(operator.solve(identity(operator), 0), case.matrices["hessian"].inverse())
 

@@ -189,7 +189,7 @@ def test_wrong_calls():
     masked = [(case.x, torch.full_like(case.y, -100))]
     for error, text, call in [
         (ValueError, "kind must be", lambda: curvature_operator(*arguments, "gn")),
-        (ValueError, "belong to", lambda: curvature_operator(*arguments, joint_bias=True)),
+        (ValueError, "belong to", lambda: curvature_operator(*arguments, mc_samples=2)),
         (ValueError, "columns must", lambda: curvature_operator(*arguments, "kfac", columns="mc")),
         (ValueError, "method must", lambda: influence(*arguments, case.batches, "kfac")),
         (ValueError, "damping", lambda: operator.solve(v, -1)),

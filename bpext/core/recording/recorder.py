@@ -34,7 +34,7 @@ from bpext.core.recording.records import (
     tensors_in,
     thread,
 )
-from bpext.core.recording.replay import Replay
+from bpext.core.recording.replay import Replay, generators
 from bpext.core.torch_api import next_sequence_number
 
 Keywords = dict[str, Any]
@@ -56,8 +56,8 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
         return
     if torch_api.inside_func_transform() or _is_recomputation(module, args, kwargs):
         return
-    record, open_calls = CallRecord(), thread.open_calls
-    record.module, record.frame = ref(module), sys._getframe(1)
+    record, open_calls = CallRecord(ref(module)), thread.open_calls
+    record.frame = sys._getframe(1)
     record.given = args, [*map(id, kwargs.values())]
     inner_calls.drop_interrupted(record.frame.f_back)
     if open_calls:
@@ -238,6 +238,7 @@ def _close_own_model(
         origin.replay.note_outputs(outputs)
     if probation is not None and probation.is_passed(module):
         trusted.add(module)
+        generators[module] = []
         for inner in probation.records:
             inner.arguments = None
 

@@ -7,13 +7,14 @@ only a loss or folded logits, and losses on tensors that are no output.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph, Origin, Output
-from bpext.core.samples import input_views, tracing
+from bpext.core.samples import input_views, shifting, tracing
 from bpext.core.samples.folding import PICKS
 from bpext.core.samples.following import Owned, follow, starts_here
 from bpext.core.samples.input_views import View
@@ -57,6 +58,10 @@ class Ownership:
             if self._add_axis(dim, samples, record):
                 return
 
+    def add_other_axis(self, dim: int) -> None:
+        """Follow the slices of the input along `dim`, as if they were the samples."""
+        self._add_axis(dim, self.origin.input_shapes[0][dim], record=True)
+
     def _add_axis(self, dim: int, samples: int, record: bool) -> bool:
         """Returns false if the slices of the input along `dim` are not parts of the samples."""
         fits = self.origin.input_shapes[0][dim] == samples
@@ -67,26 +72,48 @@ class Ownership:
         owned = follow(self.ops, (seeds or {}) | self.owned)
         # Unless they have one in common, the placed tensors may be in another order.
         unrelated = seeds and self.placed and not any(edge in self.placed for edge in views)
-        if record and (unrelated or any(map(reads_data, self._unsettled(owned)))):
-            found, self.gap = tracing.record_of(self.graph, self.origin, dim)
-            major = views | {seed.edge: seed.layout for seed in found if not seed.is_minor}
+        if record and (unrelated or self._readers(owned)):
+            ops = None if unrelated else tuple(self._unsettled(owned))
+            found, self.gap = tracing.record_of(self.graph, self.origin, dim, ops)
+            major = views | {seed.edge: seed.layout for seed in found}
             if (seeds := _relabelled(major, self.placed, samples, fits)) is None:
                 return False
             self.motion = max((seed.motion for seed in found), default=Motion.NONE)
             owned = follow(self.ops, seeds | dict(self.placed))
-            if seeds == major and any(seed.is_minor for seed in found):
-                rest = set(self._unsettled(owned))
-                minor = {edge: layout for edge, layout, *_ in found if edge.op in rest}
-                owned = follow(self.ops, minor | owned)
+            if seeds == major and self._readers(owned):
+                rest = tuple(self._unsettled(owned))
+                found = tracing.record_of(self.graph, self.origin, dim, rest, minor=True).seeds
+                self.motion = max([self.motion, *(seed.motion for seed in found)])
+                owned = follow(self.ops, {e: x for e, x, *_ in found if e.op in rest} | owned)
+            if seeds == major and (readers := self._readers(owned)):
+                owned = follow(self.ops, dict(self._shifted(dim, readers)) | owned)
         self.owned = owned
         return seeds is not None
 
-    def has_picks(self) -> bool:
-        """Whether an index has taken rows from along the samples' axis."""
-        picks = [op for op in self.ops if op.kind in PICKS and op.inputs[0] in self.owned]
-        pairs = ((self.owned[op.input(0)], self.owned.get(Edge(op, 0))) for op in picks)
-        moved = any(after and after.owners and after != before for before, after in pairs)
-        return moved or self.motion > Motion.NONE
+    def _readers(self, owned: Owned) -> tuple[Operation, ...]:
+        return tuple(filter(reads_data, self._unsettled(owned)))
+
+    def _shifted(self, dim: int, ops: tuple[Operation, ...]) -> Iterator[tuple[Edge, Layout]]:
+        found: list[Any] = self.graph.guards.observe(
+            shifting.find, self.graph, self.origin, dim, ops
+        )
+        for where, what in found:
+            if isinstance(where, Edge):
+                yield where, what
+            elif (layout := _layout_after(where, what)) is not None:
+                yield Edge(where, 0), layout
+
+    def picks(self) -> Motion:
+        """How far indices have moved the rows along the samples' axis, in the graph or before."""
+        found = self.motion
+        for op in self.ops:
+            before = self.owned.get(op.inputs[0]) if op.kind in PICKS else None
+            after = self.owned.get(Edge(op, 0))
+            if before and after and after.owners and after != before:
+                owners = before.owner_list(op.input(0).shape[before.axis])
+                is_folded = 1 < len(set(owners)) < len(owners)
+                found = max(found, Motion.POSITIONS if is_folded else Motion.SOME)
+        return found
 
     def _unsettled(self, owned: Owned) -> list[Operation]:
         """The operations that neither lead to an owned tensor nor come from one."""
