@@ -21,7 +21,8 @@ from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
 from bpext.core.recording.calls import Origin
-from bpext.core.recording.records import OriginRecord, Tree, tensors_in
+from bpext.core.recording.parts import parts_of
+from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
 from bpext.core.samples import terms
 from bpext.core.torch_api import has_saved_tensor
@@ -172,7 +173,7 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
         return False
 
     def outputs(changed: bool) -> list[Tensor]:
-        replay = record.replay or Replay(Tree([module]), arguments)
+        replay = record.replay or Replay(*parts_of(module), arguments)
         with replay.restored(module, OriginRecord(module, [], 0)), torch.no_grad():
             for part in module.modules():  # Experts would draw other masks for other rows.
                 part.training &= not isinstance(part, nn.modules.dropout._DropoutNd)

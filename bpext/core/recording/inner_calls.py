@@ -8,21 +8,19 @@ them. Whatever is out of the ordinary, such as a module with a user's hook, take
 from __future__ import annotations
 
 import sys
-import weakref
 from types import FrameType, MethodType
 from typing import Any
 from weakref import ref
 
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.loss import _Loss
 
 from bpext.core.recording import marks
 from bpext.core.recording.demand import asked
+from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
     OriginRecord,
-    Tree,
     disabled,
     tensors_in,
     thread,
@@ -31,50 +29,41 @@ from bpext.core.torch_api import (
     CALL_ROUTE,
     GLOBAL_HOOKS,
     AddmmNode,
+    RemovableHandle,
     ViewNode,
     inside_func_transform,
     next_sequence_number,
 )
 
-_NOT_REROUTED = _Loss, nn.ModuleDict, nn.ModuleList, nn.ParameterDict
 _new = object.__new__
-_BY_CLASS: dict[int, bool] = {}
 _FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
 
 
-def reroute(origin: OriginRecord, tree: Tree) -> None:
-    """Those with a `_bpext_batch_dim` have our hooks. Models and losses keep their arguments.
-
-    Containers are never called.
-    """
-    known = _BY_CLASS.get
-    for part, state in zip(tree.modules[1:], tree.states[1:]):
-        is_inner = "_bpext_batch_dim" in state and "_bpext_root" not in state
+def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
+    """Those with a `_bpext_batch_dim` have our hooks. Models keep their arguments."""
+    origin.parts, origin.handles, rerouted = parts, RemovableHandle.next_id, origin.rerouted
+    for place in () if any(GLOBAL_HOOKS) else parts.plain:
+        state = states[place]
         if (
-            is_inner
+            "_bpext_batch_dim" in state
+            and "_bpext_root" not in state
             and CALL_ROUTE not in state
-            and (known(id(type(part))) or _is_rerouted(type(part)))
+            and not _has_other_hooks(state)
         ):
-            state[CALL_ROUTE] = MethodType(_record_call, part)
-            origin.rerouted.append(state)
+            state[CALL_ROUTE] = MethodType(_record_call, modules[place])
+            rerouted.append(state)
 
 
-def _is_rerouted(kind: type) -> bool:
-    """A class with its own way of being called, or of being copied, keeps the usual route."""
-    found = _BY_CLASS.get(id(kind))
-    if found is None:
-        is_usual = all(
-            getattr(kind, x) is getattr(nn.Module, x) for x in ("_call_impl", "__getstate__")
-        )
-        found = _BY_CLASS[id(kind)] = is_usual and not issubclass(kind, _NOT_REROUTED)
-        weakref.finalize(kind, _BY_CLASS.pop, id(kind)).atexit = False
-    return found
+def _has_other_hooks(state: dict[str, Any]) -> Any:
+    forward = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
+    return forward != 2 or state["_backward_hooks"] or state["_backward_pre_hooks"]
 
 
 def restore(origin: OriginRecord) -> None:
     for state in origin.rerouted:
-        if type(state.get(CALL_ROUTE)) is MethodType:  # It may have been compiled meanwhile.
-            del state[CALL_ROUTE]
+        route = state.pop(CALL_ROUTE, None)
+        if type(route) is not MethodType and route is not None:  # It was compiled meanwhile.
+            state[CALL_ROUTE] = route
     origin.rerouted = []
 
 
@@ -103,7 +92,7 @@ def close_innermost() -> Any:
 def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return module._call_impl(*args, **kwargs)
-    open_calls, state = thread.open_calls, module.__dict__
+    open_calls = thread.open_calls
     origin: Any = open_calls[-1].origin if open_calls else None
     if origin is None or not origin.depth:
         drop_interrupted(sys._getframe(1))
@@ -112,15 +101,12 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             called = sys._getframe(1).f_locals.get("self")
             return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
         origin = open_calls[-1].origin
-    if (
-        len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"]) != 2
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or any(GLOBAL_HOOKS)
-        or origin.keeps_all
-        or disabled
-        or (asked and (id(module) in asked or id(type(module)) in asked))
-    ):
+    # A hook that was made since the modules were looked at has taken a handle.
+    is_hooked = origin.handles != RemovableHandle.next_id and (
+        _has_other_hooks(vars(module)) or any(GLOBAL_HOOKS)
+    )
+    is_asked = asked and (id(module) in asked or id(type(module)) in asked)
+    if is_hooked or is_asked or origin.keeps_all or disabled:
         return module._call_impl(*args, **kwargs)
     if not is_grad_enabled() or inside_func_transform():
         return module.forward(*args, **kwargs)
@@ -151,7 +137,9 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return output
     if not start <= made._sequence_nr() < record.end:
         if made is record.node:
-            marks.mark_passed_through(record, 0, output, made)
+            # The record must not refer to the node that holds it.
+            record.origin = record.first = record.node = None
+            record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
         else:
             marks.mark_outputs(record, [output])
         return output

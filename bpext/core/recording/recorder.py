@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import PackedSequence
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
 from bpext.core.recording.demand import asked, trusted
+from bpext.core.recording.parts import parts_of
 from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
     CallRecord,
@@ -64,6 +65,8 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
         origin = record.origin = open_calls[-1].origin
         record.number = origin.calls
         origin.calls += 1
+        if origin.parts is not None and id(module) not in origin.parts.known:
+            origin.parts.known.clear()
     else:
         origin = record.origin = _origin(module, args, kwargs)
         record.outermost = True
@@ -170,11 +173,11 @@ def _keep_arguments(
         if not module._modules or PASSING in module.__dict__ or not arguments.is_self_contained():
             record.origin.keeps_all = True
         else:
-            tree = Tree([module])
-            record.origin.replay = Replay(tree, arguments)
-            inner_calls.reroute(record.origin, tree)
+            found = parts_of(module)
+            record.origin.replay = Replay(*found, arguments)
             if module not in trusted:
-                record.origin.keeps_all, record.origin.probation = True, Probation(tree)
+                record.origin.keeps_all, record.origin.probation = True, Probation(Tree([module]))
+            inner_calls.reroute(record.origin, *found)
 
 
 def _replace_arguments(

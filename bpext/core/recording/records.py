@@ -71,7 +71,8 @@ class OriginRecord:
         arguments: A weak reference to those of the call, whose first node was `body_start`.
         keeps_all: The call may be impossible to run again, so those inside keep their arguments.
         probation: What finds that out, while the call runs.
-        rerouted: The attributes of the modules that are called past their hooks meanwhile.
+        rerouted: The attributes of the `parts` that are called past their hooks meanwhile.
+        handles: How many hooks had been made when they were chosen.
         depth: How many such calls are running.
         collected: The records of those calls by their number, if this is a replay.
         hook_count: How many hooks users had made when it began.
@@ -91,8 +92,9 @@ class OriginRecord:
         self.body_start = start
         self.keeps_all = False
         self.probation: Any = None
+        self.parts: Any = None
         self.rerouted: list[dict[str, Any]] = []
-        self.depth = 0
+        self.depth, self.handles = 0, -1
         self.hook_count, self.saves_through_hooks = torch_api.users_hook_count(), False
         self.collected: dict[int, CallRecord] | None = None
         dim = self.batch_dim

@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core import torch_api
 from bpext.core.recording import demand, kept
+from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
     OriginRecord,
@@ -43,17 +43,19 @@ def is_restored(module: nn.Module, buffer: Any) -> bool:
 class Replay:
     """The state in which an outermost call began, and a few of the numbers that it returned."""
 
-    def __init__(self, tree: Tree, arguments: kept.Arguments) -> None:
+    def __init__(
+        self, parts: Parts, modules: list[Any], states: list[Any], arguments: kept.Arguments
+    ) -> None:
         self.arguments, self.python_random = arguments, random.getstate()
-        self.rewinders = _rewinders(tree)
-        self.training = tree.each("training")
+        self.parts, self.rewinders = parts.references, _rewinders(modules[0], states)
+        self.training = [state.get("training") for state in states]
         # Spectral normalisation and moving averages change their buffers, and then read them.
         self.buffers = [
             (place, name, buffer.detach().clone())
-            for place, buffers in filter(itemgetter(1), enumerate(tree.each("_buffers")))
-            if not isinstance(tree.modules[place], _NormBase)
-            for name, buffer in buffers.items()
-            if is_restored(tree.modules[place], buffer)
+            for place, state in enumerate(states)
+            if state.get("_buffers") and not isinstance(modules[place], _NormBase)
+            for name, buffer in state["_buffers"].items()
+            if is_restored(modules[place], buffer)
         ]
         self.excerpts: list[Tensor] = []
         self.records: dict[int, CallRecord] | None = None
@@ -78,8 +80,9 @@ class Replay:
     @contextmanager
     def restored(self, module: nn.Module, origin: OriginRecord) -> Iterator[None]:
         """Put `module` into the state of the call. The calls inside then belong to `origin`."""
-        parts = (tree := Tree([module])).modules
-        if len(parts) != len(self.training):
+        tree = Tree([module])
+        parts: list[Any] = [reference() for reference in self.parts]
+        if any(part is None for part in parts):
             raise LookupError("the model has changed since")
         with ExitStack() as stack:
             for lender in torch_api.lenders[-1:]:
@@ -88,14 +91,16 @@ class Replay:
             stack.enter_context(torch.enable_grad())
             stack.callback(random.setstate, random.getstate())
             stack.callback(setattr, thread, "open_calls", thread.open_calls)
+            for state in tree.states:
+                stack.callback(state.update, dict(state))
             for part, training in zip(parts, self.training):
-                stack.callback(part.__dict__.update, dict(part.__dict__))
-                if training is not None:
+                if training is not None and part in tree.places:
                     part.training = training
             for place, name, buffer in self.buffers:
-                parts[place]._buffers[name] = buffer.clone()
+                if parts[place] in tree.places:
+                    parts[place]._buffers[name] = buffer.clone()
             random.setstate(self.python_random)
-            now = [rewinder(sys.modules.get("numpy.random")), *_rewinders(tree)]
+            now = [rewinder(sys.modules.get("numpy.random")), *_rewinders(module, tree.states)]
             for forward in filter(None, now):
                 stack.callback(forward)
             for rewind in self.rewinders:
@@ -106,10 +111,10 @@ class Replay:
             yield
 
 
-def _rewinders(tree: Tree) -> list[Any]:
-    if (own := generators.get(tree.modules[0])) is None:
-        candidates = [sys.modules.get("numpy.random"), *values_in(tree.states)]
-        own = generators[tree.modules[0]] = list(filter(rewinder, candidates))
+def _rewinders(model: nn.Module, states: list[Any]) -> list[Any]:
+    if (own := generators.get(model)) is None:
+        candidates = [sys.modules.get("numpy.random"), *values_in(states)]
+        own = generators[model] = list(filter(rewinder, candidates))
     return list(map(rewinder, own))
 
 

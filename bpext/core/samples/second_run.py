@@ -20,6 +20,7 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.graph.snapshot import Snapshot
 from bpext.core.recording import kept, recorder
 from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import OriginRecord, Tree, tensors_in
 from bpext.core.recording.replay import Replay
 from bpext.core.samples.input_views import is_weight, saved_data
@@ -133,7 +134,7 @@ class Run(torch_api.DispatchMode):
                 raise LookupError("its arguments are gone")
             twin = OriginRecord(module, [], 0)
             twin.keeps_all = record.keeps_all
-            with (record.replay or Replay(tree, arguments)).restored(module, twin):
+            with (record.replay or Replay(*parts_of(module), arguments)).restored(module, twin):
                 for state, name, table in () if hooks else _hook_tables(tree):
                     state[name] = type(table)(x for x in table.items() if x[1] in _OWN_HOOKS)
                 self._call(module, kept.copied(kept.restore(arguments.values)))

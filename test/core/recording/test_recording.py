@@ -328,3 +328,37 @@ def test_a_class_with_its_own_way_of_being_called_keeps_it(x):
     expected = model(x)
     for _ in range(2):
         assert torch.equal(extend(model)(x), expected)
+
+
+def _swap_class(model):
+    class Doubling(nn.Tanh):
+        def _call_impl(self, *args):
+            return 2 * super()._call_impl(*args)
+
+    model.parts.a.__class__ = Doubling
+
+
+CHANGES = {
+    "class": _swap_class,
+    "hook without a handle": lambda m: m.parts.a._forward_hooks.update(x=lambda _, __, y: 2 * y),
+    "stateful part": lambda m: nn.utils.parametrizations.spectral_norm(m.first),
+    "replaced part": lambda m: m.parts.update({"a": nn.utils.spectral_norm(nn.Linear(3, 3))}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_changes_between_calls_runs_and_replays_as_it_is_now(x, change):
+    plain = Model(lambda m, h: m.parts.a(h), a=nn.Tanh())
+    model = extend(copy.deepcopy(plain))
+    model(x), model(x)
+    seen, outputs = watch(model.shift), []
+    for one in (plain, model):
+        torch.manual_seed(0)
+        CHANGES[change](one)
+        outputs.append(one.double()(x))
+    assert torch.equal(*outputs)
+    extension = BatchGrad()
+    extension.set_module_extension(type(model.shift), rule := Reader())
+    with backpack(extension):
+        outputs[1].sum().backward()
+    assert torch.equal(rule.read[0], seen[0])

@@ -1,0 +1,65 @@
+"""Remember a model's modules from call to call, since finding them takes longer than recording.
+
+A list that is out of date costs speed, or makes a replay fail. It changes no result.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.loss import _Loss
+
+from bpext.core.recording.records import Tree
+
+
+class Parts:
+    """The modules that can be called or have buffers, by weak references and the model first.
+
+    Attributes:
+        plain: The places of those inside that can be called past their hooks.
+        known: The `id` of each, until the list is found to be out of date.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        found = [x for x in Tree([model]).modules if x is model or not _only_holds(x)]
+        self.references = list(map(weakref.ref, found))
+        self.plain = [place for place, part in enumerate(found) if place and _is_plain(part)]
+        self.known = set(map(id, found))
+        self.outline = _outline(found)
+
+
+_parts: weakref.WeakKeyDictionary[nn.Module, Parts] = weakref.WeakKeyDictionary()
+
+
+def parts_of(model: nn.Module) -> tuple[Parts, list[Any], list[Any]]:
+    """Also returns the modules themselves, and the attributes of each."""
+    parts = _parts.get(model)
+    if parts is not None and parts.known:
+        modules = [reference() for reference in parts.references]
+        if _outline(modules) == parts.outline:
+            return parts, modules, list(map(vars, modules))
+    parts = _parts[model] = Parts(model)
+    modules = [reference() for reference in parts.references]
+    return parts, modules, list(map(vars, modules))
+
+
+def _outline(modules: list[Any]) -> tuple[list[int], list[int]]:
+    """The class of each, and how many children those have that are still alive."""
+    return [id(type(x)) for x in modules], [len(x._modules) for x in modules if x is not None]
+
+
+def _only_holds(module: nn.Module) -> bool:
+    return type(module).__module__ == nn.ModuleDict.__module__ and not (
+        module._buffers or isinstance(module, nn.Sequential)
+    )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """A class with its own way of being called, or of being copied, keeps the usual route."""
+    kind = type(module)
+    is_usual = (
+        kind._call_impl is nn.Module._call_impl and kind.__getstate__ is nn.Module.__getstate__
+    )
+    return is_usual and not isinstance(module, _Loss)
