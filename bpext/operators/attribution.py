@@ -20,7 +20,7 @@ from bpext.operators.fitting import fit
 from bpext.operators.kinds import checked_options
 from bpext.operators.matrix_free import MatrixFree, add_dots
 from bpext.operators.problem import SHUFFLED, Batch, Problem
-from bpext.operators.walks import Gradients, pieces, run_pass
+from bpext.operators.walks import held_gradients, own_gradients, pieces
 from bpext.study.normalizers import Stated
 
 #: The default damping, in mean eigenvalues of EKFAC.
@@ -111,8 +111,7 @@ def influence(
         scores.append(_dots(training, vectors))
 
     def collect(batch: Batch) -> None:
-        forms: dict[str, Form] = {}
-        weights, start = Gradients.run(asking, batch, forms.__setitem__), 0
+        (forms, weights), start = held_gradients(asking, batch), 0
         while start < len(weights):
             part = range(len(weights))[start : start + at_once - sum(map(len, waiting))]
             waiting.append(_rows(asking, forms, weights, part, size))
@@ -152,19 +151,24 @@ def _rows(
 
 def _dots(problem: Problem, vectors: dict[str, Tensor]) -> Tensor:
     """The inner products [K, N] of K vectors with every sample's own gradient."""
-    found: list[Tensor] = []
     count = len(next(iter(vectors.values())))
+    # One buffer, since a small tensor for each batch would keep the heap from shrinking.
+    found, filled = torch.zeros(0, count, dtype=problem.dtype, device=problem.device), 0
+
+    def place(samples: int) -> Tensor:
+        nonlocal found
+        if filled + samples > len(found):
+            found = torch.cat([found, found.new_zeros(samples + filled // 2, count)])
+        return found[filled : filled + samples]
+
+    def take(name: str, form: Form, weights: Tensor) -> None:
+        add_dots(place(len(weights)), form, vectors[name])
 
     def work(batch: Batch) -> None:
-        def take(name: str, form: Form) -> None:
-            if not totals:
-                totals.append(gradients.weights.new_zeros(form.samples, count))
-            add_dots(totals[0], form, vectors[name])
-
-        totals: list[Tensor] = []
-        run_pass(problem, batch, gradients := Gradients(problem, batch, take))
-        weights = gradients.weights
-        found.append(totals[0].T * weights if totals else weights.new_zeros(count, len(weights)))
+        nonlocal filled
+        weights = own_gradients(problem, batch, take)
+        place(len(weights)).mul_(weights[:, None])
+        filled += len(weights)
 
     problem.read(work, "influence")
-    return torch.cat(found, 1)
+    return found[:filled].T.contiguous()

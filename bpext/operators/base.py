@@ -119,9 +119,9 @@ class CurvatureOperator(ABC):
     def _applied(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
         size = self.shape[0]
         if not isinstance(v, Tensor) or v.is_complex():
-            found = v.dtype if isinstance(v, Tensor) else type(v).__name__
+            given = v.dtype if isinstance(v, Tensor) else type(v).__name__
             raise TypeError(
-                f"The operator takes a real tensor, not {found}. Flatten a list with "
+                f"The operator takes a real tensor, not {given}. Flatten a list with "
                 "`parameters_to_vector`, and use `to_scipy()` for NumPy's arrays."
             )
         if v.ndim not in (1, 2) or len(v) != size:

@@ -80,7 +80,7 @@ class Block:
 
     def rotated(self, matrices: Tensor) -> Tensor:
         """[K, O, I] in the eigenbasis."""
-        return _between(*self.bases, matrices)
+        return _between(self.bases[0], self.bases[1], matrices)
 
     def scaled(self, matrices: Tensor, scales: Tensor) -> Tensor:
         """The product with the matrix that has this eigenbasis, and `scales` as eigenvalues."""

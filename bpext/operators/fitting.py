@@ -28,7 +28,7 @@ from bpext.errors import FlatLossWarning, UsageError, warn
 from bpext.extensions.secondorder.kfac import LARGEST_FACTOR, SMALL_BLOCK
 from bpext.operators.factored import Block, Factored, Matrix
 from bpext.operators.problem import Batch, Problem
-from bpext.operators.walks import FactoredCurvature, Gradients, pieces, run_pass, weighted
+from bpext.operators.walks import FactoredCurvature, own_gradients, pieces, run_pass, weighted
 
 FLAT = (
     "The Gauss-Newton matrix is zero, as it is for a loss that is linear in its input. If the "
@@ -127,13 +127,12 @@ def _read(
                 take(name, form, batch.factor, name not in seen)
                 seen.add(name)
 
-        def take_gradients(name: str, form: Form) -> None:
+        def take_gradients(name: str, form: Form, weights: Tensor) -> None:
             if form.numel:
-                take(name, weighted(form, gradients.weights), 1, True)
+                take(name, weighted(form, weights), 1, True)
 
         if options.columns == "empirical":
-            run_pass(problem, batch, gradients := Gradients(problem, batch, take_gradients), names)
-            samples += len(gradients.weights)
+            samples += len(own_gradients(problem, batch, take_gradients, names))
         elif batch.factor:
             draws = None if options.columns == "exact" else options.mc_samples
             run_pass(problem, batch, FactoredCurvature(problem, draws, take_columns), names)
@@ -271,8 +270,8 @@ def _bias_gradients(form: Form) -> Tensor:
 def _input_sum(use: Any) -> Tensor:
     total = use.inputs.sum(0, keepdim=True, dtype=use.like.dtype)
     if isinstance(use, Product):
-        return total.sum((0, 1))  # type: ignore[no-any-return]
-    return use.patches(total).sum((0, 1)).view(use.geometry.groups, -1).mean(0)  # type: ignore[no-any-return]
+        return total.sum((0, 1))
+    return use.patches(total).sum((0, 1)).view(use.geometry.groups, -1).mean(0)
 
 
 def _join(block: Block, bias: str, mean: Tensor) -> None:

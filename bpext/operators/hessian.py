@@ -95,4 +95,6 @@ def _to_data(op: Operation, grad: Tensor, weight: Tensor) -> Tensor:
     ]
     back = replace(geometry, transposed=not geometry.transposed, output_padding=unread)
     found = back.output(grad, weight)
-    return found if found.shape[2:] == space else found[(..., *map(slice, space))]
+    for axis, size in enumerate(space, 2):  # `output_padding` can make room for further windows.
+        found = found if found.shape[axis] == size else found.narrow(axis, 0, size)
+    return found

@@ -37,7 +37,7 @@ from bpext.operators.factored import Factored
 from bpext.operators.fitting import FLAT, Options, fit
 from bpext.operators.hessian import WholeHessian
 from bpext.operators.problem import Batch, Problem
-from bpext.operators.walks import FIELD, Gradients, names_by_id, pieces, run_pass
+from bpext.operators.walks import FIELD, held_gradients, names_by_id, pieces, run_pass
 from bpext.study.batches import progress_bar
 
 Parts = dict[str, Tensor]
@@ -171,7 +171,8 @@ class GaussNewtonProduct(MatrixProduct):
                 torch_api.make_rereadable(op.node)
         for part in _chunks(ops, self.given):
             starts = {edge: self.given[name][part].to(edge.dtype) for edge, name in leaves.items()}
-            pushed, seeds = push_through(ops, starts, objective.edges), {}
+            pushed = push_through(ops, starts, objective.edges)
+            seeds: dict[Edge, Tensor] = {}
             for term in terms:
                 tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
                 for edge, product in term.multiply(tangents).items() if tangents else ():
@@ -193,8 +194,7 @@ def _add_hessian(problem: Problem, batch: Batch, given: Parts, found: Parts) -> 
 
 def _add_fisher(problem: Problem, batch: Batch, given: Parts, found: Parts) -> int:
     """Add the sum of g_n (g_n . v). Returns the number of samples."""
-    forms: dict[str, Form] = {}
-    weights = Gradients.run(problem, batch, forms.__setitem__)
+    forms, weights = held_gradients(problem, batch)
     with torch.no_grad(), torch_api.without_autocast():
         dots = weights.new_zeros(len(weights), len(next(iter(given.values()))))
         for name, form in forms.items():

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     inputs: Any
     targets: Any
     value: Tensor
-    count: float
+    count: float  # type: ignore[assignment]
     factor: float
     is_output: bool
 

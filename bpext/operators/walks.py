@@ -31,6 +31,7 @@ from bpext.operators.problem import Batch, Problem
 
 #: Takes a parameter's name and form.
 Take = Callable[[str, Form], object]
+TakeWeighted = Callable[[str, Form, Tensor], object]
 #: The attribute that a pass may write. A reading leaves none behind.
 FIELD = "_bpext_operator"
 
@@ -87,15 +88,8 @@ class _PassOn(Reducer):
         return None
 
 
-class Gradients(GradientStatistic):
-    """Gives `take` the samples' parts of the gradient of a batch's loss.
-
-    Attributes:
-        weights: [N]. They turn each part into the gradient of the loss on that sample alone, and
-            are known before `take` is first called.
-    """
-
-    def __init__(self, problem: Problem, batch: Batch, take: Take) -> None:
+class _Gradients(GradientStatistic):
+    def __init__(self, problem: Problem, batch: Batch, take: TakeWeighted) -> None:
         super().__init__(FIELD)
         self.problem, self.batch, self.take = problem, batch, take
         self.weights = torch.zeros(0)
@@ -117,18 +111,29 @@ class Gradients(GradientStatistic):
 
         def sink(leaf: Operation, uses: list[Any]) -> None:
             if uses:
-                self.take(names[id(leaf.leaf)], add_uses(uses))
+                self.take(names[id(leaf.leaf)], add_uses(uses), self.weights)
 
         if self.batch.factor:
             walk = Walk(plan, self, sink)
             walk.keeps_factors = True
             backward.follow(walk)
 
-    @classmethod
-    def run(cls, problem: Problem, batch: Batch, take: Take) -> Tensor:
-        """Returns the weights."""
-        run_pass(problem, batch, extension := cls(problem, batch, take))
-        return extension.weights
+
+def own_gradients(
+    problem: Problem, batch: Batch, take: TakeWeighted, names: Collection[str] = ()
+) -> Tensor:
+    """Give `take` the samples' parts of a batch's gradient, with weights [N]; and return those.
+
+    The weights turn each part into the gradient of the loss on that sample alone.
+    """
+    run_pass(problem, batch, extension := _Gradients(problem, batch, take), names)
+    return extension.weights
+
+
+def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Tensor]:
+    """`own_gradients`, with all the forms at once."""
+    forms: dict[str, Form] = {}
+    return forms, own_gradients(problem, batch, lambda name, form, _: forms.update({name: form}))
 
 
 def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
@@ -174,7 +179,7 @@ def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: Backw
 
     for is_folded in (False, True):
         owners = _owners(backward, torch.device("cpu")) if is_folded else None
-        rows = None if owners is None else owners[(slice(None), *[0] * (owners.ndim - 1))]
+        rows = None if owners is None else owners.as_strided(owners.shape[:1], owners.stride()[:1])
         counts = [count(sample, rows) for sample in range(samples)]
         if abs(sum(counts) - batch.count) <= 1e-5 * batch.count:
             return torch.tensor(counts, dtype=torch.float64, device="cpu")
@@ -197,7 +202,7 @@ def weighted(form: Any, weights: Tensor) -> Form:
         return Dense(values)
     changed: Any = copy.copy(form)
     changed.grads = values
-    return changed  # type: ignore[no-any-return]
+    return changed
 
 
 def pieces(form: Form) -> Iterator[tuple[slice, Form]]:

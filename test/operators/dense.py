@@ -94,7 +94,7 @@ def gradient(value, parameters, **options):
     found = torch.autograd.grad(
         value, parameters, retain_graph=True, materialize_grads=True, **options
     )
-    return torch.cat([x.flatten() for x in found])
+    return torch.cat([x.to_dense().flatten() for x in found])
 
 
 def jacobian(outputs, parameters):

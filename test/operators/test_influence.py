@@ -1,5 +1,8 @@
 """Each method of `influence` against dense matrices, on uneven batches."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -153,3 +156,23 @@ def test_samples_that_come_in_no_fixed_order_are_refused():
     ):
         with pytest.raises(bpext.UsageError, match="shuffle=False"):
             influence(case.model, case.loss, train, asked)
+
+
+@pytest.mark.parametrize("columns", ["sampled", "empirical"])
+def test_no_batch_outlives_its_turn(columns):
+    seen = []
+
+    class Stream:
+        def __iter__(self):
+            for x, y in solved(tied).batches * 2:
+                assert sum(earlier() is not None for earlier in seen) <= 1
+                seen.append(weakref.ref(x := x.clone()))
+                yield x, y
+
+    case = solved(tied)
+    gc.disable()
+    try:
+        influence(case.model, case.loss, Stream(), queries(case), columns=columns)
+    finally:
+        gc.enable()
+    assert len(seen) == 3 * 6

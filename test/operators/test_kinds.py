@@ -9,6 +9,7 @@ from torch import nn
 
 import bpext
 from bpext import curvature_operator
+from bpext.core.kernels import costs
 from test.operators.dense import (
     PROBLEMS,
     attending,
@@ -210,6 +211,15 @@ def test_joint_block_of_linear_regression_is_the_whole_hessian(build, kind):
     operator = made(case, kind, columns="exact")
     close(operator @ identity(operator), case.matrices["hessian"])
     close(operator.solve(identity(operator), 0), case.matrices["hessian"].inverse())
+
+
+def test_wide_factors_are_added_in_strips(monkeypatch):
+    monkeypatch.setattr(costs, "symmetric_strips", lambda rows, *_: 1 + (rows > 1))
+    model, (x, y) = nn.Linear(300, 1).double(), torch.randn(8, 301).double().split([300, 1], 1)
+    batches = list(zip(x.split([4, 1, 3]), y.split([4, 1, 3])))
+    operator = curvature_operator(model, nn.MSELoss(), batches, "kfac", columns="exact")
+    rows = F.pad(x, (0, 1), value=1)
+    close(operator @ identity(operator), rows.T @ rows / 4)
 
 
 def test_scipy_finds_the_extreme_eigenvalues():

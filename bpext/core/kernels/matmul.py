@@ -148,7 +148,7 @@ def add_gram(total: Tensor, rows: Tensor, factor: float) -> None:
     """Add `factor` rows^T rows to a running sum, which is whole only after `mirror`."""
     if rows.dtype is not total.dtype or costs.blas_is_slow(rows.device):
         total.add_(gram(rows), alpha=factor)
-    elif costs.symmetric_strips(*rows.shape, rows.device) == 1:
+    elif costs.symmetric_strips(len(rows), len(total), rows.device) == 1:
         total.addmm_(rows.T, rows, alpha=factor)
     else:
         for part in _strips(len(total)):
