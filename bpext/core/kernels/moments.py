@@ -36,6 +36,13 @@ def outer_norms(left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(wide_like(left).dtype, right.dtype)
     if torch.is_grad_enabled():
         return (squared_norms(left.double()) * squared_norms(right.double())).to(dtype)
+    if costs.may_look_at_values(left.device) and not costs.is_small(
+        left.numel() + right.numel(), left.device
+    ):  # Float64 takes seven times as long.
+        both = torch.stack([squared_norms(left).to(dtype), squared_norms(right).to(dtype)])
+        least, most = both.aminmax()
+        if float(least) > 1e-30 and float(most) < math.inf:
+            return both[0] * both[1]
     norms = torch.linalg.vector_norm(left, dim=1, dtype=torch.float64)
     norms *= torch.linalg.vector_norm(right, dim=1, dtype=torch.float64)
     return norms.square_().to(dtype)

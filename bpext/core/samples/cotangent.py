@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms.base import widen
-from bpext.core.kernels import memory
+from bpext.core.kernels import costs, memory
 from bpext.core.samples.layout import Groups, Layout
 
 
@@ -64,7 +64,8 @@ class Cotangent(NamedTuple):
     def summed_to(self, shape: Sequence[int]) -> Tensor:
         """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours.
 
-        It is in fresh memory, since autograd's gradient may be changed while a form waits.
+        A small one may wait in a queue, and so is in fresh memory. A large one, like the factors
+        of a product, may be a view of autograd's gradient.
         """
         tensor, layout = self
         columns, *full = tensor.shape if layout else (tensor.shape[0], *tensor.shape[2:])
@@ -80,8 +81,9 @@ class Cotangent(NamedTuple):
             kept = len(full) - len(shape)
             if kept > 0 and full[kept:] == list(shape):  # Only leading axes are summed.
                 rows = layout.inner * math.prod(full[1:kept])
-                if rows == 1:  # A reduction takes twice as long as a copy.
-                    return widen(tensor).reshape(columns, layout.samples, *shape).clone()
+                if rows == 1:
+                    own = widen(tensor).reshape(columns, layout.samples, *shape)
+                    return own.clone() if costs.is_small(own.numel(), own.device) else own
                 return tensor.reshape(columns, layout.samples, rows, *shape).sum(2, dtype=dtype)
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
         lead = tensor.ndim - len(full)

@@ -56,7 +56,7 @@ def test_curvature_of_a_float16_model_keeps_its_range():
 
 @pytest.mark.parametrize("size", [1e22, 1e-24])
 @pytest.mark.parametrize("extension", [ext.BatchL2Grad, ext.BatchDotGrad])
-@pytest.mark.parametrize("shape", [(4, 256), (4, 3, 256), (4, 256, 2, 2)])
+@pytest.mark.parametrize("shape", [(4, 256), (160, 256), (4, 3, 256), (4, 256, 2, 2)])
 def test_float32_norms_fit_where_one_factors_do_not(shape, extension, size):
     model = nn.Conv2d(256, 256, 1, bias=False) if len(shape) == 4 else nn.Linear(256, 256, False)
     plain, x, weights = copy.deepcopy(model).double(), size * torch.randn(shape), torch.randn(shape)
