@@ -768,6 +768,38 @@ def unlinked_alias(tensor: Tensor) -> Tensor:
 DispatchMode = _python_dispatch.TorchDispatchMode
 
 
+class _ViewTaken(Exception):
+    """Ends the run of a `CopySlices` node, with what it has told."""
+
+
+class _UntilView(DispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import it.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.new_empty_strided.default:
+            return torch.empty_strided(*args[1:3], device="meta")
+        if func is torch.ops.aten.copy_.default:
+            return args[0]
+        is_view = func is torch.ops.aten.as_strided.default
+        raise _ViewTaken((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
+
+
+def written_view(node: Node) -> Any:
+    """For `CopySlices`: the base's strides, and the view's shape, strides and offset; or `None`.
+
+    The node does not show them. It first takes that view of its gradient, here one without data.
+    """
+    try:
+        grad = torch.empty(output_metadata(node)[0].shape, device="meta")
+        with torch.no_grad(), _UntilView():
+            node(grad)
+    except _ViewTaken as taken:
+        return taken.args[0]
+    return None
+
+
 def named_arguments(
     operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:

@@ -15,6 +15,14 @@ def leaf(*shape):
     return torch.rand(shape, dtype=torch.float64, requires_grad=True)
 
 
+def test_the_view_that_was_written_to_is_found():
+    base = torch.zeros(3, 4, 5)
+    base[:, 2, 1:] = torch.ones(4, requires_grad=True)
+    if not torch_api.is_opaque(base.grad_fn):
+        assert torch_api.written_view(base.grad_fn) == ((20, 5, 1), (3, 4), (20, 1), 11)
+    base.sum().backward()
+
+
 def test_backward_and_grad_both_enter_the_engine_where_it_is_intercepted():
     seen, x = [], leaf(2)
 

@@ -10,7 +10,7 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.samples import probe, scattered, transfer
+from bpext.core.samples import assignments, probe, scattered, transfer
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
 Owned = dict[Edge, Layout]
@@ -50,6 +50,7 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
             continue
         if not found and not (lone and joins_others):
             found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
+        found = found or assignments.forwards(op, _layouts(known))
         measured = found or probe.output_layouts(op, known, show_gaps=lone)
         found = _by_trial(op, known) if measured is None else measured
         for slot in set(slots) & found.keys():

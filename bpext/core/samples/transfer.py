@@ -16,7 +16,7 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Operation
-from bpext.core.samples import scattered
+from bpext.core.samples import assignments, scattered
 from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped, whole
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
@@ -385,8 +385,9 @@ def _fused_cell(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 @_rule("CopySlices")
 def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    alone = all(edge is None for edge in op.inputs[1:])
-    return [layout] if alone and op.effective_kind in kinds.ELEMENTWISE else None
+    if op.effective_kind not in kinds.ELEMENTWISE:
+        return None
+    return op.observe(assignments.across, layout) if any(op.inputs[1:]) else [layout]
 
 
 @_rule("AsStrided")
