@@ -56,7 +56,7 @@ def forwards(op: Operation, known: Mapping[int, Layout]) -> dict[int, Layout]:
     if op.kind != "CopySlices" or op.effective_kind != "Copy" or 1 not in known:
         return {}
     owner, before = known[1].lone_owner(), known.get(0)
-    if owner is None or (found := op.observe(_assigned_slice)) is None:
+    if owner is None or known[1].samples < 2 or (found := op.observe(_assigned_slice)) is None:
         return {}
     axis, place = found
     if before is not None and before.axis != axis:
