@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
+from bpext.core.engine.shards import Shards, shards_in
 from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
 from bpext.core.recording import recorder
@@ -27,6 +28,16 @@ from bpext.core.recording.survey import Survey
 from bpext.errors import UnsupportedError, UsageError, listed
 
 
+class Watcher(Protocol):
+    """Follows the passes of one block."""
+
+    def admits(self, request: Request, survey: Survey, is_innermost: bool) -> bool:
+        """Whether the pass that is about to start gets the block's extensions."""
+
+    def take(self, survey: Survey) -> None:
+        """An admitted pass has ended, and the parameters hold its results."""
+
+
 @dataclass(eq=False)
 class Settings:
     """What one `backpack` block asks for, and what has happened in it."""
@@ -34,6 +45,7 @@ class Settings:
     extensions: Sequence[Extension] = ()
     extension_hook: Callable[[nn.Module], None] | None = None
     debug: bool = False
+    watcher: Watcher | None = None
     passes: int = 0
     found_model: bool = False
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -93,35 +105,52 @@ def _dispatch(
         return request.run()
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
         return _run_nested(request, settings)
+    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
+    # on the full ones that take longer than a step.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return _run_outermost(request, settings, borrowed)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
     survey = Survey(request.roots)
+    shards = shards_in(survey)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
         return request.run()
+    for block in blocks[:]:
+        if block.watcher and (block is settings or block.thread is settings.thread):
+            is_innermost = block is settings
+            if not block.watcher.admits(request, survey, is_innermost) and is_innermost:
+                settings = Settings()
     orders = [origin.order for origin in survey.origins if origin.order is not None]
     if not (settings.extensions or settings.extension_hook or orders):
         return request.run()
     settings.passes += 1
     extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
-    if accumulate_grad:
+    if request.accumulate:
         # The engine does this itself, but not once its inputs are restated as edges.
-        for tensor in inputs:
+        for tensor in request.inputs:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
-    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
-    # on the full ones that take longer than a step.
-    _thread.busy, collects = True, gc.isenabled()
-    gc.disable()
+    _thread.busy = True
     try:
         with (
-            torch.set_grad_enabled(create_graph),
+            torch.set_grad_enabled(request.create_graph),
             torch_api.without_autocast(),
             torch_api.one_recomputation(),
             _alone_with(extensions),
+            shards.lending() if shards else nullcontext(),
         ):
-            return _run_pass(request, survey, settings, extensions)
+            results = _run_pass(request, survey, settings, extensions, shards)
+            if settings.watcher is not None:
+                settings.watcher.take(survey)
+            return results
     finally:
         _thread.busy = False
-        if collects:
-            gc.enable()
 
 
 _in_use: set[int] = set()
@@ -147,9 +176,15 @@ def _alone_with(extensions: Sequence[Extension]) -> Iterator[None]:
 
 
 def _run_pass(
-    request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
+    request: Request,
+    survey: Survey,
+    settings: Settings,
+    extensions: Sequence[Extension],
+    shards: Shards | None,
 ) -> Any:
     key = survey.make_key(), types_of(extensions)
+    if shards is not None:
+        survey.parameters = shards.owners(survey.parameters)
     unrecorded = _unrecorded(survey) if survey.disabled or not survey.parameters else []
     for extension in extensions:
         extension.discard([*survey.parameters, *unrecorded])
@@ -163,7 +198,7 @@ def _run_pass(
         models = graph.planned(Models, lambda: _supported_models(graph))
         settings.found_model |= bool(models.origins)
         return BackwardPass(
-            request, models, extensions, settings.extension_hook, settings.debug
+            request, models, extensions, settings.extension_hook, settings.debug, shards
         ).run()
 
 

@@ -16,6 +16,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
+from bpext.core.torch_api import local_part, pieces
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import (
     GradientStatistic,
@@ -73,6 +74,8 @@ class BatchL2Grad(GradientStatistic):
         grads = [
             p.grad for p in backward.models.parameters if p.grad is not None and p.requires_grad
         ]
+        if backward.shards is not None:
+            grads = [grad for grad in map(local_part, grads) if grad.numel()]
         dense = [grad for grad in grads if not grad.is_sparse and backward.request.accumulate]
         # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
         uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]
@@ -102,7 +105,6 @@ class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
     needs: Collection[Need] = (Need.VARIANCE,)
-    receive_stack = publish_stack
 
     def __init__(self) -> None:
         super().__init__("variance")
@@ -131,7 +133,13 @@ class Variance(GradientStatistic):
         if Need.TOTAL in self.needs and gradients is not None:
             result = getattr(leaf.leaf, self.savefield, None)
             if isinstance(result, Tensor):
-                with_mean(result, gradients[Need.TOTAL].detach() / len(gradients))
+                with_mean(result, gradients[Need.TOTAL].detach() / max(len(gradients), 1))
+
+    def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
+        publish_stack(self, backward, leaves, stack)
+        if Need.TOTAL in self.needs:
+            for leaf, mean in zip(leaves, pieces(stack.mean((1, 2)))):
+                with_mean(getattr(leaf.leaf, self.savefield), mean)
 
 
 class BatchDotGrad(GradientStatistic):
