@@ -39,9 +39,11 @@ class MergeRule(ABC):
     Attributes:
         obstacle: Why nothing can be merged after all, for a rule that only rescales.
         grows: The result has an entry for each sample, so the parts are merged once, at the end.
+        options: Those of the extension that all ranks must agree on.
     """
 
     obstacle: str | None = None
+    options: Any = None
     grows = is_gradient = False
 
     def __init__(self, power: float | None) -> None:
@@ -50,6 +52,11 @@ class MergeRule(ABC):
     def of_gradients(self) -> MergeRule:
         """This rule, for a result that stays in float16 if its parameter is."""
         self.is_gradient = True
+        return self
+
+    def made_with(self, options: Any) -> MergeRule:
+        """This rule, for results that fit together only if they have the same `options`."""
+        self.options = options
         return self
 
     @abstractmethod

@@ -20,7 +20,7 @@ from bpext.study.accumulator import Accumulator, has_extended_part
 from bpext.study.batches import call_model, pairs, progress_bar
 from bpext.study.normalizers import Normalizer, Stated
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Tally, merge_rules, read_results, write_results
+from bpext.study.tally import Tally, described, merge_rules, read_results, write_results
 
 
 def accumulate(
@@ -158,7 +158,7 @@ class _Run:
 
     def signature(self) -> Any:
         shapes = [(name, parameter.shape) for name, parameter in self.parameters.items()]
-        return sorted(self.rules), shapes, self.normalizer.averages
+        return described(self.rules), shapes, self.normalizer.averages
 
     @contextmanager
     def prepared(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.instrument import extend
 from bpext.study import passes
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Tally, merge_rules, pop_results, write_results
+from bpext.study.tally import Tally, described, merge_rules, pop_results, write_results
 
 
 class Accumulator:
@@ -116,7 +116,7 @@ class Accumulator:
                     "An earlier error struck while a micro-batch was being merged, so this step "
                     "has no results. The Accumulator is ready for the next one."
                 )
-        ranks.require_same("extensions or parameters", (sorted(self._rules), list(parameters)))
+        ranks.require_same("extensions or parameters", (described(self._rules), list(parameters)))
         if not sum(ranks.gather(count)):
             raise UsageError(
                 "The Accumulator has seen no backward pass through the model since the last "

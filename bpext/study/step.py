@@ -14,7 +14,7 @@ from bpext.extensions.backprop_extension import BackpropExtension, check_extensi
 from bpext.extensions.merging import MergeRule
 from bpext.study import passes
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
+from bpext.study.tally import Results, Tally, described, merge_rules, read_results, write_results
 
 
 def merge_ranks(
@@ -64,7 +64,7 @@ def merge_ranks(
         weighted = {key: rules[key[0]].rescale(value, factor) for key, value in results.items()}
         own.add(weighted, passes.batch_size(last_report(inner), inner))
         del weighted
-    ranks.require_same("extensions or parameters", (sorted(rules), list(parameters)))
+    ranks.require_same("extensions or parameters", (described(rules), list(parameters)))
     write_results(parameters, rules, ranks.merged(own, parameters).finish(parameters))
     passes.merged_fields(inner).update(rules)
 

@@ -46,6 +46,11 @@ def merge_rules(extensions: Sequence[BackpropExtension], caller: str) -> dict[st
     return rules
 
 
+def described(rules: Mapping[str, MergeRule]) -> dict[str, Any]:
+    """What must be the same on all ranks."""
+    return {field: rule.options for field, rule in rules.items()}
+
+
 def read_results(parameters: Mapping[str, Tensor], fields: Iterable[str]) -> Results:
     return {
         (field, name): result

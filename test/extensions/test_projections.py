@@ -180,6 +180,16 @@ def test_the_gradient_itself_as_a_query_while_the_pass_adds_to_it():
     assert_results(model, {"grad_dot": dots})
 
 
+def test_an_empty_batch_has_no_rows():
+    model, x, y = language_model()
+    extensions = GradDot(queries_for(model, 2)), ProjectedGrad(2)
+    shapes = []
+    for count in (5, 0):
+        run(model, x[:count], y[:count], *extensions)
+        shapes.append([(*p.grad_dot.shape, *p.projected_grad.shape) for p in model.parameters()])
+    assert shapes[1] == [(0, 2, 0, k) for *_, k in shapes[0]]
+
+
 def test_bad_arguments():
     model, x, y = language_model()
     weight = model.mix.weight

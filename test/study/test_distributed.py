@@ -124,6 +124,8 @@ def linear_maps_and_sampled_diagonal_over_ranks(rank):
     ddp = DistributedDataParallel(model)
     accumulate(ddp, MEAN, [batch], GradDot(queries), ProjectedGrad(2), group=world())
     reference.assert_results(model, projections.expected(model, gradients, queries, projected))
+    with pytest.raises(bpext.UsageError, match="differ between rank"):
+        accumulate(ddp, MEAN, [batch], ProjectedGrad(2, seed=rank), group=world())
     model, x, y, expected = separable()
     batch = shard(x, rank, 2), shard(y, rank, 2)
     accumulate(model, nn.MSELoss(), [batch], DiagHessianMC(), group=world())

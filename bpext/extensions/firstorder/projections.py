@@ -45,7 +45,7 @@ class GradDot(GradientStatistic):
         self.queries = {key: _checked(key, value) for key, value in queries.items()}
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        form, queries = gradients.form, self.queries[gradients.parameter]
+        form, queries = gradients.form, self.queries[torch_api.owner_of(gradients.parameter)]
         if not (form.samples and queries.numel()):
             return form.like.new_zeros(form.samples, len(queries))
         return form.dots_with(queries.to(form.like))
@@ -54,11 +54,15 @@ class GradDot(GradientStatistic):
         return existing + other
 
     def merge_rule(self) -> MergeRule:
-        return Concatenated(power=1)
+        return Concatenated(power=1).made_with(sorted(map(len, self.queries.values())))
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
-        absent = set(map(id, self.queries)).difference(map(id, backward.models.parameters))
+        parameters = backward.models.parameters
+        if backward.shards is not None:  # A module holds now the shard, and now the whole.
+            parameters = backward.shards.owners(parameters)
+            self.queries = dict(zip(backward.shards.owners(self.queries), self.queries.values()))
+        absent = set(map(id, self.queries)).difference(map(id, parameters))
         if len(absent) == len(self.queries):
             raise UsageError(
                 "No key of GradDot's queries is a parameter of the model in this backward pass. "
@@ -81,7 +85,7 @@ class GradDot(GradientStatistic):
         gradients: PerSampleGradients | None,
         given: list[Any],
     ) -> None:
-        if gradients is None or gradients.parameter in self.queries:
+        if gradients is None or torch_api.owner_of(leaf.leaf) in self.queries:
             super().receive(backward, leaf, gradients, given)
 
 
@@ -96,6 +100,8 @@ def _checked(parameter: Any, queries: Any) -> Tensor:
     if not isinstance(queries, Tensor) or queries.is_complex():
         found = str(queries.dtype) if isinstance(queries, Tensor) else type(queries).__name__
         raise TypeError(f"{what} must be a real tensor, not {found}. {_HOW}")
+    if hasattr(queries, "full_tensor"):
+        raise TypeError(f"{what} are sharded, but each rank needs all. Pass their `full_tensor()`.")
     if not queries.ndim or queries.shape[1:] != parameter.shape:
         raise ValueError(
             f"{what} must have the shape [{', '.join(map(str, ['Q', *parameter.shape]))}], not "
@@ -103,10 +109,8 @@ def _checked(parameter: Any, queries: Any) -> Tensor:
         )
     queries = queries.to_dense()
     # The pass adds to `.grad`, and an optimiser may step, before the last query has been read.
-    changing = [
-        x for x in (parameter, parameter.grad) if x is not None and torch_api.has_storage(x)
-    ]
-    addresses = [x.untyped_storage().data_ptr() for x in changing]
+    changing = [torch_api.local_part(x) for x in (parameter, parameter.grad) if x is not None]
+    addresses = [x.untyped_storage().data_ptr() for x in filter(torch_api.has_storage, changing)]
     return queries.clone() if queries.untyped_storage().data_ptr() in addresses else queries
 
 
@@ -172,7 +176,7 @@ class ProjectedGrad(GradientStatistic):
         return existing + other
 
     def merge_rule(self) -> MergeRule:
-        return Concatenated(power=1)
+        return Concatenated(power=1).made_with([self.rank, self.seed])
 
 
 @functools.lru_cache(maxsize=4096)

@@ -27,6 +27,7 @@ from bpext import backpack, extend
 from bpext import extensions as ext
 from bpext.extensions import ClippedGrad
 from test import reference, zoo
+from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
 
 SCENARIOS = {}
@@ -177,6 +178,23 @@ def fsdp_steps(rank, style="", frozen=False, **options):
         with backpack(ClippedGrad(groups or 0.5, replace_grad=True)):
             loss_of(model, own(tokens, rank, cut)).backward()
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
+
+
+@scenario()
+def fsdp_with_queries_and_projections(rank):
+    plain, tokens, gradients = problem()
+    queries, projected = projections.queries_for(plain, 2), ext.ProjectedGrad(2)
+    expected = projections.expected(plain, own(gradients, rank, 4), queries, projected)
+    model = extend(sharded(copy.deepcopy(plain)))
+    before = dict(zip(model.parameters(), queries.values()))
+    for early in (True, False):
+        loss = loss_of(model, own(tokens, rank, 4))
+        dots = ext.GradDot(before if early else dict(zip(model.parameters(), queries.values())))
+        with backpack(dots, projected):
+            loss.backward()
+        reference.assert_results(model, expected)
+    with pytest.raises(TypeError, match="full_tensor"):
+        ext.GradDot({model.head.bias: model.head.bias.grad[None]})
 
 
 @scenario()
