@@ -189,6 +189,11 @@ def test_a_graph_with_nested_tensors_is_left_to_autograd():
     layer, rows = nn.Linear(3, 2).double(), torch.randn(5, 3).double()
     nested = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 2, 5]))
     loss, v, h = layer(nested).sin().values().sum(), torch.randn(2).double(), layer(rows)
+    try:
+        (grad,) = torch.autograd.grad(loss, layer.bias, create_graph=True)
+        torch.autograd.grad(grad, layer.bias, v, retain_graph=True)
+    except RuntimeError:
+        pytest.skip("This torch cannot differentiate nested tensors twice.")
     assert_close(R_op(loss, layer.bias, v)[0], (h.cos() * v).sum())
     assert_close(hessian_vector_product(loss, layer.bias, v)[0], -h.sin().sum(0) * v)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from torch import nn
+from torch import Tensor, nn
 
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.engine.backward_pass import BackwardPass
@@ -57,7 +57,8 @@ class DiagHessianMC(CurvatureExtension):
         ops = backward.graph.ordered(objective.below.union(*(x.ops for x in objective.losses)))
         edges = [Edge(leaf, 0) for leaf in objective.leaves]
         seeds = {loss.output.edge: loss.weight for loss in objective.losses}
-        hessian, totals = SecondDerivative(ops, seeds, edges), {}
+        hessian = SecondDerivative(ops, seeds, edges)
+        totals: dict[Edge, Tensor] = {}
         numbers = sum(leaf.leaf.numel() for leaf in objective.leaves)
         at_once = min(columns_at_once(ops, objective.leaves), _MOST_SIGNS // max(numbers, 1))
         for part in slices(self._mc_samples, at_once) if edges else ():
