@@ -197,6 +197,10 @@ def output_metadata(node: Node) -> Sequence[Any]:
     return node._input_metadata
 
 
+def makes_nested(node: Node) -> bool:
+    return any(getattr(meta, "is_nested_tensor", False) for meta in output_metadata(node))
+
+
 def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
     return [node._sequence_nr() for node in nodes]
 
@@ -899,6 +903,11 @@ def has_storage(tensor: Tensor) -> bool:
 without_bookkeeping: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
 
 
+def holds_other_tensors(tensor: Tensor) -> bool:
+    """Whether it is a subclass made of plain tensors, as jagged and distributed ones are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def pieces(stack: Tensor) -> Sequence[Tensor]:
     """`unbind` for results: each has a version counter of its own, and is no view of a base."""
     with without_bookkeeping():
@@ -923,6 +932,38 @@ def unlinked_alias(tensor: Tensor) -> Tensor:
 
 #: A context whose `__torch_dispatch__` sees every operation, below autograd and autocast.
 DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+class _ViewTaken(Exception):
+    """Ends the run of a `CopySlices` node, with what it has told."""
+
+
+class _UntilView(DispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import it.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.new_empty_strided.default:
+            return torch.empty_strided(*args[1:3], device="meta")
+        if func is torch.ops.aten.copy_.default:
+            return args[0]
+        is_view = func is torch.ops.aten.as_strided.default
+        raise _ViewTaken((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
+
+
+def written_view(node: Node) -> Any:
+    """For `CopySlices`: the base's strides, and the view's shape, strides and offset; or `None`.
+
+    The node does not show them. It first takes that view of its gradient, here one without data.
+    """
+    try:
+        grad = torch.empty(output_metadata(node)[0].shape, device="meta")
+        with torch.no_grad(), _UntilView():
+            node(grad)
+    except _ViewTaken as taken:
+        return taken.args[0]
+    return None
 
 
 def named_arguments(
@@ -1026,6 +1067,15 @@ GLOBAL_HOOKS = tuple(
 def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     first = next(iter(module._forward_hooks.values()))
     return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
+
+
+def without_wrappers(name: str) -> str:
+    """A parameter's name, less what DDP, torch.compile and the checkpoint wrapper put into it."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+    parts = [part for part in name.split(".") if part not in wrappers]
+    while len(parts) > 1 and parts[0] == "module":
+        del parts[0]
+    return ".".join(parts)
 
 
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
