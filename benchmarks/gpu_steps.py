@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.gpu_models import Workload
-from benchmarks.steps import Step
+from benchmarks.steps import Step, ghost_step
 
 
 def trainable(model: nn.Module) -> list[Tensor]:
@@ -72,25 +72,8 @@ def opacus(quantity: str, work: Workload, model: nn.Module) -> Step:
 
 
 def opacus_ghost(quantity: str, work: Workload, model: nn.Module) -> Step:
-    from opacus.grad_sample import GradSampleModuleFastGradientClipping
-
-    if quantity not in ("BatchL2Grad", "ClippedGrad"):
-        raise NotImplementedError(quantity)
-    wrapped = GradSampleModuleFastGradientClipping(model, loss_reduction="sum")
-
-    def step() -> Tensor:
-        model.zero_grad()
-        losses = work.loss(wrapped, partial(F.cross_entropy, reduction="none"))
-        losses = losses.view(len(work.x), -1).sum(1)
-        losses.sum().backward(retain_graph=quantity == "ClippedGrad")
-        if quantity == "ClippedGrad":  # A second pass, on reweighted losses.
-            model.zero_grad()
-            wrapped.disable_hooks()
-            (losses * wrapped.get_clipping_coef()).sum().backward()
-            wrapped.enable_hooks()
-        return wrapped.get_norm_sample()
-
-    return step
+    each = partial(F.cross_entropy, reduction="none")
+    return ghost_step(quantity, model, lambda m: work.loss(m, each).view(len(work.x), -1).sum(1))
 
 
 def vmap(quantity: str, work: Workload, model: nn.Module) -> Step:

@@ -81,19 +81,19 @@ def opacus(quantity: str, model: nn.Module, batches: Batches) -> Step:
     return step
 
 
-def opacus_ghost(quantity: str, model: nn.Module, batches: Batches) -> Step:
+def ghost_step(quantity: str, model: nn.Module, losses_of: Callable[[nn.Module], Tensor]) -> Step:
+    """Opacus's ghost norms, given a function from the model to each sample's loss."""
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
     if quantity not in ("BatchL2Grad", "ClippedGrad"):
         raise NotImplementedError(quantity)
-    ((x, y),) = batches
     wrapped = GradSampleModuleFastGradientClipping(
         model, loss_reduction="sum", max_grad_norm=MAX_NORM
     )
 
     def step() -> Tensor:
         model.zero_grad()
-        losses = F.cross_entropy(wrapped(x), y, reduction="none")
+        losses = losses_of(wrapped)
         losses.sum().backward(retain_graph=quantity == "ClippedGrad")
         if quantity == "ClippedGrad":  # Ghost clipping is a second pass, on reweighted losses.
             model.zero_grad()
@@ -103,6 +103,11 @@ def opacus_ghost(quantity: str, model: nn.Module, batches: Batches) -> Step:
         return wrapped.get_norm_sample()
 
     return step
+
+
+def opacus_ghost(quantity: str, model: nn.Module, batches: Batches) -> Step:
+    ((x, y),) = batches
+    return ghost_step(quantity, model, lambda m: F.cross_entropy(m(x), y, reduction="none"))
 
 
 def expanded_weights(quantity: str, model: nn.Module, batches: Batches) -> Step:

@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -741,12 +741,6 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_sharding() -> bool:
-    """Whether `fully_shard`, or one of its kin, is at work on any module of the process."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    return registry is not None and bool(registry._module_state_mapping)
-
-
 def is_shard_marker(node: Node) -> bool:
     """Whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"
@@ -774,6 +768,11 @@ class ShardGroup:
         found = ([getattr(one, name, None) for name in names] for one in self.group.fsdp_params)
         return [[x for x in twins if x is not None] for twins in found if twins[1] is not None]
 
+    def held_gradients(self) -> list[Tensor]:
+        """Those of passes that have not been reduced yet."""
+        found = [x.unsharded_accumulated_grad for x in self.group.fsdp_params]
+        return [x for x in (*found, *(x[1].grad for x in self.parameters())) if x is not None]
+
     def divisor(self) -> float | None:
         """What the ranks' sum of gradients is divided by, if not by their number."""
         names = "gradient_divide_factor", "reduce_scatter_divide_factor"
@@ -791,9 +790,12 @@ class ShardGroup:
             self.group.post_backward()
 
 
-def shard_groups(modules: Container[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
+def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
     """All groups of each sharded model that owns one of the modules or nodes, in a fixed order."""
-    mapping = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if not (mapping := getattr(registry, "_module_state_mapping", None)):
+        return []
+    modules = set(modules)
     states = dict.fromkeys(x() if isinstance(x, weakref.ref) else x for x in mapping.values())
     found = [
         ShardGroup(state, group)

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from bpext.context import backpack
 from bpext.core.engine.report import reports
+from bpext.core.recording.models import refuse_shards
 from bpext.core.recording.replay import replaying
 from bpext.errors import UsageError
 
@@ -30,6 +31,7 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
     """
     if any(is_lazy(tensor) for one in modules for tensor in (*one.parameters(), *one.buffers())):
         raise UsageError("The model has lazy layers that are not initialised. Call it once first.")
+    refuse_shards(modules[0], "A diagnosis")
     with ExitStack() as stack:
         stack.enter_context(backpack())
         stack.enter_context(torch.enable_grad())

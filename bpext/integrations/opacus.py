@@ -21,7 +21,7 @@ from bpext.core.engine import dispatch
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.recording import records
-from bpext.core.torch_api import is_sharding, local_part, shard_groups, version_of
+from bpext.core.torch_api import local_part, shard_groups, version_of
 from bpext.errors import PrivacyError, UnsupportedError, UsageError, listed
 from bpext.extensions import ClippedGrad
 from bpext.instrument import extend
@@ -67,7 +67,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         is_wrapped = isinstance(module, DifferentiallyPrivateDistributedDataParallel)
         model = innermost(module.module if is_wrapped else module, "make_private")
         wrapper = data_parallel_in(module)
-        is_shared = is_wrapped or wrapper or (is_sharding() and shard_groups(set(model.modules())))
+        is_shared = is_wrapped or wrapper or shard_groups(model.modules())
         group = (
             (wrapper.process_group if wrapper else distributed.group.WORLD) if is_shared else None
         )
@@ -245,7 +245,7 @@ class _PrivateOptimizer(DPOptimizer):
         self.shares = [x / self.max_grad_norm for x in norms] * isinstance(max_norm, Sequence)
         self.groups()
         self.group, self.accumulates, self.watched = group, accumulates, _watched(model)
-        self._shards = shard_groups(set(model.modules())) if is_sharding() else []
+        self._shards = shard_groups(model.modules())
         self.tried: set[bool] = set()
         self.divisors: list[float] = []
         self._orders: weakref.WeakSet[_Order] = weakref.WeakSet()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from bpext.core.curvature.functional import as_module
+from bpext.core.recording.models import refuse_shards
 from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.merging import Summed
@@ -99,15 +100,8 @@ def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn
             "accumulate got a DistributedDataParallel model but no group. Pass "
             "group=model.process_group for all ranks' data, or `model.module` for this rank's."
         )
-    if any(kind.__name__ in _SHARDED for m in inner.modules() for kind in type(m).__mro__):
-        raise UnsupportedError(
-            "FSDP replaces the parameters during the forward pass, so results would not reach "
-            "yours. Use DistributedDataParallel."
-        )
+    refuse_shards(inner, "accumulate")
     return inner
-
-
-_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 class _Gradient(Summed):

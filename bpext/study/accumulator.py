@@ -20,9 +20,9 @@ from bpext.core.recording.survey import Survey
 from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.instrument import extend
-from bpext.study import passes
+from bpext.study import passes, sharded
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Tally, merge_rules, pop_results, write_results
+from bpext.study.tally import Results, Tally, merge_rules, pop_results, read_results, write_results
 
 
 class Accumulator:
@@ -37,6 +37,8 @@ class Accumulator:
         *extensions: Instances of extensions that have a merge rule.
         group: Merge over these ranks, each of which must call `finish`. The results are those of
             the ranks' mean loss, whose gradient DDP puts in `.grad`. Clipped sums stay sums.
+            A result that is shaped like a parameter of `fully_shard` is sharded like it, as soon
+            as it is made.
     """
 
     def __init__(
@@ -64,6 +66,8 @@ class Accumulator:
         """Drop the micro-batches so far, as for a step that is abandoned."""
         self._require_closed("reset")
         self._tally, self._passes = Tally(self._rules), 0
+        #: This rank's part of what has been merged over the ranks already.
+        self._shards = Tally(self._rules)
         self._parameters: dict[str, nn.Parameter] = {}
         self._origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
         self._norms: Norms | None = None
@@ -71,7 +75,7 @@ class Accumulator:
 
     def __enter__(self) -> None:
         self._require_closed("with")
-        self._parameters = self._parameters or dict(self.model.named_parameters())
+        self._parameters = self._parameters or sharded.named_parameters(self.model)
         block = _Block(self)
         block.__enter__()
         self._block = block
@@ -90,6 +94,7 @@ class Accumulator:
             # Merging works in place, so there is no way back from the middle of it.
             was_torn, self._is_torn = self._is_torn, True
             self._tally.absorb(block.tally)
+            self._shards.absorb(block.shards)
             self._is_torn, self._has_failed = was_torn, had_failed
             self._passes += block.passes
             self._origins.update(block.origins)
@@ -108,7 +113,8 @@ class Accumulator:
         """`sets_grad` says that the caller has put the gradient of all the samples in `.grad`."""
         self._require_closed("finish")
         ranks, tally, norms, is_torn = self._ranks, self._tally, self._norms, self._is_torn
-        parameters, count = self._parameters or dict(self.model.named_parameters()), self._passes
+        parameters, count = self._parameters or sharded.named_parameters(self.model), self._passes
+        shards = self._shards
         self.reset()
         with ranks.together():
             if is_torn:
@@ -124,6 +130,7 @@ class Accumulator:
             )
         total = ranks.merged(tally, parameters)
         results = total.finish(parameters, factor)
+        results |= sharded.like_parameters(shards.finish(parameters, factor), parameters)
         if "batch_l2" in self._rules:
             if norms is None or sets_grad:
                 norms = Norms(0, frozenset(self._rules), [], {}, {})
@@ -151,6 +158,9 @@ class _Block(backpack):
         super().__init__(*meter.extensions)
         self.meter, self.factor, self.parameters = meter, meter._factor, meter._parameters
         self.tally, self.passes, self.norms = Tally(meter._rules), 0, meter._norms
+        self.shards = Tally(meter._rules)
+        #: The shards of the running pass, and all ranks' number of samples in it.
+        self._parts: tuple[Results, int] = {}, 0
         self.origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
         self._is_foreign = self._was_aside = self._was_unrecorded = False
         self._stack = ExitStack()
@@ -207,7 +217,7 @@ class _Block(backpack):
                 "each for new samples. Add the losses, and call `backward` once."
             )
         pop_results(self.parameters, self.tally.rules)
-        self._is_foreign = not request.accumulate
+        self._is_foreign, self._parts = not request.accumulate, ({}, 0)
         if self.norms is not None:
             self._is_foreign |= self.norms.were_touched(list(self.parameters.values()))
         elif self.meter._has_failed:
@@ -215,13 +225,28 @@ class _Block(backpack):
             self._is_foreign |= any(grad.is_sparse or grad.any() for grad in grads)
         return True
 
+    def take_group(self, parameters: list[Tensor], samples: int) -> None:
+        ranks, rules, chosen = self.meter._ranks, self.tally.rules, set(map(id, parameters))
+        named = {name: p for name, p in self.parameters.items() if id(p) in chosen}
+        if ranks.group is not None and sharded.fields_of(rules):
+            keys, own = sharded.shardable(read_results(named, rules), rules, named), Tally(rules)
+            own.add({key: vars(named[key[1]]).pop(key[0]) for key in keys}, samples, self.factor)
+            parts, samples = sharded.merged_shards(ranks, own, named)
+            self._parts = self._parts[0] | parts, samples
+
     def take(self, survey: Survey) -> None:
+        report = reports[survey.roots[0]] if survey.roots else None
+        if (
+            report is not None and self._parts[0]
+        ):  # A group may have had no last result to wait for.
+            self.take_group(list(self.parameters.values()), max(report.batch_sizes))
         results = pop_results(self.parameters, self.tally.rules)
-        if not results:
+        if report is None or not (results or self._parts[0] or report.replaced_grad):
             self._was_unrecorded = True
             return
-        report = reports[survey.roots[0]]
         self.tally.add(results, passes.batch_size(report, self.meter.model), self.factor)
+        if self._parts[0]:
+            self.shards.add(*self._parts)
         self.passes += 1
         self.origins.update(survey.origins)
         if "batch_l2" in self.tally.rules and (latest := report.norms) is not None:
@@ -249,8 +274,9 @@ def as_floats(numbers: list[Tensor]) -> list[float]:
 def _over_ranks(norms: Norms, ranks: Ranks, parameters: list[Any]) -> Norms:
     """The summaries need the ranks' mean gradient, which is in `.grad` only if DDP has run."""
     grads = {place: p.grad for place, p in enumerate(parameters) if p.grad is not None}
-    marks = repr(as_floats([x for g in grads.values() for x in (g.sum(), squared_norm(g))]))
     has_changed = any(norms.has_changed(parameters[place]) for place in grads)
+    grads = {place: grad for place, grad in grads.items() if not sharded.is_sharded(grad)}
+    marks = repr(as_floats([x for g in grads.values() for x in (g.sum(), squared_norm(g))]))
     seen = ranks.gather((marks, list(grads), bool(any(norms.uncleared)), has_changed))
     are_same = all(other[0] == marks for other in seen)
     is_foreign = any(uncleared or (changed and not are_same) for *_, uncleared, changed in seen)

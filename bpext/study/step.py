@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, distributed, nn
@@ -12,8 +12,8 @@ from bpext.core.engine.report import last_report
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.extensions.merging import MergeRule
-from bpext.study import passes
-from bpext.study.ranks import Ranks
+from bpext.study import passes, sharded
+from bpext.study.ranks import BUCKET_BYTES, Ranks
 from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
 
 
@@ -27,6 +27,7 @@ def merge_ranks(
 
     Call it on every rank, after `backward`. The results become those of one pass on the sum of
     `weight` times each rank's loss, with the samples in rank order. `.grad` is left as it is.
+    A result that is shaped like a parameter of `fully_shard` becomes a `DTensor`, sharded like it.
 
     Args:
         model: The model, or its DistributedDataParallel wrapper.
@@ -44,9 +45,10 @@ def merge_ranks(
     if group is None:
         wrapper = passes.data_parallel_in(model)
         group = distributed.group.WORLD if wrapper is None else wrapper.process_group
-    ranks, parameters = Ranks(group), dict(inner.named_parameters())
+    ranks, parameters = Ranks(group), sharded.named_parameters(inner)
     with ranks.together():
-        rules = merge_rules(extensions, "merge_ranks")
+        check_extensions(extensions, "merge_ranks")
+        rules = merge_rules([one for one in extensions if not one.replace_grad], "merge_ranks")
         factor = 1 / ranks.size if weight is None else _number("weight", weight)
         results = _existing(parameters, rules, "merge_ranks")
         for field, rule in rules.items():
@@ -60,12 +62,23 @@ def merge_ranks(
                     f"`{field}` is not proportional to a power of the loss, so it cannot be "
                     "averaged over ranks afterwards. Pass weight=1 to add the ranks' results."
                 )
-        own = Tally(rules)
-        weighted = {key: rules[key[0]].rescale(value, factor) for key, value in results.items()}
-        own.add(weighted, passes.batch_size(last_report(inner), inner))
-        del weighted
+        samples = passes.batch_size(last_report(inner), inner)
+
+        def weighted(keys: Iterable[tuple[str, str]]) -> Tally:
+            own = Tally(rules)
+            own.add({key: rules[key[0]].rescale(results[key], factor) for key in keys}, samples)
+            return own
+
+        split = dict.fromkeys(sharded.shardable(results, rules, parameters))
+        own = weighted(key for key in results if key not in split)
     ranks.require_same("extensions or parameters", (sorted(rules), list(parameters)))
-    write_results(parameters, rules, ranks.merged(own, parameters).finish(parameters))
+    merged = ranks.merged(own, parameters).finish(parameters)
+    for names in sharded.in_buckets(parameters, BUCKET_BYTES):
+        own = weighted(key for key in split if key[1] in names)
+        parts, _ = sharded.merged_shards(ranks, own, parameters)
+        parts = {key: rules[key[0]].finish(x, parameters[key[1]]) for key, x in parts.items()}
+        merged |= sharded.like_parameters(parts, parameters)
+    write_results(parameters, rules, merged)
     passes.merged_fields(inner).update(rules)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bpext.core.engine.report import last_report
 from bpext.errors import UsageError, listed
+from bpext.study import sharded
 from bpext.study.passes import data_parallel_in, innermost, last_norms, merged_fields
 
 
@@ -80,7 +81,7 @@ def _ratio(above: float, below: float) -> float:
 def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     """The parameters that took part, each of which must have `batch_l2` for the same samples."""
     model = innermost(model, caller)
-    parameters = dict(model.named_parameters())
+    parameters = sharded.named_parameters(model)
     found = {n: p for n, p in parameters.items() if vars(p).get("batch_l2") is not None}
     if not found:
         raise UsageError(
@@ -89,6 +90,7 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
         )
     extended = [module for module in model.modules() if "_bpext_batch_dim" in vars(module)]
     covered = {id(p) for module in extended for p in module.parameters(recurse=False)}
+    parameters = dict(model.named_parameters())
     trained = (n for n, p in parameters.items() if p.requires_grad and p.grad is not None)
     if extended and (missed := [n for n in trained if id(parameters[n]) not in covered]):
         raise UsageError(
@@ -124,6 +126,8 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
         )
     wrapper = data_parallel_in(model)
     shared = wrapper is not None and wrapper.process_group.size() > 1
+    parameters: Any = filter(sharded.is_sharded, sharded.named_parameters(model).values())
+    shared |= any(p.requires_grad and p.device_mesh.size() > 1 for p in parameters)
     if shared and "batch_l2" not in merged_fields(innermost(model, caller)):
         raise UsageError(
             f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
@@ -173,4 +177,5 @@ def _estimates(model: nn.Module, caller: str) -> dict[str, NoiseScale]:
 
 def _sum(tensor: Tensor, power: int = 1) -> float:
     wide = torch.float32 if tensor.is_mps else torch.float64
-    return float(tensor.detach().to(wide).pow(power).sum())
+    total: Any = tensor.detach().to(wide).pow(power).sum()
+    return float(total.full_tensor() if sharded.is_sharded(total) else total)

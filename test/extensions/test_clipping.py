@@ -290,3 +290,28 @@ def test_curvature_refuses_an_empty_batch(make):
     model, loss = extend(nn.Linear(4, 3)), extend(nn.MSELoss())
     with pytest.raises(bpext.BpextError, match="empty"), backpack(make()):
         loss(model(torch.randn(0, 4)), torch.randn(0, 3)).backward()
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_micro_batches_of_which_some_are_empty(replace):
+    model, x, gradients = problem()
+    groups, expected = in_groups(model, gradients, 2, gamma=0.01)
+    extension = ClippedGrad(groups, normalize=True, replace_grad=replace)
+    expected = {"grad" if replace else "clipped_grad": expected}
+    statistics = [ext.BatchGrad(), ext.BatchL2Grad(), ext.SumGradSquared(), ext.Variance()]
+    for others in ([], statistics):
+        model.zero_grad()
+        meter = bpext.Accumulator(model, extension, *others)
+        for part in (x[:0], x[:0], x[:2], x[:0], x[2:]):
+            with meter:
+                model(part).square().sum().backward()
+        meter.finish()
+        reference.assert_results(model, expected)
+    reference.assert_first_order(model, gradients)
+    with meter:
+        model(x[:0]).sum().backward()
+    meter.finish()
+    assert model[0].bias.grad_batch.shape == (0, 6) and not model[0].bias.variance.any()
+    batches = [(part, torch.zeros(len(part), 2, 3).double()) for part in x.split(2)]
+    bpext.accumulate(model, nn.MSELoss(reduction="sum"), batches, extension)
+    reference.assert_results(model, expected)

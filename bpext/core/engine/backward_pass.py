@@ -304,6 +304,7 @@ class BackwardPass:
         """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""
         if len(self._replacers) > 1:
             raise UsageError("Two extensions have `replace_grad` set. Give each its own pass.")
+        self.report.replaced_grad = True
         if not self.request.accumulate:
             self.delivery = Replacements(self.wanted)
             return ()
@@ -312,7 +313,6 @@ class BackwardPass:
                 "`replace_grad` cannot leave a differentiable `.grad`. Drop create_graph=True, or "
                 "call `torch.autograd.grad`, which returns the sums."
             )
-        self.report.replaced_grad = True
         self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
         return inputs
 

@@ -34,6 +34,9 @@ class Watcher(Protocol):
     def admits(self, request: Request, survey: Survey, is_innermost: bool) -> bool:
         """Whether the pass that is about to start gets the block's extensions."""
 
+    def take_group(self, parameters: list[Tensor], samples: int) -> None:
+        """These sharded parameters hold their results, while the pass goes on."""
+
     def take(self, survey: Survey) -> None:
         """An admitted pass has ended, and the parameters hold its results."""
 
@@ -118,6 +121,8 @@ def _dispatch(
     if not (settings.extensions or settings.extension_hook or orders):
         return request.run()
     settings.passes += 1
+    if shards and settings.watcher:
+        shards.on_results = settings.watcher.take_group
     extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
     if accumulate_grad:
         # The engine does this itself, but not once its inputs are restated as edges.

@@ -18,16 +18,14 @@ from bpext.core import torch_api
 from bpext.core.engine.delivery import Delivery
 from bpext.core.engine.plan import Plan
 from bpext.core.graph.operations import Operation
-from bpext.core.recording.records import Tree
 from bpext.core.recording.survey import Survey
 from bpext.core.torch_api import ShardGroup
 
 
 def shards_in(survey: Survey) -> Shards | None:
     """It lets `survey` know each parameter by its sharded self too."""
-    if not torch_api.is_sharding():
-        return None
-    groups = torch_api.shard_groups(Tree(survey.roots).places, survey.scan.nodes)
+    modules = (module for root in survey.roots for module in root.modules())
+    groups = torch_api.shard_groups(modules, survey.scan.nodes)
     return Shards(groups, survey) if groups else None
 
 
@@ -36,10 +34,11 @@ class Shards:
 
     Attributes:
         homes: The number of each parameter's group, by the `id` of the unsharded one.
-        on_results: Called with the sharded parameters of a group once their results are final.
+        on_results: Called with the sharded parameters of a group once their results are final,
+            and with the number of samples.
     """
 
-    on_results: Callable[[list[Tensor]], None] | None = None
+    on_results: Callable[[list[Tensor], int], None] | None = None
 
     def __init__(self, groups: list[ShardGroup], survey: Survey) -> None:
         self.groups, self.homes = groups, {}
@@ -55,6 +54,7 @@ class Shards:
         self._planning = ExitStack()
         self._has_agreed = self._is_running = False
         self._unsettled: Counter[int] = Counter()
+        self._samples = 0
 
     def owners(self, parameters: Iterable[Any]) -> list[Any]:
         """What the user knows them as."""
@@ -91,7 +91,9 @@ class Shards:
 
     def begin(self, plans: Iterable[Plan] = ()) -> None:
         """The plans are made. What was gathered stays until FSDP frees it, after its turn."""
-        for plan in plans:  # A walk passes through shared operations ahead of their turn.
+        for plan in plans:
+            self._samples = max([self._samples, *plan.batch_sizes()])
+            # A walk passes through shared operations ahead of their turn.
             for op in plan.uses.keys() & plan.placement.shared.keys():
                 self.before_reading(op.node)
         self._is_running = True
@@ -128,7 +130,9 @@ class Shards:
     def settle(self, leaf: Operation) -> None:
         self._unsettled[number := self.in_order(leaf)] -= 1
         if self.on_results is not None and number >= 0 and not self._unsettled[number]:
-            self.on_results([owner for owner, *_ in self.groups[number].parameters()])
+            self.on_results(
+                [owner for owner, *_ in self.groups[number].parameters()], self._samples
+            )
 
 
 class ShardedDelivery(Delivery):

@@ -77,7 +77,7 @@ class Models:
                 raise UnsupportedError(_REPLICAS)
         for leaf in self.graph.scan.leaves.values():
             if hasattr(leaf, "_is_flat_param"):
-                raise UnsupportedError(FLAT_SHARDS)
+                raise UnsupportedError(_FLAT_SHARDS)
         for leaf, name in self.names.items():
             if hasattr(leaf.leaf, "device_mesh"):
                 raise UnsupportedError(f"'{name}' is a DTensor in the forward pass. " + _SPLIT)
@@ -92,7 +92,7 @@ _REPLICAS = (
     "DataParallel replaces the parameters during the forward pass, so results would not reach "
     "yours. Use DistributedDataParallel."
 )
-FLAT_SHARDS = (
+_FLAT_SHARDS = (
     "FullyShardedDataParallel (FSDP1) flattens the parameters into one, so results would not reach "
     "yours. Use `fully_shard` (FSDP2) or DistributedDataParallel."
 )
@@ -100,6 +100,18 @@ _SPLIT = (
     "Tensor parallelism spreads one sample's computation over several ranks, which bpext cannot "
     "follow. Shard with `fully_shard` alone, or use DistributedDataParallel."
 )
+
+
+def refuse_shards(model: nn.Module, caller: str) -> None:
+    """For what runs the model itself, and takes its gradients with `autograd.grad`."""
+    if any(type(part).__name__ == "FullyShardedDataParallel" for part in model.modules()):
+        raise UnsupportedError(_FLAT_SHARDS)
+    if torch_api.shard_groups(model.modules()):
+        raise UnsupportedError(
+            f"{caller} takes gradients with `autograd.grad`, which cannot reach the parameters of "
+            "FSDP (`fully_shard`). Call it before sharding, or call `backward` yourself, inside "
+            "`backpack` or an Accumulator."
+        )
 
 
 def _refuse_function(function: type) -> None:

@@ -75,7 +75,8 @@ class BatchL2Grad(GradientStatistic):
             p.grad for p in backward.models.parameters if p.grad is not None and p.requires_grad
         ]
         if backward.shards is not None:
-            grads = [grad for grad in map(local_part, grads) if grad.numel()]
+            held = [grad for group in backward.shards.groups for grad in group.held_gradients()]
+            grads = [grad for grad in map(local_part, grads + held) if grad.numel()]
         dense = [grad for grad in grads if not grad.is_sparse and backward.request.accumulate]
         # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
         uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]

@@ -230,6 +230,48 @@ def fsdp_accumulates(rank, shape=(2,), **options):
     assert model.head.bias.variance.dtype is model.head.bias.batch_l2.dtype is torch.float32
 
 
+@scenario(
+    at_once={},
+    afterwards={"at_once": False},
+    mixed={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
+)
+def fsdp_merges_into_shards(rank, at_once=True, **options):
+    model, tokens, gradients = problem()
+    halves, tolerance = {name: g / 2 for name, g in gradients.items()}, 0.2 if options else 1e-9
+    sharded(model.float() if options else model, **options)
+    extensions, whole = [ext.BatchL2Grad(), ext.SumGradSquared(), ext.Variance()], []
+    meter = bpext.Accumulator(
+        model, *extensions, group=distributed.group.WORLD if at_once else None
+    )
+    clipping = bpext.Accumulator(model, ClippedGrad(0.5), group=distributed.group.WORLD)
+    # The table's gradient comes last.
+    model.table.register_full_backward_pre_hook(
+        lambda *_: whole.extend(hasattr(p, "variance") for p in model.blocks.parameters())
+    )
+    for one, cut in ((clipping, 0), (meter, 0), (meter, 3)):
+        model.zero_grad()
+        for last, part in enumerate(own(tokens, rank, cut).tensor_split(2)):
+            model.set_requires_gradient_sync(bool(last))
+            loss = loss_of(model, part)
+            with one:
+                loss.backward()
+        one.finish()
+        if one is clipping:
+            assert_whole(model, "clipped_grad", clipped(gradients, 0.5), 1, tolerance)
+            continue
+        if not at_once:
+            with pytest.raises(bpext.UsageError, match="merge_ranks"):
+                bpext.gradient_noise_scale(model)
+            bpext.merge_ranks(model, *extensions)
+        for field, expected in list(reference.statistics(halves).items())[1:]:
+            assert_whole(model, field, expected, 1, tolerance)
+        rows = torch.cat([g.flatten(1) for g in halves.values()], 1)
+        noise = bpext.gradient_noise_scale(model).noise
+        assert noise == pytest.approx(float(rows.var(0).sum()), tolerance)
+        assert model.head.weight.variance.to_local().shape == (4 - rank, 5)
+    assert whole and any(whole) != at_once
+
+
 @scenario()
 def fsdp_refusals(rank):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -242,6 +284,10 @@ def fsdp_refusals(rank):
         loss_of(model, tokens).backward()
     reference.assert_first_order(model, gradients)
     assert_whole(model, "grad", totals(gradients))
+    with pytest.raises(bpext.UnsupportedError, match="fully_shard"):
+        bpext.accumulate(model, nn.MSELoss(), [(tokens, tokens)], ext.Variance())
+    with pytest.raises(bpext.UnsupportedError, match="fully_shard"):
+        bpext.explain(model, tokens)
     split = nn.Sequential(nn.Linear(4, 4))
     parallelize_module(split, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
     with pytest.raises(bpext.UnsupportedError, match="Tensor parallelism"), zoo.first_order():
