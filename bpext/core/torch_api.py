@@ -386,15 +386,24 @@ def signed(value: Any) -> Any:
     return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
-def saved_tensor(node: Node, name: str) -> Any:
-    """A tensor that the node saved, leaving it readable for the node itself."""
-    if lenders:
-        lenders[-1].before_reading(node)
+def saved_tensor(node: Node, name: str, for_values: bool = True) -> Any:
+    """A tensor that the node saved, leaving it readable for the node itself.
+
+    Unless it is `for_values`, FSDP is not made to fetch it, and it may be `None`.
+    """
+    if lenders and may_read_freed_memory(node, name):
+        if not for_values and _SHOWS_HOOKS:
+            return None
+        lenders[-1].lend()
     if _SHOWS_HOOKS:
         slot = getattr(node, "_raw_saved_" + name)
         if type(slot) is tuple or slot.unpack_hook is not None:
             make_rereadable(node)
-    return getattr(node, "_saved_" + name)
+    saved = getattr(node, "_saved_" + name)
+    if lenders and lenders[-1].is_running and isinstance(saved, Tensor):
+        # A form may outlast its group's turn.
+        return saved.clone() if (saved if saved._base is None else saved._base) in owners else saved
+    return saved
 
 
 def function_tensors(node: Node) -> tuple[Tensor, ...]:
@@ -562,8 +571,8 @@ def unwatch_saving() -> None:
 
 def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
-    if lenders:
-        lenders[-1].before_reading(node)
+    if lenders and may_read_freed_memory(node):
+        lenders[-1].lend()
     for slot in saved_slots(node) if _SHOWS_HOOKS else ():
         if slot.unpack_hook not in (None, _unchanged):
             holder = slot.data
@@ -764,7 +773,7 @@ class ShardGroup:
     def is_whole(self) -> bool:
         """One that has never run, or is only replicated, has nothing to fetch either."""
         is_split = hasattr(self.group.mesh_info, "shard_process_group")
-        return self.group.is_unsharded or not (is_split and self.group._post_forward_indices)
+        return self.group.is_unsharded or not (is_split and self.parameters())
 
     @property
     def ranks(self) -> Any:
@@ -851,18 +860,20 @@ def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
         yield
 
 
-def may_read_freed_memory(node: Node) -> bool:
+def may_read_freed_memory(node: Node, name: str | None = None) -> bool:
+    """Whether reading what the node saved, or this one of it, has to wait for the weights."""
+    if not lenders[-1].can_lend:
+        return False
     if is_python_function(node) or not _SHOWS_HOOKS or is_opaque(node):
         return True
-    return any(
-        slot.unpack_hook is not None
-        or (slot.data is not None and slot.data.numel() and not _has_bytes(slot.data))
-        for slot in saved_slots(node)
-    )
+    own = saved_slots(node) if name is None else getattr(node, "_raw_saved_" + name)
+    slots = filter(None, own if isinstance(own, list | tuple) else [own])
+    return any(slot.unpack_hook is not None or is_freed(slot.data) for slot in slots)
 
 
-def _has_bytes(tensor: Tensor) -> bool:
-    return not _C._has_storage(tensor) or tensor.untyped_storage().nbytes() > 0
+def is_freed(tensor: Any) -> bool:
+    has_numbers = isinstance(tensor, Tensor) and tensor.numel() and _C._has_storage(tensor)
+    return bool(has_numbers) and not tensor.untyped_storage().nbytes()
 
 
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes

@@ -63,6 +63,9 @@ def check_graph(plan: Plan) -> None:
             f"A gradient that belongs to no sample reaches {listed(names)}",
             "For a weight penalty, use the optimiser's `weight_decay`.",
         )
+    if placement.ambiguous:
+        cause = f"The rows that {listed(placement.ambiguous)} returned may be those of one sample"
+        refuse(cause, "State the samples with `bpext.mark_samples`.")
     if placement.mixed:
         where = models.locate(placement.mixed[0].op)
         refuse(f"The samples are mixed after {where}", "Keep them apart in `forward`.")
@@ -90,7 +93,7 @@ def check_count(plan: Plan, origin: Origin, samples: int) -> None:
 def check_reduction(plan: Plan, samples: int, mean: bool) -> list[float]:
     """The loss must be the sum or the `mean` of the samples' own, times a constant.
 
-    Returns the numbers that it was divided by, apart from means.
+    Returns the other numbers that it was divided by, with 0 for what may count the samples.
     """
     graph, divisors = plan.graph, []
     pooled = graph.planned((terms.pooled, plan), lambda: terms.pooled(graph, plan.placement))
@@ -107,8 +110,12 @@ def check_reduction(plan: Plan, samples: int, mean: bool) -> list[float]:
         if not is_linear and (onward or not adds_up):
             refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
         count, factor = _count(op), _factor(op, varied[0])
+        if onward and (factor is None or op.kind in kinds.MATMULS):
+            cause = f"{plan.models.locate(op)} weights totals of the batch, as in balancing experts"
+            refuse(cause, "Apply fixed weights before the samples are added up.")
+        factor = 1 if factor is None else factor
         if op.kind == "Div" and factor:
-            divisors.append(1 / factor)
+            divisors.append(0 if mean and _divides(samples, 1 / factor) else 1 / factor)
         multiplier *= factor if factor > 1 else 1
         is_divided |= _divides(samples, count) or _divides(samples, 1 / (factor or 1))
         if not mean and count > 1 and not _divides(min(count, samples), multiplier, count):
@@ -144,13 +151,14 @@ def _count(op: Operation) -> float:
     return math.prod(given.shape) / math.prod(op.shapes[0])
 
 
-def _factor(op: Operation, varied: int) -> float:
+def _factor(op: Operation, varied: int) -> float | None:
+    """What a constant multiplies by; `None` if that is not one number."""
     if op.kind not in ("Mul", "Div"):
         return 1
     name = "self" if varied else "other"
     other = torch.as_tensor(op.tensor(name) if has_saved_tensor(op.node, name) else op.option(name))
     if other.numel() != 1:
-        return 1
+        return None
     return abs(float(other if op.kind == "Mul" else 1 / other.double()))
 
 

@@ -201,9 +201,9 @@ class _Clipping(ClippedGrad):
         if samples > 1:
             is_mean = optimizer.loss_reduction == "mean"
             before, found = optimizer.divisors, bounds.check_reduction(plan, samples, is_mean)
-            if not is_mean and len(before) == len(found) and before != found:
+            if len(before) == len(found) and any(a and b and a != b for a, b in zip(before, found)):
                 bounds.refuse(
-                    'loss_reduction is "sum", but the loss has a divisor that varies',
+                    "The loss has a divisor that varies with the batch",
                     'Drop the divisor, or pass loss_reduction="mean" if it counts the samples.',
                 )
             optimizer.divisors = found
@@ -300,7 +300,7 @@ class _PrivateOptimizer(DPOptimizer):
             raise PrivacyError(
                 f"`.grad` of {listed(foreign)} holds something else than clipped gradients. Call "
                 "`zero_grad` after each step, leave `.grad` alone until then, and backpropagate "
-                "only through calls of the whole model, as `model(x)`."
+                "only through calls of the whole model, as `model(x)`, outside torch.compile."
             )
         if not is_intact:
             self._forget()

@@ -183,6 +183,8 @@ def test_losses_that_keep_the_samples_apart(reduction, loss):
         ("mean", lambda m, out, y: each(out, y)[y > 0].mean(), "padding"),
         ("mean", lambda m, out, y: each(out, y).mean().sqrt(), "Sqrt"),
         ("mean", lambda m, out, y: each(out, y).topk(2)[0].mean(), "Topk|padding"),
+        ("mean", lambda m, out, y: (out.mean(0) * y.bincount(minlength=3)).sum(), "totals"),
+        ("mean", lambda m, out, y: out.mean() / out.detach().std(), "divisor that varies"),
         ("sum", lambda m, out, y: out.norm(), "Norm"),
         ("sum", lambda m, out, y: each(out, y).max(), "Max"),
         ("sum", lambda m, out, y: each(out, y).mean(), "takes a mean"),

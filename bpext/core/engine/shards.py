@@ -34,6 +34,8 @@ class Shards:
 
     Attributes:
         homes: The number of each parameter's group, by the `id` of the unsharded one.
+        can_lend: The ranks have yet to agree on whether any of them needs the weights.
+        is_running: The plans are made.
         on_results: Called with the sharded parameters of a group once their results are final,
             and with the number of samples.
     """
@@ -52,7 +54,7 @@ class Shards:
                 if (place := survey.leaf_places.get(id(whole))) is not None:
                     survey.leaf_places.update({id(twin): place for twin in (owner, *others)})
         self._planning = ExitStack()
-        self._has_agreed = self._is_running = False
+        self.can_lend, self.is_running = True, False
         self._unsettled: Counter[int] = Counter()
         self._samples = 0
 
@@ -69,7 +71,7 @@ class Shards:
         try:
             yield
         except BaseException:
-            if not self._is_running:
+            if not self.is_running:
                 self.begin()
                 for group in self.groups:
                     group.reshard()
@@ -77,15 +79,14 @@ class Shards:
         finally:
             torch_api.lenders.remove(self)
 
-    def before_reading(self, node: Any) -> None:
-        if not (self._has_agreed or self._is_running) and torch_api.may_read_freed_memory(node):
-            self._agree(True)
+    def lend(self) -> None:
+        self._agree(True)
 
     @contextmanager
     def second_run(self) -> Iterator[None]:
-        if self._is_running:
+        if self.is_running:
             raise LookupError("a sharded model cannot be run again during its backward pass")
-        self._agree(True)
+        self.lend()
         with torch_api.without_resharding(self.groups):
             yield
 
@@ -95,15 +96,16 @@ class Shards:
             self._samples = max([self._samples, *plan.batch_sizes()])
             # A walk passes through shared operations ahead of their turn.
             for op in plan.uses.keys() & plan.placement.shared.keys():
-                self.before_reading(op.node)
-        self._is_running = True
+                if torch_api.may_read_freed_memory(op.node):
+                    self.lend()
+        self.is_running = True
         with self._planning:
             self._agree(False)
 
     def _agree(self, needs_weights: bool) -> None:
-        if self._has_agreed:
+        if not self.can_lend:
             return
-        self._has_agreed = True
+        self.can_lend = False
         freed = [group for group in self.groups if not group.is_whole]
         ranks = {group.ranks for group in freed}
         if not needs_weights and all(one.size() == 1 for one in ranks):

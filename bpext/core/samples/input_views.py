@@ -34,17 +34,17 @@ def find(
         (call, *call.record.reads_input) for call in calls if call.record.reads_input
     ]
     for op in ops:
-        for saved in saved_data(op.node).values():
+        for saved in saved_data(op.node, for_values=False).values():
             storage = saved.untyped_storage()
             bases = (base for base in origin.record.footprints if base.storage() is storage)
             reads += [(op, base, Footprint.of(saved)) for base in bases]
     return [(reader, _view(base, view, dim)) for reader, base, view in reads]
 
 
-def saved_data(node: torch_api.Node, *more: str) -> dict[str, Tensor]:
+def saved_data(node: torch_api.Node, *more: str, for_values: bool = True) -> dict[str, Tensor]:
     """The operands that a node has saved, by name."""
     names = (name for name in _DATA_OPERANDS + more if torch_api.has_saved_tensor(node, name))
-    saved = {name: torch_api.saved_tensor(node, name) for name in names}
+    saved = {name: torch_api.saved_tensor(node, name, for_values) for name in names}
     return {name: x for name, x in saved.items() if isinstance(x, Tensor) and is_ordinary(x)}
 
 

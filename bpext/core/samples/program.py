@@ -69,9 +69,12 @@ class Program:
             values = {slot: x.clone() for slot, x in zip(self._inputs, inputs, strict=True)}
 
             def value_of(x: Any) -> Any:
-                if isinstance(x, Tensor):  # A buffer, which the operation may update.
-                    return x.clone()
-                return values[x] if isinstance(x, _Slot) else kept.restore(x)
+                if isinstance(x, _Slot):
+                    return values[x]
+                found = kept.restore(x)
+                if torch_api.is_freed(found):
+                    torch_api.lenders[-1].lend()
+                return found.clone() if found is x else found  # The operation may update a buffer.
 
             for number, (function, *given, read, made) in enumerate(self._steps):
                 args, kwargs = _mapped(given, (Tensor, _Slot, weakref.ref), value_of)

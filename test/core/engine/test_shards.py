@@ -62,6 +62,7 @@ class Block(nn.Module):
         super().__init__()
         self.style, self.gain = style, nn.Parameter(torch.rand(5))
         self.norm, self.up, self.down = nn.LayerNorm(5), nn.Linear(5, 3), nn.Linear(3, 5)
+        self.up.bias.requires_grad_(style != "frozen input")
 
     def body(self, x):
         x = Scale.apply(x, self.gain) if self.style == "function" else x * self.gain
@@ -69,6 +70,8 @@ class Block(nn.Module):
         return self.down(x[:, [2, 0, 1]] if self.style == "checkpoint" else x)
 
     def forward(self, x, memory=0):
+        if self.style == "frozen input":
+            x = x + self.down(self.up.bias.expand(len(x), 3))[:, None]
         is_checked = self.style == "checkpoint"
         return x + (
             checkpoint(self.body, x, use_reentrant=False) if is_checked else self.body(x)
@@ -89,7 +92,7 @@ class Model(nn.Module):
         self.double()
 
     def logits(self, tokens):
-        x = first = self.table(tokens)
+        x = first = self.table(tokens + 0)
         for block in [*self.blocks, *self.blocks[: self.style == "reused"]]:
             extra = {"two inputs": [first], "only memory": [self.memory]}.get(self.style, [])
             x = block(x, *extra)
@@ -110,7 +113,8 @@ def loss_of(model, tokens):
 
 def problem(style="", frozen=False):
     model, tokens = Model(style), torch.randint(7, (7, 3))
-    model.blocks[1].requires_grad_(not frozen)
+    if frozen:
+        model.blocks[1].requires_grad_(False)
     terms = F.cross_entropy(model.logits(tokens).mT, tokens, reduction="none").sum(1)
     return model, tokens, reference.gradients_of_terms(model, terms)
 
@@ -147,7 +151,7 @@ def totals(gradients):
     return {name: g.sum(0) for name, g in gradients.items()}
 
 
-STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory"
+STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory", "frozen input"
 
 
 @scenario(
@@ -155,13 +159,14 @@ STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory"
     kept={"reshard_after_forward": False},
     all_freed={"reshard_after_forward": True},
     frozen={"frozen": True},
+    followed={"style": "loss", "reshard_after_forward": True},
     **{style: {"style": style} for style in STYLES},
 )
 def fsdp_steps(rank, style="", frozen=False, **options):
     model, tokens, gradients = problem(style, frozen)
     extend(sharded(model, **options)) if style else sharded(extend(model), **options)
     # The ranks' plans are made in different steps, and one of them has an empty batch.
-    for cut in (4, 6, 0):
+    for cut in (4, 4, 6, 0):
         model.zero_grad()
         loss = loss_of(model, own(tokens, rank, cut))
         with zoo.first_order():
@@ -183,10 +188,10 @@ def fsdp_steps(rank, style="", frozen=False, **options):
 def fsdp_with_a_slow_path(rank):
     """The first block then runs for each sample while FSDP is still at the second."""
     model, tokens, gradients = problem("mixing")
-    extend(sharded(model))
-    for _ in range(2):
+    loss = loss_of(extend(sharded(model)), tokens)
+    for keeps in (True, False):
         with zoo.first_order():
-            loss_of(model, tokens).backward()
+            loss.backward(retain_graph=keeps)
         reference.assert_first_order(model, gradients)
     assert_whole(model, "grad", totals(gradients), 2)
 
