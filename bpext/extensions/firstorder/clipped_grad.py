@@ -89,7 +89,7 @@ class ClippedGrad(GradientStatistic):
         else:
             whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
             backward.shared[self] = dict.fromkeys(plan.leaves, whole)
-        backward.expect(backward.wanted)
+        backward.expect(list(backward.wanted))
 
     def receive(
         self,
