@@ -206,13 +206,12 @@ def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
 
 
 def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[Sequence[int]], list[torch.dtype]]:
-    """How many outputs each node's operation has, and the shapes and dtypes of all of them."""
+    """How many outputs each node has, their shapes, and but for leaves their dtypes."""
     counts, shapes, dtypes = [], [], []
     for node in nodes:
         if type(node) is LeafNode:  # The tensor tells in a tenth of the time.
             counts.append(1)
-            shapes.append((leaf := node.variable).shape)
-            dtypes.append(leaf.dtype)
+            shapes.append(node.variable.shape)
             continue
         outputs = node._input_metadata
         counts.append(len(outputs))

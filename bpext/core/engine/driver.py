@@ -62,7 +62,9 @@ class Driver:
         self._calling: set[Operation] = set()
         self._handles: list[Any] = []
         self._notes: list[dict[int, Any]] = []
-        self._on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
+        self._on_cuda = graph.survey.devices != {-1} and any(
+            leaf.is_cuda for leaf in graph.scan.leaves.values()
+        )
         # Autograd has one thread for each device.
         self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
         if request.autocast is not None:

@@ -128,7 +128,8 @@ class Stacker:
             with torch_api.without_bookkeeping():
                 served = list(self._served(*columns))
             for leaves, values in served:
-                if {leaf.leaf.device for leaf in leaves} != {values.device}:
+                checked = leaves if len(self.plan.graph.survey.devices) > 1 else leaves[:1]
+                if {leaf.leaf.device for leaf in checked} != {values.device}:
                     for leaf, own in zip(leaves, values.split(1)):
                         self.batch.queue([leaf], own.to(leaf.leaf.device), self.sink)
                 elif costs.is_small(values.numel(), values.device):

@@ -33,6 +33,7 @@ class Survey:
         marks: A node's place, a record's number and its marks there, then the next three.
         stated: What `mark_samples` said, by the node's place and the slot.
         disabled: The models that ran under `disable`.
+        dtypes: Those of the leaves, once the key is made; and `devices` their indices, or -1.
         roots: The extended models that were called, wholly or in part.
     """
 
@@ -105,12 +106,14 @@ class Survey:
         for origin in self.origins:
             calls += places.get(origin.module()), origin.batch_dim, origin.declared
         leaves = self.scan.leaves.values()
+        dtypes = tuple([leaf.dtype for leaf in leaves])
+        self.dtypes, self.devices = set(dtypes), set(map(Tensor.get_device, leaves))
         return (
             *(self.scan.key, order, tuple(self.marks), tuple(self.stated), tuple(calls)),
             *(len(self.roots), in_roots, types_of(tree.modules), types_of(leaves)),
             *(keys_in(tree.tables), tuple(map(places.get, tree.children)), keys_in(own)),
             tuple(map(self.leaf_places.get, map(id, slots))),
-            tuple([leaf.requires_grad and leaf.dtype for leaf in leaves]),
+            *(dtypes, tuple([leaf.requires_grad for leaf in leaves])),
         )
 
 

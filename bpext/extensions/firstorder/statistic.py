@@ -207,11 +207,9 @@ class _Reader:
     def take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
         backward = self.backward
         supplies = self.supplies and bool(backward.delivery.awaited)
-        if (
-            not self.takes_stacks
-            or backward.debug
-            or {x.leaf.dtype for x in leaves} != {stack.dtype}
-        ):
+        checked = leaves if len(backward.graph.survey.dtypes) > 1 else leaves[:1]
+        is_rounded = {x.leaf.dtype for x in checked} != {stack.dtype}
+        if not self.takes_stacks or backward.debug or is_rounded:
             forms = [Dense(values) for values in pieces(stack)]
             needs = self._needs_of(forms[0])
             for leaf, form, summary in zip(
