@@ -80,6 +80,13 @@ def clear_saved(ctx, grad):
     return grad * x.cos()
 
 
+_slopes = {}
+
+
+def use_up_global(ctx, grad):
+    return grad * _slopes.pop(id(ctx), 0)
+
+
 SINES = {
     name: sine(name, keep, slope)
     for name, keep, slope in [
@@ -90,15 +97,15 @@ SINES = {
         ("DeletesState", hold, delete_state),
         ("WritesIntoGradient", save, write_into_gradient),
         ("ClearsSaved", save, clear_saved),
+        ("UsesUpAGlobal", lambda ctx, x: _slopes.update({id(ctx): x.cos()}), use_up_global),
         ("HasAGraph", keep_graph, lambda ctx, g: torch.autograd.grad(ctx.end, ctx.start, g)[0]),
     ]
 }
 _stash = {}
+_put, _take = _stash.__setitem__, _stash.pop
 #: Its state is out of reach, and a second run is silently zero.
 stashing_sine = sine(
-    "Stashes",
-    lambda ctx, x: _stash.update({id(ctx): x.cos()}),
-    lambda ctx, grad: grad * _stash.pop(id(ctx), 0),
+    "Stashes", lambda ctx, x: _put(id(ctx), x.cos()), lambda ctx, grad: grad * _take(id(ctx), 0)
 )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
+import torch
+
 from bpext.core.derivatives.families import Bound, Cotangents, Layouts, sample_axis
 from bpext.core.forms import Form, Product
 from bpext.core.forms.composite import Slabs
@@ -22,7 +24,7 @@ def bind_experts(op: Operation, index: int, layouts: Layouts) -> Bound | None:
 def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
     (grads, layout), inputs = cotangents[0], op.tensor("self")
     assert layout is not None
-    owners, parts = layout.owner_list(len(inputs)), {}
+    owners, parts = layout.owner_tensor([len(inputs)], torch.device("cpu")), {}
     for expert, (start, stop) in enumerate(pairwise([0, *op.tensor("offs").tolist()])):
         if stop > start or not expert:
             own = from_owners(layout.samples, 0, owners[start:stop])

@@ -66,8 +66,8 @@ class Withheld:
 def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
     """Start the total's way at the last tensor that a user could have hooked, or at a cast.
 
-    A cast then rounds it, and lets it overflow, as it does autograd's. Returns `None` if a copy
-    that could have a hook carries only a part of the gradient.
+    A cast then rounds it, and lets it overflow, as it does autograd's. Returns `None` if a view
+    that could have a hook, or retain its gradient, carries only a part of the gradient.
     """
     chain, op = [], leaf
     while len(readers := graph.consumers[op]) == 1:
@@ -77,7 +77,7 @@ def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
     unseen = [op]
     while unseen:
         views = [reader for reader, _ in graph.consumers[unseen.pop()] if reader.source]
-        if any(view.kind in kinds.COPIES and _is_visible(graph, view) for view in views):
+        if any(_is_visible(graph, view) for view in views):
             return None
         unseen += views
     while chain and chain[-1].kind != "ToCopy" and not _is_visible(graph, chain[-1]):
@@ -88,7 +88,9 @@ def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
 def _is_visible(graph: CallGraph, op: Operation) -> bool:
     """Whether the result of `op` may have passed through a user's code."""
     call = graph.enclosing_call(op)
-    return call is None or not is_stock(type(call.module)) or bool(call.module._modules)
+    if call is None or not is_stock(type(call.module)):
+        return True
+    return bool(call.module._modules) and (op.kind in kinds.COPIES or not call.module._parameters)
 
 
 class _HandOver(torch.autograd.Function):

@@ -21,7 +21,7 @@ from bpext.core.kernels.matmul import (
     stays_narrow,
     suits_onednn,
 )
-from bpext.core.kernels.moments import outer_norms, subtract_squared_mean
+from bpext.core.kernels.moments import balanced_squares, outer_norms, subtract_squared_mean
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
 
 #: The methods beside those of the cost model: for one position, and for the total alone.
@@ -118,6 +118,9 @@ class Product(Form):
                 left = scaled(left, weights, narrow)
             else:
                 right = scaled(right, weights, narrow)
+        if self.real is not None and costs.may_look_at_values(left.device):
+            rows = self.real.flatten().nonzero()[:, 0]  # Most of an expert's rows only pad.
+            left, right = (x.flatten(0, 1).index_select(0, rows)[None] for x in (left, right))
         if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
             left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
         return contract(left.flatten(0, 1), right.flatten(0, 1)).reshape(self.shape)
@@ -204,9 +207,9 @@ class Product(Form):
 
     def _single_position_squares(self, needs: Set[Need]) -> Summary:
         """With one position, the square of an outer product is an outer product of squares."""
-        grads = self.grads.square()
+        grads, inputs = balanced_squares(self.grads, self.inputs)
         grads = grads if self.columns == 1 else grads.sum(0, keepdim=True)
-        squares = Product(grads, self.inputs.square(), self.flipped, self.shape)
+        squares = Product(grads, inputs, self.flipped, self.shape)
         found: Summary = {}
         if Need.SAMPLE_SQUARES in needs:
             found[Need.SAMPLE_SQUARES] = dense(squares)[0]

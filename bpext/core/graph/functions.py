@@ -1,7 +1,8 @@
 """Run a user's `backward` again, without a trace for the run that gives the real gradient.
 
-Fused kernels overwrite what they saved, or free their state. So all that `ctx` holds is put back
-after each of our runs. State elsewhere cannot be, and shows as two equal runs that disagree.
+Fused kernels overwrite what they saved, or free their state. So all that `ctx` holds, or that the
+code names, is put back after each of our runs, and the real run finds itself the first and only.
+State elsewhere cannot be, and shows as two equal runs that disagree.
 """
 
 from __future__ import annotations
@@ -53,7 +54,9 @@ def rerun(op: Operation, grads: Grads) -> list[Tensor | None]:
     results = _run(op, grads)
     if _REPEATS not in notes:
         if not all(map(_agree, results, _run(op, grads))):
-            raise _refusal(op, "it has state outside `ctx`: one gradient gave two answers")
+            raise _refusal(
+                op, "it has state that cannot be put back: one gradient gave two answers"
+            )
         if any(x is not None and bool(x.to_dense().any()) for x in results):
             notes[_REPEATS] = True
     return results
@@ -90,7 +93,9 @@ def _snapshot(op: Operation) -> Snapshot:
         raise _refusal(op, "it has set `clear_saved_tensors_on_access`")
     preserved = op.node.metadata.get(_PRESERVED)
     saved = preserved.tensors if preserved else torch_api.function_tensors(context)
-    return Snapshot(saved, context.__dict__)
+    snapshot = Snapshot(saved, context.__dict__)
+    snapshot.add_reach(torch_api.function_of(context).backward)  # type: ignore[attr-defined]
+    return snapshot
 
 
 def _run(op: Operation, grads: Grads) -> list[Tensor | None]:

@@ -41,6 +41,18 @@ def outer_norms(left: Tensor, right: Tensor) -> Tensor:
     return norms.square_().to(dtype)
 
 
+def balanced_squares(grads: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The squares of the factors of outer products. One's alone may leave float32.
+
+    So a sample's inputs hand a factor to its gradients, unless their largest is of a usual size.
+    """
+    if inputs.dtype is not torch.float32:
+        return grads.square(), inputs.square()
+    largest = inputs.detach().abs().amax(-1, keepdim=True).nan_to_num_(1, 1).clamp_(min=1e-37)
+    factor = largest / largest.clamp(1, 1e4)
+    return (grads * factor).square_(), (inputs / factor).square_()
+
+
 def sum_of_squares(values: Tensor) -> Tensor:
     """Over the first axis, in at least float32."""
     if costs.card_of(values.device) is None or torch.is_grad_enabled():

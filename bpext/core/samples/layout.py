@@ -4,17 +4,58 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.utils.constants import constant
 
 NOBODY = -1
-_CLASH = -2
 _CPU = torch.device("cpu")
+
+
+class Owners(tuple[int, ...]):
+    """Owners that were computed as a tensor. What is asked of them again and again is kept.
+
+    Scattered rows have other owners in every step, so no cache by value would spare that work.
+    """
+
+    @classmethod
+    def of(cls, values: Tensor | Iterable[int]) -> Owners:
+        if type(values) is cls:
+            return values
+        if not isinstance(values, Tensor):
+            return cls(values)
+        owners = cls(values.tolist())
+        owners.ids = values.to(_CPU, torch.long, copy=True)
+        return owners
+
+    @functools.cached_property
+    def ids(self) -> Tensor:
+        return constant(tuple(self), _CPU)
+
+    @functools.cached_property
+    def distinct(self) -> frozenset[int]:
+        return frozenset(self)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@functools.lru_cache(maxsize=64)
+def _regular_owners(samples: int, inner: int, size: int) -> Owners:
+    return Owners([index // inner % samples for index in range(size)])
+
+
+def _on(owners: tuple[int, ...], device: torch.device) -> Tensor:
+    return Owners.of(owners).ids if str(device) == "cpu" else constant(owners, device)
 
 
 class Layout(NamedTuple):
@@ -40,8 +81,7 @@ class Layout(NamedTuple):
     def owner_list(self, size: int) -> tuple[int, ...]:
         if self.owners is not None:
             return self.owners
-        inner, samples = int(self.inner), int(self.samples)
-        return tuple([index // inner % samples for index in range(size)])
+        return _regular_owners(int(self.samples), int(self.inner), int(size))
 
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """The owners, shaped to broadcast against a tensor of `shape`."""
@@ -49,7 +89,7 @@ class Layout(NamedTuple):
         if self.owners is None:
             owners = torch.arange(size, device=device) // int(self.inner) % int(self.samples)
         else:
-            owners = constant(self.owners, device)
+            owners = _on(self.owners, device)
         return owners.view(size, *[1] * (len(shape) - self.axis - 1))
 
     def is_plain(self, shape: Sequence[int]) -> bool:
@@ -60,13 +100,13 @@ class Layout(NamedTuple):
         return self.axis == 0 and self.is_plain(shape)
 
     def has_gaps(self) -> bool:
-        return NOBODY in (self.owners or ())
+        return bool(self.owners) and NOBODY in Owners.of(self.owners or ()).distinct
 
     def present(self) -> set[int]:
         """The samples that own a slice. Two stand for all of a regular layout's, however many."""
         if self.owners is None:
             return {0} if self.samples == 1 else {0, 1}
-        return set(self.owners) - {NOBODY}
+        return set(Owners.of(self.owners).distinct) - {NOBODY}
 
     def lone_owner(self) -> int | None:
         """The sample that owns every slice, if there is one."""
@@ -87,13 +127,12 @@ class Layout(NamedTuple):
                 return tensor.view(*shape[:axis], self.samples, self.inner, *shape[axis + 1 :])
             split = tensor.unflatten(axis, (outer, self.samples, self.inner))
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        places, padding, most = _places_by_sample(self.owners, self.samples)
-        before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
-        if not self.owners:
-            return tensor.new_zeros(*before, self.samples, most, *after)
-        # Whole rows are copied several times as fast as slices of a later axis.
-        rows = tensor.movedim(axis, 0).index_select(0, constant(places, tensor.device))
-        rows.index_fill_(0, constant(padding, tensor.device), 0)
+        places, most = _places_by_sample(self.owners, self.samples)
+        # Whole rows are copied several times as fast as slices of a later axis. To fill in the
+        # padding afterwards would take longer than to copy it from a last row.
+        rows = tensor.movedim(axis, 0)
+        rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
+        rows = rows.index_select(0, _on(places, tensor.device))
         return rows.unflatten(0, (self.samples, most)).movedim((0, 1), (axis, axis + 1))
 
     def describe(self, shape: Sequence[int]) -> str:
@@ -121,17 +160,17 @@ class Groups(NamedTuple):
         return self._replace(samples=change(self.samples))
 
     def ids(self) -> Tensor:
-        return constant(self.owners, _CPU).view(self.sizes)
+        return _on(self.owners, _CPU).view(self.sizes)
 
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        ids = constant(self.owners, device).view(*self.sizes, *[1] * (len(shape) - len(self.axes)))
+        ids = _on(self.owners, device).view(*self.sizes, *[1] * (len(shape) - len(self.axes)))
         return ids.movedim(tuple(range(len(self.axes))), self.axes)
 
     def has_gaps(self) -> bool:
-        return NOBODY in self.owners
+        return NOBODY in Owners.of(self.owners).distinct
 
     def present(self) -> set[int]:
-        return set(self.owners) - {NOBODY}
+        return set(Owners.of(self.owners).distinct) - {NOBODY}
 
     def lone_owner(self) -> None:
         return None
@@ -148,7 +187,7 @@ def from_ids(samples: int, axes: Sequence[int], ids: Tensor) -> Layout | Groups:
         if len(kept) > 1 and not is_last_long and (ids == ids.narrow(number, 0, 1)).all():
             ids = ids.select(number, 0)
             del kept[number]
-    owners = tuple(ids.flatten().tolist())
+    owners = Owners.of(ids.flatten())
     if len(kept) == 1:
         return from_owners(samples, kept[0], owners)
     return Groups(samples, tuple(kept), tuple(ids.shape), owners)
@@ -169,6 +208,15 @@ def regrouped(
     """`reshaped`, for owners that may lie on several axes, before or afterwards."""
     if not new or not math.prod(old):
         return None
+    found: Layout | Groups = _regrouped(
+        layout.resized(int), tuple(map(int, old)), tuple(map(int, new))
+    )
+    return found._replace(samples=layout.samples)
+
+
+@functools.lru_cache(maxsize=32)
+def _regrouped(layout: Layout | Groups, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+    """Every layer of a model folds the same tokens in the same way."""
     ids = _reshaped_ids(layout, old, new)
     return from_ids(layout.samples, range(ids.ndim), ids)
 
@@ -185,23 +233,23 @@ def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence
 
 
 @functools.lru_cache(maxsize=64)
-def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Any, Any, int]:
-    """The slices of each sample in turn, which of those places only pad, and how many each has."""
-    ids = constant(owners, _CPU)
-    counts = torch.bincount(ids + 1, minlength=samples + 1)
-    ranks = torch.arange(most := max(1, int(counts[1:].max())), device=_CPU)
-    real = (ranks < counts[1:, None]).flatten()
-    places = (counts.cumsum(0)[:-1, None] + ranks).flatten() * real
-    places = ids.argsort(stable=True)[places] if owners else places
-    return tuple(places.tolist()), tuple((~real).nonzero()[:, 0].tolist()), most
+def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Owners, int]:
+    """The slices of each sample in turn, padded by one past the last; and how many each has."""
+    with torch.inference_mode(False):
+        ids = _on(owners, _CPU)
+        counts = torch.bincount(ids + 1, minlength=samples + 1)
+        ranks = torch.arange(most := max(1, int(counts[1:].max())), device=_CPU)
+        places = (counts.cumsum(0)[:-1, None] + ranks).where(ranks < counts[1:, None], len(ids))
+        order = F.pad(ids.argsort(stable=True), (0, 1), value=len(ids))
+        return Owners.of(order[places.flatten()]), most
 
 
-def from_owners(samples: int, axis: int, owners: Sequence[int]) -> Layout:
+def from_owners(samples: int, axis: int, owners: Sequence[int] | Tensor) -> Layout:
     """Return the layout with these owners, in its regular form if it has one."""
-    owners = tuple(owners)
-    inner = owners.index(1) if 1 in owners else len(owners)
-    in_order = inner and owners[0] == 0 and owners[-1] == samples - 1
-    if in_order and len(owners) % (samples * inner) == 0:
+    owners = Owners.of(owners)
+    in_order = owners and owners[0] == 0 and owners[-1] == samples - 1
+    inner = in_order and (owners.index(1) if 1 in owners else len(owners))
+    if inner and len(owners) % (samples * inner) == 0:
         regular = Layout(samples, axis, inner)
         if regular.owner_list(len(owners)) == owners:
             return regular
@@ -225,11 +273,9 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
         return None
     if first.axis == second.axis:
         size = shape[first.axis]
-        lists = first.owner_list(size), second.owner_list(size)
-        merged = [
-            a if a == b or b == NOBODY else b if a == NOBODY else _CLASH for a, b in zip(*lists)
-        ]
-        return None if _CLASH in merged else from_owners(first.samples, first.axis, merged)
+        a, b = (_on(layout.owner_list(size), _CPU) for layout in (first, second))
+        clashes = ((a != b) & (torch.minimum(a, b) != NOBODY)).any()
+        return None if clashes else from_owners(first.samples, first.axis, torch.maximum(a, b))
     ours, theirs = first.present(), second.present()
     if not ours or not theirs:
         return first if ours else second
@@ -261,8 +307,8 @@ def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout |
             each, times = int(after // trailing), int(span // (size * after))
             if each == times == 1:
                 return from_owners(layout.samples, axis, layout.owners)
-            repeated = constant(layout.owners, _CPU).repeat_interleave(each).tolist()
-            return from_owners(layout.samples, axis, repeated * times)
+            repeated = _on(layout.owners, _CPU).repeat_interleave(each)
+            return from_owners(layout.samples, axis, repeated.repeat(times))
         trailing = span
     return None if layout.owners is None or not new else _split_ragged_axis(layout, old, new)
 
@@ -278,5 +324,5 @@ def layouts_of(owners: Tensor, samples: int) -> list[Layout]:
         slices = owners.movedim(axis, 0).reshape(size, -1)
         highest = slices.amax(1, keepdim=True)
         if ((slices == highest) | (slices == NOBODY)).all():
-            found.append(from_owners(samples, axis, highest.flatten().tolist()))
+            found.append(from_owners(samples, axis, highest.flatten()))
     return found

@@ -52,7 +52,7 @@ def taken(op: Operation, layout: Layout, size: int) -> Crossed | None:
     """From the side that the index points into, whose length is `size`, to the index's own."""
     if (places := _places(op)) is None:
         return None
-    return Crossed(from_owners(layout.samples, layout.axis, _owners(layout, size)[places].tolist()))
+    return Crossed(from_owners(layout.samples, layout.axis, _owners(layout, size)[places]))
 
 
 def placed(op: Operation, layout: Layout, size: int) -> Crossed | None:
@@ -66,7 +66,7 @@ def put(layout: Layout, places: Tensor, axis: int, size: int) -> Layout | None:
     owners, places = _owners(layout, len(places)), places.to(_CPU, torch.long) % max(size, 1)
     found = owners.new_full([size], NOBODY).scatter_reduce_(0, places, owners, "amax")
     is_pure = ((found[places] == owners) | (owners == NOBODY)).all()
-    return from_owners(layout.samples, axis, found.tolist()) if is_pure else None
+    return from_owners(layout.samples, axis, found) if is_pure else None
 
 
 def forwards(op: Operation, known: dict[int, Layout]) -> Crossed | None:

@@ -150,3 +150,18 @@ def test_a_hook_for_several_parameters_fires_once():
         model(torch.randn(5, 3)).sum().backward()
     assert len(calls) == 1
     torch.testing.assert_close(list(calls[0]), [p.grad for p in model.parameters()])
+
+
+@pytest.mark.parametrize("views", [lambda w: [w.t(), w.t()], lambda w: list(w.t().chunk(2, 1))])
+def test_each_view_of_a_weight_retains_its_gradient(views):
+    def body(m, x):
+        m.views = views(m.a.weight)
+        m.views[0].retain_grad()
+        return sum((x @ view).sin() * (index + 1) for index, view in enumerate(m.views))
+
+    model, x = Net(body, a=nn.Linear(3, 4, bias=False)).double(), torch.randn(5, 3).double()
+    model(x).sum().backward()
+    expected = model.views[0].grad
+    with backpack(ext.BatchL2Grad()):
+        extend(model)(x).sum().backward()
+    assert_close(model.views[0].grad, expected)

@@ -68,6 +68,23 @@ def test_float32_norms_fit_where_one_factors_do_not(shape, extension, size):
     assert_near(vars(model.weight)[extension().savefield], expected, 1e-4)
 
 
+@pytest.mark.parametrize("size", [1e22, 1e-22])
+def test_float32_squares_fit_where_one_factors_do_not(size):
+    model = nn.Sequential(nn.Linear(256, 256, False), nn.Linear(256, 1, False))
+    model[1].weight.data.div_(size)
+    plain, x = copy.deepcopy(model).double(), size * torch.randn(4, 256)
+    x[0] = 0
+    rows = gradients_of_terms(plain, plain(x.double())[:, 0])["0.weight"]
+    model[1].requires_grad_(False)
+    out, weight = extend(model)(x), model[0].weight
+    with backpack(ext.SumGradSquared(), ext.Variance(), ext.DiagGGNExact(), ext.BatchDiagHessian()):
+        extend(nn.MSELoss(reduction="sum"))(out, out.detach() - 0.5).backward()
+    assert_near(weight.sum_grad_squared, rows.square().sum(0), 1e-4)
+    assert_near(weight.variance, rows.var(0, correction=0), 1e-4)
+    assert_near(weight.diag_ggn_exact, 2 * rows.square().sum(0), 1e-4)
+    assert_near(weight.diag_h_batch, 2 * rows.square(), 1e-4)
+
+
 def test_the_norm_over_all_parameters_fits_where_its_square_does_not():
     model = extend(nn.Linear(1, 1))
     with backpack(ext.BatchL2Grad(), ext.ClippedGrad(1.0)):

@@ -89,6 +89,47 @@ def test_state_that_ctx_reaches_sees_the_real_gradient_alone():
     assert_close(model.seen, (2 * plain(x) @ plain.b.weight).abs().sum())
 
 
+TOTALS = {}
+
+
+@pytest.mark.parametrize("extension", [ext.BatchGrad, ext.DiagGGNExact, ext.GGNMP])
+def test_a_backward_finds_itself_run_first_and_once(extension):
+    given, count = [], 0
+
+    def note(grad):
+        nonlocal count
+        count += 1
+        given.append(grad.clone())
+
+    class Once(Function):
+        has_run = False
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            assert not Once.has_run
+            Once.has_run = True
+            note(grad)
+            TOTALS["grad"] += grad
+            return grad * ctx.saved_tensors[0].cos()
+
+    model, plain, x = twins(lambda m, x: m.b(Once.apply(m.a(x))))
+    TOTALS["grad"] = torch.zeros(5, 4).double()
+    with backpack(extension()):
+        mse(model(x)).backward()
+    if extension is ext.GGNMP:
+        jacobian = gradients_of_terms(plain, plain(x).flatten())["a.bias"]
+        assert_close(model.a.bias.ggnmp(torch.eye(4).double()), 2 * jacobian.T @ jacobian)
+    assert count == len(given) == 1 and Once.has_run
+    for found in given[0], TOTALS["grad"]:
+        assert_close(found, 2 * plain(x) @ plain.b.weight)
+
+
 def test_a_function_that_adds_to_grad_itself_does_so_once():
     class Fused(Function):
         @staticmethod
@@ -153,6 +194,7 @@ def test_a_function_may_overwrite_what_a_later_layer_has_saved():
 @pytest.mark.parametrize("materialize", [True, False])
 def test_unused_outputs_get_the_arguments_of_autograd(materialize):
     seen = set()
+    note = seen.add  # Out of reach, so that it sees every run.
 
     class Many(Function):
         @staticmethod
@@ -163,7 +205,7 @@ def test_unused_outputs_get_the_arguments_of_autograd(materialize):
 
         @staticmethod
         def backward(ctx, *grads):
-            seen.add(tuple(g if g is None else (g.shape, g.dtype) for g in grads))
+            note(tuple(g if g is None else (g.shape, g.dtype) for g in grads))
             return grads[2] * ctx.saved_tensors[0].cos()
 
     model, plain, x = twins(lambda m, x: m.b(Many.apply(m.a(x))[2]))

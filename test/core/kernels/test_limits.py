@@ -39,18 +39,19 @@ def test_a_containers_usage_counts_against_its_limit(group, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("foreseen", [True, False])
 @pytest.mark.parametrize("extension", [ext.BatchGrad, ext.BatchDiagGGNMC, ext.SqrtGGNMC])
-def test_a_limit_on_the_address_space(extension, foreseen, monkeypatch):
+@pytest.mark.parametrize(("kind", "column"), [("RLIMIT_AS", 0), ("RLIMIT_DATA", 5)])
+def test_a_limit_on_the_address_space(kind, column, extension, foreseen, monkeypatch):
     import resource
 
     out = extend(nn.Linear(1024, 1024))(torch.randn(1024, 1024))
     loss = extend(nn.MSELoss())(out, torch.zeros_like(out))
     if not foreseen:
         monkeypatch.setattr(bpext.core.kernels.memory, "free_bytes", lambda device: 2**60)
-    used = int((limits.PROC / "self/statm").read_text().split()[0]) * resource.getpagesize()
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, before[1]))
+    used = int((limits.PROC / "self/statm").read_text().split()[column]) * resource.getpagesize()
+    before = resource.getrlimit(limit := getattr(resource, kind))
+    resource.setrlimit(limit, (used + 2**30, before[1]))
     try:
         with pytest.raises(bpext.ResultTooLargeError), backpack(extension()):
             loss.backward()
     finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
+        resource.setrlimit(limit, before)
