@@ -20,6 +20,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.graph.snapshot import Snapshot
 from bpext.errors import BpextError, UnsupportedError
+from bpext.utils.generators import global_rewinders
 
 KINDS = ("Function", "CppFunction")
 #: Keys of a node's metadata.
@@ -104,6 +105,8 @@ def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
     kind = next(iter(devices)).type if devices else "cpu"
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
+        for rewind in global_rewinders():
+            stack.callback(rewind)
         stack.callback(setattr, thread, "rerunning", thread.rerunning)
         thread.rerunning = True
         state = _snapshot(op)

@@ -24,7 +24,7 @@ from bpext.core.recording.records import (
     thread,
     values_in,
 )
-from bpext.utils.generators import rewinder
+from bpext.utils.generators import global_rewinders, rewinder
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
@@ -89,7 +89,6 @@ class Replay:
                 stack.enter_context(lender.second_run())
             stack.enter_context(replaying(module, self.arguments))
             stack.enter_context(torch.enable_grad())
-            stack.callback(random.setstate, random.getstate())
             stack.callback(setattr, thread, "open_calls", thread.open_calls)
             for state in tree.states:
                 stack.callback(state.update, dict(state))
@@ -99,10 +98,9 @@ class Replay:
             for place, name, buffer in self.buffers:
                 if parts[place] in tree.places:
                     parts[place]._buffers[name] = buffer.clone()
-            random.setstate(self.python_random)
-            now = [rewinder(sys.modules.get("numpy.random")), *_rewinders(module, tree.states)]
-            for forward in filter(None, now):
+            for forward in *global_rewinders(), *_rewinders(module, tree.states):
                 stack.callback(forward)
+            random.setstate(self.python_random)
             for rewind in self.rewinders:
                 rewind()
             thread.open_calls = [enclosing := CallRecord(lambda: None, origin)]

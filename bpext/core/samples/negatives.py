@@ -24,6 +24,7 @@ from bpext.utils.constants import is_capturing
 #: The names of the operands that they save.
 _COMPARISONS = {
     "Mm": ("self", "mat2"),
+    "Bmm": ("self", "mat2"),
     "Mul": ("self", "other"),
     "Cdist": ("x1", "x2"),
     "EuclideanDist": ("x1", "x2"),
@@ -54,7 +55,9 @@ def _is_pairwise(op: Operation, layout: Layout) -> bool:
     if own.op.rearranged_leaf or layout.samples == 1:
         return False
     if op.kind != "Mul":
-        return len(shape) == 2 and op.inputs[layout.axis] is not None
+        lead = len(shape) - 2
+        is_matrix = shape[:lead] in ((), (1,)) and layout.axis >= lead
+        return is_matrix and op.inputs[layout.axis - lead] is not None
     is_expanded = any(edge and edge.op.kind == "Expand" for edge in own.op.inputs)
     return len(shape) == 3 and (is_expanded or (own.shape != shape and own.shape[-1] == shape[-1]))
 
@@ -68,7 +71,7 @@ def _holds_the_batch(op: Operation, graph: CallGraph, axis: int) -> bool:
     keys, count = _constant(op), op.shapes[0][axis]
     if keys.ndim < 2 or keys.layout is not torch.strided or is_capturing(keys.device):
         return False
-    keys = (keys.T if op.kind == "Mm" and op.inputs[1] is None else keys).flatten(0, -2)
+    keys = (keys.mT if op.kind in ("Mm", "Bmm") and op.inputs[1] is None else keys).flatten(0, -2)
     if len(keys) < count or keys.shape[1] < 2:
         return False
     if count >= _FEWEST_FOR_LABELS and _asks_for_the_diagonal(graph, op, count):

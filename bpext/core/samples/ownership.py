@@ -86,16 +86,18 @@ class Ownership:
                 self.motion = max([self.motion, *(seed.motion for seed in found)])
                 owned = follow(self.ops, {e: x for e, x, *_ in found if e.op in rest} | owned)
             if seeds == major and (readers := self._readers(owned)):
-                owned = follow(self.ops, dict(self._shifted(dim, readers)) | owned)
+                owned = follow(self.ops, dict(self._shifted(dim, readers, not owned)) | owned)
         self.owned = owned
         return seeds is not None
 
     def _readers(self, owned: Owned) -> tuple[Operation, ...]:
         return tuple(filter(reads_data, self._unsettled(owned)))
 
-    def _shifted(self, dim: int, ops: tuple[Operation, ...]) -> Iterator[tuple[Edge, Layout]]:
+    def _shifted(
+        self, dim: int, ops: tuple[Operation, ...], is_all: bool
+    ) -> Iterator[tuple[Edge, Layout]]:
         found: list[Any] = self.graph.guards.observe(
-            shifting.find, self.graph, self.origin, dim, ops
+            shifting.find, self.graph, self.origin, dim, ops, is_all
         )
         for where, what in found:
             if isinstance(where, Edge):

@@ -57,8 +57,7 @@ _answers: weakref.WeakKeyDictionary[OriginRecord, dict[Any, Any]] = weakref.Weak
 
 def memo_of(graph: CallGraph, origin: Origin, *question: Hashable) -> Memo:
     memos = _memos.setdefault(origin.module, {})
-    # The nodes' numbers depend on whether the calls inside keep their arguments.
-    key = graph.scan.key, origin.start, origin.record.keeps_all, question
+    key = graph.scan.key, origin.start, question
     if (memo := memos.get(key)) is None:
         if len(memos) >= _MOST_MEMOS:
             memos.clear()
@@ -139,7 +138,7 @@ class Run(torch_api.DispatchMode):
                     state[name] = type(table)(x for x in table.items() if x[1] in _OWN_HOOKS)
                 self._call(module, kept.copied(kept.restore(arguments.values)))
         except Exception as error:  # A model that has changed its own state may raise anything.
-            self.failure = f"the model could not be run again to follow its input ({error})"
+            self.failure = f"the model could not be run again ({error})"
         finally:
             logs.restore()
 

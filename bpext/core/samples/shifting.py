@@ -6,29 +6,33 @@ No other order commutes with that shift. So data that moves with it has the samp
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from bpext.core import torch_api
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.calls import CallGraph, Origin
 from bpext.core.samples import second_run
 from bpext.core.samples.input_views import View
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.second_run import Evidence, Run, is_same
+from bpext.core.samples.second_run import Evidence, Memo, Run, is_same
 from bpext.errors import AssumedSamplesWarning, warn
 
 
 def find(
-    graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...]
+    graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...], is_all: bool
 ) -> list[tuple[Operation, View] | tuple[Edge, Layout]]:
-    """The layouts of the data that `ops` read, or of tensors that were computed from that."""
-    question = Shifted, dim, *(op.place for op in ops)
+    """The layouts of the data that `ops` read, or of tensors that were computed from that.
+
+    `is_all` says that no samples were found elsewhere. Then the data may also be pure noise, or of
+    a model that cannot run again.
+    """
+    question = Shifted, dim, is_all, *(op.place for op in ops)
     answers, memo = second_run.answers_of(origin), second_run.memo_of(graph, origin, *question)
     if question not in answers:
-        answers[question] = [] if memo.is_idle else list(_compare(graph, origin, dim, ops, memo))
+        found = () if memo.is_idle else _compare(graph, origin, dim, ops, is_all, memo)
+        answers[question] = list(found)
     return [
         (graph.operations[place], View(shape, layout))
         if slot is None
@@ -48,11 +52,9 @@ def _shifted(x: Tensor, dim: int) -> Tensor:
 
 
 def _compare(
-    graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...], memo: second_run.Memo
+    graph: CallGraph, origin: Origin, dim: int, ops: Iterable[Operation], is_all: bool, memo: Memo
 ) -> Iterator[tuple[int, int | None, torch.Size, Layout]]:
-    found: dict[Evidence, None] = {}
-    for op in ops:
-        found |= dict.fromkeys(second_run.evidence(graph, origin, op))
+    found = dict.fromkeys(x for op in ops for x in second_run.evidence(graph, origin, op))
     twins: dict[Run, dict[Evidence, tuple[int | None, bool]]] = {}
 
     def is_faithful(run: Run) -> bool:
@@ -62,57 +64,68 @@ def _compare(
     if not found:
         return
     plain = second_run.best_run(memo, lambda: Run(graph, origin, dim), is_faithful)
-    shifted, settled = Shifted(graph, origin, dim), set()
+    shifted, settled, assumed = Shifted(graph, origin, dim), set[Operation](), ""
     shifted.go(memo.hooks, memo.needed)
-    is_constant, assumed = not plain.failure, None
-    for one, (number, repeats) in twins.get(plain, {}).items():
-        if one.op in settled:
+    pairs = [
+        (one, one.op.tensor(one.name).detach(), shifted.saved(number, one.name), repeats)
+        for one, (number, repeats) in twins.get(plain, {}).items()
+        if number in shifted.nodes and second_run.is_alike(shifted.nodes[number], one.op)
+    ]
+    if plain.failure:
+        pairs = [(one, x := one.op.tensor(one.name).detach(), x, False) for one in found]
+    changed = [pair for pair in pairs if not is_same(pair[2], pair[1])]
+    memo.is_idle = len(pairs) == len(found) and not (changed or is_all or plain.failure)
+    for one, before, after, repeats in changed or (pairs if is_all else ()):
+        if one.op in settled or after is None or after.shape != before.shape:
             continue
-        before, after = torch_api.saved_tensor(one.op.node, one.name), None
-        if number in shifted.nodes and second_run.is_alike(shifted.nodes[number], one.op):
-            after = shifted.saved(number, one.name)
-        if is_same(after, before):
-            continue
-        is_constant = False
-        if after is None or after.shape != before.shape:
-            continue
-        layout, is_exact = _layout(before.detach(), after.detach(), plain.samples)
-        if layout is None:
+        layouts, is_exact = _layouts(before, after.detach(), plain.samples, dim)
+        if changed and not is_exact and any(_is_reordered(before, after, x) for x in layouts):
             return
-        if not (is_exact and repeats):
-            assumed = assumed or f"{layout.describe(before.shape)} at {one.op.label}"
+        if not layouts:
+            continue
+        if not (is_exact and repeats and changed):
+            assumed = assumed or f"{layouts[0].describe(before.shape)} at {one.op.label}"
         settled |= graph.leading_to([one.op])
         op, slot = one.edge or (one.op, None)
-        yield op.place, slot, before.shape, layout
-    memo.is_idle = is_constant
+        yield op.place, slot, before.shape, layouts[0]
     if assumed:
+        cause = plain.failure or "its data is random, or is mixed outside PyTorch"
         warn(
             AssumedSamplesWarning,
             f"{type(origin.module).__name__} returns no tensor that shows the samples, and they "
-            "cannot be followed from its input: a second run draws other random numbers, or mixes "
-            f"the batch outside PyTorch. They are assumed to lie in order along {assumed}. State "
-            "them with `bpext.mark_samples(tensor, dim)` in `forward`.",
+            f"cannot be followed from its input: {cause}. "
+            f"They are assumed to lie in order along {assumed}. State them with "
+            "`bpext.mark_samples(tensor, dim)` in `forward`.",
         )
 
 
-def _layout(before: Tensor, after: Tensor, samples: int) -> tuple[Layout | None, bool]:
-    """The one that explains the change best, and whether it does so exactly."""
+def _layouts(before: Tensor, after: Tensor, samples: int, dim: int) -> tuple[list[Layout], bool]:
+    """All that fit, with the one first that explains the change best; and whether exactly."""
     errors: dict[Layout, float] = {}
-    is_reordered = False
-    for axis, size in enumerate(before.shape):
-        for inner in dict.fromkeys([size // samples, 1] if size and not size % samples else []):
+    for axis, size in sorted(enumerate(before.shape), key=lambda x: x != (dim, samples)):
+        inners = [size // samples, 1] if size and not size % samples else []
+        for inner in dict.fromkeys(inners[::-1] if dim else inners):
             layout = Layout(samples, axis, inner)
-            old, new = (
-                layout.by_sample(x, axis).movedim(axis, 0).flatten(1) for x in (before, after)
-            )
-            if is_same(new, _shifted(old, 0)):
-                return layout, True
-            old, new = (x.cpu().double().nan_to_num(0, 0, 0) for x in (old, new))
-            errors[layout] = float((new - _shifted(old, 0)).norm())
-            weights = torch.arange(1, old.shape[1] + 1).double().sin()
-            equal = torch.isclose((new @ weights)[:, None], old @ weights, 1e-9, 0)
-            is_reordered |= bool(equal.any(1).all())
-    if is_reordered or not errors:
-        return None, False
+            expected, found = _shifted(_rows(before, layout), 0), _rows(after, layout)
+            if is_same(found, expected):
+                return [layout], True
+            errors[layout] = float((_plain(found) - _plain(expected)).norm())
+    if before.equal(after):
+        return list(errors), False
     # Under much noise all fit alike, and the first is the likeliest.
-    return next(x for x, error in errors.items() if error <= 1.2 * min(errors.values())), False
+    return sorted(errors, key=lambda x: errors[x] > 2 * min(errors.values())), False
+
+
+def _is_reordered(before: Tensor, after: Tensor, layout: Layout) -> bool:
+    """Whether the same rows are there again, but elsewhere."""
+    old, new = (_plain(_rows(x.detach(), layout)) for x in (before, after))
+    weights = torch.arange(1, old.shape[1] + 1, device="cpu").double().sin()
+    return bool(torch.isclose((new @ weights)[:, None], old @ weights, 1e-9, 0).any(1).all())
+
+
+def _rows(x: Tensor, layout: Layout) -> Tensor:
+    return layout.by_sample(x, layout.axis).movedim(layout.axis, 0).flatten(1)
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.cpu().double().nan_to_num(0, 0, 0)

@@ -15,7 +15,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Graph, Operation, upstream
 from bpext.core.recording.calls import CallGraph
-from bpext.core.samples import grouped, negatives, probe, scattered
+from bpext.core.samples import grouped, negatives, probe, scattered, transfer
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
 from bpext.core.samples.sweep import Placement
@@ -78,10 +78,15 @@ def coupling(
     with graph.guards.record(False):
         state = _Dependence(now(seeds))
         coupled = next((op for op in ops if not state.passes(op)), None)
-        hangs_on_indices = _hangs_on_indices(ops, state)
-    if hangs_on_indices:
+        hangs_on_values = _hangs_on_values(ops, state)
+    if hangs_on_values:
         coupled = graph.guards.observe(_first_coupling, ops, tuple(seeds.items()))
-    return coupled or negatives.find(graph, lambda x: placement.layout(x) or state.found.get(x))
+
+    def layout_of(edge: Edge) -> Any:
+        """Below a mark, the results are the gradients of what was marked."""
+        return state.found.get(edge) or (None if graph.survey.stated else placement.layout(edge))
+
+    return coupled or negatives.find(graph, layout_of)
 
 
 def _first_coupling(ops: tuple[Operation, ...], seeds: tuple[Any, ...]) -> Operation | None:
@@ -89,8 +94,8 @@ def _first_coupling(ops: tuple[Operation, ...], seeds: tuple[Any, ...]) -> Opera
     return next((op for op in ops if not state.passes(op)), None)
 
 
-def _hangs_on_indices(ops: Iterable[Operation], state: _Dependence) -> bool:
-    """Whether other indices could change the verdict, which then is due in every step.
+def _hangs_on_values(ops: Iterable[Operation], state: _Dependence) -> bool:
+    """Whether other indices or masks could change the verdict, which then is due in every step.
 
     They cannot if rows are only picked and then go their own way, as in `losses[mask].mean()`.
     """
@@ -102,7 +107,7 @@ def _hangs_on_indices(ops: Iterable[Operation], state: _Dependence) -> bool:
         is_apart = op.kind in scattered.GATHERS | scattered.SCATTERS and all(
             isinstance(x, Layout) and x.axis != scattered.link_axis(op) for x in given
         )
-        if op.kind in _PLACEMENTS and not is_apart:
+        if (op.kind in _PLACEMENTS and not is_apart) or _hangs_on_zeros(op, state):
             return True
         if edges and ((op.kind in _PICKS and not is_apart) or any(e.op in picked for e in edges)):
             picked.add(op)
@@ -123,6 +128,21 @@ def pooled(graph: Graph, placement: Placement) -> dict[Operation, tuple[list[int
                 varied = [index for index, edge in enumerate(op.inputs) if edge in state.found]
                 found[op] = varied, _is_linear(op, varied)
     return found
+
+
+def _hangs_on_zeros(op: Operation, state: _Dependence) -> bool:
+    """Whether the values of a constant, such as a mask or a matrix, decide if samples mix."""
+    layout = state.found.get(Edge(op, 0))
+    if op.kind not in kinds.ELEMENTWISE and op.kind not in kinds.MULTILINEAR:
+        return False
+    if not isinstance(layout, Layout):
+        has_constant = op.kind == "Where" or (op.kind in kinds.MULTILINEAR and None in op.inputs)
+        return layout is _Blend.LINEAR and has_constant
+    if len(layout.present()) < 2:
+        return False
+    implied = transfer.by_rule(op, 0, layout) or [None] * len(op.inputs)
+    given = [state.found.get(edge) if edge else None for edge in op.inputs]
+    return any(isinstance(ours, Layout) and ours != theirs for ours, theirs in zip(given, implied))
 
 
 class _Blend(enum.Enum):

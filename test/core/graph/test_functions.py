@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import random
 
 import pytest
 import torch
@@ -87,6 +88,15 @@ def test_state_that_ctx_reaches_sees_the_real_gradient_alone():
     assert_exact(model, plain, x)
     assert model.log == [(5, 4)]
     assert_close(model.seen, (2 * plain(x) @ plain.b.weight).abs().sum())
+
+
+def test_a_random_backward_draws_what_it_would_without_us():
+    noisy = hostile.sine("Noisy", hostile.save, lambda ctx, grad: grad * random.random())
+    model, _, x = twins(lambda m, x: noisy(m.a(x)))
+    random.seed(0)
+    with backpack(ext.BatchGrad()):
+        model(x).sum().backward()
+    assert_close(model.a.bias.grad, torch.full((4,), 5 * random.Random(0).random(), dtype=x.dtype))
 
 
 TOTALS = {}

@@ -86,6 +86,7 @@ COUPLED = {
     "detached with a queue": lambda z: (
         (torch.cat([z.detach(), z.detach().cos()]) @ z.T).exp().sum()
     ),
+    "detached by einsum": lambda z: torch.einsum("nd,md->nm", z, z.detach()).exp().sum(),
     "detached distances": lambda z: torch.cdist(z, 2 * z.detach()).sum(),
     "detached cosines": lambda z: F.cosine_similarity(z[:, None], z.detach()[None], 2).exp().sum(),
     "two rows": lambda z: (z[0] * z[1]).sum(),
@@ -140,6 +141,8 @@ def test_verdict_follows_the_axis_in_later_steps():
     "loss",
     [
         lambda z, index: (z - z.sin()[index]).square().sum(),
+        lambda z, index: ((torch.eye(N) + (index is LABELS)).to(z) @ z).sin().sum(),
+        lambda z, index: (z * z.where(torch.tensor(index is not LABELS), z.flip(0))).sum(),
         lambda z, index: z.new_zeros(N, N).index_add(0, index, z).square().sum(),
         lambda z, index: z[index // 2 * (index == LABELS).all()].softmax(0).square().sum(),
         lambda z, index: (z @ (z.detach() if index is LABELS else data(N)).T).exp().sum(),
@@ -201,7 +204,12 @@ def test_residual_of_second_derivatives():
 @slow
 @pytest.mark.parametrize(
     "losses",
-    [lambda z: each(z.sum(1) @ z.sum(2).T), lambda z: z.square().sum((0, 2)), lambda z: z[:, 0, 0]],
+    [
+        lambda z: each(z.sum(1) @ z.sum(2).T),
+        lambda z: each(z[:, 0] @ z.detach()[:, 0].T),
+        lambda z: z.square().sum((0, 2)),
+        lambda z: z[:, 0, 0],
+    ],
 )
 def test_marked_losses_win_over_the_outputs(losses):
     model, x = extend(mlp()), data(N, N)

@@ -215,7 +215,7 @@ def test_model_runs_again_only_if_it_must_and_without_a_trace(function, second_r
         with backpack(BatchGrad()):
             model(torch.randn(samples, steps, 3).double()).sum().backward()
     assert len(hooked) == len(model.log) == 6
-    assert second_runs <= len(runs) - 6 <= second_runs + bool(second_runs)
+    assert len(runs) == 6 + second_runs
 
 
 def test_hook_that_moves_the_samples_runs_again():
@@ -401,6 +401,26 @@ def test_batch_that_numpy_has_reordered_is_refused(prepare, samples):
     model = extend(Model(lambda m, x: m.a(by_numpy(prepare)(x)).sin().sum()))
     with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
         model(torch.randn(samples, 3).double()).backward()
+
+
+def test_data_that_is_pure_noise_is_taken_in_order():
+    model, x = extend(Model(lambda m, x: m.a(torch.randn(x.shape).to(x)).sum())), torch.zeros(4, 3)
+    torch.manual_seed(0)
+    with pytest.warns(AssumedSamplesWarning), backpack(BatchGrad()):
+        model(x.double()).backward()
+    noise = torch.randn(4, 3, generator=torch.Generator().manual_seed(0)).double()
+    assert_first_order(model.a, gradients_of_terms(model.a, model.a(noise).sum(1)), ["grad_batch"])
+
+
+@pytest.mark.parametrize("batch_dim", [0, 1])
+def test_model_that_cannot_run_again_is_taken_in_order(batch_dim):
+    model, x = Model(lambda m, x: m.a(x * 2).sin().sum()), torch.randn(4, 4, 3).double()
+    expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1 - batch_dim, 2)))
+    loss = extend(model, batch_dim=batch_dim)(x)
+    x.zero_()
+    with pytest.warns(AssumedSamplesWarning, match="in place"), backpack(BatchGrad()):
+        loss.backward()
+    assert_first_order(model.a, expected, ["grad_batch"])
 
 
 @pytest.mark.parametrize("is_attribute", [True, False])
