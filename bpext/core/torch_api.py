@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -197,6 +197,10 @@ def output_metadata(node: Node) -> Sequence[Any]:
     return node._input_metadata
 
 
+def makes_nested(node: Node) -> bool:
+    return any(getattr(meta, "is_nested_tensor", False) for meta in output_metadata(node))
+
+
 def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
     return [node._sequence_nr() for node in nodes]
 
@@ -226,11 +230,14 @@ def remove_hooks(handles: Collection[Any]) -> None:
             hooks.pop(handle.id, None)
 
 
-def hook_for_good(hooks: Iterable[tuple[Node, Callable[[Any], None]]]) -> None:
-    """Hook the gradient of each node's first output. Without a handle, that takes half as long."""
+def hook_outputs(nodes: Iterable[Node], tables: Iterable[dict[int, Any]]) -> None:
+    """Give each node's first output a table of gradient hooks, which can only be emptied.
+
+    Without a handle, that takes half as long.
+    """
     carrier: Any = torch.empty(0, device="cpu")
-    for node, hook in hooks:
-        carrier._backward_hooks = {0: hook}
+    for node, table in zip(nodes, tables):
+        carrier._backward_hooks = table
         node._register_hook_dict(carrier)
 
 
@@ -386,15 +393,24 @@ def signed(value: Any) -> Any:
     return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
-def saved_tensor(node: Node, name: str) -> Any:
-    """A tensor that the node saved, leaving it readable for the node itself."""
-    if lenders:
-        lenders[-1].before_reading(node)
+def saved_tensor(node: Node, name: str, for_values: bool = True) -> Any:
+    """A tensor that the node saved, leaving it readable for the node itself.
+
+    Unless it is `for_values`, FSDP is not made to fetch it, and it may be `None`.
+    """
+    if lenders and may_read_freed_memory(node, name):
+        if not for_values and _SHOWS_HOOKS:
+            return None
+        lenders[-1].lend()
     if _SHOWS_HOOKS:
         slot = getattr(node, "_raw_saved_" + name)
         if type(slot) is tuple or slot.unpack_hook is not None:
             make_rereadable(node)
-    return getattr(node, "_saved_" + name)
+    saved = getattr(node, "_saved_" + name)
+    if lenders and lenders[-1].is_running and isinstance(saved, Tensor):
+        # A form may outlast its group's turn.
+        return saved.clone() if (saved if saved._base is None else saved._base) in owners else saved
+    return saved
 
 
 def function_tensors(node: Node) -> tuple[Tensor, ...]:
@@ -562,8 +578,8 @@ def unwatch_saving() -> None:
 
 def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
-    if lenders:
-        lenders[-1].before_reading(node)
+    if lenders and may_read_freed_memory(node):
+        lenders[-1].lend()
     for slot in saved_slots(node) if _SHOWS_HOOKS else ():
         if slot.unpack_hook not in (None, _unchanged):
             holder = slot.data
@@ -749,12 +765,6 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_sharding() -> bool:
-    """Whether `fully_shard`, or one of its kin, is at work on any module of the process."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    return registry is not None and bool(registry._module_state_mapping)
-
-
 def is_shard_marker(node: Node) -> bool:
     """Whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"
@@ -770,7 +780,7 @@ class ShardGroup:
     def is_whole(self) -> bool:
         """One that has never run, or is only replicated, has nothing to fetch either."""
         is_split = hasattr(self.group.mesh_info, "shard_process_group")
-        return self.group.is_unsharded or not (is_split and self.group._post_forward_indices)
+        return self.group.is_unsharded or not (is_split and self.parameters())
 
     @property
     def ranks(self) -> Any:
@@ -781,6 +791,11 @@ class ShardGroup:
         names = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
         found = ([getattr(one, name, None) for name in names] for one in self.group.fsdp_params)
         return [[x for x in twins if x is not None] for twins in found if twins[1] is not None]
+
+    def held_gradients(self) -> list[Tensor]:
+        """Those of passes that have not been reduced yet."""
+        found = [x.unsharded_accumulated_grad for x in self.group.fsdp_params]
+        return [x for x in (*found, *(x[1].grad for x in self.parameters())) if x is not None]
 
     def divisor(self) -> float | None:
         """What the ranks' sum of gradients is divided by, if not by their number."""
@@ -799,9 +814,12 @@ class ShardGroup:
             self.group.post_backward()
 
 
-def shard_groups(modules: Container[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
+def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
     """All groups of each sharded model that owns one of the modules or nodes, in a fixed order."""
-    mapping = sys.modules["torch.distributed._composable_state"]._module_state_mapping
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if not (mapping := getattr(registry, "_module_state_mapping", None)):
+        return []
+    modules = set(modules)
     states = dict.fromkeys(x() if isinstance(x, weakref.ref) else x for x in mapping.values())
     found = [
         ShardGroup(state, group)
@@ -849,18 +867,20 @@ def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
         yield
 
 
-def may_read_freed_memory(node: Node) -> bool:
+def may_read_freed_memory(node: Node, name: str | None = None) -> bool:
+    """Whether reading what the node saved, or this one of it, has to wait for the weights."""
+    if not lenders[-1].can_lend:
+        return False
     if is_python_function(node) or not _SHOWS_HOOKS or is_opaque(node):
         return True
-    return any(
-        slot.unpack_hook is not None
-        or (slot.data is not None and slot.data.numel() and not _has_bytes(slot.data))
-        for slot in saved_slots(node)
-    )
+    own = saved_slots(node) if name is None else getattr(node, "_raw_saved_" + name)
+    slots = filter(None, own if isinstance(own, list | tuple) else [own])
+    return any(slot.unpack_hook is not None or is_freed(slot.data) for slot in slots)
 
 
-def _has_bytes(tensor: Tensor) -> bool:
-    return not _C._has_storage(tensor) or tensor.untyped_storage().nbytes() > 0
+def is_freed(tensor: Any) -> bool:
+    has_numbers = isinstance(tensor, Tensor) and tensor.numel() and _C._has_storage(tensor)
+    return bool(has_numbers) and not tensor.untyped_storage().nbytes()
 
 
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
@@ -899,6 +919,11 @@ def has_storage(tensor: Tensor) -> bool:
 without_bookkeeping: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
 
 
+def holds_other_tensors(tensor: Tensor) -> bool:
+    """Whether it is a subclass made of plain tensors, as jagged and distributed ones are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def pieces(stack: Tensor) -> Sequence[Tensor]:
     """`unbind` for results: each has a version counter of its own, and is no view of a base."""
     with without_bookkeeping():
@@ -923,6 +948,38 @@ def unlinked_alias(tensor: Tensor) -> Tensor:
 
 #: A context whose `__torch_dispatch__` sees every operation, below autograd and autocast.
 DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+class _ViewTaken(Exception):
+    """Ends the run of a `CopySlices` node, with what it has told."""
+
+
+class _UntilView(DispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import it.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.new_empty_strided.default:
+            return torch.empty_strided(*args[1:3], device="meta")
+        if func is torch.ops.aten.copy_.default:
+            return args[0]
+        is_view = func is torch.ops.aten.as_strided.default
+        raise _ViewTaken((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
+
+
+def written_view(node: Node) -> Any:
+    """For `CopySlices`: the base's strides, and the view's shape, strides and offset; or `None`.
+
+    The node does not show them. It first takes that view of its gradient, here one without data.
+    """
+    try:
+        grad = torch.empty(output_metadata(node)[0].shape, device="meta")
+        with torch.no_grad(), _UntilView():
+            node(grad)
+    except _ViewTaken as taken:
+        return taken.args[0]
+    return None
 
 
 def named_arguments(
@@ -1026,6 +1083,15 @@ GLOBAL_HOOKS = tuple(
 def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     first = next(iter(module._forward_hooks.values()))
     return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
+
+
+def without_wrappers(name: str) -> str:
+    """A parameter's name, less what DDP, torch.compile and the checkpoint wrapper put into it."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+    parts = [part for part in name.split(".") if part not in wrappers]
+    while len(parts) > 1 and parts[0] == "module":
+        del parts[0]
+    return ".".join(parts)
 
 
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:

@@ -61,6 +61,7 @@ class Driver:
         #: Where the work calls nodes for gradients that the running pass was told to skip.
         self._calling: set[Operation] = set()
         self._handles: list[Any] = []
+        self._notes: list[dict[int, Any]] = []
         self._on_cuda = any([leaf.is_cuda for leaf in graph.scan.leaves.values()])
         # Autograd has one thread for each device.
         self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
@@ -70,7 +71,8 @@ class Driver:
 
     def _detach(self) -> None:
         torch_api.remove_hooks(self._handles)
-        self._handles.clear()
+        for holder in (*self._notes, self._notes, self._handles):
+            holder.clear()
 
     def guard(self, models: Models, placement: Placement) -> None:
         """Refuse a gradient that arrives in slices which no sample owns."""
@@ -156,14 +158,14 @@ class Driver:
     def _hook_readers(self, readers: list[Any], withholds_all: bool) -> None:
         """Hook the operations that read withheld leaves, which come in the order of the pass."""
         walk, may_wait = self.walks[0], self.module_hook is None and not self.hooks.inside
-        # A note's hook cannot be removed, and would pile up on a graph that is kept.
+        # The tables of notes' hooks would pile up on a graph that is kept.
         stacker = None if walk.copies or self.walks[1:] or self._keeps_graph else walk.stacker
         after, bucket = self._after, self.delivery.most_leaves
         note: Any = stacker and stacker.arrived.__setitem__
         if note and self._on_cuda:
             note = functools.partial(self._in_stream_order, note)
         noted: list[Operation] = []
-        notes: list[Any] = []
+        nodes: list[Any] = []
         room = _UNCOUNTED_ROOM
         for op, leaves, can_wait, reads in readers:
             node, step = op.node, walk.plan.steps.get(op)
@@ -177,12 +179,13 @@ class Driver:
             stays = late and stack and (withholds_all or stack.owns_gradient)
             fits = stays and room > 0 and len(noted) <= bucket
             if fits and stacker and (share := stacker.expect(op, step)):
-                notes.append((node, functools.partial(note, op)))
+                nodes.append(node)
+                self._notes.append({0: functools.partial(note, op)})
                 room -= share
                 continue
             self._handles.append(node.register_hook(functools.partial(after, op, noted, late)))
             noted, room = [], _UNCOUNTED_ROOM if stack else room
-        torch_api.hook_for_good(notes)
+        torch_api.hook_outputs(nodes, self._notes)
 
     def run(self, request: Request) -> Any:
         steps = set().union(*(walk.plan.steps for walk in self.walks))
