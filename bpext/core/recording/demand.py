@@ -12,6 +12,8 @@ asked: Counter[int] = Counter()
 #: The models whose calls keep nothing else: those that can be replayed, and those that a pass with
 #: extensions has gone through.
 trusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: Those that can be replayed, so that their calls need not even refer to their tensors.
+repeatable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def ask(subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:

@@ -44,14 +44,12 @@ def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list
     origin.parts, origin.handles, rerouted = parts, RemovableHandle.next_id, origin.rerouted
     for place in () if any(GLOBAL_HOOKS) else parts.plain:
         state = states[place]
-        if (
-            "_bpext_batch_dim" in state
-            and "_bpext_root" not in state
-            and CALL_ROUTE not in state
-            and not _has_other_hooks(state)
-        ):
-            state[CALL_ROUTE] = MethodType(_record_call, modules[place])
-            rerouted.append(state)
+        if "_bpext_batch_dim" in state and "_bpext_root" not in state and CALL_ROUTE not in state:
+            if _has_other_hooks(state):
+                origin.refers = True
+            else:
+                state[CALL_ROUTE] = MethodType(_record_call, modules[place])
+                rerouted.append(state)
 
 
 def _has_other_hooks(state: dict[str, Any]) -> Any:
@@ -114,9 +112,9 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if type(x) is Tensor and (node := x.grad_fn) is not None:
         record = _new(CallRecord)  # Each slot is set here or below.
         record.module, record.origin = ref(module), origin
-        record.first, record.version = ref(x), x._version
-        record.node, record.slot = node, x.output_nr
-        record.output = record.output_version = record.view_shapes = None
+        record.node, record.slot, record.view_shapes = node, x.output_nr, None
+        if origin.refers:
+            record.first, record.version = ref(x), x._version
     else:
         record = CallRecord(ref(module), origin)
         marks.note_tensors(record, module, args, kwargs)
@@ -138,12 +136,14 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not start <= made._sequence_nr() < record.end:
         if made is record.node:
             # The record must not refer to the node that holds it.
-            record.origin = record.first = record.node = None
-            record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
+            record.origin = record.node = None
+            record.end, made.metadata[record] = start, _FIRST_OUTPUT
+            record.positional = 0
         else:
             marks.mark_outputs(record, [output])
         return output
-    record.output, record.output_version = ref(output), output._version
+    if origin.refers:
+        record.output, record.output_version = ref(output), output._version
     made.metadata[record] = _FIRST_OUTPUT
     base: Any = made.next_functions[0][0] if type(made) is ViewNode else None
     if type(base) is AddmmNode and base._sequence_nr() >= start:

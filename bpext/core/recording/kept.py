@@ -56,6 +56,18 @@ class Strong(Kept):
         return self.alias if version_of(self.witness) == self.version else None
 
 
+class Itself(Kept):
+    """For an argument of a loss, from which nothing is written back into the tensor."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, version_of(tensor)
+
+    def get(self) -> Tensor | None:
+        return self.tensor if version_of(self.tensor) == self.version else None
+
+
 class _Save(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trigger: Tensor, tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
-from bpext.core.recording.demand import asked, trusted
+from bpext.core.recording.demand import asked, repeatable, trusted
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
@@ -149,7 +149,7 @@ def _holder(record: CallRecord, module: nn.Module) -> Holder:
             return kept.Weak
     hooks = torch_api.saved_tensor_hooks()
     if hooks is None or PASSING in module.__dict__:
-        return kept.Strong
+        return kept.Itself if isinstance(module, _Loss) and is_stock(type(module)) else kept.Strong
     if (notes := torch_api.checkpoint_notes(hooks)[0]) is not None:
         notes.setdefault(_SAVERS, set()).add(id(module))
     return kept.Hooked
@@ -177,6 +177,7 @@ def _keep_arguments(
             record.origin.replay = Replay(*found, arguments)
             if module not in trusted:
                 record.origin.keeps_all, record.origin.probation = True, Probation(Tree([module]))
+            record.origin.refers = module not in repeatable
             inner_calls.reroute(record.origin, *found)
 
 
@@ -241,6 +242,7 @@ def _close_own_model(
         origin.replay.note_outputs(outputs)
     if probation is not None and probation.is_passed(module):
         trusted.add(module)
+        repeatable.add(module)
         generators[module] = []
         for inner in probation.records:
             inner.arguments = None

@@ -70,7 +70,8 @@ class OriginRecord:
         replay: What it takes to run the call again, for as long as the graph is alive.
         arguments: A weak reference to those of the call, whose first node was `body_start`.
         keeps_all: The call may be impossible to run again, so those inside keep their arguments.
-        probation: What finds that out, while the call runs.
+        refers: Running it again may fail or fire hooks, so they refer weakly to their tensors.
+        probation: What finds out whether it can run again, while the call runs.
         rerouted: The attributes of the `parts` that are called past their hooks meanwhile.
         handles: How many hooks had been made when they were chosen.
         depth: How many such calls are running.
@@ -90,7 +91,7 @@ class OriginRecord:
         self.replay: Any = None
         self.arguments: Callable[[], kept.Arguments | None] = type(None)
         self.body_start = start
-        self.keeps_all = False
+        self.keeps_all, self.refers = False, True
         self.probation: Any = None
         self.parts: Any = None
         self.rerouted: list[dict[str, Any]] = []
@@ -117,9 +118,9 @@ class CallRecord:
         module: A weak reference.
         number: How many calls its origin had made before.
         positional: The number of positional arguments, and `keywords` the names of the others.
-        first: A weak reference to the only argument, if that has a history. It comes with its
-            `version`, `node` and `slot`. Any other tensor arguments are in `others`.
-        output: A weak reference to the first output, which had `output_version`.
+        node: That of the only argument, if it has one, with its `slot`. `first` may be a weak
+            reference to it, at `version`. Any other tensor arguments are in `others`.
+        output: May be a weak reference to the first output, at `output_version`.
         arguments: The values, if a rule or a hook is expected to ask for them.
         borrowed: They come from a replay.
         pinned: A running pass still needs them, and releases them itself.
@@ -131,9 +132,11 @@ class CallRecord:
 
     # Python stores into a slot several times as fast as over a default of the class.
     __slots__ = (
-        *("__dict__", "end", "first", "module", "node", "number", "origin"),
-        *("output", "output_version", "slot", "start", "version", "view_shapes"),
+        *("__dict__", "end", "module", "node", "number", "origin", "slot", "start", "view_shapes"),
     )
+    first: Any = None
+    output: Any = None
+    version = output_version = 0
     given: Any = None
     frame: Any = None
     positional = output_count = 1
@@ -146,15 +149,13 @@ class CallRecord:
 
     def __init__(self, module: Any, origin: OriginRecord | None = None) -> None:
         self.module, self.origin, self.number = module, origin, -1
-        self.first: Any = None
         self.node: Any = None
-        self.output: Any = None
         self.view_shapes: Any = None
-        self.start = self.end = self.version = self.slot = self.output_version = 0
+        self.start = self.end = self.slot = 0
 
     @property
     def tensors(self) -> Sequence[TensorRecord]:
-        if self.first is None:
+        if self.node is None:
             return self.others
         shape = torch.Size(torch_api.output_metadata(self.node)[self.slot].shape)
         return [(0, self.node, self.slot, shape, self.first, self.version)]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.recording import demand
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.records import is_stock
 from bpext.core.samples.input_views import is_weight, saved_data
@@ -99,9 +100,11 @@ def _asks_for_the_diagonal(graph: CallGraph, op: Operation, count: int) -> bool:
 
 def _activations(graph: CallGraph, op: Operation) -> Iterator[Tensor]:
     """What is still known of the models' outputs, and of the loss's way from there to `op`."""
+    if (enclosing := graph.origin_of(op)) is not None:
+        demand.repeatable.discard(enclosing.module)  # Its calls then refer to their outputs.
     for call in graph.calls:
         output = call.record.output and call.record.output()
-        if output is not None and (call.outermost or call.origin is graph.origin_of(op)):
+        if output is not None and (call.outermost or call.origin is enclosing):
             yield output.detach()
     for origin in graph.origins:
         yield from origin.record.replay.excerpts if origin.record.replay else ()
