@@ -73,8 +73,9 @@ class Driver:
 
     def _detach(self) -> None:
         torch_api.remove_hooks(self._handles)
-        for holder in (*self._notes, self._notes, self._handles):
-            holder.clear()
+        self._handles.clear()
+        while self._notes:
+            self._notes.pop().clear()
 
     def guard(self, models: Models, placement: Placement) -> None:
         """Refuse a gradient that arrives in slices which no sample owns."""
