@@ -248,8 +248,16 @@ def put_first(handle: Any) -> None:
 
 
 def _prehooks(node: Node) -> dict[int, Any]:
+    return _hooks_beside(node.register_prehook(print))
+
+
+def has_posthooks(node: Node) -> bool:
+    """Those written in C++, such as DDP's, do not show."""
+    return bool(_hooks_beside(node.register_hook(print)))
+
+
+def _hooks_beside(handle: Any) -> dict[int, Any]:
     """A node does not list its hooks, but the handle of one leads to all of its sort."""
-    handle = node.register_prehook(print)
     hooks: dict[int, Any] = handle.hooks_dict_ref()
     remove_hooks([handle])
     return hooks

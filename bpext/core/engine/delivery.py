@@ -1,11 +1,12 @@
 """Take `.grad` from the products that make the statistics, and deliver it as it becomes ready.
 
 The engine is told to leave these parameters out, and so skips the products for their gradients.
-The sums reach them in buckets, through their ordinary nodes and hooks.
+The sums reach them in buckets, through their ordinary nodes wherever those have work to do.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from bpext.core.recording.records import is_stock
 BUCKET_BYTES = 2**22
 #: Among several ranks it is also full at this share of the parameters, however small they are.
 BUCKETS_AMONG_RANKS = 8
+
+_assigning = threading.Lock()
 
 
 class Withheld:
@@ -123,6 +126,7 @@ class Delivery:
         self._bytes = self._count = 0
         among_ranks = distributed.is_available() and distributed.is_initialized()
         self.most_leaves = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
+        self._is_unwatched = not (has_hooks or among_ranks or torch.is_anomaly_enabled())
         # An optimiser in backward frees each gradient at once, so a hook is not kept waiting.
         leaves = self.awaited if has_hooks else ()
         self._hooked = {leaf for leaf in leaves if torch_api.has_gradient_hooks(leaf.leaf)}
@@ -140,7 +144,7 @@ class Delivery:
         self._bytes += total.nbytes
         if not route:
             self._leaves.append(leaf.leaf)
-            self._totals.append(total)
+            self._totals.append(total.detach())  # No `.grad` is a view.
             return
         for op in route:
             if op.kind == "T":
@@ -172,6 +176,8 @@ class Delivery:
         """Empty the bucket, into the roots and gradients of a pass that accumulates it."""
         roots: list[Any] = [edge for edge, _ in self._routed]
         grads = [total for _, total in self._routed]
+        if self._is_unwatched:
+            self._assign()
         if self._leaves:
             with torch.enable_grad():
                 roots.append(_HandOver.apply(self._totals, *self._leaves))
@@ -179,6 +185,22 @@ class Delivery:
         self._leaves, self._totals, self._routed = [], [], []
         self._bytes = self._count = 0
         return roots, grads
+
+    def _assign(self) -> None:
+        """Where no hook waits and there is nothing to add to, a leaf's node would do just this."""
+        pairs = zip(self._leaves, self._totals)
+        self._leaves, self._totals = [], []
+        with _assigning:
+            for leaf, total in pairs:
+                is_alike = leaf.dtype is total.dtype and leaf.is_contiguous()
+                try:
+                    if is_alike and total.is_contiguous() and leaf.grad is None:
+                        leaf.grad = total
+                        continue
+                except RuntimeError:  # The leaf wants another dtype of its gradient.
+                    pass
+                self._leaves.append(leaf)
+                self._totals.append(total)
 
 
 class Replacements(Delivery):

@@ -148,7 +148,7 @@ class Driver:
     def _attach(
         self, withheld: Withheld, readers: list[Any]
     ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
-        self.delivery = Delivery(withheld, self.hooks.on_leaves)
+        self.delivery = Delivery(withheld, self.hooks.await_gradients)
         self._hook_readers(readers, len(withheld.routes) == len(self.graph.scan.leaves))
         if not withheld.routes:
             return self.delivery, ()

@@ -22,6 +22,7 @@ from bpext.core.recording.calls import CallGraph
 from bpext.errors import GradientHookWarning, listed
 
 Grads = Sequence[Tensor | None]
+_MOST_COPIES = 16
 
 
 class _LastLook:
@@ -29,7 +30,9 @@ class _LastLook:
 
     def __init__(self) -> None:
         self.count = 0
-        self.prehooked: list[Operation] = []
+        #: By the `id` of all leaves, since copies of a model share a graph: those with a hook
+        #: before their node, and whether any has one after it.
+        self.on_nodes: dict[tuple[int, ...], tuple[list[Operation], bool]] = {}
         self.has_older_nodes = False
 
 
@@ -39,6 +42,7 @@ class UsersHooks:
     Attributes:
         inside: A hook was made since the forward pass began, so it may be on any tensor.
         on_leaves: Some leaf has a hook of any sort, such as an optimiser's.
+        await_gradients: Some leaf or its node has one.
         editors: The leaves with a hook that can change their gradient.
     """
 
@@ -47,14 +51,19 @@ class UsersHooks:
         leaves, last = graph.scan.leaves, graph.planned(_LastLook, _LastLook)
         self.inside = any([origin.hook_count != count for origin in survey.origins])
         if last.count != count:
-            ops = map(graph.operations.__getitem__, leaves)
-            last.count, last.prehooked = count, [x for x in ops if torch_api.has_prehooks(x.node)]
+            last.count, last.on_nodes = count, {}
             # What was computed before the first call has no count from its own time.
             first = survey.first_number
             last.has_older_nodes = any(first < origin.start for origin in survey.origins[:1])
         self.inside |= last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())
-        self.editors = set(last.prehooked)
+        if (seen := last.on_nodes.get(identities := tuple(survey.leaf_places))) is None:
+            ops = list(map(graph.operations.__getitem__, leaves))
+            prehooked = [op for op in ops if torch_api.has_prehooks(op.node)]
+            seen = prehooked, any(torch_api.has_posthooks(op.node) for op in ops)
+            last.on_nodes = dict([*last.on_nodes.items(), (identities, seen)][-_MOST_COPIES:])
+        self.editors = set(seen[0])
+        self.await_gradients = self.on_leaves or any(seen)
         for place, leaf in leaves.items() if self.on_leaves else ():
             if torch_api.has_tensor_hooks(leaf):
                 self.editors.add(graph.operations[place])

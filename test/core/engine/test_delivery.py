@@ -1,5 +1,6 @@
 """`.grad` comes from the statistics' own products, and arrives while the pass still runs."""
 
+import copy
 from collections import Counter
 
 import pytest
@@ -282,3 +283,31 @@ def test_a_modules_backward_hook_finds_the_results_of_later_layers():
     with backpack(BatchGrad()):
         model(torch.randn(5, 4, 3)).square().sum().backward()
     assert found == [(5, 2)]
+
+
+@pytest.mark.parametrize("sort", ["register_hook", "register_prehook"])
+def test_a_hook_on_a_parameters_node_fires_although_a_copy_of_the_model_has_none(sort):
+    bare, hooked, fired = chain(3), chain(3), []
+    node = torch.autograd.graph.get_gradient_edge(hooked[1].weight).node
+    getattr(node, sort)(lambda *_: fired.append(1))
+    for model in (bare, hooked, bare, hooked):
+        model.zero_grad()
+        with backpack(BatchL2Grad()):
+            model(torch.randn(3, 4).double()).sum().backward()
+    assert fired == [1, 1]
+
+
+@pytest.mark.parametrize("width", [4, 128])
+def test_grad_has_the_layout_and_dtype_that_autograd_gives(width):
+    plain = nn.Sequential(*(nn.Conv2d(width, width, 3, padding=1) for _ in range(3)))
+    plain[1].to(memory_format=torch.channels_last)
+    model, x = extend(copy.deepcopy(plain)), torch.randn(2, width, 3, 3)
+    for one in (plain, model):
+        if hasattr(one[2].bias, "grad_dtype"):
+            one[2].bias.grad_dtype = torch.float64
+    plain(x).sum().backward()
+    with backpack(BatchL2Grad()):
+        model(x).sum().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters()):
+        assert ours.grad.detach_().stride() == theirs.grad.stride()
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
