@@ -36,9 +36,28 @@ def outer_norms(left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(wide_like(left).dtype, right.dtype)
     if torch.is_grad_enabled():
         return (squared_norms(left.double()) * squared_norms(right.double())).to(dtype)
+    if costs.may_look_at_values(left.device) and not costs.is_small(
+        left.numel() + right.numel(), left.device
+    ):  # Float64 takes seven times as long.
+        both = torch.stack([squared_norms(left).to(dtype), squared_norms(right).to(dtype)])
+        least, most = both.aminmax()
+        if float(least) > 1e-30 and float(most) < math.inf:
+            return both[0] * both[1]
     norms = torch.linalg.vector_norm(left, dim=1, dtype=torch.float64)
     norms *= torch.linalg.vector_norm(right, dim=1, dtype=torch.float64)
     return norms.square_().to(dtype)
+
+
+def balanced_squares(grads: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The squares of the factors of outer products. One's alone may leave float32.
+
+    So a sample's inputs hand a factor to its gradients, unless their largest is of a usual size.
+    """
+    if inputs.dtype is not torch.float32:
+        return grads.square(), inputs.square()
+    largest = inputs.detach().abs().amax(-1, keepdim=True).nan_to_num_(1, 1).clamp_(min=1e-37)
+    factor = largest / largest.clamp(1, 1e4)
+    return (grads * factor).square_(), (inputs / factor).square_()
 
 
 def sum_of_squares(values: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from bpext import backpack, extend
 from bpext import extensions as ext
 from bpext.extensions import ClippedGrad
 from test import reference, zoo
+from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
 
 SCENARIOS = {}
@@ -62,6 +63,7 @@ class Block(nn.Module):
         super().__init__()
         self.style, self.gain = style, nn.Parameter(torch.rand(5))
         self.norm, self.up, self.down = nn.LayerNorm(5), nn.Linear(5, 3), nn.Linear(3, 5)
+        self.up.bias.requires_grad_(style != "frozen input")
 
     def body(self, x):
         x = Scale.apply(x, self.gain) if self.style == "function" else x * self.gain
@@ -69,6 +71,8 @@ class Block(nn.Module):
         return self.down(x[:, [2, 0, 1]] if self.style == "checkpoint" else x)
 
     def forward(self, x, memory=0):
+        if self.style == "frozen input":
+            x = x + self.down(self.up.bias.expand(len(x), 3))[:, None]
         is_checked = self.style == "checkpoint"
         return x + (
             checkpoint(self.body, x, use_reentrant=False) if is_checked else self.body(x)
@@ -89,7 +93,7 @@ class Model(nn.Module):
         self.double()
 
     def logits(self, tokens):
-        x = first = self.table(tokens)
+        x = first = self.table(tokens + 0)
         for block in [*self.blocks, *self.blocks[: self.style == "reused"]]:
             extra = {"two inputs": [first], "only memory": [self.memory]}.get(self.style, [])
             x = block(x, *extra)
@@ -110,7 +114,8 @@ def loss_of(model, tokens):
 
 def problem(style="", frozen=False):
     model, tokens = Model(style), torch.randint(7, (7, 3))
-    model.blocks[1].requires_grad_(not frozen)
+    if frozen:
+        model.blocks[1].requires_grad_(False)
     terms = F.cross_entropy(model.logits(tokens).mT, tokens, reduction="none").sum(1)
     return model, tokens, reference.gradients_of_terms(model, terms)
 
@@ -147,7 +152,7 @@ def totals(gradients):
     return {name: g.sum(0) for name, g in gradients.items()}
 
 
-STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory"
+STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory", "frozen input"
 
 
 @scenario(
@@ -155,13 +160,14 @@ STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory"
     kept={"reshard_after_forward": False},
     all_freed={"reshard_after_forward": True},
     frozen={"frozen": True},
+    followed={"style": "loss", "reshard_after_forward": True},
     **{style: {"style": style} for style in STYLES},
 )
 def fsdp_steps(rank, style="", frozen=False, **options):
     model, tokens, gradients = problem(style, frozen)
     extend(sharded(model, **options)) if style else sharded(extend(model), **options)
     # The ranks' plans are made in different steps, and one of them has an empty batch.
-    for cut in (4, 6, 0):
+    for cut in (4, 4, 6, 0):
         model.zero_grad()
         loss = loss_of(model, own(tokens, rank, cut))
         with zoo.first_order():
@@ -180,13 +186,30 @@ def fsdp_steps(rank, style="", frozen=False, **options):
 
 
 @scenario()
+def fsdp_with_queries_and_projections(rank):
+    plain, tokens, gradients = problem()
+    queries, projected = projections.queries_for(plain, 2), ext.ProjectedGrad(2)
+    expected = projections.expected(plain, own(gradients, rank, 4), queries, projected)
+    model = extend(sharded(copy.deepcopy(plain)))
+    before = dict(zip(model.parameters(), queries.values()))
+    for early in (True, False):
+        loss = loss_of(model, own(tokens, rank, 4))
+        dots = ext.GradDot(before if early else dict(zip(model.parameters(), queries.values())))
+        with backpack(dots, projected):
+            loss.backward()
+        reference.assert_results(model, expected)
+    with pytest.raises(TypeError, match="full_tensor"):
+        ext.GradDot({model.head.bias: model.head.bias.grad[None]})
+
+
+@scenario()
 def fsdp_with_a_slow_path(rank):
     """The first block then runs for each sample while FSDP is still at the second."""
     model, tokens, gradients = problem("mixing")
-    extend(sharded(model))
-    for _ in range(2):
+    loss = loss_of(extend(sharded(model)), tokens)
+    for keeps in (True, False):
         with zoo.first_order():
-            loss_of(model, tokens).backward()
+            loss.backward(retain_graph=keeps)
         reference.assert_first_order(model, gradients)
     assert_whole(model, "grad", totals(gradients), 2)
 
@@ -230,6 +253,48 @@ def fsdp_accumulates(rank, shape=(2,), **options):
     assert model.head.bias.variance.dtype is model.head.bias.batch_l2.dtype is torch.float32
 
 
+@scenario(
+    at_once={},
+    afterwards={"at_once": False},
+    mixed={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
+)
+def fsdp_merges_into_shards(rank, at_once=True, **options):
+    model, tokens, gradients = problem()
+    halves, tolerance = {name: g / 2 for name, g in gradients.items()}, 0.2 if options else 1e-9
+    sharded(model.float() if options else model, **options)
+    extensions, whole = [ext.BatchL2Grad(), ext.SumGradSquared(), ext.Variance()], []
+    meter = bpext.Accumulator(
+        model, *extensions, group=distributed.group.WORLD if at_once else None
+    )
+    clipping = bpext.Accumulator(model, ClippedGrad(0.5), group=distributed.group.WORLD)
+    # The table's gradient comes last.
+    model.table.register_full_backward_pre_hook(
+        lambda *_: whole.extend(hasattr(p, "variance") for p in model.blocks.parameters())
+    )
+    for one, cut in ((clipping, 0), (meter, 0), (meter, 3)):
+        model.zero_grad()
+        for last, part in enumerate(own(tokens, rank, cut).tensor_split(2)):
+            model.set_requires_gradient_sync(bool(last))
+            loss = loss_of(model, part)
+            with one:
+                loss.backward()
+        one.finish()
+        if one is clipping:
+            assert_whole(model, "clipped_grad", clipped(gradients, 0.5), 1, tolerance)
+            continue
+        if not at_once:
+            with pytest.raises(bpext.UsageError, match="merge_ranks"):
+                bpext.gradient_noise_scale(model)
+            bpext.merge_ranks(model, *extensions)
+        for field, expected in list(reference.statistics(halves).items())[1:]:
+            assert_whole(model, field, expected, 1, tolerance)
+        rows = torch.cat([g.flatten(1) for g in halves.values()], 1)
+        noise = bpext.gradient_noise_scale(model).noise
+        assert noise == pytest.approx(float(rows.var(0).sum()), tolerance)
+        assert model.head.weight.variance.to_local().shape == (4 - rank, 5)
+    assert whole and any(whole) != at_once
+
+
 @scenario()
 def fsdp_refusals(rank):
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -242,6 +307,10 @@ def fsdp_refusals(rank):
         loss_of(model, tokens).backward()
     reference.assert_first_order(model, gradients)
     assert_whole(model, "grad", totals(gradients))
+    with pytest.raises(bpext.UnsupportedError, match="fully_shard"):
+        bpext.accumulate(model, nn.MSELoss(), [(tokens, tokens)], ext.Variance())
+    with pytest.raises(bpext.UnsupportedError, match="fully_shard"):
+        bpext.explain(model, tokens)
     split = nn.Sequential(nn.Linear(4, 4))
     parallelize_module(split, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel()})
     with pytest.raises(bpext.UnsupportedError, match="Tensor parallelism"), zoo.first_order():

@@ -56,7 +56,7 @@ def test_curvature_of_a_float16_model_keeps_its_range():
 
 @pytest.mark.parametrize("size", [1e22, 1e-24])
 @pytest.mark.parametrize("extension", [ext.BatchL2Grad, ext.BatchDotGrad])
-@pytest.mark.parametrize("shape", [(4, 256), (4, 3, 256), (4, 256, 2, 2)])
+@pytest.mark.parametrize("shape", [(4, 256), (160, 256), (4, 3, 256), (4, 256, 2, 2)])
 def test_float32_norms_fit_where_one_factors_do_not(shape, extension, size):
     model = nn.Conv2d(256, 256, 1, bias=False) if len(shape) == 4 else nn.Linear(256, 256, False)
     plain, x, weights = copy.deepcopy(model).double(), size * torch.randn(shape), torch.randn(shape)
@@ -66,6 +66,23 @@ def test_float32_norms_fit_where_one_factors_do_not(shape, extension, size):
         extend(model)(x).backward(weights / size)
     expected = rows.square().sum(1) if extension is ext.BatchL2Grad else rows @ rows.T
     assert_near(vars(model.weight)[extension().savefield], expected, 1e-4)
+
+
+@pytest.mark.parametrize("size", [1e22, 1e-22])
+def test_float32_squares_fit_where_one_factors_do_not(size):
+    model = nn.Sequential(nn.Linear(256, 256, False), nn.Linear(256, 1, False))
+    model[1].weight.data.div_(size)
+    plain, x = copy.deepcopy(model).double(), size * torch.randn(4, 256)
+    x[0] = 0
+    rows = gradients_of_terms(plain, plain(x.double())[:, 0])["0.weight"]
+    model[1].requires_grad_(False)
+    out, weight = extend(model)(x), model[0].weight
+    with backpack(ext.SumGradSquared(), ext.Variance(), ext.DiagGGNExact(), ext.BatchDiagHessian()):
+        extend(nn.MSELoss(reduction="sum"))(out, out.detach() - 0.5).backward()
+    assert_near(weight.sum_grad_squared, rows.square().sum(0), 1e-4)
+    assert_near(weight.variance, rows.var(0, correction=0), 1e-4)
+    assert_near(weight.diag_ggn_exact, 2 * rows.square().sum(0), 1e-4)
+    assert_near(weight.diag_h_batch, 2 * rows.square(), 1e-4)
 
 
 def test_the_norm_over_all_parameters_fits_where_its_square_does_not():
