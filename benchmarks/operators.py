@@ -27,7 +27,7 @@ from benchmarks.workloads import WORKLOADS
 Batches = list[tuple[Tensor, Tensor]]
 Job = Callable[[], Tensor]
 PRODUCTS, FACTORED = ("ggn", "hessian", "fisher"), ("kfac", "ekfac")
-#: Samples in each of the two batches, and queries.
+#: Samples in each of the two batches. `influence` gets at most 64, for Kronfluence's sake.
 SIZES = {"mlp": 256, "cnn": 64, "transformer": 4}
 QUERIES = 8
 
@@ -35,7 +35,8 @@ QUERIES = 8
 def problem(workload: str, job: str) -> tuple[nn.Module, Batches]:
     """The peers' factored methods know Linear and convolution layers, so the rest is frozen."""
     torch.manual_seed(0)
-    model, x, y = WORKLOADS[workload](2 * SIZES[workload])
+    size = min(SIZES[workload], 64) if job == "influence" else SIZES[workload]
+    model, x, y = WORKLOADS[workload](2 * size)
     for module in model.modules() if job not in PRODUCTS else ():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(isinstance(module, nn.Linear | nn.Conv2d))
@@ -113,7 +114,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", default=[*PRODUCTS, *FACTORED, "influence"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    torch.set_flush_denormal(True)  # Else they slow Kronfluence down many times over.
+    torch.set_flush_denormal(True)  # So that no time depends on how many there happen to be.
     for workload in arguments.workloads:
         for job in arguments.jobs:
             given = problem(workload, job)
