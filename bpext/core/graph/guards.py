@@ -196,7 +196,7 @@ class Guards:
             self._hashed[size.tag] = size
 
     def shapes(self, place: int, node: torch_api.Node) -> list[tuple[Any, ...]]:
-        """Those of a node's outputs, as symbols. This guards their dtypes, as a key does a leaf's."""
+        """Those of a node's outputs, as symbols. It guards their dtypes; the key has a leaf's."""
         counts, shapes, dtypes = torch_api.outputs_of([node])
         self._places.append(place)
         self._counts += counts

@@ -15,7 +15,7 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
 from bpext.core.recording import threads
-from bpext.core.recording.records import CallRecord, OriginRecord
+from bpext.core.recording.records import LINEAR_END, CallRecord, OriginRecord
 from bpext.core.recording.replay import arguments_of
 from bpext.core.recording.survey import Survey
 
@@ -160,6 +160,9 @@ class CallGraph(Graph):
         for place, number, marks in _triples(survey.marks):
             call, op = self._calls[number], self.operations[place]
             for index, slot, on_base in () if survey.modules[number] is None else _triples(marks):
+                for view, _ in self.consumers[op] if marks is LINEAR_END else ():
+                    if view.kind == "View" and call.spans(view):
+                        found[call] = {0: Output(Edge(view, 0))}
                 if not on_base:
                     found.setdefault(call, {}).setdefault(index, Output(Edge(op, slot)))
                 elif any(reader.kind not in kinds.RESHAPES for reader, _ in self.consumers[op]):

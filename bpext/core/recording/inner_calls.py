@@ -28,15 +28,13 @@ from bpext.core.recording.records import (
 from bpext.core.torch_api import (
     CALL_ROUTE,
     GLOBAL_HOOKS,
-    AddmmNode,
     RemovableHandle,
-    ViewNode,
     inside_func_transform,
     next_sequence_number,
 )
 
 _new = object.__new__
-_FIRST_OUTPUT, _BASE_OF_FIRST_OUTPUT = (0, 0, False), (0, 0, True)
+_FIRST_OUTPUT = 0, 0, False
 
 
 def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
@@ -126,28 +124,21 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         output = module.forward(*args, **kwargs)
     finally:
         origin.depth -= 1
-    record.end = next_sequence_number()
+    end = record.end = next_sequence_number()
     if type(output) is not Tensor or output.output_nr or output.is_nested:
         marks.mark_outputs(record, list(tensors_in(output)))
         return output
     made: Any = output.grad_fn
     if made is None:
         return output
-    if not start <= made._sequence_nr() < record.end:
-        if made is record.node:
-            # The record must not refer to the node that holds it.
-            record.origin = record.node = None
-            record.end, made.metadata[record] = start, _FIRST_OUTPUT
-            record.positional = 0
-        else:
-            marks.mark_outputs(record, [output])
+    if made is record.node:  # The record must not refer to the node that holds it.
+        record.origin = record.node = None
+        record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
         return output
     if origin.refers:
         record.output, record.output_version = ref(output), output._version
-    made.metadata[record] = _FIRST_OUTPUT
-    base: Any = made.next_functions[0][0] if type(made) is ViewNode else None
-    if type(base) is AddmmNode and base._sequence_nr() >= start:
-        base.metadata[record], record.view_shapes = _BASE_OF_FIRST_OUTPUT, {0: output.shape}
-    elif output._base is not None:
-        marks.mark_base(record, 0, output)
+    if (base := output._base) is None and start <= made._sequence_nr() < end:
+        made.metadata[record] = _FIRST_OUTPUT
+    elif base is None or marks.mark_linear_end(record, output, made, base) is None:
+        marks.mark_outputs(record, [output])
     return output

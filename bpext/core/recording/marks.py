@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.recording import kept
-from bpext.core.recording.records import DISABLED, CallRecord, Footprint, is_stock
+from bpext.core.recording.records import DISABLED, LINEAR_END, CallRecord, Footprint, is_stock
+from bpext.core.torch_api import AddmmNode, ViewNode
 
 
 def note_tensors(
@@ -55,8 +56,10 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
             continue
         if not index:
             record.output, record.output_version = ref(tensor), torch_api.version_of(tensor)
-        node.metadata[record] = *node.metadata.get(record, ()), index, tensor.output_nr, False
-        base = mark_base(record, index, tensor)
+        viewed = torch_api.base_of(tensor) if len(outputs) == 1 else None
+        if (base := mark_linear_end(record, tensor, node, viewed)) is None:
+            node.metadata[record] = *node.metadata.get(record, ()), index, tensor.output_nr, False
+            base = mark_base(record, index, tensor)
         if record.arguments is not None:
             (base or node).register_hook(record.release_with_graph)
             torch_api.count_own_hooks(1)
@@ -80,6 +83,15 @@ def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: An
     bare = CallRecord(record.module)
     bare.start, bare.end, bare.positional = record.start, record.start, 0
     node.metadata[bare] = index, tensor.output_nr, False
+
+
+def mark_linear_end(record: CallRecord, output: Tensor, node: Any, viewed: Any) -> Any:
+    """If the call's last two nodes are a product and its view, mark the first and return it."""
+    base: Any = viewed.grad_fn if type(node) is ViewNode and viewed is not None else None
+    if type(base) is not AddmmNode or not record.start <= base._sequence_nr() == record.end - 2:
+        return None
+    base.metadata[record], record.view_shapes = LINEAR_END, (output.shape,)
+    return base
 
 
 def mark_base(record: CallRecord, index: int, view: Tensor) -> Any:

@@ -27,7 +27,8 @@ class Parts:
         self.references = list(map(weakref.ref, found))
         self.plain = [place for place, part in enumerate(found) if place and _is_plain(part)]
         self.known = set(map(id, found))
-        self.outline = _outline(found)
+        self.classes = [id(type(part)) for part in found]
+        self.children = [len(vars(part).get("_modules", ())) for part in found]
 
 
 _parts: weakref.WeakKeyDictionary[nn.Module, Parts] = weakref.WeakKeyDictionary()
@@ -38,16 +39,13 @@ def parts_of(model: nn.Module) -> tuple[Parts, list[Any], list[Any]]:
     parts = _parts.get(model)
     if parts is not None and parts.known:
         modules = [reference() for reference in parts.references]
-        if _outline(modules) == parts.outline:
-            return parts, modules, list(map(vars, modules))
+        if [*map(id, map(type, modules))] == parts.classes:  # One that is gone is `None`.
+            states = list(map(vars, modules))
+            if [len(state.get("_modules", ())) for state in states] == parts.children:
+                return parts, modules, states
     parts = _parts[model] = Parts(model)
     modules = [reference() for reference in parts.references]
     return parts, modules, list(map(vars, modules))
-
-
-def _outline(modules: list[Any]) -> tuple[list[int], list[int]]:
-    """The class of each, and how many children those have that are still alive."""
-    return [id(type(x)) for x in modules], [len(x._modules) for x in modules if x is not None]
 
 
 def _only_holds(module: nn.Module) -> bool:

@@ -23,6 +23,9 @@ from bpext.core.recording import kept
 #: node's slot, and whether the node made only the base of that output: a later in-place operation
 #: cuts a view's own node out of the graph.
 STATED, DISABLED = "bpext_samples", "bpext_disabled"
+#: The marks of a call that ends as a Linear does, with a product and a view of it. They are on the
+#: product's node alone, and stand for the view's too.
+LINEAR_END = 0, 0, 2
 
 #: A tensor argument: its key, its node (or itself, if it is a trainable leaf), the slot there, its
 #: shape, a weak reference and its version.
@@ -176,7 +179,12 @@ class CallRecord:
 
 def records_on(node: torch_api.Node) -> list[tuple[CallRecord, tuple[int, ...]]]:
     """The calls that returned an output of the node, inner ones first, with their marks."""
-    return [item for item in node.metadata.items() if type(item[0]) is CallRecord]
+    found = [item for item in node.metadata.items() if type(item[0]) is CallRecord]
+    if type(node) is not torch_api.ViewNode:
+        return found
+    base: Any = node.next_functions[0][0]
+    ended = (record for record, marks in base.metadata.items() if marks is LINEAR_END)
+    return [(record, (0, 0, False)) for record in ended if record.spans(node)] + found
 
 
 class Tree:
