@@ -109,7 +109,7 @@ class Ownership:
         """How far indices have moved the rows along the samples' axis, in the graph or before."""
         found = self.motion
         for op in self.ops:
-            before = self.owned.get(op.inputs[0]) if op.kind in PICKS else None
+            before = self.owned.get(op.input(0)) if op.kind in PICKS and op.inputs[0] else None
             after = self.owned.get(Edge(op, 0))
             if before and after and after.owners and after != before:
                 owners = before.owner_list(op.input(0).shape[before.axis])

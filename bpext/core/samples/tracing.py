@@ -209,7 +209,7 @@ class _Watcher(second_run.Run):
             number, is_same = self.twin(one.op, one.name) if one.edge else (None, True)
             if not is_same:
                 return False
-            found = self.saved(number, one.name) if one.edge else data[one.name]
+            found: Any = self.saved(number, one.name) if one.edge else data[one.name]
             self.evidence[one.op.place, one.name] = found
         return True
 
@@ -255,6 +255,8 @@ class _Watcher(second_run.Run):
         if earlier:  # The graph shows what happens to those.
             motion = Motion.NONE if len(earlier) == len(tracked) else motion
         motion = max(motion, *(memory.motion for _, memory in tracked))
+        if motion and name in shadows.ADDED and (base := self._memory(given["self"])):
+            motion = max(base.motion, Motion.SAMPLES)  # Its rows stay, whatever is added to them.
         for x, shadow in zip(outputs, [*found, *[None] * len(outputs)]):
             if shadow is None or not _broadcasts(shadow, x) or not shadow.any():
                 if x is outputs[0] and x.numel() > 1 and not earlier and not minor:
