@@ -248,6 +248,23 @@ def function_of(node: Node) -> type:
     return function
 
 
+def is_compiled(node: Node) -> bool:
+    """Whether a Python function's node stands for a region that torch.compile has fused."""
+    return function_of(node).__module__.startswith("torch._functorch._aot_autograd")
+
+
+def despite_donation(nodes: Iterable[Node]) -> AbstractContextManager[Any]:
+    """A compiled backward that overwrites what it saved refuses to run where the graph is kept.
+
+    Inside, it runs. `graph/functions.py` puts back what it has overwritten.
+    """
+    if not any(map(is_compiled, filter(is_python_function, nodes))):
+        return nullcontext()
+    config: Any = sys.modules["torch._functorch.config"]
+    patch: AbstractContextManager[Any] = config.patch(donated_buffer=False)
+    return patch
+
+
 def wrapped_node(node: Node) -> Node | None:
     """The operation that a `CopySlices` node ran in place on a view."""
     return getattr(node, "_wrapped_node", None)
@@ -271,7 +288,7 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         return list(results) if isinstance(results, tuple) else [results]
     # DDP's marker is an identity that also starts communication, which must happen only once.
     is_marker = function_of(node).__name__ == "_DDPSink"
-    with _shadowed(node, maybe_clear_saved_tensors=lambda: None):
+    with _shadowed(node, maybe_clear_saved_tensors=lambda: None), despite_donation([node]):
         returned = (None, *grads) if is_marker else node.apply(*grads)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)

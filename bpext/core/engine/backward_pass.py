@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from bpext.core import torch_api
 from bpext.core.engine import diagnostics
 from bpext.core.engine.delivery import Delivery
 from bpext.core.engine.driver import Driver
@@ -248,6 +249,8 @@ class BackwardPass:
         if self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
+        if self._keep_graph and not request.keep_graph:
+            cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
         for action in self._endings:
             action()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from bpext.core import torch_api
 from bpext.core.graph.operations import Operation
 from bpext.core.recording.calls import CallGraph, Origin, Output
-from bpext.errors import UnsupportedError
+from bpext.errors import UnsupportedError, listed
 
 
 class Models:
@@ -67,6 +67,7 @@ class Models:
         for op in self.graph.order:
             if op.kind == "Function":
                 _refuse_function(torch_api.function_of(op.node))
+                _refuse_compiled_parameters(op, self.names)
             elif op.kind.startswith("Nested"):
                 raise UnsupportedError(
                     f"{self.locate(op)} works on a nested tensor, whose samples cannot be "
@@ -99,12 +100,6 @@ def _refuse_function(function: type) -> None:
     if function is CheckpointFunction:
         raise UnsupportedError(REENTRANT)
     home = function.__module__
-    if home.startswith("torch._functorch._aot_autograd"):
-        raise UnsupportedError(
-            "torch.compile has fused part of this graph into one node, which hides the samples. "
-            'Run the forward pass under `torch.compiler.set_stance("force_eager")` in the steps '
-            "that use `backpack`, or call the model that is not compiled."
-        )
     if home.startswith("torch.distributed.fsdp"):
         raise UnsupportedError(_PARALLEL.format("FSDP"))
     if home == "torch.nn.parallel._functions" and function.__name__ == "Broadcast":
@@ -113,6 +108,19 @@ def _refuse_function(function: type) -> None:
         raise UnsupportedError(
             "SyncBatchNorm in training mode mixes the samples of all ranks. Call `.eval()` on it, "
             "or use BatchNorm or GroupNorm."
+        )
+
+
+def _refuse_compiled_parameters(op: Operation, names: dict[Operation, str]) -> None:
+    """Without trainable parameters, a compiled region is a Function like any other."""
+    leaves = [edge.op.rearranged_leaf for edge in op.inputs if edge]
+    inside = [x for x in leaves if x is not None and isinstance(x.leaf, nn.Parameter)]
+    if inside and torch_api.is_compiled(op.node):
+        what = listed([names[x] for x in inside if x in names], 3) or "trainable parameters"
+        raise UnsupportedError(
+            f"torch.compile has fused the use of {what} into one node, which hides the samples. "
+            'Run the forward pass under `torch.compiler.set_stance("force_eager")` in the steps '
+            "that use `backpack`, or compile only parts without trainable parameters."
         )
 
 

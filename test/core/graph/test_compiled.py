@@ -1,0 +1,76 @@
+"""A compiled region without trainable parameters works inside a block. One with them is refused."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from bpext import UnsupportedError, backpack, extend
+from bpext.extensions import GGNMP, BatchGrad, DiagGGNExact, Variance
+from test import reference
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 4).double(), nn.Linear(4, 3).double()
+        self.frozen = nn.Linear(4, 4).double().requires_grad_(False)
+
+    def forward(self, x, activation):
+        return self.last(activation(self.first(x), self.frozen))
+
+
+def gated(h, frozen):
+    return (F.silu(frozen(h)) * h).softmax(-1).sin()
+
+
+@pytest.fixture
+def nets():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    twin = Net()
+    yield extend(copy.deepcopy(twin)), twin
+    torch.compiler.reset()
+
+
+def batch(samples):
+    return torch.randn(samples, 5, dtype=torch.float64), torch.randint(3, (samples,))
+
+
+def test_an_activation_and_a_loss(nets):
+    """The first step is plain, so that the backward is compiled to overwrite what it saved."""
+    (model, twin), activation = nets, compiled(gated)
+    loss = compiled(lambda outputs, y: F.cross_entropy(outputs, y))
+    for extensions in ([], [BatchGrad(), Variance()], [BatchGrad(), Variance()], []):
+        x, y = batch(4)
+        outputs = twin(x, gated)
+        gradients = reference.per_sample_gradients(twin, outputs, F.cross_entropy(outputs, y))
+        model.zero_grad()
+        with backpack(*extensions):
+            loss(model(x, activation), y).backward()
+        reference.assert_results(model, {"grad": {n: g.sum(0) for n, g in gradients.items()}})
+        reference.assert_first_order(model, gradients, [one.savefield for one in extensions])
+    x, y = batch(4)
+    jacobian = reference.gradients_of_terms(twin, twin(x, gated).flatten())["first.bias"]
+    with backpack(DiagGGNExact(), GGNMP()):
+        loss = extend(nn.MSELoss(reduction="sum"))
+        loss(model(x, activation), x[:, :3]).backward()
+    ggn = 2 * jacobian.T @ jacobian
+    reference.assert_close(model.first.bias.diag_ggn_exact, ggn.diagonal())
+    reference.assert_close(model.first.bias.ggnmp(torch.eye(4, dtype=torch.float64)), ggn)
+
+
+def test_a_region_with_trainable_parameters_is_refused_by_name(nets):
+    model, _ = nets
+    model.frozen.bias.requires_grad_()
+    outputs = model(batch(4)[0], compiled(gated))
+    refusal = r"torch\.compile has fused the use of 'frozen\.bias'.*force_eager"
+    with pytest.raises(UnsupportedError, match=refusal), backpack(Variance()):
+        outputs.sum().backward()
+    assert not hasattr(model.last.weight, "variance")
