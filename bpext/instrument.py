@@ -97,8 +97,13 @@ def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 
 @contextmanager
-def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Iterator[None]:
-    """Extend `module` for a `with` block, and then put it back as it was."""
+def temporarily_extended(
+    module: nn.Module, batch_dim: int = _FIRST_AXIS, passing: bool = True
+) -> Iterator[None]:
+    """Extend `module` for a `with` block, and then put it back as it was.
+
+    If the backward pass runs in the block too, `passing=False` spares memory.
+    """
     before = [
         (part, {name: part.__dict__[name] for name in _ATTRIBUTES if name in part.__dict__})
         for part in module.modules()
@@ -106,7 +111,7 @@ def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Ite
     try:
         extend(module, batch_dim=batch_dim)
         for part, attributes in before:
-            if not attributes:
+            if passing and not attributes:
                 part.__dict__[PASSING] = True
         yield
     finally:

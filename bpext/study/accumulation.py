@@ -16,7 +16,7 @@ from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
-from bpext.study.accumulator import Accumulator, has_extended_part
+from bpext.study.accumulator import Accumulator, is_extended
 from bpext.study.batches import call_model, pairs, progress_bar
 from bpext.study.normalizers import Normalizer, Stated
 from bpext.study.ranks import Ranks
@@ -170,8 +170,8 @@ class _Run:
             stack.enter_context(passes.eagerly())
             curved = any(e.expects_backpropagation_quantities() for e in self.extensions)
             for module, needed in ((self.model, self.extensions), (self.loss, curved)):
-                if needed and isinstance(module, nn.Module) and not has_extended_part(module):
-                    stack.enter_context(temporarily_extended(module))
+                if needed and isinstance(module, nn.Module) and not is_extended(module):
+                    stack.enter_context(temporarily_extended(module, passing=False))
             try:
                 yield
             except BaseException:

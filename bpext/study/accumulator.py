@@ -49,7 +49,7 @@ class Accumulator:
         self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group)
         if not extensions:
             raise UsageError("Accumulator needs extensions after the model, such as Variance().")
-        if not has_extended_part(self.model):
+        if not is_extended(self.model):
             extend(self.model)
         self._block: _Block | None = None
         self._factor = 1.0
@@ -231,8 +231,10 @@ class _Block(backpack):
         self.meter._after_pass()
 
 
-def has_extended_part(module: nn.Module) -> bool:
-    return any("_bpext_batch_dim" in part.__dict__ for part in module.modules())
+def is_extended(module: nn.Module) -> bool:
+    """Whether it is, or a part with parameters is. A user may want results for that part alone."""
+    parts = (part for part in module.modules() if "_bpext_batch_dim" in vars(part))
+    return any(part is module or any(True for _ in part.parameters()) for part in parts)
 
 
 def squared_norm(grad: Tensor) -> Tensor:
@@ -248,7 +250,9 @@ def as_floats(numbers: list[Tensor]) -> list[float]:
 
 def _over_ranks(norms: Norms, ranks: Ranks, parameters: list[Any]) -> Norms:
     """The summaries need the ranks' mean gradient, which is in `.grad` only if DDP has run."""
-    grads = {place: p.grad for place, p in enumerate(parameters) if p.grad is not None}
+    grads = {
+        i: p.grad for i, p in enumerate(parameters) if p.grad is not None and not norms.squares
+    }
     marks = repr(as_floats([x for g in grads.values() for x in (g.sum(), squared_norm(g))]))
     has_changed = any(norms.has_changed(parameters[place]) for place in grads)
     seen = ranks.gather((marks, list(grads), bool(any(norms.uncleared)), has_changed))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import importlib
 import os
 import sys
 import traceback
@@ -375,6 +376,19 @@ def fsdp_is_refused(rank, first):
         MEAN((model if first else extend(model))(x), y).backward()
 
 
+@scenario(transformers={"package": "transformers"}, lightning={"package": "lightning"})
+def trainer(rank, package):
+    """The trainers find the process group made, and so use neither address nor port."""
+    tests = importlib.import_module(f"test.integrations.test_{package}")
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}):
+        if package == "transformers":
+            tests.check_training(**tests.SETUPS["lora"], ddp_find_unused_parameters=False)
+        else:
+            tests.check_training(**tests.SETUPS["checkpointing"], strategy="ddp", devices=2)
+
+
 def run_scenarios(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
@@ -396,6 +410,8 @@ def run_scenarios(rank, folder):
             function(rank)
             distributed.barrier()
             outcomes[name] = ""
+        except pytest.skip.Exception:
+            outcomes[name] = None
         except (Exception, pytest.fail.Exception):
             outcomes[name] = f"rank {rank}: {traceback.format_exc()}"
         distributed.destroy_process_group()
@@ -413,6 +429,8 @@ def outcomes(tmp_path_factory):
 def test_on_two_ranks(outcomes, name):
     if name.startswith("fsdp") and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot shard on the CPU")
+    if outcomes[0][name] is None:
+        pytest.skip("an optional package is missing")
     failures = "".join(outcome[name] for outcome in outcomes)
     assert not failures, failures
 

@@ -1,0 +1,1 @@
+"""bpext inside other libraries. Each module needs its library, and is imported by its name."""

@@ -1,0 +1,140 @@
+"""Measure every k-th optimiser step of a trainer. The callbacks tell when one begins and ends."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from bpext.errors import UnsupportedError, UsageError
+from bpext.extensions import BatchL2Grad
+from bpext.instrument import temporarily_extended
+from bpext.study import passes
+from bpext.study.accumulator import Accumulator, as_floats, is_extended, squared_norm
+from bpext.study.ranks import Ranks
+from bpext.study.summaries import gradient_noise_scale, per_sample_norms
+from bpext.study.tally import pop_results
+
+
+class Monitor:
+    """Logs the noise scale, quantiles of the per-sample norms and the largest samples of a step.
+
+    Args:
+        every: Measure the optimiser steps whose number, from 1, is a multiple of this.
+        quantiles: Those of the norms to log, from 0 to 1.
+        largest: How many of the samples with the largest norms to log.
+        identify: A function from a micro-batch to an id for each sample, which the logger must
+            accept. By default a sample is known by its place in the step, in rank order.
+        prefix: What the logged names begin with.
+    """
+
+    def __init__(
+        self,
+        every: int = 50,
+        *,
+        quantiles: Sequence[float] = (0.1, 0.5, 0.9),
+        largest: int = 3,
+        identify: Callable[[Any], Any] | None = None,
+        prefix: str = "bpext/",
+    ) -> None:
+        for name, value, least in (("every", every, 1), ("largest", largest, 0)):
+            if type(value) is not int or value < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        if not all(0 <= quantile <= 1 for quantile in quantiles):
+            raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")
+        if identify is not None and not callable(identify):
+            raise ValueError(f"identify must be a function of a batch, not {identify!r}.")
+        self.every, self.quantiles, self.largest = every, list(quantiles), largest
+        self.identify, self.prefix = identify, prefix
+        self._meter: _Meter | None = None
+
+    def _is_due(self, finished_steps: int) -> bool:
+        return (finished_steps + 1) % self.every == 0
+
+    @contextmanager
+    def _measuring(self, wrapped: nn.Module, batch: Any, scaler: Any) -> Iterator[None]:
+        """Around one micro-batch. Outside, neither the model nor autograd has a trace of bpext."""
+        model = passes.innermost(wrapped, type(self).__name__)
+        with ExitStack() as stack:
+            stack.enter_context(passes.eagerly())
+            if not is_extended(model):
+                stack.enter_context(temporarily_extended(model, passing=False))
+            meter = self._meter = self._meter or _Meter(wrapped, scaler)
+            ids, before = self.identify(batch) if self.identify else None, meter.samples
+            with meter:
+                yield
+        if ids is not None and (count := meter.samples - before):
+            if len(ids) != count:
+                raise UsageError(f"`identify` gave {len(ids)} ids for a batch of {count} samples.")
+            meter.ids += ids.tolist() if hasattr(ids, "tolist") else list(ids)
+
+    def _metrics(self) -> dict[str, Any]:
+        """End the step, on every rank. One that was not measured, or was skipped, has none."""
+        meter, self._meter = self._meter, None
+        if meter is None:
+            return {}
+        counts, ids = zip(*Ranks(meter.group).gather((meter.samples, meter.ids)))
+        if not sum(counts):
+            return {}
+        meter.finish()
+        try:
+            norms = per_sample_norms(meter.model).cpu().double() / meter.scale
+            estimate = gradient_noise_scale(meter.model) if len(norms) > 1 else None
+        finally:
+            pop_results(dict(meter.model.named_parameters()), ["batch_l2"])
+        if meter.scale != 1 and not math.isfinite(norms.sum() + sum(estimate or ())):
+            return {}
+        found: dict[str, Any] = {"samples": len(norms)}
+        if estimate is not None:
+            noise, signal = (part / meter.scale**2 for part in estimate)
+            found |= {"noise_scale": estimate.scale, "noise": noise, "signal": signal}
+        found |= {f"norm_q{100 * q:g}": norms.quantile(q).item() for q in self.quantiles}
+        names = [one for own in ids for one in own] or range(len(norms))
+        order = norms.argsort(descending=True, stable=True)[: self.largest].tolist()
+        for number, place in enumerate(order, 1):
+            found[f"largest_{number}"] = names[place]
+            found[f"largest_{number}_norm"] = norms[place].item()
+        return {self.prefix + name: value for name, value in found.items()}
+
+
+class _Meter(Accumulator):
+    """Notes the gradient's norms after each pass, before a trainer unscales and clips it."""
+
+    def __init__(self, wrapped: nn.Module, scaler: Any) -> None:
+        wrapper = passes.data_parallel_in(wrapped)
+        self.group = None if wrapper is None else wrapper.process_group
+        super().__init__(wrapped, BatchL2Grad(), group=self.group)
+        self.scale = 1.0 if scaler is None else float(scaler.get_scale())
+        self.ids: list[Any] = []
+        self._squares: dict[int, Tensor] = {}
+
+    def _after_pass(self) -> None:
+        parameters = self._parameters.values()
+        self._squares = {id(p): squared_norm(p.grad) for p in parameters if p.grad is not None}
+
+    def finish(self) -> None:
+        if self._norms is not None:
+            squares = dict(zip(self._squares, as_floats(list(self._squares.values()))))
+            self._norms = self._norms._replace(squares=squares)
+        super().finish()
+
+
+def require_whole_gradients(wrapped: nn.Module, processes: int, is_deepspeed: bool) -> None:
+    """Refuse at the start of training, and not at the first measured step."""
+    if is_deepspeed or (processes > 1 and passes.data_parallel_in(wrapped) is None):
+        raise UnsupportedError(
+            "The callback reads the whole gradient from `.grad`, which DeepSpeed, FSDP and other "
+            "sharding do not leave there. Train in one process, or with DistributedDataParallel."
+        )
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], object]:
+    """Let this object call `wrapper(method, ...)` in place of its method. Returns the undo."""
+    state, method = vars(owner), getattr(owner, name)
+    was_own = name in state
+    state[name] = functools.wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+    return lambda: state.update({name: method}) if was_own else state.pop(name, None)
