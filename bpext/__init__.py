@@ -6,6 +6,7 @@ from bpext.diagnosis.check import check
 from bpext.diagnosis.explain import explain
 from bpext.diagnosis.report import CheckReport
 from bpext.errors import (
+    AssumedSamplesWarning,
     BatchNormWarning,
     BpextError,
     BpextWarning,
@@ -14,6 +15,7 @@ from bpext.errors import (
     GradientHookWarning,
     MissingRuleWarning,
     OutsideGradientWarning,
+    PrivacyError,
     ResultTooLargeError,
     RuleError,
     SampleLayoutError,
@@ -43,6 +45,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
+    "AssumedSamplesWarning",
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",
@@ -53,6 +56,7 @@ __all__ = [
     "MissingRuleWarning",
     "NoiseScale",
     "OutsideGradientWarning",
+    "PrivacyError",
     "ResultTooLargeError",
     "RuleError",
     "SampleLayoutError",

@@ -36,6 +36,10 @@ class ResultTooLargeError(BpextError, MemoryError):
     """A result would not fit in the memory that is free."""
 
 
+class PrivacyError(BpextError):
+    """In private training, one sample could move the update by more than the noise hides."""
+
+
 class BpextWarning(UserWarning):
     """Base class of the warnings that bpext gives."""
 
@@ -54,6 +58,10 @@ class BatchNormWarning(BpextWarning):
 
 class CoupledLossWarning(BpextWarning):
     """One sample's loss reads other samples, so results are each sample's share of the gradient."""
+
+
+class AssumedSamplesWarning(BpextWarning):
+    """The samples could not be followed from the input, and are taken to lie in order."""
 
 
 class OutsideGradientWarning(BpextWarning):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from bpext.core import torch_api
 from bpext.core.engine import diagnostics
-from bpext.core.engine.delivery import Delivery
+from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
@@ -21,6 +21,7 @@ from bpext.core.engine.protocols import Extension, OperationRules, Traits
 from bpext.core.engine.report import Report
 from bpext.core.engine.request import Request
 from bpext.core.engine.scope import Scope
+from bpext.core.engine.shards import ShardedDelivery, Shards
 from bpext.core.engine.users_hooks import UsersHooks
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms.batching import Batch
@@ -31,9 +32,10 @@ from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
+from bpext.core.samples import empty
 from bpext.core.samples.anchors import place_samples
 from bpext.core.samples.sweep import Placement
-from bpext.errors import warn
+from bpext.errors import SampleLayoutError, UnsupportedError, UsageError, warn
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ class BackwardPass:
         delivery: Takes the gradients that a walk computes in autograd's stead.
         retained: Calls whose arguments a result goes on reading after the pass.
         shared: Work that several extensions share, under keys of their choosing.
+        shards: FSDP's groups, if the graph passes through any.
     """
 
     def __init__(
@@ -57,14 +60,16 @@ class BackwardPass:
         extensions: Sequence[Extension],
         extension_hook: Callable[[nn.Module], None] | None,
         debug: bool,
+        shards: Shards | None = None,
     ) -> None:
         self.request, self.models, self.graph = request, models, models.graph
         self.extensions, self.extension_hook, self.debug = extensions, extension_hook, debug
+        self.shards = shards
         self.shared: dict[Any, Any] = {}
         self._hooks = hooks = UsersHooks(self.graph)
         # A hook sees each result at once, and a differentiable one must not be a view of others.
         is_watched = extension_hook is not None or hooks.inside or hooks.on_leaves
-        self.batch = Batch(waits=not is_watched and not request.create_graph)
+        self.batch = Batch(waits=not (is_watched or request.create_graph or shards))
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
@@ -82,6 +87,7 @@ class BackwardPass:
             (Scope, targets, request.accumulate), lambda: Scope(models, targets, request.accumulate)
         )
         self.wanted, self.scope = self._scope.wanted, self._scope.operations
+        self._is_empty = self.graph.planned(empty.is_empty, lambda: empty.is_empty(models))
 
     # For extensions
 
@@ -92,7 +98,12 @@ class BackwardPass:
     @property
     def placement(self) -> Placement:
         """Where the samples lie, according to the models' outputs."""
-        return self.planned(Placement, lambda: place_samples(self.graph, self.models, self.scope))
+        return self.planned(Placement, self._place)
+
+    def _place(self) -> Placement:
+        if self._is_empty:
+            return empty.for_forms(self.models, self.wanted)
+        return place_samples(self.graph, self.models, self.scope)
 
     def plan(
         self,
@@ -120,9 +131,12 @@ class BackwardPass:
             return None if replaced else rule_for(call)
 
         def make() -> tuple[Plan, diagnostics.Findings]:
+            placed = placement or self.placement
+            if operations is None and self._is_empty:
+                placed = empty.for_rules(self.wanted, self.scope)
             plan = Plan(
                 self.models,
-                placement or self.placement,
+                placed,
                 self.wanted,
                 lambda call: ruling(call) if serves(call) else None,
                 operations,
@@ -146,24 +160,28 @@ class BackwardPass:
     def follow(self, walk: Walk, gives_totals: bool = False) -> bool:
         """Let the real pass drive `walk`. Returns whether it is the one to supply `.grad`.
 
-        That is the first one that `gives_totals`.
+        That is the first one that `gives_totals`, unless an extension replaces the gradient.
         """
         self._walks.append(walk)
         supplies = gives_totals and self._supplier is None
         if supplies:
             self._supplier = walk.plan
-        return supplies
+        return supplies and not self._replacers
 
-    def expect(self, leaves: Iterable[Operation]) -> None:
+    def expect(self, leaves: Collection[Operation]) -> None:
         """Announce results, each of which `settle` will declare final."""
         if self.extension_hook is not None:
             self._unsettled.update(leaves)
+        if self.shards is not None:
+            self.shards.expect(leaves)
 
     def settle(self, leaf: Operation) -> None:
         if self.extension_hook is not None:
             self._unsettled[leaf] -= 1
             if not self._unsettled[leaf] and self._module_hook is not None:
                 self._module_hook.done(leaf)
+        if self.shards is not None:
+            self.shards.settle(leaf)
 
     def publish(self, extension: Extension, leaf: Operation, result: Any) -> None:
         if self.debug:
@@ -228,6 +246,8 @@ class BackwardPass:
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         for extension in self.extensions if self.wanted else ():
+            if (self._is_empty or self.shards) and extension.expects_backpropagation_quantities():
+                self._refuse_curvature(type(extension).__name__)
             extension.start(self)
         self._give_warnings()
         if self.extension_hook is not None:
@@ -240,18 +260,28 @@ class BackwardPass:
         )
         if hooks.inside or hooks.editors:
             for plan in [plan for plan in self._plans if not plan.propagates][:1]:
-                self.at_end(driver.watch(plan, self.warn).finish)
+                self.at_end(driver.watch(plan, self.warn, not self._replacers).finish)
         if self._plans:
             driver.guard(self.models, self.placement)
         inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
         # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
         withholds = request.accumulate and not request.create_graph and not hooks.inside
-        if self._supplier is not None and withholds:
+        if self._supplier is not None and self._replacers:
+            inputs = self._replace_gradients(driver) or inputs
+        elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
         if self._keep_graph and not request.keep_graph:
             cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
+        if self.shards is not None:
+            if request.accumulate:
+                self.delivery = driver.delivery = ShardedDelivery(
+                    self.delivery.awaited, self.shards
+                )
+            self.shards.begin([walk.plan for walk in self._walks])
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
+        if isinstance(self.delivery, Replacements):
+            results = self.delivery.put_into(results, inputs)
         for action in self._endings:
             action()
         if self._module_hook is not None:
@@ -260,6 +290,34 @@ class BackwardPass:
         self.report.file(self.graph)
         demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    def _refuse_curvature(self, name: str) -> None:
+        if self._is_empty:
+            raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
+        raise UnsupportedError(
+            f"{name} is not first-order: it reads weights that `fully_shard` has freed. Use it on "
+            "a model that is whole on each rank, as under DistributedDataParallel."
+        )
+
+    @property
+    def _replacers(self) -> list[Extension]:
+        return [extension for extension in self.extensions if extension.replace_grad]
+
+    def _replace_gradients(self, driver: Driver) -> tuple[Any, ...]:
+        """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""
+        if len(self._replacers) > 1:
+            raise UsageError("Two extensions have `replace_grad` set. Give each its own pass.")
+        if not self.request.accumulate:
+            self.delivery = Replacements(self.wanted)
+            return ()
+        if self.request.create_graph:
+            raise UnsupportedError(
+                "`replace_grad` cannot leave a differentiable `.grad`. Drop create_graph=True, or "
+                "call `torch.autograd.grad`, which returns the sums."
+            )
+        self.report.replaced_grad = True
+        self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
+        return inputs
 
     def _give_warnings(self) -> None:
         for category, message in self._warnings.items():

@@ -17,6 +17,7 @@ from bpext.core.recording.records import is_stock
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Placement
 from bpext.errors import (
+    AssumedSamplesWarning,
     BatchNormWarning,
     CoupledLossWarning,
     OutsideGradientWarning,
@@ -99,6 +100,13 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
         yield BatchNormWarning, message
+    if models := plan.placement.ambiguous:
+        message = (
+            f"All rows that {listed(models)} returned come from one slice of the input, which an "
+            "index has picked. That slice is taken for a time step, and the rows for the samples. "
+            "State them with `bpext.mark_samples(tensor, dim)`."
+        )
+        yield AssumedSamplesWarning, message
     if (coupled := plan.placement.coupled) is not None:
         message = (
             f"At {plan.models.locate(coupled)}, the loss of one sample reads other samples. The "
@@ -110,7 +118,7 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
         message = (
             "A gradient that belongs to no sample, such as that of a weight penalty, reaches "
-            f"{listed(names)}. It is in `.grad`, but the results leave it out. "
+            f"{listed(names)}. The results leave it out, and so does `.grad` with `replace_grad`. "
             "To keep the two apart, backpropagate it outside the `backpack` block."
         )
         yield OutsideGradientWarning, message

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.request import Request
+from bpext.core.engine.shards import Shards, shards_in
 from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
 from bpext.core.recording import recorder
@@ -104,7 +105,20 @@ def _dispatch(
         return request.run()
     if getattr(_thread, "busy", False) or torch_api.inside_backward():
         return _run_nested(request, settings)
+    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
+    # on the full ones that take longer than a step.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return _run_outermost(request, settings, borrowed)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
     survey = Survey(request.roots)
+    shards = shards_in(survey)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
         return request.run()
     for block in blocks[:]:
@@ -117,30 +131,26 @@ def _dispatch(
         return request.run()
     settings.passes += 1
     extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
-    if accumulate_grad:
+    if request.accumulate:
         # The engine does this itself, but not once its inputs are restated as edges.
-        for tensor in inputs:
+        for tensor in request.inputs:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
-    # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
-    # on the full ones that take longer than a step.
-    _thread.busy, collects = True, gc.isenabled()
-    gc.disable()
+    _thread.busy = True
     try:
         with (
-            torch.set_grad_enabled(create_graph),
+            torch.set_grad_enabled(request.create_graph),
             torch_api.without_autocast(),
             torch_api.one_recomputation(),
             _alone_with(extensions),
+            shards.lending() if shards else nullcontext(),
         ):
-            results = _run_pass(request, survey, settings, extensions)
+            results = _run_pass(request, survey, settings, extensions, shards)
             if settings.watcher is not None:
                 settings.watcher.take(survey)
             return results
     finally:
         _thread.busy = False
-        if collects:
-            gc.enable()
 
 
 _in_use: set[int] = set()
@@ -166,9 +176,15 @@ def _alone_with(extensions: Sequence[Extension]) -> Iterator[None]:
 
 
 def _run_pass(
-    request: Request, survey: Survey, settings: Settings, extensions: Sequence[Extension]
+    request: Request,
+    survey: Survey,
+    settings: Settings,
+    extensions: Sequence[Extension],
+    shards: Shards | None,
 ) -> Any:
     key = survey.make_key(), types_of(extensions)
+    if shards is not None:
+        survey.parameters = shards.owners(survey.parameters)
     unrecorded = _unrecorded(survey) if survey.disabled or not survey.parameters else []
     for extension in extensions:
         extension.discard([*survey.parameters, *unrecorded])
@@ -182,7 +198,7 @@ def _run_pass(
         models = graph.planned(Models, lambda: _supported_models(graph))
         settings.found_model |= bool(models.origins)
         return BackwardPass(
-            request, models, extensions, settings.extension_hook, settings.debug
+            request, models, extensions, settings.extension_hook, settings.debug, shards
         ).run()
 
 

@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import PackedSequence
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
 from bpext.core.recording.demand import asked, trusted
+from bpext.core.recording.parts import parts_of
 from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
     CallRecord,
@@ -34,7 +35,7 @@ from bpext.core.recording.records import (
     tensors_in,
     thread,
 )
-from bpext.core.recording.replay import Replay
+from bpext.core.recording.replay import Replay, generators
 from bpext.core.torch_api import next_sequence_number
 
 Keywords = dict[str, Any]
@@ -56,14 +57,16 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
         return
     if torch_api.inside_func_transform() or _is_recomputation(module, args, kwargs):
         return
-    record, open_calls = CallRecord(), thread.open_calls
-    record.module, record.frame = ref(module), sys._getframe(1)
+    record, open_calls = CallRecord(ref(module)), thread.open_calls
+    record.frame = sys._getframe(1)
     record.given = args, [*map(id, kwargs.values())]
     inner_calls.drop_interrupted(record.frame.f_back)
     if open_calls:
         origin = record.origin = open_calls[-1].origin
         record.number = origin.calls
         origin.calls += 1
+        if origin.parts is not None and id(module) not in origin.parts.known:
+            origin.parts.known.clear()
     else:
         origin = record.origin = _origin(module, args, kwargs)
         record.outermost = True
@@ -170,11 +173,11 @@ def _keep_arguments(
         if not module._modules or PASSING in module.__dict__ or not arguments.is_self_contained():
             record.origin.keeps_all = True
         else:
-            tree = Tree([module])
-            record.origin.replay = Replay(tree, arguments)
-            inner_calls.reroute(record.origin, tree)
+            found = parts_of(module)
+            record.origin.replay = Replay(*found, arguments)
             if module not in trusted:
-                record.origin.keeps_all, record.origin.probation = True, Probation(tree)
+                record.origin.keeps_all, record.origin.probation = True, Probation(Tree([module]))
+            inner_calls.reroute(record.origin, *found)
 
 
 def _replace_arguments(
@@ -238,6 +241,7 @@ def _close_own_model(
         origin.replay.note_outputs(outputs)
     if probation is not None and probation.is_passed(module):
         trusted.add(module)
+        generators[module] = []
         for inner in probation.records:
             inner.arguments = None
 

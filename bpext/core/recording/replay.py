@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import random
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from bpext.core import torch_api
 from bpext.core.recording import demand, kept
-from bpext.core.recording.records import CallRecord, OriginRecord, Tree, tensors_in, thread
+from bpext.core.recording.parts import Parts
+from bpext.core.recording.records import (
+    CallRecord,
+    OriginRecord,
+    Tree,
+    tensors_in,
+    thread,
+    values_in,
+)
+from bpext.utils.generators import rewinder
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
 _WHOLE_OUTPUT = 2**12
+#: Those that a model may draw from: NumPy's, and the attributes of its parts in the first call.
+generators: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_restored(module: nn.Module, buffer: Any) -> bool:
@@ -31,16 +43,19 @@ def is_restored(module: nn.Module, buffer: Any) -> bool:
 class Replay:
     """The state in which an outermost call began, and a few of the numbers that it returned."""
 
-    def __init__(self, tree: Tree, arguments: kept.Arguments) -> None:
+    def __init__(
+        self, parts: Parts, modules: list[Any], states: list[Any], arguments: kept.Arguments
+    ) -> None:
         self.arguments, self.python_random = arguments, random.getstate()
-        self.training = tree.each("training")
+        self.parts, self.rewinders = parts.references, _rewinders(modules[0], states)
+        self.training = [state.get("training") for state in states]
         # Spectral normalisation and moving averages change their buffers, and then read them.
         self.buffers = [
             (place, name, buffer.detach().clone())
-            for place, buffers in filter(itemgetter(1), enumerate(tree.each("_buffers")))
-            if not isinstance(tree.modules[place], _NormBase)
-            for name, buffer in buffers.items()
-            if is_restored(tree.modules[place], buffer)
+            for place, state in enumerate(states)
+            if state.get("_buffers") and not isinstance(modules[place], _NormBase)
+            for name, buffer in state["_buffers"].items()
+            if is_restored(modules[place], buffer)
         ]
         self.excerpts: list[Tensor] = []
         self.records: dict[int, CallRecord] | None = None
@@ -65,26 +80,42 @@ class Replay:
     @contextmanager
     def restored(self, module: nn.Module, origin: OriginRecord) -> Iterator[None]:
         """Put `module` into the state of the call. The calls inside then belong to `origin`."""
-        parts = Tree([module]).modules
-        if len(parts) != len(self.training):
+        tree = Tree([module])
+        parts: list[Any] = [reference() for reference in self.parts]
+        if any(part is None for part in parts):
             raise LookupError("the model has changed since")
         with ExitStack() as stack:
+            for lender in torch_api.lenders[-1:]:
+                stack.enter_context(lender.second_run())
             stack.enter_context(replaying(module, self.arguments))
             stack.enter_context(torch.enable_grad())
             stack.callback(random.setstate, random.getstate())
             stack.callback(setattr, thread, "open_calls", thread.open_calls)
+            for state in tree.states:
+                stack.callback(state.update, dict(state))
             for part, training in zip(parts, self.training):
-                stack.callback(part.__dict__.update, dict(part.__dict__))
-                if training is not None:
+                if training is not None and part in tree.places:
                     part.training = training
             for place, name, buffer in self.buffers:
-                parts[place]._buffers[name] = buffer.clone()
+                if parts[place] in tree.places:
+                    parts[place]._buffers[name] = buffer.clone()
             random.setstate(self.python_random)
-            thread.open_calls = [enclosing := CallRecord()]
-            enclosing.module, enclosing.origin = lambda: None, origin
+            now = [rewinder(sys.modules.get("numpy.random")), *_rewinders(module, tree.states)]
+            for forward in filter(None, now):
+                stack.callback(forward)
+            for rewind in self.rewinders:
+                rewind()
+            thread.open_calls = [enclosing := CallRecord(lambda: None, origin)]
             enclosing.frame = sys._getframe(2)  # That of the `with` statement.
             stack.callback(delattr, enclosing, "frame")
             yield
+
+
+def _rewinders(model: nn.Module, states: list[Any]) -> list[Any]:
+    if (own := generators.get(model)) is None:
+        candidates = [sys.modules.get("numpy.random"), *values_in(states)]
+        own = generators[model] = list(filter(rewinder, candidates))
+    return list(map(rewinder, own))
 
 
 def _excerpts(outputs: list[Tensor]) -> list[Tensor]:

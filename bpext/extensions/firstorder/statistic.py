@@ -16,7 +16,7 @@ from bpext.core.forms.base import Summary
 from bpext.core.forms.batching import is_small, read_stack, summaries
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.precision import result_dtype
-from bpext.core.torch_api import pieces
+from bpext.core.torch_api import owner_of, pieces
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -126,8 +126,8 @@ def publish_stack(
     statistic: GradientStatistic, backward: BackwardPass, leaves: list[Operation], stack: Tensor
 ) -> None:
     """`receive_stack` for a statistic whose result is the value of its first need."""
-    need = next(iter(statistic.needs))
-    results = read_stack(stack, need)
+    need, *others = statistic.needs
+    results = read_stack(stack, need, overwrite=not others and len(backward.extensions) == 1)
     for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
         setattr(leaf.leaf, statistic.savefield, result)
 
@@ -135,7 +135,8 @@ def publish_stack(
 def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
     if not isinstance(value, Tensor) or value.dtype is leaf.leaf.dtype:
         return value
-    dtype = leaf.leaf.dtype if is_gradient else result_dtype(leaf.leaf)
+    parameter = owner_of(leaf.leaf)  # FSDP may compute with a narrower copy.
+    dtype = parameter.dtype if is_gradient else result_dtype(parameter)
     return value.to(dtype) if value.is_floating_point() else value
 
 
@@ -214,10 +215,10 @@ class _Reader:
             ):
                 self._finish(leaf, [], needs, form, summary)
             return
-        for member, _ in self.members:
-            member.receive_stack(backward, leaves, stack)
         if supplies:
             backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
+        for member, _ in self.members:
+            member.receive_stack(backward, leaves, stack)
 
     def _needs_of(self, form: Form) -> frozenset[Need]:
         return self.needs.union(*[member.needs_of(form) for member in self.choosy])
