@@ -21,7 +21,7 @@ from bpext.core.engine import dispatch
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.recording import records
-from bpext.core.torch_api import is_sharding, local_part, shard_groups, version_of
+from bpext.core.torch_api import local_part, shard_groups, version_of
 from bpext.errors import PrivacyError, UnsupportedError, UsageError, listed
 from bpext.extensions import ClippedGrad
 from bpext.instrument import extend
@@ -67,7 +67,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         is_wrapped = isinstance(module, DifferentiallyPrivateDistributedDataParallel)
         model = innermost(module.module if is_wrapped else module, "make_private")
         wrapper = data_parallel_in(module)
-        is_shared = is_wrapped or wrapper or (is_sharding() and shard_groups(set(model.modules())))
+        is_shared = is_wrapped or wrapper or shard_groups(model.modules())
         group = (
             (wrapper.process_group if wrapper else distributed.group.WORLD) if is_shared else None
         )
@@ -201,9 +201,9 @@ class _Clipping(ClippedGrad):
         if samples > 1:
             is_mean = optimizer.loss_reduction == "mean"
             before, found = optimizer.divisors, bounds.check_reduction(plan, samples, is_mean)
-            if not is_mean and len(before) == len(found) and before != found:
+            if len(before) == len(found) and any(a and b and a != b for a, b in zip(before, found)):
                 bounds.refuse(
-                    'loss_reduction is "sum", but the loss has a divisor that varies',
+                    "The loss has a divisor that varies with the batch",
                     'Drop the divisor, or pass loss_reduction="mean" if it counts the samples.',
                 )
             optimizer.divisors = found
@@ -245,7 +245,7 @@ class _PrivateOptimizer(DPOptimizer):
         self.shares = [x / self.max_grad_norm for x in norms] * isinstance(max_norm, Sequence)
         self.groups()
         self.group, self.accumulates, self.watched = group, accumulates, _watched(model)
-        self._shards = shard_groups(set(model.modules())) if is_sharding() else []
+        self._shards = shard_groups(model.modules())
         self.tried: set[bool] = set()
         self.divisors: list[float] = []
         self._orders: weakref.WeakSet[_Order] = weakref.WeakSet()
@@ -300,7 +300,7 @@ class _PrivateOptimizer(DPOptimizer):
             raise PrivacyError(
                 f"`.grad` of {listed(foreign)} holds something else than clipped gradients. Call "
                 "`zero_grad` after each step, leave `.grad` alone until then, and backpropagate "
-                "only through calls of the whole model, as `model(x)`."
+                "only through calls of the whole model, as `model(x)`, outside torch.compile."
             )
         if not is_intact:
             self._forget()

@@ -18,16 +18,14 @@ from bpext.core import torch_api
 from bpext.core.engine.delivery import Delivery
 from bpext.core.engine.plan import Plan
 from bpext.core.graph.operations import Operation
-from bpext.core.recording.records import Tree
 from bpext.core.recording.survey import Survey
 from bpext.core.torch_api import ShardGroup
 
 
 def shards_in(survey: Survey) -> Shards | None:
     """It lets `survey` know each parameter by its sharded self too."""
-    if not torch_api.is_sharding():
-        return None
-    groups = torch_api.shard_groups(Tree(survey.roots).places, survey.scan.nodes)
+    modules = (module for root in survey.roots for module in root.modules())
+    groups = torch_api.shard_groups(modules, survey.scan.nodes)
     return Shards(groups, survey) if groups else None
 
 
@@ -36,10 +34,13 @@ class Shards:
 
     Attributes:
         homes: The number of each parameter's group, by the `id` of the unsharded one.
-        on_results: Called with the sharded parameters of a group once their results are final.
+        can_lend: The ranks have yet to agree on whether any of them needs the weights.
+        is_running: The plans are made.
+        on_results: Called with the sharded parameters of a group once their results are final,
+            and with the number of samples.
     """
 
-    on_results: Callable[[list[Tensor]], None] | None = None
+    on_results: Callable[[list[Tensor], int], None] | None = None
 
     def __init__(self, groups: list[ShardGroup], survey: Survey) -> None:
         self.groups, self.homes = groups, {}
@@ -53,8 +54,9 @@ class Shards:
                 if (place := survey.leaf_places.get(id(whole))) is not None:
                     survey.leaf_places.update({id(twin): place for twin in (owner, *others)})
         self._planning = ExitStack()
-        self._has_agreed = self._is_running = False
+        self.can_lend, self.is_running = True, False
         self._unsettled: Counter[int] = Counter()
+        self._samples = 0
 
     def owners(self, parameters: Iterable[Any]) -> list[Any]:
         """What the user knows them as."""
@@ -69,7 +71,7 @@ class Shards:
         try:
             yield
         except BaseException:
-            if not self._is_running:
+            if not self.is_running:
                 self.begin()
                 for group in self.groups:
                     group.reshard()
@@ -77,31 +79,33 @@ class Shards:
         finally:
             torch_api.lenders.remove(self)
 
-    def before_reading(self, node: Any) -> None:
-        if not (self._has_agreed or self._is_running) and torch_api.may_read_freed_memory(node):
-            self._agree(True)
+    def lend(self) -> None:
+        self._agree(True)
 
     @contextmanager
     def second_run(self) -> Iterator[None]:
-        if self._is_running:
+        if self.is_running:
             raise LookupError("a sharded model cannot be run again during its backward pass")
-        self._agree(True)
+        self.lend()
         with torch_api.without_resharding(self.groups):
             yield
 
     def begin(self, plans: Iterable[Plan] = ()) -> None:
         """The plans are made. What was gathered stays until FSDP frees it, after its turn."""
-        for plan in plans:  # A walk passes through shared operations ahead of their turn.
+        for plan in plans:
+            self._samples = max([self._samples, *plan.batch_sizes()])
+            # A walk passes through shared operations ahead of their turn.
             for op in plan.uses.keys() & plan.placement.shared.keys():
-                self.before_reading(op.node)
-        self._is_running = True
+                if torch_api.may_read_freed_memory(op.node):
+                    self.lend()
+        self.is_running = True
         with self._planning:
             self._agree(False)
 
     def _agree(self, needs_weights: bool) -> None:
-        if self._has_agreed:
+        if not self.can_lend:
             return
-        self._has_agreed = True
+        self.can_lend = False
         freed = [group for group in self.groups if not group.is_whole]
         ranks = {group.ranks for group in freed}
         if not needs_weights and all(one.size() == 1 for one in ranks):
@@ -128,7 +132,9 @@ class Shards:
     def settle(self, leaf: Operation) -> None:
         self._unsettled[number := self.in_order(leaf)] -= 1
         if self.on_results is not None and number >= 0 and not self._unsettled[number]:
-            self.on_results([owner for owner, *_ in self.groups[number].parameters()])
+            self.on_results(
+                [owner for owner, *_ in self.groups[number].parameters()], self._samples
+            )
 
 
 class ShardedDelivery(Delivery):
