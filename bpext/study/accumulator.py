@@ -22,7 +22,15 @@ from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.instrument import extend
 from bpext.study import passes, sharded
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Results, Tally, merge_rules, pop_results, read_results, write_results
+from bpext.study.tally import (
+    Results,
+    Tally,
+    described,
+    merge_rules,
+    pop_results,
+    read_results,
+    write_results,
+)
 
 
 class Accumulator:
@@ -122,7 +130,7 @@ class Accumulator:
                     "An earlier error struck while a micro-batch was being merged, so this step "
                     "has no results. The Accumulator is ready for the next one."
                 )
-        ranks.require_same("extensions or parameters", (sorted(self._rules), list(parameters)))
+        ranks.require_same("extensions or parameters", (described(self._rules), list(parameters)))
         if not sum(ranks.gather(count)):
             raise UsageError(
                 "The Accumulator has seen no backward pass through the model since the last "
