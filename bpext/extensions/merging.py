@@ -106,9 +106,13 @@ class BulkRule(MergeRule):
     def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Any]:
         """Merge two lists of results, if the rule does not grow.
 
-        With `in_place`, the earlier ones may be overwritten.
+        With `in_place`, the earlier ones may be overwritten, and the notes on the later ones.
         """
         raise NotImplementedError
+
+    def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
+        """The results [L, ...] of L parameters merge like one. This takes them apart."""
+        return torch_api.pieces(stack)
 
     @abstractmethod
     def over_ranks(

@@ -67,7 +67,7 @@ def accumulate(
     with run.prepared():
         meter = Accumulator(run.model, *extensions, group=group) if extensions else None
         if meter is not None:
-            meter._parameters = parameters  # Those of the loss, too.
+            meter._follow(parameters)  # Those of the loss, too.
         if run.needs_total_first:
             with ranks.together():
                 count = run.count_ahead(batches, unpack)

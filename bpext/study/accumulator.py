@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from contextlib import ExitStack
 from types import TracebackType
@@ -18,6 +19,7 @@ from bpext.core.kernels.precision import widen
 from bpext.core.recording.records import OriginRecord
 from bpext.core.recording.survey import Survey
 from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
+from bpext.extensions import BatchL2Grad, SumGradSquared, Variance
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.instrument import extend
 from bpext.study import passes, sharded
@@ -31,6 +33,8 @@ from bpext.study.tally import (
     read_results,
     write_results,
 )
+
+_STACKING = BatchL2Grad, SumGradSquared, Variance
 
 
 class Accumulator:
@@ -77,13 +81,16 @@ class Accumulator:
         #: This rank's part of what has been merged over the ranks already.
         self._shards = Tally(self._rules)
         self._parameters: dict[str, nn.Parameter] = {}
+        #: By `id`. It stays empty if any parameter is sharded.
+        self._names: dict[int, str] = {}
         self._origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
         self._norms: Norms | None = None
         self._has_failed = self._is_torn = False
 
     def __enter__(self) -> None:
         self._require_closed("with")
-        self._parameters = self._parameters or sharded.named_parameters(self.model)
+        if not self._parameters:
+            self._follow(sharded.named_parameters(self.model))
         block = _Block(self)
         block.__enter__()
         self._block = block
@@ -111,6 +118,11 @@ class Accumulator:
     def finish(self) -> None:
         """Put the merged results on the parameters, and begin the next step."""
         self._finish(1 / self._ranks.size)
+
+    def _follow(self, parameters: dict[str, nn.Parameter]) -> None:
+        self._parameters = parameters
+        if not any(map(sharded.is_sharded, parameters.values())):
+            self._names = {id(parameter): name for name, parameter in parameters.items()}
 
     def _weighted(self, factor: float) -> Accumulator:
         """Let the next block count as if its loss were multiplied by `factor`."""
@@ -163,7 +175,19 @@ class _Block(backpack):
     """One `with` block of an Accumulator. What it collects counts once it has ended well."""
 
     def __init__(self, meter: Accumulator) -> None:
-        super().__init__(*meter.extensions)
+        # Small parameters' results are merged in the stacks that they are computed in.
+        self.stacking: list[Any] = [
+            copy.copy(extension)
+            for extension in dict.fromkeys(meter.extensions)
+            if type(extension) in _STACKING and meter._names
+        ]
+        fields = [extension.savefield for extension in self.stacking]
+        super().__init__(
+            *self.stacking, *[x for x in meter.extensions if x.savefield not in fields]
+        )
+        # A user's statistic may hand out the very tensors of a stock one.
+        are_stock = all(type(x).__module__.startswith("bpext.") for x in meter.extensions)
+        self.owned = fields if are_stock else []
         self.meter, self.factor, self.parameters = meter, meter._factor, meter._parameters
         self.tally, self.passes, self.norms = Tally(meter._rules), 0, meter._norms
         self.shards = Tally(meter._rules)
@@ -225,6 +249,9 @@ class _Block(backpack):
                 "each for new samples. Add the losses, and call `backward` once."
             )
         pop_results(self.parameters, self.tally.rules)
+        for extension in self.stacking:
+            extension.stacks = []
+        self.owned = [] if request.create_graph else self.owned
         self._is_foreign, self._parts = not request.accumulate, ({}, 0)
         if self.norms is not None:
             self._is_foreign |= self.norms.were_touched(list(self.parameters.values()))
@@ -248,11 +275,13 @@ class _Block(backpack):
             report is not None and self._parts[0]
         ):  # A group may have had no last result to wait for.
             self.take_group(list(self.parameters.values()), max(report.batch_sizes))
-        results = pop_results(self.parameters, self.tally.rules)
+        results = pop_results(self.parameters, self.tally.rules) | self._stacks()
         if report is None or not (results or self._parts[0] or report.replaced_grad):
             self._was_unrecorded = True
             return
-        self.tally.add(results, passes.batch_size(report, self.meter.model), self.factor)
+        self.tally.add(
+            results, passes.batch_size(report, self.meter.model), self.factor, self.owned
+        )
         if self._parts[0]:
             self.shards.add(*self._parts)
         self.passes += 1
@@ -262,6 +291,20 @@ class _Block(backpack):
             flags = [torch.tensor(True)] if self._is_foreign else first.uncleared
             self.norms = latest._replace(uncleared=flags, stamps=first.stamps | latest.stamps)
         self.meter._after_pass()
+
+    def _stacks(self) -> Results:
+        results: Results = {}
+        for extension in self.stacking:
+            field, rule = extension.savefield, self.tally.rules[extension.savefield]
+            while extension.stacks:
+                parameters, stack = extension.stacks.pop()
+                names = tuple(map(self.meter._names.get, map(id, parameters)))
+                if None in names:  # The pass went through another extended model too.
+                    parts = zip(names, rule.unstacked(stack))  # type: ignore[attr-defined]
+                    results |= {(field, name): part for name, part in parts if name is not None}
+                else:
+                    results[field, names] = stack
+        return results
 
 
 def is_extended(module: nn.Module) -> bool:

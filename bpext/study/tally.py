@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
-from bpext.extensions.merging import BulkRule, MergeRule, Part, are_wide
+from bpext.extensions.merging import BulkRule, Concatenated, MergeRule, Part, are_wide
 
-#: Results by the attribute that holds them and the name of their parameter.
-Results = dict[tuple[str, str], Any]
+#: Results by the attribute that holds them and the name of their parameter. A `Tally` also takes
+#: a tuple of L names with their results [L, ...], for a `BulkRule`.
+Results = dict[tuple[str, Any], Any]
 
 
 def merge_rules(extensions: Sequence[BackpropExtension], caller: str) -> dict[str, MergeRule]:
@@ -94,10 +95,13 @@ class Tally:
         #: The attributes whose tensors were made here, and so may be overwritten.
         self._owned: set[str] = set()
 
-    def add(self, results: Results, samples: int, factor: float = 1) -> None:
+    def add(
+        self, results: Results, samples: int, factor: float = 1, owned: Iterable[str] = ()
+    ) -> None:
         """Take over `results`, for `factor` times their loss.
 
-        A parameter that they lack took no part in these samples.
+        A parameter that they lack took no part in these samples. Nothing else refers to the
+        tensors of the attributes that are `owned`.
         """
         other = Tally(self.rules)
         for field, rule in self.rules.items():
@@ -105,7 +109,7 @@ class Tally:
             if factor != 1 or not (rule.grows or are_wide(own.values())):
                 own = {key: rule.rescale(result, factor) for key, result in own.items()}
             other._parts[field] = [Part(own, samples)]
-        other.samples = samples
+        other.samples, other._owned = samples, set(owned)
         self.absorb(other)
 
     def absorb(self, other: Tally) -> None:
@@ -125,7 +129,11 @@ class Tally:
         is_bulk = isinstance(rule, BulkRule) and rule.has_shortcuts()
         if not (keys and is_bulk and are_wide(earlier.result + later.result)):
             self._owned.discard(field)
-            return dict(zip(keys, _one_by_one(rule, [earlier, later])))
+            pairs = zip(keys, earlier.result, later.result)
+            return {
+                k: rule.merge([Part(a, earlier.samples), Part(b, later.samples)])
+                for k, a, b in pairs
+            }
         assert isinstance(rule, BulkRule)
         merged = rule.merge_each(earlier, later, in_place=field in self._owned)
         self._owned.add(field)
@@ -141,8 +149,14 @@ class Tally:
             rule = self.rules[field]
             keys, parts = _aligned(rule, self._parts.pop(field))
             is_rescaled = factor != 1 and rule.power is not None
-            for key, result in zip(keys, _one_by_one(rule, parts)):
-                results[key] = rule.rescale(result, factor) if is_rescaled else result
+            # The rules that grow and take stacks have one number for each sample.
+            rule_for_stacks = Concatenated(rule.power, axis=1) if rule.grows else rule
+            for key in keys:  # Memory is freed parameter by parameter.
+                is_stack = type(key[1]) is tuple
+                own = [Part(found.pop(0), samples) for found, samples in parts]
+                result = (rule_for_stacks if is_stack else rule).merge(own)
+                result = rule.rescale(result, factor) if is_rescaled else result
+                results.update(_unstacked(rule, key, result) if is_stack else [(key, result)])
         return results
 
     def finish(self, parameters: Mapping[str, Tensor], factor: float = 1) -> Results:
@@ -156,15 +170,20 @@ class Tally:
 def _aligned(rule: MergeRule, parts: list[Part]) -> tuple[list[tuple[str, str]], list[Part]]:
     """All keys of the parts, and parts that list a result for each."""
     likes: Results = {}
-    for part in parts:
-        likes |= part.result
+    common = set(parts[0].result).intersection(*[part.result for part in parts[1:]])
+    for own, _ in parts:
+        # Parameters may be stacked with other ones from pass to pass.
+        for key in [key for key in own if key not in common] if len(own) > len(common) else ():
+            own.update(_unstacked(rule, key, own.pop(key)))
+        likes |= own
     return list(likes), [
         Part([own[k] if k in own else rule.absent(likes[k], samples) for k in likes], samples)
         for own, samples in parts
     ]
 
 
-def _one_by_one(rule: MergeRule, parts: list[Part]) -> Iterator[Any]:
-    """Merge aligned parts and use them up, so that memory is freed parameter by parameter."""
-    while parts[0].result:
-        yield rule.merge([Part(results.pop(0), samples) for results, samples in parts])
+def _unstacked(rule: Any, key: tuple[str, Any], result: Any) -> Iterable[tuple[Any, Any]]:
+    field, names = key
+    if type(names) is not tuple:
+        return [(key, result)]
+    return zip([(field, name) for name in names], rule.unstacked(result))

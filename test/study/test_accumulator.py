@@ -88,6 +88,23 @@ def test_every_step_equals_one_large_batch(problem, blocks):
     assert all(torch.equal(*pair) for pair in earlier)
 
 
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "part"])
+def test_parameters_that_are_small_in_some_passes_and_large_in_others(whole):
+    """Small ones are merged in stacks. A part shares those with the rest of the extended model."""
+    model = nn.Sequential(*(nn.Linear(24, 24) for _ in range(3))).double()
+    x, y = torch.randn(400, 24, dtype=torch.float64), torch.randint(24, (400,))
+    twin = copy.deepcopy(model)
+    outputs = twin(x)
+    (rows,) = torch.autograd.grad(SUM(outputs, y), outputs)
+    gradients = {"weight": rows[:, :, None] * twin[:2](x).detach()[:, None], "bias": rows}
+    meter = Accumulator(extend(model) if whole else extend(model)[2], *first_order()[1:])
+    with meter:
+        for inputs, targets in split(x, y, [2, 3, 393, 2]):
+            SUM(model(inputs), targets).backward()
+    meter.finish()
+    reference.assert_first_order(model[2], gradients, ["batch_l2", "sum_grad_squared", "variance"])
+
+
 def test_a_mean_over_all_tokens():
     model, x, y = masked_tokens()
     expected, _ = one_pass(model, nn.CrossEntropyLoss(), x, y)

@@ -138,7 +138,9 @@ class Variance(GradientStatistic):
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
         publish_stack(self, backward, leaves, stack)
-        if Need.TOTAL in self.needs:
+        if self.stacks is not None:
+            with_mean(self.stacks[-1][1], stack.mean((1, 2)))
+        elif Need.TOTAL in self.needs:
             for leaf, mean in zip(leaves, pieces(stack.mean((1, 2)))):
                 with_mean(getattr(leaf.leaf, self.savefield), mean)
 

@@ -53,15 +53,20 @@ class Pooled(BulkRule):
     def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Tensor]:
         share = later.samples / (earlier.samples + later.samples)
         variances, means = earlier.result, _means(earlier.result)
-        steps = each("sub")(_means(later.result), means)
+        steps = _means(later.result)
         if in_place:
+            each("sub_")(steps, means)
             each("lerp_")(variances, later.result, share)
             each("add_")(means, steps, alpha=share)
         else:
+            steps = each("sub")(steps, means)
             variances = each("lerp")(variances, later.result, share)
             variances = list(map(with_mean, variances, each("add")(means, steps, alpha=share)))
         each("addcmul_")(variances, steps, steps, share * (1 - share))
         return variances
+
+    def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
+        return list(map(with_mean, *map(super().unstacked, [stack, *_means([stack])])))
 
     def over_ranks(
         self, own: list[Tensor], counts: Sequence[int], rank: int, add_up: AddUp

@@ -71,6 +71,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
     #: What does the work of `receive` for many small parameters at once, if anything does. It takes
     #: the pass, their leaves and their gradients [L, 1, N, *P], which have their dtype.
     receive_stack: Any = None
+    #: If this is a list, it gets such parameters with their results [L, ...] in one piece.
+    stacks: list[tuple[list[Tensor], Tensor]] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -132,6 +134,9 @@ def publish_stack(
     """`receive_stack` for a statistic whose result is the value of its first need."""
     need, *others = statistic.needs
     results = read_stack(stack, need, overwrite=not others and len(backward.extensions) == 1)
+    if statistic.stacks is not None:
+        statistic.stacks.append(([leaf.leaf for leaf in leaves], results))
+        return
     for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
         setattr(leaf.leaf, statistic.savefield, result)
 
@@ -235,14 +240,14 @@ class _Reader:
         form: Form | None,
         summary: Summary,
     ) -> None:
-        backward, whole = self.backward, None
+        backward, whole, is_lent = self.backward, None, False
         if form is not None:
             if self.supplies and leaf in backward.delivery.awaited:
                 # `.grad` takes the tensor over, and later passes add to it.
-                total = (
-                    summary[Need.TOTAL].clone() if Need.TOTAL in needs else summary.pop(Need.TOTAL)
-                )
-                backward.delivery.supply(leaf, total)
+                if Need.TOTAL not in needs:
+                    backward.delivery.supply(leaf, summary.pop(Need.TOTAL))
+                elif not (is_lent := self.takes_stacks):  # No stock statistic keeps it.
+                    backward.delivery.supply(leaf, summary[Need.TOTAL].clone())
             whole = PerSampleGradients(form, (), leaf.leaf, backward.wanted[leaf])
             whole._found = summary
         for member, indices in self.members:
@@ -252,6 +257,8 @@ class _Reader:
                 name = backward.wanted[leaf]
                 gradients = PerSampleGradients(chosen, member.needs, leaf.leaf, name)
             member.receive(backward, leaf, gradients, given)
+        if is_lent:
+            backward.delivery.supply(leaf, summary.pop(Need.TOTAL))
         backward.settle(leaf)
 
 
