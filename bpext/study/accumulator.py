@@ -249,9 +249,9 @@ class _Block(backpack):
                 "each for new samples. Add the losses, and call `backward` once."
             )
         pop_results(self.parameters, self.tally.rules)
-        for extension in self.stacking:
-            extension.stacks = []
         self.owned = [] if request.create_graph else self.owned
+        for extension in self.stacking:
+            extension.stacks, extension.is_among_stock = [], bool(self.owned)
         self._is_foreign, self._parts = not request.accumulate, ({}, 0)
         if self.norms is not None:
             self._is_foreign |= self.norms.were_touched(list(self.parameters.values()))

@@ -76,7 +76,7 @@ class BackwardPass:
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Plan | None = None
-        self._endings: list[Callable[[], None]] = []
+        self._endings: list[Callable[[], object]] = []
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
         self._keep_graph = request.keep_graph
@@ -219,7 +219,7 @@ class BackwardPass:
     def warn(self, category: type[Warning], message: str) -> None:
         self._warnings.setdefault(category, message)
 
-    def at_end(self, action: Callable[[], None]) -> None:
+    def at_end(self, action: Callable[[], object]) -> None:
         self._endings.append(action)
 
     def keep_graph(self) -> None:

@@ -106,6 +106,8 @@ class Variance(GradientStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
     needs: Collection[Need] = (Need.VARIANCE,)
+    #: No other extension of the pass keeps a tensor that this one reads.
+    is_among_stock = False
 
     def __init__(self) -> None:
         super().__init__("variance")
@@ -133,8 +135,14 @@ class Variance(GradientStatistic):
         super().receive(backward, leaf, gradients, given)
         if Need.TOTAL in self.needs and gradients is not None:
             result = getattr(leaf.leaf, self.savefield, None)
-            if isinstance(result, Tensor):
-                with_mean(result, gradients[Need.TOTAL].detach() / max(len(gradients), 1))
+            if not isinstance(result, Tensor):
+                return
+            total, samples = gradients[Need.TOTAL], max(len(gradients), 1)
+            if self.is_among_stock and leaf.leaf.grad is not None:
+                # It is only added to `.grad`, and fresh memory costs more than the division.
+                backward.at_end(lambda: with_mean(result, total.div_(samples)))
+            else:
+                with_mean(result, total.detach() / samples)
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
         publish_stack(self, backward, leaves, stack)
