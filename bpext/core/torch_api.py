@@ -758,6 +758,12 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def class_of(module: torch.nn.Module) -> Any:
+    """`fully_shard` gives a module a subclass of its own."""
+    kind = type(module)
+    return kind.__bases__[-1] if hasattr(kind, "_get_fsdp_state") else kind
+
+
 def is_shard_marker(node: Node) -> bool:
     """Whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"

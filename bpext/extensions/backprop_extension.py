@@ -18,6 +18,7 @@ from bpext.core.graph.operations import Operation
 from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
 from bpext.core.recording.records import is_plain_container
+from bpext.core.torch_api import class_of
 from bpext.errors import MissingRuleWarning, RuleError, SubsamplingError, UnsupportedError, listed
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
@@ -148,12 +149,12 @@ class BackpropExtension(ABC):
 
     def __call__(self, module: nn.Module, g_inp: Any, g_out: Any) -> None:
         """Run the rule for `module`."""
-        rule = self.get_module_extension(type(module))
+        rule = self.get_module_extension(class_of(module))
         if rule is not None:
             rule(self, module, g_inp, g_out)
 
     def rule_for(self, call: Call) -> ModuleExtension | None:
-        return self.get_module_extension(type(call.module))
+        return self.get_module_extension(class_of(call.module))
 
     def discard(self, parameters: Iterable[Tensor]) -> None:
         """Remove this extension's results."""

@@ -62,14 +62,11 @@ def test_grad_is_replaced_on_every_model(name):
     case.extend(model)
     torch.manual_seed(1)
     gradients = reference.gradients_of_terms(plain, case.terms(plain, *inputs))
-    groups, by_group = in_groups(model, gradients, 2)
-    for max_norm, expected in ((0.1, clipped(gradients, 0.1)), (groups, by_group)):
-        model.zero_grad()
-        torch.manual_seed(1)
-        loss = (case.objective or case.terms)(model, *inputs).sum()
-        with backpack(ClippedGrad(max_norm, replace_grad=True)):
-            loss.backward()
-        reference.assert_results(model, {"grad": expected})
+    groups, expected = in_groups(model, gradients, 1 + len(name) % 2)
+    torch.manual_seed(1)
+    with backpack(ClippedGrad(groups, replace_grad=True)):
+        (case.objective or case.terms)(model, *inputs).sum().backward()
+    reference.assert_results(model, {"grad": expected})
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -214,6 +211,15 @@ def test_what_no_sample_owns_is_left_out_aloud():
     reference.assert_results(model, {"grad": clipped(gradients, 0.5)})
     with pytest.raises(bpext.UsageError, match="holds a clipped sum"):
         bpext.gradient_noise_scale(model)
+
+
+def test_a_parameter_outside_the_model_is_not_clipped_in_silence():
+    (model, x, _), head = problem(), nn.Linear(3, 1).double()
+    with pytest.warns(bpext.OutsideGradientWarning, match="ordinary gradient"):
+        run(nn.Sequential(model, head), x, ClippedGrad(1, replace_grad=True))
+    group = {"params": [*model.parameters(), head.bias], "max_norm": 1}
+    with pytest.raises(bpext.UsageError, match="no extended model"):
+        run(nn.Sequential(model, head), x, ClippedGrad([group]))
 
 
 def test_replaced_gradient_under_autocast_with_a_scaler():

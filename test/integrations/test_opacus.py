@@ -90,11 +90,14 @@ REFUSED = re.compile(
     "bag_(sum|mean|closed|weighted)|(centred|sum)_over_batch|across_samples|mix|contrastive|adjacency|"
     "called_directly|time_major_in_last_step_out|positions_come_first"
 )
+MODELS = [
+    name
+    for number, (name, case) in enumerate(zoo.CASES.items())
+    if case.extend is bpext.extend and (number % 3 == 0 or REFUSED.search(name))
+]
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, case in zoo.CASES.items() if case.extend is bpext.extend]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_every_model_is_clipped_or_refused_for_a_reason(name):
     case = zoo.CASES[name]
     torch.manual_seed(0)

@@ -285,7 +285,8 @@ class BackwardPass:
             self._module_hook.finish()
         self._give_warnings()
         self.report.file(self.graph)
-        demand.trusted.update(origin.module for origin in self.models.origins)
+        if self.shards is None:  # A sharded model cannot run again for the arguments of a call.
+            demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
 
     def _refuse_curvature(self, name: str) -> None:

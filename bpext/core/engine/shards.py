@@ -50,7 +50,9 @@ class Shards:
                 self.homes[id(whole)] = number
                 for twin in (whole, *others):
                     self._owners[id(twin)] = torch_api.owners[twin] = owner
-                    twin.__dict__ = owner.__dict__  # So a result is on whichever the module holds.
+                    if vars(twin) is not vars(owner):  # A result is to be on whichever is read.
+                        vars(owner).update(vars(twin))
+                        twin.__dict__ = vars(owner)
                 if (place := survey.leaf_places.get(id(whole))) is not None:
                     survey.leaf_places.update({id(twin): place for twin in (owner, *others)})
         self._planning = ExitStack()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
@@ -18,7 +18,7 @@ from bpext.core.forms.batching import read_stack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.core.torch_api import pieces
-from bpext.errors import RuleError, SampleLayoutError, UsageError, listed
+from bpext.errors import OutsideGradientWarning, RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
 
@@ -90,6 +90,8 @@ class ClippedGrad(GradientStatistic):
             whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
             backward.shared[self] = dict.fromkeys(plan.leaves, whole)
         backward.expect(backward.wanted)
+        if self.replace_grad and len(backward.graph.scan.leaves) > len(backward.models.names):
+            _warn_of_strangers(backward)
 
     def receive(
         self,
@@ -184,6 +186,21 @@ class _GroupError(UsageError, ValueError):
     """The groups do not divide the parameters among them."""
 
 
+def _warn_of_strangers(backward: BackwardPass) -> None:
+    graph, asked = backward.graph, set(map(id, backward.request.inputs))
+    for leaf in graph.scan.leaves.values():
+        is_stranger = (
+            isinstance(leaf, nn.Parameter) and graph.leaf_of(leaf) not in backward.models.names
+        )
+        if is_stranger and (id(leaf) in asked or not asked):
+            backward.warn(
+                OutsideGradientWarning,
+                f"A parameter of shape {list(leaf.shape)} belongs to no extended model, so it gets "
+                "its ordinary gradient despite `replace_grad`. Make it a part of the model, or "
+                "freeze it.",
+            )
+
+
 def _positive(max_norm: Any) -> float:
     scalar = isinstance(max_norm, Tensor) and max_norm.numel() == 1
     if not (scalar or isinstance(max_norm, numbers.Real)) or not float(max_norm) > 0:
@@ -222,7 +239,13 @@ def _groups_by_leaf(
 ) -> dict[Operation, _Group]:
     found: dict[Operation, _Group] = {}
     for group in groups:
-        leaves = backward.wanted.keys() & map(backward.graph.leaf_of, group["params"])
+        reached = set(map(backward.graph.leaf_of, group["params"])) - {None}
+        if not reached <= backward.models.names.keys():
+            raise _GroupError(
+                "A group of ClippedGrad lists a parameter that belongs to no extended model, and "
+                "so cannot be clipped. Make it a part of the model, or leave it out."
+            )
+        leaves = backward.wanted.keys() & reached
         missing = len(plan.arrivals.keys() & leaves)
         found |= dict.fromkeys(leaves, _Group(group["max_norm"], leaves, missing))
     if len(found) < len(backward.wanted):

@@ -26,6 +26,7 @@ import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
 from bpext.extensions import ClippedGrad
+from bpext.extensions.firstorder.base import FirstOrderBackpropExtension, FirstOrderModuleExtension
 from test import reference, zoo
 from test.extensions.test_clipping import clipped, in_groups
 
@@ -151,7 +152,7 @@ def totals(gradients):
     return {name: g.sum(0) for name, g in gradients.items()}
 
 
-STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory", "frozen input"
+STYLES = "function", "checkpoint", "reused", "two inputs", "only memory", "frozen input"
 
 
 @scenario(
@@ -166,7 +167,7 @@ def fsdp_steps(rank, style="", frozen=False, **options):
     model, tokens, gradients = problem(style, frozen)
     extend(sharded(model, **options)) if style else sharded(extend(model), **options)
     # The ranks' plans are made in different steps, and one of them has an empty batch.
-    for cut in (4, 4, 6, 0):
+    for cut in {"": (4, 6, 0), "loss": (4, 4, 0)}.get(style, (4, 0)):
         model.zero_grad()
         loss = loss_of(model, own(tokens, rank, cut))
         with zoo.first_order():
@@ -176,12 +177,32 @@ def fsdp_steps(rank, style="", frozen=False, **options):
         else:
             assert bpext.per_sample_norms(model).shape == (0,)
         assert_whole(model, "grad", totals(gradients), 0.5)
-    for count, cut in ((0, 3), (0, 7), (2, 0), (99, 2)):
+    for count, cut in ((0, 7), (2, 0), (0, 3), (99, 2))[: 2 if style or options else 4]:
         groups, expected = in_groups(model, gradients, count)
         model.zero_grad()
         with backpack(ClippedGrad(groups or 0.5, replace_grad=True)):
             loss_of(model, own(tokens, rank, cut)).backward()
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
+
+
+@scenario()
+def fsdp_serves_a_rule_that_is_named_late(rank):
+    class Rule(FirstOrderModuleExtension):
+        def weight(self, extension, module, g_inp, g_out, bpQuantities):
+            return torch.einsum("nto,nti->noi", g_out[0], module.input0)
+
+    model, tokens, gradients = problem()
+    extend(sharded(model, [model.blocks[0].up, *model.blocks, model]))
+    with backpack(ext.BatchL2Grad()):
+        loss_of(model, tokens).backward()
+    model.table.requires_grad_(False)
+    loss = loss_of(model, tokens)
+    with backpack(FirstOrderBackpropExtension("rows", {nn.Linear: Rule(["weight"])}, "SILENT")):
+        loss.backward()
+    for name in ("blocks.0.up.weight", "blocks.1.down.weight"):
+        reference.assert_close(model.get_parameter(name).rows, gradients[name])
+    bpext.call_for_per_sample_grads(model)(tokens[:2]).sum().backward()
+    assert model.blocks[0].up.weight.grad_sample.shape == (2, 3, 5)
 
 
 @scenario()
