@@ -14,7 +14,7 @@ from bpext.extensions.backprop_extension import BackpropExtension, check_extensi
 from bpext.extensions.merging import MergeRule
 from bpext.study import passes, sharded
 from bpext.study.ranks import BUCKET_BYTES, Ranks
-from bpext.study.tally import Results, Tally, merge_rules, read_results, write_results
+from bpext.study.tally import Results, Tally, described, merge_rules, read_results, write_results
 
 
 def merge_ranks(
@@ -71,7 +71,7 @@ def merge_ranks(
 
         split = dict.fromkeys(sharded.shardable(results, rules, parameters))
         own = weighted(key for key in results if key not in split)
-    ranks.require_same("extensions or parameters", (sorted(rules), list(parameters)))
+    ranks.require_same("extensions or parameters", (described(rules), list(parameters)))
     merged = ranks.merged(own, parameters).finish(parameters)
     for names in sharded.in_buckets(parameters, BUCKET_BYTES):
         own = weighted(key for key in split if key[1] in names)

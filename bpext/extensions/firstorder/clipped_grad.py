@@ -89,7 +89,7 @@ class ClippedGrad(GradientStatistic):
         else:
             whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
             backward.shared[self] = dict.fromkeys(plan.leaves, whole)
-        backward.expect(backward.wanted)
+        backward.expect(list(backward.wanted))
         if self.replace_grad and len(backward.graph.scan.leaves) > len(backward.models.names):
             _warn_of_strangers(backward)
 

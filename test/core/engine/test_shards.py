@@ -28,6 +28,7 @@ from bpext import extensions as ext
 from bpext.extensions import ClippedGrad
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension, FirstOrderModuleExtension
 from test import reference, zoo
+from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
 
 SCENARIOS = {}
@@ -203,6 +204,23 @@ def fsdp_serves_a_rule_that_is_named_late(rank):
         reference.assert_close(model.get_parameter(name).rows, gradients[name])
     bpext.call_for_per_sample_grads(model)(tokens[:2]).sum().backward()
     assert model.blocks[0].up.weight.grad_sample.shape == (2, 3, 5)
+
+
+@scenario()
+def fsdp_with_queries_and_projections(rank):
+    plain, tokens, gradients = problem()
+    queries, projected = projections.queries_for(plain, 2), ext.ProjectedGrad(2)
+    expected = projections.expected(plain, own(gradients, rank, 4), queries, projected)
+    model = extend(sharded(copy.deepcopy(plain)))
+    before = dict(zip(model.parameters(), queries.values()))
+    for early in (True, False):
+        loss = loss_of(model, own(tokens, rank, 4))
+        dots = ext.GradDot(before if early else dict(zip(model.parameters(), queries.values())))
+        with backpack(dots, projected):
+            loss.backward()
+        reference.assert_results(model, expected)
+    with pytest.raises(TypeError, match="full_tensor"):
+        ext.GradDot({model.head.bias: model.head.bias.grad[None]})
 
 
 @scenario()
