@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from bpext.core import torch_api
 from bpext.core.engine import diagnostics
 from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
@@ -270,6 +271,8 @@ class BackwardPass:
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
+        if self._keep_graph and not request.keep_graph:
+            cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
         if self.shards is not None:
             if request.accumulate:
                 self.delivery = driver.delivery = ShardedDelivery(
