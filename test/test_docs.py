@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 MANUAL = ROOT / "docs_src"
 EXAMPLES = MANUAL / "examples"
 PAGES = [ROOT / "README.md", *sorted(MANUAL.glob("*.md"))]
-OPTIONAL = ("matplotlib", "sklearn", "transformers")
+OPTIONAL = ("bpext.integrations.opacus", "matplotlib", "sklearn", "transformers")
 PICTURES = {
     "flipped_labels": ["flipped_labels.png"],
     "kfac_optimizer": ["kfac_optimizer.png"],

@@ -881,7 +881,7 @@ def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
     holders = {x for one in groups for x in (one.group, one.state._state_ctx, one.state._comm_ctx)}
     holders.update(*(one.state._state_ctx.all_states for one in groups))
     with ExitStack() as stack:
-        for notes in map(vars, holders):
+        for notes in [holder.__dict__ for holder in holders]:
             stack.callback(notes.update, dict(notes))
             for value in [x for x in notes.values() if type(x) in (list, set)]:
                 stack.callback(value.__init__, value.copy())

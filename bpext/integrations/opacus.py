@@ -65,7 +65,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             raise ValueError("secure_mode draws its own noise. Leave out noise_generator.")
         self.validate(module=module)
         is_wrapped = isinstance(module, DifferentiallyPrivateDistributedDataParallel)
-        model = innermost(module.module if is_wrapped else module, "make_private")
+        model = innermost(module.get_submodule("module") if is_wrapped else module, "make_private")
         wrapper = data_parallel_in(module)
         is_shared = is_wrapped or wrapper or shard_groups(model.modules())
         group = (
@@ -292,7 +292,7 @@ class _PrivateOptimizer(DPOptimizer):
                     local_part(p.grad),
                     self._stamps.get(id(p), (type(None), 0)),
                 )
-                if known() is grad and version == version_of(grad):
+                if version == version_of(grad) and known() is grad:
                     is_intact = True
                 elif grad.to_dense().any():
                     foreign.append(self.names.get(id(p), "a new parameter"))

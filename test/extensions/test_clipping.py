@@ -321,3 +321,18 @@ def test_micro_batches_of_which_some_are_empty(replace):
     batches = [(part, torch.zeros(len(part), 2, 3).double()) for part in x.split(2)]
     bpext.accumulate(model, nn.MSELoss(reduction="sum"), batches, extension)
     reference.assert_results(model, expected)
+
+
+@pytest.mark.parametrize("make", [ext.DiagGGNExact, ext.DiagHessian, ext.KFLR])
+def test_curvature_beside_a_replaced_gradient(make):
+    (model, x, gradients), loss = problem(), extend(nn.MSELoss(reduction="sum"))
+    model[1].requires_grad_(False)
+    found, field = [], make().savefield
+    for others in ([], [ClippedGrad(0.5, replace_grad=True)]):
+        model.zero_grad()
+        with backpack(make(), *others):
+            loss(model(x), torch.zeros(5, 2, 3).double()).backward()
+        found.append(getattr(model[0].weight, field))
+    torch.testing.assert_close(*found)
+    trained = {name: g for name, g in gradients.items() if name[0] != "1"}
+    reference.assert_results(model, {"grad": clipped(trained, 0.5)})

@@ -76,9 +76,8 @@ class Models:
         for call in self.graph.calls:
             if getattr(call.module, "_is_replica", False):
                 raise UnsupportedError(_REPLICAS)
-        for leaf in self.graph.scan.leaves.values():
-            if hasattr(leaf, "_is_flat_param"):
-                raise UnsupportedError(_FLAT_SHARDS)
+        if any(hasattr(x, "_is_flat_param") for x in self.graph.scan.leaves.values()):
+            raise UnsupportedError(_FLAT_SHARDS)
         for leaf, name in self.names.items():
             if hasattr(leaf.leaf, "device_mesh"):
                 raise UnsupportedError(f"'{name}' is a DTensor in the forward pass. " + _SPLIT)

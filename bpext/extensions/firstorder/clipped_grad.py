@@ -116,7 +116,7 @@ class ClippedGrad(GradientStatistic):
     def _keep(self, backward: BackwardPass, leaves: list[Operation], kept: Any) -> None:
         group: _Group = backward.shared[self][leaves[0]]
         if kept is not None:
-            group.kept.append((leaves, *kept))
+            group.kept.append((leaves, kept[0], kept[1]))
         group.missing -= len(leaves)
         if not group.missing:
             self._clip(backward, group)
