@@ -96,7 +96,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         private.attach_step_hook(self.accountant.get_optimizer_hook_fn(sample_rate=rate))
         if wrapper is not None:
             # Ranks split their batches into different numbers of passes, so only steps communicate.
-            wrapper.require_backward_grad_sync = False
+            wrapper.require_backward_grad_sync = wrapper.static_graph = False
         extend(model, batch_dim=0 if batch_first else 1)
         if _order_clipping not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_order_clipping)

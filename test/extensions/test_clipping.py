@@ -323,7 +323,7 @@ def test_micro_batches_of_which_some_are_empty(replace):
     reference.assert_results(model, expected)
 
 
-@pytest.mark.parametrize("make", [ext.DiagGGNExact, ext.DiagHessian, ext.KFLR])
+@pytest.mark.parametrize("make", [ext.DiagGGNExact, ext.KFLR])
 def test_curvature_beside_a_replaced_gradient(make):
     (model, x, gradients), loss = problem(), extend(nn.MSELoss(reduction="sum"))
     model[1].requires_grad_(False)

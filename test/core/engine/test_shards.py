@@ -359,7 +359,10 @@ def ddp_steps(rank, **options):
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
 
 
-@scenario(ddp={"wrap": DistributedDataParallel}, fsdp={"wrap": sharded})
+@scenario(
+    ddp={"wrap": functools.partial(DistributedDataParallel, static_graph=True)},
+    fsdp={"wrap": sharded},
+)
 def opacus_steps(rank, wrap):
     """All ranks have one seed, and yet their batches and their parts of the noise differ."""
     from opacus.utils.batch_memory_manager import BatchMemoryManager
