@@ -8,6 +8,7 @@ outside the model, and so are no proof.
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
@@ -20,13 +21,14 @@ from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
-from bpext.core.recording.calls import Origin
+from bpext.core.recording.calls import Call, Origin
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
-from bpext.core.samples import terms
-from bpext.core.torch_api import has_saved_tensor
-from bpext.errors import PrivacyError, listed
+from bpext.core.samples import lineage, terms
+from bpext.core.samples.layout import Layout, reshaped
+from bpext.core.torch_api import count_own_hooks, has_saved_tensor
+from bpext.errors import BpextWarning, PrivacyError, listed, warn
 
 #: The layers that `check_layers` has something to say about.
 WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
@@ -67,9 +69,18 @@ def check_graph(plan: Plan) -> None:
     if placement.ambiguous:
         cause = f"The rows that {listed(placement.ambiguous)} returned may be those of one sample"
         refuse(cause, "State the samples with `bpext.mark_samples`.")
-    if placement.mixed:
-        where = models.locate(placement.mixed[0].op)
-        refuse(f"The samples are mixed after {where}", "Keep them apart in `forward`.")
+    # Marked losses may all read an output that has the samples, as those of a contrastive loss do.
+    mixed = [
+        output.edge
+        for origin, outputs in models.origins.items()
+        for output in outputs.values()
+        if output.edge.op in placement.shared
+        and (axis := origin.axis(output.shape)) is not None
+        and output.shape[axis] == origin.samples != 1
+        and not lineage.of_parameters_alone(output.edge.op)
+    ]
+    for edge in [*placement.mixed, *mixed][:1]:
+        refuse(f"The samples are mixed after {models.locate(edge.op)}", _OWN_LOSSES)
 
 
 def check_count(plan: Plan, origin: Origin, samples: int) -> None:
@@ -163,51 +174,75 @@ def _factor(op: Operation, varied: int) -> float | None:
     return abs(float(other if op.kind == "Mul" else 1 / other.double()))
 
 
+def _witnesses(plan: Plan, origin: Origin, samples: int) -> list[tuple[Call, int, Layout | None]]:
+    """The outputs of calls that the samples share, and the last that shows them apart."""
+    graph, shared, apart = plan.graph, [], []
+    for call in sorted(graph.contents[origin][1], key=lambda call: (call.end, call.outermost)):
+        for index, output in graph.calls[call].items():
+            layout = now(plan.placement.layout(output.edge))
+            if layout is not None and output.shape != output.edge.shape:
+                layout = reshaped(layout, output.edge.shape, output.shape)
+            if layout is not None and layout.owners is None and layout.samples == samples:
+                apart = [*(x for x in apart if x[0] is call), (call, index, layout)]
+            elif output.edge.op in plan.placement.shared:
+                shared.append((call, index, None))
+    return [*shared, *apart]
+
+
 def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
-    """Run the model with every other sample replaced: the rest must get the same outputs.
+    """Run the model with every other sample replaced: the rest must not notice.
 
     That shows mixing which has no nodes. Returns whether this batch allowed the trial.
     """
     record, module = origin.record, origin.module
-    arguments = record.arguments()
-    axes = {
-        index: layout.axis
-        for index, output in plan.models.origins[origin].items()
-        if (layout := now(plan.placement.layout(output.edge))) is not None
-        and (layout.samples, output.shape) == (samples, output.edge.shape)
-        and layout.is_plain(output.shape)
-    }
-    if not axes or arguments is None or samples < 3 or plan.graph.survey.stated:
+    if (arguments := record.arguments()) is None or samples < 3:
         return False
+    witnesses = _witnesses(plan, origin, samples)
+    replay = record.replay or Replay(parts_of(module), arguments)
 
     def outputs(changed: bool) -> list[Tensor]:
-        replay = record.replay or Replay(*parts_of(module), arguments)
-        with replay.restored(module, OriginRecord(module, [], 0)), torch.no_grad():
+        found: dict[nn.Module, list[Any]] = {call.module: [] for call, *_ in witnesses}
+
+        def note(part: nn.Module, args: Any, output: Any) -> None:
+            found[part].append([x.clone() for x in tensors_in(output)])
+
+        with replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for part in found:
+                stack.enter_context(part.register_forward_hook(note, prepend=True))
+            count_own_hooks(len(found))
             for part in module.modules():  # Experts would draw other masks for other rows.
                 part.training &= not isinstance(part, nn.modules.dropout._DropoutNd)
-            values = {key: kept.copied(x) for key, x in kept.restore(arguments.values).items()}
+            values = kept.copied(kept.restore(arguments.values))
             inputs, dim = list(tensors_in(values)), record.batch_dim
             batches = [x for x in inputs if x.ndim > dim and x.shape[dim] == samples]
             # With as many positions as samples, a mask looks like a batch.
             is_clear = all(x.shape.count(samples) < 2 for x in inputs)
             for x in batches[: None if is_clear else 1] if changed else ():
                 x.movedim(dim, 0)[::2] = x.select(dim, 1).clone()
-            found = list(tensors_in(call_on_copies(module, values)))
-        return [found[index].movedim(axis, 0)[1::2] for index, axis in axes.items()]
+            found[module] = [list(tensors_in(call_on_copies(module, values)))]
+        once = [(found[c.module][0][i], x) for c, i, x in witnesses if len(found[c.module]) == 1]
+        return [
+            y if x is None else x.by_sample(y, x.axis).movedim(x.axis, 0)[1::2] for y, x in once
+        ]
 
     def agree(first: Tensor, second: Tensor) -> bool:
         tolerance = 0.05 if arguments.autocast or first.element_size() < 4 else 1e-3
-        allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max())
+        allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0
         return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
 
     try:
         plain = outputs(False)
-        mixes = not all(map(agree, plain, outputs(True))) and all(map(agree, plain, outputs(False)))
-    except Exception:  # A model may raise anything on a second run, or on inputs that do not fit.
+        mixes = not all(map(agree, plain, outputs(True)))
+        if mixes and not all(map(agree, plain, outputs(False))):
+            raise LookupError("two runs on the same batch differ")
+    except Exception as error:  # A model may raise anything on a second run.
+        name = type(module).__name__
+        warn(BpextWarning, f"Whether {name} mixes its samples could not be tried: {error!r}.")
         return True
     if mixes:
         refuse(
-            f"The output of {type(module).__name__} for one sample changes with the other samples",
+            f"What {type(module).__name__} computes for one sample changes with the other samples",
             "Look for a statistic of the batch in `forward`, or for a wrong `batch_first`.",
         )
     return True

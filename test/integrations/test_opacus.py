@@ -1,5 +1,6 @@
 """Private training against Opacus's own, and against per-sample gradients from plain autograd."""
 
+import contextlib
 import copy
 import pickle
 import re
@@ -223,6 +224,42 @@ def test_models_that_mix_the_samples(forward):
     _, _optimizer, _ = private(model)
     with pytest.raises(bpext.PrivacyError, match="does not bound"):
         model(data()[0]).sin().mean().backward()
+
+
+@pytest.mark.parametrize("towers", ["one", "two", "inside"])
+def test_a_contrastive_loss_is_refused_although_it_is_marked(towers):
+    def forward(m, x):
+        a, b = m.a(x), (m.a if towers == "one" else m.b)(x.cos())
+        return bpext.mark_samples((a @ b.T).logsumexp(1)).mean() if towers == "inside" else (a, b)
+
+    model, _optimizer, _ = private(Net(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4)).double())
+    out = model(data()[0])
+    loss = (
+        out if towers == "inside" else bpext.mark_samples((out[0] @ out[1].T).logsumexp(1)).mean()
+    )
+    with pytest.raises(bpext.PrivacyError, match="does not bound"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("marks", [False, True])
+def test_a_model_that_returns_only_its_loss(marks):
+    def forward(m, x, mixes):
+        losses = m.a(x - mixes * x.mean(0)).square().sum(1)
+        return (bpext.mark_samples(losses) if marks else losses).mean()
+
+    for mixes in (False, True):
+        model, _optimizer, _ = private(Net(forward, a=nn.Linear(4, 4)).double())
+        with pytest.raises(bpext.BpextError) if mixes else contextlib.nullcontext():
+            model(data()[0], mixes).backward()
+
+
+def test_a_single_layer_and_a_model_that_runs_only_once():
+    model, _optimizer, _ = private(nn.Linear(4, 2).double())
+    model(data()[0]).mean().backward()
+    noise = iter([1.0])
+    model, _optimizer, _ = private(Net(lambda m, x: m.a(x) * next(noise), a=mlp()))
+    with pytest.warns(bpext.BpextWarning, match="could not be tried"):
+        model(data()[0]).mean().backward()
 
 
 def test_layers_that_read_the_whole_batch():

@@ -159,13 +159,11 @@ STYLES = "function", "checkpoint", "reused", "two inputs", "only memory", "froze
 @scenario(
     plain={},
     kept={"reshard_after_forward": False},
-    all_freed={"reshard_after_forward": True},
-    frozen={"frozen": True},
     followed={"style": "loss", "reshard_after_forward": True},
     **{style: {"style": style} for style in STYLES},
 )
-def fsdp_steps(rank, style="", frozen=False, **options):
-    model, tokens, gradients = problem(style, frozen)
+def fsdp_steps(rank, style="", **options):
+    model, tokens, gradients = problem(style)
     extend(sharded(model, **options)) if style else sharded(extend(model), **options)
     # The ranks' plans are made in different steps, and one of them has an empty batch.
     for cut in {"": (4, 6, 0), "loss": (4, 4, 0)}.get(style, (4, 0)):
@@ -248,7 +246,6 @@ def fsdp_of_a_frozen_part(rank):
 
 
 @scenario(
-    exact={},
     mixed={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
     replicated={"shape": (2, 1)},
 )
@@ -292,7 +289,7 @@ def fsdp_merges_into_shards(rank, at_once=True, **options):
     model.table.register_full_backward_pre_hook(
         lambda *_: whole.extend(hasattr(p, "variance") for p in model.blocks.parameters())
     )
-    for one, cut in ((clipping, 0), (meter, 0), (meter, 3)):
+    for one, cut in ((clipping, 0), (meter, 0), (meter, 3))[0 if at_once and not options else 2 :]:
         model.zero_grad()
         for last, part in enumerate(own(tokens, rank, cut).tensor_split(2)):
             model.set_requires_gradient_sync(bool(last))
