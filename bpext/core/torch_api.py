@@ -781,6 +781,12 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def class_of(module: torch.nn.Module) -> Any:
+    """`fully_shard` gives a module a subclass of its own."""
+    kind = type(module)
+    return kind.__bases__[-1] if hasattr(kind, "_get_fsdp_state") else kind
+
+
 def is_shard_marker(node: Node) -> bool:
     """Whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"
@@ -874,7 +880,7 @@ def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
     holders = {x for one in groups for x in (one.group, one.state._state_ctx, one.state._comm_ctx)}
     holders.update(*(one.state._state_ctx.all_states for one in groups))
     with ExitStack() as stack:
-        for notes in map(vars, holders):
+        for notes in [holder.__dict__ for holder in holders]:
             stack.callback(notes.update, dict(notes))
             for value in [x for x in notes.values() if type(x) in (list, set)]:
                 stack.callback(value.__init__, value.copy())
