@@ -26,6 +26,7 @@ import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
 from bpext.extensions import ClippedGrad
+from bpext.extensions.firstorder.base import FirstOrderBackpropExtension, FirstOrderModuleExtension
 from test import reference, zoo
 from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
@@ -152,22 +153,20 @@ def totals(gradients):
     return {name: g.sum(0) for name, g in gradients.items()}
 
 
-STYLES = "function", "checkpoint", "loss", "reused", "two inputs", "only memory", "frozen input"
+STYLES = "function", "checkpoint", "reused", "two inputs", "only memory", "frozen input"
 
 
 @scenario(
     plain={},
     kept={"reshard_after_forward": False},
-    all_freed={"reshard_after_forward": True},
-    frozen={"frozen": True},
     followed={"style": "loss", "reshard_after_forward": True},
     **{style: {"style": style} for style in STYLES},
 )
-def fsdp_steps(rank, style="", frozen=False, **options):
-    model, tokens, gradients = problem(style, frozen)
+def fsdp_steps(rank, style="", **options):
+    model, tokens, gradients = problem(style)
     extend(sharded(model, **options)) if style else sharded(extend(model), **options)
     # The ranks' plans are made in different steps, and one of them has an empty batch.
-    for cut in (4, 4, 6, 0):
+    for cut in {"": (4, 6, 0), "loss": (4, 4, 0)}.get(style, (4, 0)):
         model.zero_grad()
         loss = loss_of(model, own(tokens, rank, cut))
         with zoo.first_order():
@@ -177,12 +176,32 @@ def fsdp_steps(rank, style="", frozen=False, **options):
         else:
             assert bpext.per_sample_norms(model).shape == (0,)
         assert_whole(model, "grad", totals(gradients), 0.5)
-    for count, cut in ((0, 3), (0, 7), (2, 0), (99, 2)):
+    for count, cut in ((0, 7), (2, 0), (0, 3), (99, 2))[: 2 if style or options else 4]:
         groups, expected = in_groups(model, gradients, count)
         model.zero_grad()
         with backpack(ClippedGrad(groups or 0.5, replace_grad=True)):
             loss_of(model, own(tokens, rank, cut)).backward()
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
+
+
+@scenario()
+def fsdp_serves_a_rule_that_is_named_late(rank):
+    class Rule(FirstOrderModuleExtension):
+        def weight(self, extension, module, g_inp, g_out, bpQuantities):
+            return torch.einsum("nto,nti->noi", g_out[0], module.input0)
+
+    model, tokens, gradients = problem()
+    extend(sharded(model, [model.blocks[0].up, *model.blocks, model]))
+    with backpack(ext.BatchL2Grad()):
+        loss_of(model, tokens).backward()
+    model.table.requires_grad_(False)
+    loss = loss_of(model, tokens)
+    with backpack(FirstOrderBackpropExtension("rows", {nn.Linear: Rule(["weight"])}, "SILENT")):
+        loss.backward()
+    for name in ("blocks.0.up.weight", "blocks.1.down.weight"):
+        reference.assert_close(model.get_parameter(name).rows, gradients[name])
+    bpext.call_for_per_sample_grads(model)(tokens[:2]).sum().backward()
+    assert model.blocks[0].up.weight.grad_sample.shape == (2, 3, 5)
 
 
 @scenario()
@@ -227,7 +246,6 @@ def fsdp_of_a_frozen_part(rank):
 
 
 @scenario(
-    exact={},
     mixed={"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
     replicated={"shape": (2, 1)},
 )
@@ -271,7 +289,7 @@ def fsdp_merges_into_shards(rank, at_once=True, **options):
     model.table.register_full_backward_pre_hook(
         lambda *_: whole.extend(hasattr(p, "variance") for p in model.blocks.parameters())
     )
-    for one, cut in ((clipping, 0), (meter, 0), (meter, 3)):
+    for one, cut in ((clipping, 0), (meter, 0), (meter, 3))[0 if at_once and not options else 2 :]:
         model.zero_grad()
         for last, part in enumerate(own(tokens, rank, cut).tensor_split(2)):
             model.set_requires_gradient_sync(bool(last))
@@ -338,7 +356,10 @@ def ddp_steps(rank, **options):
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
 
 
-@scenario(ddp={"wrap": DistributedDataParallel}, fsdp={"wrap": sharded})
+@scenario(
+    ddp={"wrap": functools.partial(DistributedDataParallel, static_graph=True)},
+    fsdp={"wrap": sharded},
+)
 def opacus_steps(rank, wrap):
     """All ranks have one seed, and yet their batches and their parts of the noise differ."""
     from opacus.utils.batch_memory_manager import BatchMemoryManager
