@@ -22,8 +22,14 @@ PAGES = [ROOT / "README.md", *sorted(MANUAL.glob("*.md"))]
 OPTIONAL = ("bpext.integrations.opacus", "matplotlib", "sklearn", "transformers")
 PICTURES = {
     "flipped_labels": ["flipped_labels.png"],
+    "hessian_spectrum": ["hessian_spectrum.png"],
     "kfac_optimizer": ["kfac_optimizer.png"],
     "noise_scale": ["noise_scale.png", "signal_to_noise.png"],
+}
+#: The examples that download a model: its name, and something that they print.
+PRETRAINED = {
+    "distilbert_norms": ("distilbert/distilbert-base-uncased", "check passed"),
+    "influential_sentences": ("sentence-transformers/all-MiniLM-L6-v2", "predicted"),
 }
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -78,7 +84,7 @@ def test_code_of_a_page_runs(page, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", "distilbert_norms"})
+    "name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", *PRETRAINED})
 )
 def test_example_runs(name, tmp_path, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot") if name in PICTURES else None
@@ -101,11 +107,12 @@ def test_distributed_example_runs_under_torchrun(tmp_path):
     assert "all 1797 samples" in printed
 
 
-def test_pretrained_example_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("example", PRETRAINED)
+def test_pretrained_example_runs(example, tmp_path, monkeypatch):
     """It reads the model from the user's cache if it is there, and else downloads it."""
     pytest.importorskip("transformers")
     hub = pytest.importorskip("huggingface_hub")
-    name, script = "distilbert/distilbert-base-uncased", EXAMPLES / "distilbert_norms.py"
+    (name, printed), script = PRETRAINED[example], EXAMPLES / f"{example}.py"
     files = "config.json", "model.safetensors", "tokenizer.json"
     if all(isinstance(hub.try_to_load_from_cache(name, file), str) for file in files):
         monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
@@ -115,7 +122,7 @@ def test_pretrained_example_runs(tmp_path, monkeypatch):
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=10)
     except Exception as error:  # Its class depends on the hub's HTTP client.
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
-    assert "check passed" in run_python(script, HF_HOME=str(tmp_path / "hub"))
+    assert printed in run_python(script, HF_HOME=str(tmp_path / "hub"))
 
 
 def exported(module, base):
