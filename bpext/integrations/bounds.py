@@ -27,6 +27,7 @@ from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
 from bpext.core.samples import lineage, terms
 from bpext.core.samples.layout import Layout, reshaped
+from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.torch_api import count_own_hooks, has_saved_tensor
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
 
@@ -198,16 +199,17 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
     if (arguments := record.arguments()) is None or samples < 3:
         return False
     witnesses = _witnesses(plan, origin, samples)
-    replay = record.replay or Replay(parts_of(module), arguments)
+    differentiates = bool(recorded_by_backward(plan.graph, plan.models.origins))
+    replay = record.replay or Replay(*parts_of(module), arguments)
 
     def outputs(changed: bool) -> list[Tensor]:
         found: dict[nn.Module, list[Any]] = {call.module: [] for call, *_ in witnesses}
 
         def note(part: nn.Module, args: Any, output: Any) -> None:
-            found[part].append([x.clone() for x in tensors_in(output)])
+            found[part].append([x.detach().clone() for x in tensors_in(output)])
 
         with replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.set_grad_enabled(differentiates))
             for part in found:
                 stack.enter_context(part.register_forward_hook(note, prepend=True))
             count_own_hooks(len(found))
@@ -219,8 +221,8 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
             # With as many positions as samples, a mask looks like a batch.
             is_clear = all(x.shape.count(samples) < 2 for x in inputs)
             for x in batches[: None if is_clear else 1] if changed else ():
-                x.movedim(dim, 0)[::2] = x.select(dim, 1).clone()
-            found[module] = [list(tensors_in(call_on_copies(module, values)))]
+                x.detach().movedim(dim, 0)[::2] = x.detach().select(dim, 1).clone()
+            found[module] = [[x.detach() for x in tensors_in(call_on_copies(module, values))]]
         once = [(found[c.module][0][i], x) for c, i, x in witnesses if len(found[c.module]) == 1]
         return [
             y if x is None else x.by_sample(y, x.axis).movedim(x.axis, 0)[1::2] for y, x in once
