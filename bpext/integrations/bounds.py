@@ -27,7 +27,6 @@ from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
 from bpext.core.samples import lineage, terms
 from bpext.core.samples.layout import Layout, reshaped
-from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.torch_api import count_own_hooks, has_saved_tensor
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
 
@@ -199,7 +198,7 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
     if (arguments := record.arguments()) is None or samples < 3:
         return False
     witnesses = _witnesses(plan, origin, samples)
-    differentiates = bool(recorded_by_backward(plan.graph, plan.models.origins))
+    differentiates = False
     replay = record.replay or Replay(*parts_of(module), arguments)
 
     def outputs(changed: bool) -> list[Tensor]:
@@ -234,7 +233,11 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
         return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
 
     try:
-        plain = outputs(False)
+        try:
+            plain = outputs(False)
+        except RuntimeError:  # It may take a derivative in `forward`.
+            differentiates = True
+            plain = outputs(False)
         mixes = not all(map(agree, plain, outputs(True)))
         if mixes and not all(map(agree, plain, outputs(False))):
             raise LookupError("two runs on the same batch differ")
