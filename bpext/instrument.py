@@ -66,11 +66,7 @@ def extend(
         if not is_plain_container(part):
             part.__dict__["_backpack_extend"] = True
         if hooks.after_forward not in part._forward_hooks.values():
-            part.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
-            part.register_forward_hook(
-                hooks.after_forward, prepend=True, with_kwargs=True, always_call=True
-            )
-            torch_api.count_own_hooks(2)
+            torch_api.add_forward_hooks(part, hooks.before_forward, hooks.after_forward)
     root.__dict__["_bpext_root"] = True
     recorder.roots.add(root)
     return module

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import bpext
 from bpext import extensions
@@ -132,10 +133,12 @@ def exported(module, base):
 
 def test_table_has_every_extension_with_its_attribute():
     table = (MANUAL / "extensions.md").read_text("utf-8")
-    rows = dict(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", table, re.MULTILINE))
+    rows = dict(re.findall(r"^\| \[?`(\w+)`\S* \| `(\w+)` \|", table, re.MULTILINE))
     kinds = exported(extensions, extensions.BackpropExtension)
     del kinds["BackpropExtension"], kinds["GradientStatistic"]
     arguments = {"ClippedGrad": [1.0], "HBP": ["ggn", "exact", "sqrt", "E[J^T E(H) J]"]}
+    arguments |= {"GradDot": [{torch.nn.Parameter(torch.ones(1)): torch.ones(1, 1)}]}
+    arguments |= {"ProjectedGrad": [2]}
     assert rows == {name: kind(*arguments.get(name, [])).savefield for name, kind in kinds.items()}
 
 
@@ -146,7 +149,7 @@ def test_every_warning_and_error_is_explained():
 
 def test_reference_has_every_public_name():
     page = (MANUAL / "api.rst").read_text("utf-8")
-    listed = set(re.findall(r"auto(?:class|function):: (\w+)$", page, re.MULTILINE))
+    listed = set(re.findall(r"auto(?:class|function):: (\w+)(?:\(\))?$", page, re.MULTILINE))
     public = {*bpext.__all__, *extensions.__all__} - {"extensions", *exported(bpext, Exception)}
     assert public - listed == set()
 

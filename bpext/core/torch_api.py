@@ -1075,6 +1075,12 @@ def rounds_to_tf32(like: Tensor, convolution: bool) -> bool:
     return like.is_cuda and like.dtype is torch.float32 and allows_tf32(convolution)
 
 
+def cuda_stream_key() -> tuple[int, int]:
+    """Tells the current stream from others, without making an object of it in Python."""
+    device = _C._cuda_getDevice()
+    return device, _C._cuda_getCurrentRawStream(device)
+
+
 def memory_fraction(device: torch.device) -> float:
     """The share of a CUDA device's memory that this process has been limited to."""
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -1122,6 +1128,19 @@ def without_wrappers(name: str) -> str:
     while len(parts) > 1 and parts[0] == "module":
         del parts[0]
     return ".".join(parts)
+
+
+def add_forward_hooks(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Both get keywords, and `after` runs first and also after an error.
+
+    They have one key on every module. A compiled block is guarded on its hooks' keys, and with
+    those of handles each block would be compiled anew.
+    """
+    key = -1
+    module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
+    module._forward_hooks.move_to_end(key, last=False)
+    module._forward_pre_hooks_with_kwargs[key] = module._forward_hooks_with_kwargs[key] = True
+    module._forward_hooks_always_called[key] = True
 
 
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:

@@ -10,6 +10,8 @@ import threading
 
 import torch
 
+from bpext.core import torch_api
+
 
 class StreamLock:
     """A lock that also orders the streams that it is held on. With one stream it adds a lookup."""
@@ -17,20 +19,22 @@ class StreamLock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._seen: list[torch.cuda.Stream] = []
+        self._last: object = None
 
     def __enter__(self) -> None:
-        current = torch.cuda.current_stream()
+        key = torch_api.cuda_stream_key()
         self._lock.acquire()
-        seen = self._seen
-        if seen and seen[-1] == current:
+        if key == self._last:
             return
-        if seen:
-            try:
-                current.wait_stream(seen[-1])
-            except BaseException:
-                self._lock.release()
-                raise
-        self._seen = [*(stream for stream in seen if stream != current), current]
+        try:
+            current = torch.cuda.current_stream()
+            for stream in self._seen[-1:]:
+                current.wait_stream(stream)
+        except BaseException:
+            self._lock.release()
+            raise
+        self._seen = [*(stream for stream in self._seen if stream != current), current]
+        self._last = key
 
     def __exit__(self, *exception: object) -> None:
         # Memory that this work has freed goes back to the stream that allocated it.

@@ -26,11 +26,16 @@ class Stream:
         self.done, self.waits = self.done | other.done, self.waits + 1
 
 
+def use(stream, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr(torch_api, "cuda_stream_key", lambda: id(stream))
+
+
 @pytest.mark.parametrize("order", [[0, 0, 0], [0, 1, 0, 1], [0, 1, 1, 2, 0, 2, 1]])
 def test_the_stream_lock_orders_its_work_and_the_reuse_of_memory(order, monkeypatch):
     lock, streams = StreamLock(), [Stream() for _ in range(3)]
     for work, number in enumerate(order):
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda number=number: streams[number])
+        use(streams[number], monkeypatch)
         with lock, lock:
             assert streams[number].done >= set(range(work))
             streams[number].done.add(work)
@@ -40,12 +45,14 @@ def test_the_stream_lock_orders_its_work_and_the_reuse_of_memory(order, monkeypa
 
 def test_the_stream_lock_is_free_after_an_error(monkeypatch):
     lock, first, second = StreamLock(), Stream(), Stream()
-    monkeypatch.setattr(torch.cuda, "current_stream", iter([first, second, first]).__next__)
+    use(first, monkeypatch)
     second.wait_stream = lambda _: 1 / 0
     with lock:
         pass
+    use(second, monkeypatch)
     with pytest.raises(ZeroDivisionError), lock:
         pass
+    use(first, monkeypatch)
     other = threading.Thread(target=lock.__enter__, daemon=True)
     other.start()
     other.join(5)

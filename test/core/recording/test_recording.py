@@ -254,6 +254,27 @@ def test_a_compiled_part_is_compiled_once(x):
     assert len(graphs) == 1
 
 
+def test_blocks_that_are_compiled_one_by_one_share_their_graph(x):
+    class Block(nn.Sequential):
+        def forward(self, h):
+            return h + self[0](h)
+
+    graphs = []
+    torch.compiler.reset()
+    model = extend(nn.Sequential(*(Block(nn.Linear(3, 3)) for _ in range(4))).double())
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for block in model:
+        block.compile(backend=backend)
+    for _ in range(2):
+        model(x.requires_grad_()).sum().backward()
+    torch.compiler.reset()
+    assert len(graphs) == 1
+
+
 def advance(model, h):
     model.steps = getattr(model, "steps", 0) + 1
     return h * model.steps
