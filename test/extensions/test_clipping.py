@@ -201,6 +201,19 @@ def test_other_calls_of_the_engine():
     reference.assert_results(model, {"grad": clipped({n: gradients[n] for n in names[4:]}, 0.5)})
 
 
+def test_the_returned_sums_are_differentiable():
+    model, x, _ = problem()
+
+    def total(x):
+        with backpack(ClippedGrad(0.5, replace_grad=True)):
+            loss = model(x).square().sum()
+            return torch.autograd.grad(loss, list(model.parameters()), create_graph=True)[0]
+
+    assert total(x).requires_grad and torch.autograd.gradcheck(
+        total, x.requires_grad_(), fast_mode=True
+    )
+
+
 def test_what_no_sample_owns_is_left_out_aloud():
     model, x, gradients = problem()
     with (

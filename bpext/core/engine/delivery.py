@@ -210,6 +210,12 @@ class Replacements(Delivery):
         super().__init__()
         self.awaited = {leaf: [] for leaf in leaves}
 
+    def supply(self, leaf: Operation, total: Tensor) -> None:
+        """It keeps its history, for `create_graph`."""
+        del self.awaited[leaf]
+        self._leaves.append(leaf.leaf)
+        self._totals.append(total)
+
     def put_into(self, results: Sequence[Tensor | None], inputs: Sequence[Any]) -> tuple[Any, ...]:
         totals = {id(leaf.leaf): torch.zeros_like(leaf.leaf) for leaf in self.awaited}
         totals |= {
