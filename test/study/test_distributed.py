@@ -31,6 +31,7 @@ from bpext.study import accumulate, gradient_noise_scale, merge_ranks, remove_sc
 from test import reference
 from test.extensions import test_projections as projections
 from test.extensions.test_diag_hessian_mc import separable
+from test.operators import dense
 from test.study.test_accumulate import (
     assert_unchanged,
     classification,
@@ -401,6 +402,22 @@ def trainer(rank, package):
             tests.check_training(**tests.SETUPS["lora"], ddp_find_unused_parameters=False)
         else:
             tests.check_training(**tests.SETUPS["checkpointing"], strategy="ddp", devices=2)
+
+
+@scenario(uneven={"cut": 1}, first_empty={"cut": 0})
+def operators_over_ranks(rank, cut):
+    case = dense.solved(dense.tied)
+    own, v = shard(case.batches, rank, cut), torch.randn(case.gradients.shape[1]).double()
+    for kind in dense.KINDS:
+        options = {"columns": "empirical"} if "kfac" in kind else {}
+        made = functools.partial(bpext.curvature_operator, case.model, case.loss, **options)
+        operator = made(own, kind, group=world())
+        expected = made(case.batches, kind) if options else case.matrices[kind]
+        dense.close(operator @ v, expected @ v)
+    operator = made(own, "ggn", group=world(), columns="sampled")
+    dense.close(operator.solve(case.matrices["ggn"] @ v + 10 * v, 10), v, 1e-8)
+    with pytest.raises(bpext.UsageError, match="vectors differ"):
+        operator @ (v + rank)
 
 
 def run_scenarios(rank, folder):

@@ -142,3 +142,24 @@ def gram(rows: Tensor) -> Tensor:
             torch.mm(by_feature[: part.stop], rows[:, part], out=strip)
         result[None, part, : part.start] = strip[None, : part.start].mT
     return result
+
+
+def add_gram(total: Tensor, rows: Tensor, factor: float) -> None:
+    """Add `factor` rows^T rows to a running sum, which is whole only after `mirror`."""
+    if rows.dtype is not total.dtype or costs.blas_is_slow(rows.device):
+        total.add_(gram(rows), alpha=factor)
+    elif costs.symmetric_strips(len(rows), len(total), rows.device) == 1:
+        total.addmm_(rows.T, rows, alpha=factor)
+    else:
+        for part in _strips(len(total)):
+            total[: part.stop, part].addmm_(rows[:, : part.stop].T, rows[:, part], alpha=factor)
+
+
+def mirror(total: Tensor) -> None:
+    """Fill in what `add_gram` has left out below the diagonal."""
+    for part in _strips(len(total))[1:]:
+        total[None, part, : part.start] = total[None, : part.start, part].mT
+
+
+def _strips(width: int) -> list[slice]:
+    return ranges(width, max(-(-width // 128) * 16, 128))
