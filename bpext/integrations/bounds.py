@@ -176,7 +176,8 @@ def _factor(op: Operation, varied: int) -> float | None:
 
 def _witnesses(plan: Plan, origin: Origin, samples: int) -> list[tuple[Call, int, Layout | None]]:
     """The outputs of calls that the samples share, and the last that shows them apart."""
-    graph, shared, apart = plan.graph, [], []
+    graph, shared = plan.graph, []
+    apart: list[tuple[Call, int, Layout | None]] = []
     for call in sorted(graph.contents[origin][1], key=lambda call: (call.end, call.outermost)):
         for index, output in graph.calls[call].items():
             layout = now(plan.placement.layout(output.edge))
