@@ -176,6 +176,7 @@ RECORDED = {
     "frozen layers": lambda m, x: m.a(F.max_pool1d(CONVOLUTION(x.mT), 2).mT.softmax(-1)),
     "frozen recurrence": lambda m, x: m.a(RECURRENCE(x)[0]),
     "frozen attention": lambda m, x: m.a(ENCODER(x)),
+    "unknown operation": lambda m, x: m.a(torch.linalg.inv(x.mT @ x)),
     "spectrum": lambda m, x: m.a(torch.fft.fft(x, dim=1).abs()),
 }
 CONVOLUTION = nn.Conv1d(3, 3, 1).double().requires_grad_(False)
