@@ -21,6 +21,7 @@ from bpext.errors import (
     SampleLayoutError,
     SavefieldWarning,
     SlowPathWarning,
+    SolveError,
     SubsamplingError,
     TransposedFactorsWarning,
     UncoveredLossWarning,
@@ -30,6 +31,7 @@ from bpext.errors import (
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
+from bpext.operators import CurvatureOperator, curvature_operator, influence, load_operator
 from bpext.study import (
     Accumulator,
     NoiseScale,
@@ -51,6 +53,7 @@ __all__ = [
     "BpextWarning",
     "CheckReport",
     "CoupledLossWarning",
+    "CurvatureOperator",
     "FlatLossWarning",
     "GradientHookWarning",
     "MissingRuleWarning",
@@ -62,6 +65,7 @@ __all__ = [
     "SampleLayoutError",
     "SavefieldWarning",
     "SlowPathWarning",
+    "SolveError",
     "SubsamplingError",
     "TransposedFactorsWarning",
     "UncoveredLossWarning",
@@ -71,11 +75,14 @@ __all__ = [
     "backpack",
     "call_for_per_sample_grads",
     "check",
+    "curvature_operator",
     "disable",
     "explain",
     "extend",
     "extensions",
     "gradient_noise_scale",
+    "influence",
+    "load_operator",
     "mark_samples",
     "memory_cleanup",
     "merge_ranks",

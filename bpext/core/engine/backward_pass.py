@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from bpext.core import torch_api
 from bpext.core.engine import diagnostics
 from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
@@ -50,7 +51,11 @@ class BackwardPass:
         retained: Calls whose arguments a result goes on reading after the pass.
         shared: Work that several extensions share, under keys of their choosing.
         shards: FSDP's groups, if the graph passes through any.
+        runs_engine: A caller that wants no gradient lets its extension clear this. The walks, which
+            must not read the real gradients, are then run ahead, and the gradients are `None`.
     """
+
+    runs_engine = True
 
     def __init__(
         self,
@@ -75,7 +80,7 @@ class BackwardPass:
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Plan | None = None
-        self._endings: list[Callable[[], None]] = []
+        self._endings: list[Callable[[], object]] = []
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
         self._keep_graph = request.keep_graph
@@ -218,7 +223,7 @@ class BackwardPass:
     def warn(self, category: type[Warning], message: str) -> None:
         self._warnings.setdefault(category, message)
 
-    def at_end(self, action: Callable[[], None]) -> None:
+    def at_end(self, action: Callable[[], object]) -> None:
         self._endings.append(action)
 
     def keep_graph(self) -> None:
@@ -249,6 +254,11 @@ class BackwardPass:
                 self._refuse_curvature(type(extension).__name__)
             extension.start(self)
         self._give_warnings()
+        if not self.runs_engine:
+            for walk in self._walks:
+                walk.run_ahead()
+            self.batch.flush()
+            return (None,) * len(request.inputs)
         if self.extension_hook is not None:
             executed = self.graph.leading_to(scope.targets or self.graph.order)
             self._module_hook = ModuleHook(
@@ -270,6 +280,8 @@ class BackwardPass:
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
+        if self._keep_graph and not request.keep_graph:
+            cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
         if self.shards is not None:
             if request.accumulate:
                 self.delivery = driver.delivery = ShardedDelivery(
@@ -285,7 +297,8 @@ class BackwardPass:
             self._module_hook.finish()
         self._give_warnings()
         self.report.file(self.graph)
-        demand.trusted.update(origin.module for origin in self.models.origins)
+        if self.shards is None:  # A sharded model cannot run again for the arguments of a call.
+            demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
 
     def _refuse_curvature(self, name: str) -> None:

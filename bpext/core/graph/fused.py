@@ -106,14 +106,14 @@ def _embedding_bag(op: Operation, grad: Tensor) -> list[Tensor]:
 # Attention
 
 
-def _attention_backward(op: Operation, grad: Tensor) -> list[Tensor | None] | None:
+def _attention(op: Operation) -> tuple[Tensor, Tensor, Tensor, Tensor, float] | None:
+    """The query, the key and value for each of its heads, the weights and the scale."""
     if op.option_or("dropout_p", 0) or not torch_api.has_saved_tensor(op.node, "output"):
         return None
     query, key, value = (widen(op.tensor(name)) for name in ("query", "key", "value"))
-    scale, grad = op.option("scale"), grad.to(query.dtype)
+    scale = op.option("scale")
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    heads = key.shape[-3], value.shape[-3]
-    key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
     scores = query @ key.mT * scale
     for name in ("attn_mask", "attn_bias"):
         if torch_api.has_saved_tensor(op.node, name) and (bias := op.tensor(name)) is not None:
@@ -128,6 +128,35 @@ def _attention_backward(op: Operation, grad: Tensor) -> list[Tensor | None] | No
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     if not _agrees(weights.detach() @ value.detach(), op.tensor("output")):
         return None
+    return query, key, value, weights, scale
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    copies = query.shape[-3] // shared.shape[-3]
+    return shared if copies == 1 else shared.repeat_interleave(copies, -3)
+
+
+def push_attention(op: Operation, tangents: Mapping[int, Tensor]) -> Tensor | None:
+    """The product of its Jacobian with columns for the query, the key and the value."""
+    if max(tangents) > 2 or (found := _attention(op)) is None:
+        return None
+    query, key, value, weights, scale = found
+    moved = {index: _for_each_head(widen(x), query) for index, x in tangents.items()}
+    scores = [moved[0] @ key.mT] if 0 in moved else []
+    scores += [query @ moved[1].mT] if 1 in moved else []
+    parts = [weights @ moved[2]] if 2 in moved else []
+    if scores:
+        changes = sum(scores[1:], scores[0]) * weights
+        changes = torch.addcmul(changes, weights, changes.sum(-1, keepdim=True), value=-1)
+        parts.append(changes @ value * scale)
+    return sum(parts[1:], parts[0]).to(Edge(op, 0).dtype)
+
+
+def _attention_backward(op: Operation, grad: Tensor) -> list[Tensor | None] | None:
+    if (found := _attention(op)) is None:
+        return None
+    query, key, value, weights, scale = found
+    grad, heads = grad.to(query.dtype), [op.tensor(name).shape[-3] for name in ("key", "value")]
     grad_weights = grad @ value.mT
     grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
     shared = grad_scores.mT @ query * scale, weights.mT @ grad
