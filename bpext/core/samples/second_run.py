@@ -65,9 +65,10 @@ def memo_of(graph: CallGraph, origin: Origin, *question: Hashable) -> Memo:
     return memo
 
 
-def answers_of(origin: Origin) -> dict[Any, Any]:
-    """For this step. They may not refer to operations, since the plan may be made anew."""
-    return _answers.setdefault(origin.record, {})
+def answers_of(graph: CallGraph, origin: Origin) -> dict[Any, Any]:
+    """For this call and graph. They know operations by place, since the plan may be made anew."""
+    answers: dict[Any, Any] = _answers.setdefault(origin.record, {}).setdefault(graph.scan.key, {})
+    return answers
 
 
 class _Done(BaseException):

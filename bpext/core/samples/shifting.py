@@ -29,7 +29,10 @@ def find(
     a model that cannot run again.
     """
     question = Shifted, dim, is_all, *(op.place for op in ops)
-    answers, memo = second_run.answers_of(origin), second_run.memo_of(graph, origin, *question)
+    answers, memo = (
+        second_run.answers_of(graph, origin),
+        second_run.memo_of(graph, origin, *question),
+    )
     if question not in answers:
         found = () if memo.is_idle else _compare(graph, origin, dim, ops, is_all, memo)
         answers[question] = list(found)

@@ -92,7 +92,7 @@ def _picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
 def _record(
     graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...] | None, minor: bool
 ) -> Record:
-    question, answers = (Record, dim, minor), second_run.answers_of(origin)
+    question, answers = (Record, dim, minor), second_run.answers_of(graph, origin)
     use = second_run.memo_of(graph, origin, question, ops and tuple(op.place for op in ops))
     if use.is_idle:
         return Record([], use.gap)
@@ -111,7 +111,8 @@ def _answer(
 ) -> tuple[list[Any], str]:
     """The seeds by their places, and the gap: from an earlier step if its program confirms that."""
     arguments, shapes = origin.record.arguments(), origin.record.first_shape
-    if shapes in memo.programs:
+    # Sharded weights are there only while their module runs.
+    if shapes in memo.programs and not torch_api.lenders:
         program, saved_at, answer = memo.programs[shapes]
         with suppress(Exception):  # Other shapes, or a parameter that is gone.
             saved = [graph.operations[place].tensor(name) for place, name in saved_at]

@@ -380,6 +380,16 @@ def test_anything_may_switch_the_arrangement_between_steps(switched):
         assert_first_order(model.a, expected, ["grad_batch"])
 
 
+def test_two_passes_through_one_call_each_have_their_record():
+    model, x = Model(lambda m, x: m.a(x[ORDER]).sin().sum()), torch.randn(4, 3).double()
+    expected = gradients_of_terms(model.a, model.a(x).sin().sum(1))
+    loss = extend(model)(x)
+    for root in loss, loss.clone().clone():
+        with backpack(BatchGrad()):
+            root.backward(retain_graph=True)
+        assert_first_order(model.a, expected, ["grad_batch"])
+
+
 def by_numpy(function):
     return lambda x: torch.from_numpy(np.ascontiguousarray(function(x.numpy())))
 
