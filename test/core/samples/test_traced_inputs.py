@@ -176,6 +176,7 @@ RECORDED = {
     "frozen layers": lambda m, x: m.a(F.max_pool1d(CONVOLUTION(x.mT), 2).mT.softmax(-1)),
     "frozen recurrence": lambda m, x: m.a(RECURRENCE(x)[0]),
     "frozen attention": lambda m, x: m.a(ENCODER(x)),
+    "unknown operation": lambda m, x: m.a(torch.linalg.inv(x.mT @ x)),
     "spectrum": lambda m, x: m.a(torch.fft.fft(x, dim=1).abs()),
 }
 CONVOLUTION = nn.Conv1d(3, 3, 1).double().requires_grad_(False)
@@ -376,6 +377,16 @@ def test_anything_may_switch_the_arrangement_between_steps(switched):
         expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1, 2)))
         with backpack(BatchGrad()):
             model(x).backward()
+        assert_first_order(model.a, expected, ["grad_batch"])
+
+
+def test_two_passes_through_one_call_each_have_their_record():
+    model, x = Model(lambda m, x: m.a(x[ORDER]).sin().sum()), torch.randn(4, 3).double()
+    expected = gradients_of_terms(model.a, model.a(x).sin().sum(1))
+    loss = extend(model)(x)
+    for root in loss, loss.clone().clone():
+        with backpack(BatchGrad()):
+            root.backward(retain_graph=True)
         assert_first_order(model.a, expected, ["grad_batch"])
 
 
