@@ -25,6 +25,7 @@ PICTURES = {
     "kfac_optimizer": ["kfac_optimizer.png"],
     "noise_scale": ["noise_scale.png", "signal_to_noise.png"],
 }
+PRETRAINED = "distilbert_norms", "trainer_lora"
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -78,7 +79,7 @@ def test_code_of_a_page_runs(page, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", "distilbert_norms"})
+    "name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", *PRETRAINED})
 )
 def test_example_runs(name, tmp_path, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot") if name in PICTURES else None
@@ -116,6 +117,22 @@ def test_pretrained_example_runs(tmp_path, monkeypatch):
     except Exception as error:  # Its class depends on the hub's HTTP client.
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
     assert "check passed" in run_python(script, HF_HOME=str(tmp_path / "hub"))
+
+
+def test_trainer_example_runs(tmp_path, monkeypatch):
+    """For one step, and only if the model is in the user's cache."""
+    for package in ("accelerate", "peft"):
+        pytest.importorskip(package)
+    hub, pyplot = map(pytest.importorskip, ["huggingface_hub", "matplotlib.pyplot"])
+    files = "config.json", "model.safetensors", "tokenizer.json"
+    if not all(
+        isinstance(hub.try_to_load_from_cache("distilbert/distilgpt2", x), str) for x in files
+    ):
+        pytest.skip("distilbert/distilgpt2 has not been downloaded")
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    run_example(EXAMPLES / "trainer_lora.py", monkeypatch, str(tmp_path), "1")
+    pyplot.close("all")
+    assert (tmp_path / "trainer_lora.png").exists()
 
 
 def exported(module, base):

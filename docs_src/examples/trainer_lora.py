@@ -1,0 +1,56 @@
+"""Fine-tune a pretrained DistilGPT-2 with LoRA in the Trainer, and plot its noise scale.
+
+    python trainer_lora.py FOLDER [STEPS]
+
+The text is Python's language reference, from the standard library. It downloads the model
+(350 MB) on its first run.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from bpext import NoiseScale, plot
+from bpext.integrations.transformers import GradientStatistics
+
+NAME, LENGTH = "distilbert/distilgpt2", 12
+folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else 24
+
+torch.manual_seed(0)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+text = " ".join(" ".join(topics.values()).split())[:100_000]
+rows = torch.tensor(tokenizer(text, verbose=False)["input_ids"]).unfold(0, LENGTH, LENGTH)
+adapters = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, fan_in_fan_out=True)
+model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME), adapters)
+
+statistics = GradientStatistics(every=1, identify=lambda x: tokenizer.batch_decode(x["input_ids"]))
+with tempfile.TemporaryDirectory() as output:
+    arguments = TrainingArguments(
+        output,
+        max_steps=steps,
+        per_device_train_batch_size=16,
+        gradient_accumulation_steps=2,
+        learning_rate=2e-3,
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        report_to=[],
+    )
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    trainer = Trainer(model, arguments, train_dataset=data, callbacks=[statistics])
+    trainer.train()
+
+lines = [line for line in trainer.state.log_history if "bpext/noise" in line]
+print(f"largest gradient of the last step: {lines[-1]['bpext/largest_1']!r}")
+estimates = [NoiseScale(line["bpext/noise"], line["bpext/signal"]) for line in lines]
+axes = plot.gradient_noise_scale(estimates, [line["step"] for line in lines], smoothing=0.8)
+folder.mkdir(parents=True, exist_ok=True)
+axes.figure.savefig(folder / "trainer_lora.png", dpi=200)
+
+assert len(lines) == steps and all(line["bpext/samples"] == 32 for line in lines)
+assert all(estimate.noise > 0 for estimate in estimates)
