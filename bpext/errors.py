@@ -40,6 +40,10 @@ class PrivacyError(BpextError):
     """In private training, one sample could move the update by more than the noise hides."""
 
 
+class SolveError(BpextError, ArithmeticError):
+    """A damped curvature is singular or indefinite, or the iteration did not converge."""
+
+
 class BpextWarning(UserWarning):
     """Base class of the warnings that bpext gives."""
 

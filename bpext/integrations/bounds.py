@@ -198,16 +198,17 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
     if (arguments := record.arguments()) is None or samples < 3:
         return False
     witnesses = _witnesses(plan, origin, samples)
-    replay = record.replay or Replay(parts_of(module), arguments)
+    differentiates = False
+    replay = record.replay or Replay(*parts_of(module), arguments)
 
     def outputs(changed: bool) -> list[Tensor]:
         found: dict[nn.Module, list[Any]] = {call.module: [] for call, *_ in witnesses}
 
         def note(part: nn.Module, args: Any, output: Any) -> None:
-            found[part].append([x.clone() for x in tensors_in(output)])
+            found[part].append([x.detach().clone() for x in tensors_in(output)])
 
         with replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.set_grad_enabled(differentiates))
             for part in found:
                 stack.enter_context(part.register_forward_hook(note, prepend=True))
             count_own_hooks(len(found))
@@ -219,8 +220,8 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
             # With as many positions as samples, a mask looks like a batch.
             is_clear = all(x.shape.count(samples) < 2 for x in inputs)
             for x in batches[: None if is_clear else 1] if changed else ():
-                x.movedim(dim, 0)[::2] = x.select(dim, 1).clone()
-            found[module] = [list(tensors_in(call_on_copies(module, values)))]
+                x.detach().movedim(dim, 0)[::2] = x.detach().select(dim, 1).clone()
+            found[module] = [[x.detach() for x in tensors_in(call_on_copies(module, values))]]
         once = [(found[c.module][0][i], x) for c, i, x in witnesses if len(found[c.module]) == 1]
         return [
             y if x is None else x.by_sample(y, x.axis).movedim(x.axis, 0)[1::2] for y, x in once
@@ -232,7 +233,11 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
         return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
 
     try:
-        plain = outputs(False)
+        try:
+            plain = outputs(False)
+        except RuntimeError:  # It may take a derivative in `forward`.
+            differentiates = True
+            plain = outputs(False)
         mixes = not all(map(agree, plain, outputs(True)))
         if mixes and not all(map(agree, plain, outputs(False))):
             raise LookupError("two runs on the same batch differ")

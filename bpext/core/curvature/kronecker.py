@@ -47,11 +47,15 @@ def sparse_diagonal(values: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(places, values, size, check_invariants=False, is_coalesced=True)
 
 
+def as_matrix(rows: Tensor) -> Tensor:
+    """The rows [..., D] in the order of their memory, which needs no copy."""
+    leading = sorted(range(rows.ndim - 1), key=rows.stride, reverse=True)
+    return rows.permute(*leading, -1).flatten(0, -2)
+
+
 def outer_sum(rows: Tensor, largest: int) -> Tensor:
     """The sum of the outer products of the rows [..., D]; its diagonal if D exceeds `largest`."""
-    # The order of the rows does not matter, and that of memory needs no copy.
-    leading = sorted(range(rows.ndim - 1), key=rows.stride, reverse=True)
-    rows = rows.permute(*leading, -1).flatten(0, -2)
+    rows = as_matrix(rows)
     if rows.shape[1] <= largest:
         return gram(rows)
     parts = slices(max(rows.shape[0], 1), 4 * costs.block_numbers(rows.device) // rows.shape[1])
@@ -112,11 +116,11 @@ def input_factor(
     terms: float | Tensor = count
     if approximation == REDUCE:
         dtype = first.like.dtype
-        totals = [torch.cat([x.sum(1, dtype=dtype) for x in _inputs(use)]) for use in layers]
+        totals = [torch.cat([x.sum(1, dtype=dtype) for x in input_rows(use)]) for use in layers]
         lengths = filled.view(-1, 1, 1) if isinstance(filled, Tensor) else filled
         sums = outer_sum(sum(totals[1:], totals[0]) / _at_least_one(lengths), largest)
     else:
-        sums = add_up(outer_sum(block, largest) for use in layers for block in _inputs(use))
+        sums = add_up(outer_sum(block, largest) for use in layers for block in input_rows(use))
         if approximation == EXPAND:
             terms = filled.expand(count).sum() if isinstance(filled, Tensor) else filled * count
     return as_factor(sums.div_(_at_least_one(terms) * groups)), terms
@@ -126,7 +130,7 @@ def _at_least_one(count: float | Tensor) -> float | Tensor:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
-def _inputs(use: Product | Convolution) -> Iterator[Tensor]:
+def input_rows(use: Product | Convolution) -> Iterator[Tensor]:
     """The inputs as [samples, T, groups, I], a few samples at a time."""
     if isinstance(use, Product):
         yield use.inputs[:, :, None]
