@@ -66,11 +66,7 @@ def extend(
         if not is_plain_container(part):
             part.__dict__["_backpack_extend"] = True
         if hooks.after_forward not in part._forward_hooks.values():
-            part.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
-            part.register_forward_hook(
-                hooks.after_forward, prepend=True, with_kwargs=True, always_call=True
-            )
-            torch_api.count_own_hooks(2)
+            torch_api.add_forward_hooks(part, hooks.before_forward, hooks.after_forward)
     root.__dict__["_bpext_root"] = True
     recorder.roots.add(root)
     return module
@@ -97,8 +93,13 @@ def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 
 @contextmanager
-def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Iterator[None]:
-    """Extend `module` for a `with` block, and then put it back as it was."""
+def temporarily_extended(
+    module: nn.Module, batch_dim: int = _FIRST_AXIS, passing: bool = True
+) -> Iterator[None]:
+    """Extend `module` for a `with` block, and then put it back as it was.
+
+    If the backward pass runs in the block too, `passing=False` spares memory.
+    """
     before = [
         (part, {name: part.__dict__[name] for name in _ATTRIBUTES if name in part.__dict__})
         for part in module.modules()
@@ -106,7 +107,7 @@ def temporarily_extended(module: nn.Module, batch_dim: int = _FIRST_AXIS) -> Ite
     try:
         extend(module, batch_dim=batch_dim)
         for part, attributes in before:
-            if not attributes:
+            if passing and not attributes:
                 part.__dict__[PASSING] = True
         yield
     finally:

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import bpext
 from bpext import extensions
@@ -19,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 MANUAL = ROOT / "docs_src"
 EXAMPLES = MANUAL / "examples"
 PAGES = [ROOT / "README.md", *sorted(MANUAL.glob("*.md"))]
-OPTIONAL = ("matplotlib", "sklearn", "transformers")
+OPTIONAL = ("bpext.integrations.opacus", "matplotlib", "sklearn", "transformers")
 PICTURES = {
     "flipped_labels": ["flipped_labels.png"],
     "hessian_spectrum": ["hessian_spectrum.png"],
@@ -84,7 +85,8 @@ def test_code_of_a_page_runs(page, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", *PRETRAINED})
+    "name",
+    sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", "trainer_lora", *PRETRAINED}),
 )
 def test_example_runs(name, tmp_path, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot") if name in PICTURES else None
@@ -125,6 +127,22 @@ def test_pretrained_example_runs(example, tmp_path, monkeypatch):
     assert printed in run_python(script, HF_HOME=str(tmp_path / "hub"))
 
 
+def test_trainer_example_runs(tmp_path, monkeypatch):
+    """For one step, and only if the model is in the user's cache."""
+    for package in ("accelerate", "peft"):
+        pytest.importorskip(package)
+    hub, pyplot = map(pytest.importorskip, ["huggingface_hub", "matplotlib.pyplot"])
+    files = "config.json", "model.safetensors", "tokenizer.json"
+    if not all(
+        isinstance(hub.try_to_load_from_cache("distilbert/distilgpt2", x), str) for x in files
+    ):
+        pytest.skip("distilbert/distilgpt2 has not been downloaded")
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    run_example(EXAMPLES / "trainer_lora.py", monkeypatch, str(tmp_path), "1")
+    pyplot.close("all")
+    assert (tmp_path / "trainer_lora.png").exists()
+
+
 def exported(module, base):
     values = {name: getattr(module, name) for name in module.__all__}
     return {name: x for name, x in values.items() if isinstance(x, type) and issubclass(x, base)}
@@ -132,10 +150,12 @@ def exported(module, base):
 
 def test_table_has_every_extension_with_its_attribute():
     table = (MANUAL / "extensions.md").read_text("utf-8")
-    rows = dict(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", table, re.MULTILINE))
+    rows = dict(re.findall(r"^\| \[?`(\w+)`\S* \| `(\w+)` \|", table, re.MULTILINE))
     kinds = exported(extensions, extensions.BackpropExtension)
     del kinds["BackpropExtension"], kinds["GradientStatistic"]
     arguments = {"ClippedGrad": [1.0], "HBP": ["ggn", "exact", "sqrt", "E[J^T E(H) J]"]}
+    arguments |= {"GradDot": [{torch.nn.Parameter(torch.ones(1)): torch.ones(1, 1)}]}
+    arguments |= {"ProjectedGrad": [2]}
     assert rows == {name: kind(*arguments.get(name, [])).savefield for name, kind in kinds.items()}
 
 
@@ -146,7 +166,7 @@ def test_every_warning_and_error_is_explained():
 
 def test_reference_has_every_public_name():
     page = (MANUAL / "api.rst").read_text("utf-8")
-    listed = set(re.findall(r"auto(?:class|function):: (\w+)$", page, re.MULTILINE))
+    listed = set(re.findall(r"auto(?:class|function):: (\w+)(?:\(\))?$", page, re.MULTILINE))
     public = {*bpext.__all__, *extensions.__all__} - {"extensions", *exported(bpext, Exception)}
     assert public - listed == set()
 

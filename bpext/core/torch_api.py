@@ -283,6 +283,23 @@ def function_of(node: Node) -> type:
     return function
 
 
+def is_compiled(node: Node) -> bool:
+    """Whether a Python function's node stands for a region that torch.compile has fused."""
+    return function_of(node).__module__.startswith("torch._functorch._aot_autograd")
+
+
+def despite_donation(nodes: Iterable[Node]) -> AbstractContextManager[Any]:
+    """A compiled backward that overwrites what it saved refuses to run where the graph is kept.
+
+    Inside, it runs. `graph/functions.py` puts back what it has overwritten.
+    """
+    if not any(map(is_compiled, filter(is_python_function, nodes))):
+        return nullcontext()
+    config: Any = sys.modules["torch._functorch.config"]
+    patch: AbstractContextManager[Any] = config.patch(donated_buffer=False)
+    return patch
+
+
 def wrapped_node(node: Node) -> Node | None:
     """The operation that a `CopySlices` node ran in place on a view."""
     return getattr(node, "_wrapped_node", None)
@@ -306,7 +323,7 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         return list(results) if isinstance(results, tuple) else [results]
     # DDP's marker is an identity that also starts communication, which must happen only once.
     is_marker = function_of(node).__name__ == "_DDPSink"
-    with _shadowed(node, maybe_clear_saved_tensors=lambda: None):
+    with _shadowed(node, maybe_clear_saved_tensors=lambda: None), despite_donation([node]):
         returned = (None, *grads) if is_marker else node.apply(*grads)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
@@ -772,6 +789,12 @@ def local_part(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def class_of(module: torch.nn.Module) -> Any:
+    """`fully_shard` gives a module a subclass of its own."""
+    kind = type(module)
+    return kind.__bases__[-1] if hasattr(kind, "_get_fsdp_state") else kind
+
+
 def is_shard_marker(node: Node) -> bool:
     """Whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"
@@ -865,7 +888,7 @@ def without_resharding(groups: Sequence[ShardGroup]) -> Iterator[None]:
     holders = {x for one in groups for x in (one.group, one.state._state_ctx, one.state._comm_ctx)}
     holders.update(*(one.state._state_ctx.all_states for one in groups))
     with ExitStack() as stack:
-        for notes in map(vars, holders):
+        for notes in [holder.__dict__ for holder in holders]:
             stack.callback(notes.update, dict(notes))
             for value in [x for x in notes.values() if type(x) in (list, set)]:
                 stack.callback(value.__init__, value.copy())
@@ -1052,6 +1075,12 @@ def rounds_to_tf32(like: Tensor, convolution: bool) -> bool:
     return like.is_cuda and like.dtype is torch.float32 and allows_tf32(convolution)
 
 
+def cuda_stream_key() -> tuple[int, int]:
+    """Tells the current stream from others, without making an object of it in Python."""
+    device = _C._cuda_getDevice()
+    return device, _C._cuda_getCurrentRawStream(device)
+
+
 def memory_fraction(device: torch.device) -> float:
     """The share of a CUDA device's memory that this process has been limited to."""
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -1099,6 +1128,19 @@ def without_wrappers(name: str) -> str:
     while len(parts) > 1 and parts[0] == "module":
         del parts[0]
     return ".".join(parts)
+
+
+def add_forward_hooks(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Both get keywords, and `after` runs first and also after an error.
+
+    They have one key on every module. A compiled block is guarded on its hooks' keys, and with
+    those of handles each block would be compiled anew.
+    """
+    key = -1
+    module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
+    module._forward_hooks.move_to_end(key, last=False)
+    module._forward_pre_hooks_with_kwargs[key] = module._forward_hooks_with_kwargs[key] = True
+    module._forward_hooks_always_called[key] = True
 
 
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:

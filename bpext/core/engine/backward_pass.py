@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from bpext.core import torch_api
 from bpext.core.engine import diagnostics
 from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
@@ -79,7 +80,7 @@ class BackwardPass:
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Plan | None = None
-        self._endings: list[Callable[[], None]] = []
+        self._endings: list[Callable[[], object]] = []
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
         self._keep_graph = request.keep_graph
@@ -222,7 +223,7 @@ class BackwardPass:
     def warn(self, category: type[Warning], message: str) -> None:
         self._warnings.setdefault(category, message)
 
-    def at_end(self, action: Callable[[], None]) -> None:
+    def at_end(self, action: Callable[[], object]) -> None:
         self._endings.append(action)
 
     def keep_graph(self) -> None:
@@ -279,6 +280,8 @@ class BackwardPass:
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
+        if self._keep_graph and not request.keep_graph:
+            cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
         if self.shards is not None:
             if request.accumulate:
                 self.delivery = driver.delivery = ShardedDelivery(
@@ -294,7 +297,8 @@ class BackwardPass:
             self._module_hook.finish()
         self._give_warnings()
         self.report.file(self.graph)
-        demand.trusted.update(origin.module for origin in self.models.origins)
+        if self.shards is None:  # A sharded model cannot run again for the arguments of a call.
+            demand.trusted.update(origin.module for origin in self.models.origins)
         return results[: len(request.inputs)] if scope.extra_inputs else results
 
     def _refuse_curvature(self, name: str) -> None:

@@ -92,7 +92,7 @@ def _picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
 def _record(
     graph: CallGraph, origin: Origin, dim: int, ops: tuple[Operation, ...] | None, minor: bool
 ) -> Record:
-    question, answers = (Record, dim, minor), second_run.answers_of(origin)
+    question, answers = (Record, dim, minor), second_run.answers_of(graph, origin)
     use = second_run.memo_of(graph, origin, question, ops and tuple(op.place for op in ops))
     if use.is_idle:
         return Record([], use.gap)
@@ -111,7 +111,8 @@ def _answer(
 ) -> tuple[list[Any], str]:
     """The seeds by their places, and the gap: from an earlier step if its program confirms that."""
     arguments, shapes = origin.record.arguments(), origin.record.first_shape
-    if shapes in memo.programs:
+    # Sharded weights are there only while their module runs.
+    if shapes in memo.programs and not torch_api.lenders:
         program, saved_at, answer = memo.programs[shapes]
         with suppress(Exception):  # Other shapes, or a parameter that is gone.
             saved = [graph.operations[place].tensor(name) for place, name in saved_at]
@@ -209,7 +210,7 @@ class _Watcher(second_run.Run):
             number, is_same = self.twin(one.op, one.name) if one.edge else (None, True)
             if not is_same:
                 return False
-            found = self.saved(number, one.name) if one.edge else data[one.name]
+            found: Any = self.saved(number, one.name) if one.edge else data[one.name]
             self.evidence[one.op.place, one.name] = found
         return True
 
@@ -255,6 +256,8 @@ class _Watcher(second_run.Run):
         if earlier:  # The graph shows what happens to those.
             motion = Motion.NONE if len(earlier) == len(tracked) else motion
         motion = max(motion, *(memory.motion for _, memory in tracked))
+        if motion and name in shadows.ADDED and (base := self._memory(given["self"])):
+            motion = max(base.motion, Motion.SAMPLES)  # Its rows stay, whatever is added to them.
         for x, shadow in zip(outputs, [*found, *[None] * len(outputs)]):
             if shadow is None or not _broadcasts(shadow, x) or not shadow.any():
                 if x is outputs[0] and x.numel() > 1 and not earlier and not minor:
