@@ -19,7 +19,7 @@ from bpext import curvature_operator
 
 torch.manual_seed(0)
 digits = load_digits()
-x, y = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
+x, y = torch.tensor(digits.data[:300] / 16).float(), torch.tensor(digits.target[:300])
 model, loss = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10)), nn.CrossEntropyLoss()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 for _ in range(50):
@@ -27,7 +27,7 @@ for _ in range(50):
     loss(model(x), y).backward()
     optimizer.step()
 
-batches = list(zip(x.split(1000), y.split(1000)))
+batches = [(x, y)]  # or a DataLoader
 hessian = curvature_operator(model, loss, batches, "hessian").to_scipy()
 ggn = curvature_operator(model, loss, batches, "ggn").to_scipy()
 
@@ -36,11 +36,8 @@ def extremes(operator, count, which):
     return sorted(eigsh(operator, count, which=which, tol=1e-2, return_eigenvectors=False))[::-1]
 
 
-largest, lowest, of_ggn = (
-    extremes(hessian, 20, "LA"),
-    extremes(hessian, 3, "SA"),
-    extremes(ggn, 20, "LA"),
-)
+largest, of_ggn = extremes(hessian, 15, "LA"), extremes(ggn, 15, "LA")
+lowest = extremes(hessian, 1, "SA")
 print(f"{hessian.shape[0]} eigenvalues, from {lowest[-1]:.3f} to {largest[0]:.3f}")
 
 if len(sys.argv) > 1:
@@ -48,9 +45,9 @@ if len(sys.argv) > 1:
     folder.mkdir(parents=True, exist_ok=True)
     figure, ax = pyplot.subplots(figsize=(5, 3.2), layout="constrained")
     ax.axhline(0, color="0.8", linewidth=1)
-    ax.plot([*range(1, 21), 24, 25, 26], largest + lowest, "o", label="Hessian")
-    ax.plot(range(1, 21), of_ggn, "x", label="Gauss-Newton matrix")
-    ax.set_xticks([1, 5, 10, 15, 20, 26], [1, 5, 10, 15, 20, hessian.shape[0]])
+    ax.plot([*range(1, 16), 20], largest + lowest, "o", label="Hessian")
+    ax.plot(range(1, 16), of_ggn, "x", label="Gauss-Newton matrix")
+    ax.set_xticks([1, 5, 10, 15, 20], [1, 5, 10, 15, hessian.shape[0]])
     ax.set(xlabel="rank", ylabel="eigenvalue")
     ax.legend(frameon=False)
     figure.savefig(folder / "hessian_spectrum.png", dpi=200)

@@ -54,6 +54,6 @@ predicted = int(logits(model, batch([QUERY], [0])[0]).argmax())
 (scores,) = influence(model, loss, train, [batch([QUERY], [predicted])], forward=logits)
 print(f"{QUERY!r} is predicted to be about {TOPICS[predicted]}, because of")
 for n in scores.argsort(descending=True)[:3]:
-    print(f"  {scores[n]:8.3f}  {TOPICS[labels[n]]:6} {sentences[n]}")
+    print(f"  {scores[n]:8.0f}  {TOPICS[labels[n]]:6} {sentences[n]}")
 
 assert TOPICS[predicted] == "food" and "tennis" in sentences[scores.argmax()]
