@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from bpext.core.curvature.differentiable import differentiable_pull, needs_care
 from bpext.core.graph import nodes
+from bpext.core.kernels.precision import widen
 from bpext.hessianfree.walking import Tensors, as_tuple, pulled, vectors_for, walking
 
 
@@ -19,15 +23,29 @@ def hessian_vector_product(
         f: A scalar.
         params: The tensors to differentiate by.
         v: One tensor for each of them.
-        grad_params: The gradient, taken with `create_graph=True`, to save taking it again. It is
-            taken anew all the same if PyTorch's own could not be differentiated correctly.
+        grad_params: The gradient, taken with `create_graph=True`, to save taking it again. If it
+            is that of `f`, it is taken anew where PyTorch's own may lack a correct derivative.
         detach: Whether the result is cut off from the graph.
     """
     params = as_tuple(params)
     vectors, step = vectors_for(params, v), nodes.pull if detach else differentiable_pull
-    if grad_params is not None:
-        with walking([f], params, detach) as jacobian:
-            grad_params = None if any(map(needs_care, jacobian.ops)) else grad_params
-    if grad_params is None:
-        grad_params = pulled([f], params, [torch.ones_like(f)], False, differentiable_pull)
-    return pulled(vectors_for(params, grad_params), params, vectors, detach, step)
+    grads = _gradient(f, params) if grad_params is None else vectors_for(params, grad_params)
+    if grad_params is not None and isinstance(f, Tensor):
+        grads = _mended(f, params, grads)
+    return pulled(grads, params, vectors, detach, step)
+
+
+def _gradient(f: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
+    return pulled([f], params, [torch.ones_like(f)], False, differentiable_pull)
+
+
+def _mended(f: Tensor, params: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Our own gradient in place of `given`, unless that is another, such as a scaled one."""
+    with walking([f], params, True) as jacobian:
+        if not any(map(needs_care, jacobian.ops)):
+            return given
+        dtypes = {edge.dtype for op in jacobian.ops for edge in op.inputs if edge}
+    own, rounding = _gradient(f, params), max(torch.finfo(dtype).eps for dtype in dtypes)
+    pairs = [[widen(x.detach().to_dense()) for x in pair] for pair in zip(own, given)]
+    error, size = (math.hypot(*x) for x in zip(*(((a - b).norm(), a.norm()) for a, b in pairs)))
+    return given if error > rounding**0.5 * size else own

@@ -14,7 +14,10 @@ from bpext.hessianfree.walking import Tensors, as_tuple, by_engine, pulled, vect
 def L_op(
     ys: Tensors, xs: Tensors, ws: Tensors, retain_graph: bool = True, detach: bool = True
 ) -> tuple[Tensor, ...]:
-    """Return the gradient of the sum of <w, y> with respect to each of `xs`."""
+    """Return the gradient of the sum of <w, y> with respect to each of `xs`.
+
+    Hooks on tensors fire only if the graph is to be freed, with `retain_graph=False`.
+    """
     outputs, inputs = as_tuple(ys), as_tuple(xs)
     weights = vectors_for(outputs, ws)
     if detach and not retain_graph:  # Only autograd's engine can free a graph.

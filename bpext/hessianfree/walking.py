@@ -20,6 +20,7 @@ from bpext.errors import UnsupportedError, UsageError
 
 Tensors = Tensor | Iterable[Tensor]
 
+_OTHER_LAYOUTS = "ToSparse", "SparseCoo", "SparseCompressed", "SparseMask", "ToMkldnn"
 # One for all products, since a selective checkpoint can be recomputed only once.
 _recomputation = torch_api.same_recomputation()
 
@@ -29,7 +30,10 @@ def as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
 
 
 def vectors_for(tensors: Sequence[Tensor], vectors: Tensors) -> list[Tensor]:
-    """One for each tensor, in its shape. As in autograd, `None` is 1 for a single number."""
+    """One for each tensor, in its shape. As in autograd, `None` is 1 for a single number.
+
+    It also does for a constant, which no vector matters to.
+    """
     found = list(as_tuple(vectors))
     if len(tensors) != len(found):
         raise ValueError(
@@ -37,7 +41,7 @@ def vectors_for(tensors: Sequence[Tensor], vectors: Tensors) -> list[Tensor]:
             "`vector_to_parameter_list` splits a flat one."
         )
     for number, (tensor, vector) in enumerate(zip(tensors, found)):
-        if vector is None and tensor.numel() == 1:
+        if vector is None and (tensor.numel() == 1 or not tensor.requires_grad):
             found[number] = torch.ones_like(tensor)
         elif not isinstance(vector, Tensor) or vector.shape != tensor.shape:
             given = list(vector.shape) if isinstance(vector, Tensor) else type(vector).__name__
@@ -87,9 +91,12 @@ def pulled(
 
 
 def is_walkable(jacobian: Jacobian, xs: Sequence[Tensor]) -> bool:
-    """A walk makes plain tensors, which nested and distributed ones do not mix with."""
-    is_nested = any(torch_api.makes_nested(op.node) for op in jacobian.ops)
-    return not is_nested and not any(map(torch_api.holds_other_tensors, xs))
+    """A walk makes plain tensors, which nested, sparse and distributed ones do not mix with."""
+    if any(x.layout != torch.strided or torch_api.holds_other_tensors(x) for x in xs):
+        return False
+    return not any(
+        op.kind.startswith(_OTHER_LAYOUTS) or torch_api.makes_nested(op.node) for op in jacobian.ops
+    )
 
 
 def by_engine(

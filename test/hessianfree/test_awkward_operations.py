@@ -198,6 +198,26 @@ def test_a_graph_with_nested_tensors_is_left_to_autograd():
     assert_close(hessian_vector_product(loss, layer.bias, v)[0], -h.sin().sum(0) * v)
 
 
+def test_a_given_gradient_is_differentiated_even_if_it_is_another():
+    x, v = torch.randn(3).double().requires_grad_(), torch.randn(3).double()
+    loss = x.cumprod(0).sum()
+    (grad,) = torch.autograd.grad(loss, x, create_graph=True)
+    (plain,) = torch.autograd.grad(grad, x, v, retain_graph=True)
+    assert_close(hessian_vector_product(loss, x, v, [3 * grad + x])[0], 3 * plain + v)
+    assert_close(hessian_vector_product(None, x, v, [grad])[0], plain)
+    assert_close(L_op([loss, x.argsort()], x, [None, None])[0], grad)
+
+
+def test_a_graph_with_sparse_tensors_is_left_to_autograd():
+    x, v, table = torch.randn(3, 3, 3).double()
+    sparse, mask = x.requires_grad_().to_sparse(), torch.eye(3).double()
+    out = torch.sparse.mm(sparse, table)
+    assert_close(L_op(out, x, v)[0], v @ table.T)
+    assert_close(R_op(out, x, v)[0], v @ table)
+    leaf = mask.to_sparse().requires_grad_()
+    assert_close(L_op(torch.sparse.mm(leaf, table), leaf, v)[0].to_dense(), mask * (v @ table.T))
+
+
 def test_bad_arguments():
     model, x, vectors = build(attend)
     parameters, loss = list(model.parameters()), loss_of(model(x))
