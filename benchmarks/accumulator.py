@@ -64,7 +64,8 @@ def measure(name: str, quantity: str, seconds: float) -> float:
     torch.manual_seed(0)
     model, batches = _problem(name)
     separate, merged = (_step(model, batches, quantity, merges) for merges in (False, True))
-    separate(), merged()
+    for _ in range(0, len(batches), MICRO_BATCHES):  # Plans are made at the first of each size.
+        separate(), merged()
     ratios, spent = [], 0.0
     while len(ratios) < 3 or spent < seconds:
         order = (merged, separate) if len(ratios) % 2 else (separate, merged)

@@ -81,4 +81,4 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
     def _close(self, error: BaseException | None = None) -> None:
         stack, self._open = self._open, None
         if stack is not None:
-            stack.__exit__(error and type(error), error, error and error.__traceback__)
+            stack.__exit__(None if error is None else type(error), error, None)

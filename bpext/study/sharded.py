@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bpext.core import torch_api
+from bpext.core.recording.records import Tree
 from bpext.extensions.merging import BulkRule
 from bpext.study.ranks import Ranks
 from bpext.study.tally import Results, Tally
@@ -16,7 +17,7 @@ from bpext.study.tally import Results, Tally
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The sharded ones, also while FSDP has put others in their place."""
     named = dict(model.named_parameters())
-    groups = torch_api.shard_groups(model.modules())
+    groups = torch_api.shard_groups(Tree([model]).modules)
     owners: Any = {id(x): twins[0] for one in groups for twins in one.parameters() for x in twins}
     return {name: owners.get(id(p), p) for name, p in named.items()} if owners else named
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bpext.core import torch_api
 from bpext.core.graph.guards import Size, with_sizes
 from bpext.core.recording.calls import CallGraph
+from bpext.core.recording.records import Tree
 from bpext.core.samples.layout import Layout
 
 
@@ -135,5 +136,5 @@ reports: weakref.WeakKeyDictionary[nn.Module, Report] = weakref.WeakKeyDictionar
 
 
 def last_report(model: nn.Module) -> Report | None:
-    found = [reports[module] for module in model.modules() if module in reports]
+    found = [reports[module] for module in Tree([model]).modules if module in reports]
     return max(found, key=lambda report: report.number, default=None)
