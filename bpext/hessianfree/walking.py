@@ -62,7 +62,9 @@ def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterato
         )
     with torch.inference_mode(False), torch_api.without_autocast(), _recomputation():
         with torch.enable_grad():
-            jacobian = Jacobian(ys, [node_and_slot(x) for x in xs], independent=False)
+            # A sparse leaf does not show its node, and is left to autograd.
+            places = [node_and_slot(x) for x in xs if x.grad_fn or not _is_sparse(x)]
+            jacobian = Jacobian(ys, places, independent=False)
         # A reentrant checkpoint hides the parameters inside it.
         for op in jacobian.graph.order if None in jacobian.inputs else jacobian.ops:
             if op.kind == "Function" and torch_api.function_of(op.node) is CheckpointFunction:
@@ -92,11 +94,15 @@ def pulled(
 
 def is_walkable(jacobian: Jacobian, xs: Sequence[Tensor]) -> bool:
     """A walk makes plain tensors, which nested, sparse and distributed ones do not mix with."""
-    if any(x.layout != torch.strided or torch_api.holds_other_tensors(x) for x in xs):
+    if any(_is_sparse(x) or torch_api.holds_other_tensors(x) for x in xs):
         return False
     return not any(
         op.kind.startswith(_OTHER_LAYOUTS) or torch_api.makes_nested(op.node) for op in jacobian.ops
     )
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided and not tensor.is_nested
 
 
 def by_engine(
