@@ -175,6 +175,8 @@ class _Factors:
         if len(seen) > 1:
             return
         if uses is None:
+            if self.options.joint_bias and name in self.wide:
+                sums.add(("signed", name), _signed_squares(dense(form)), factor)
             if form.numel <= (largest if name in self.wide else min(SMALL_BLOCK, largest)):
                 sums.add_outputs(name, dense(form).reshape(-1, form.numel), factor)
             else:
@@ -184,7 +186,9 @@ class _Factors:
             sums.add_outputs(name, rows, factor)
         joins = self.options.joint_bias and name in self.biases and not isinstance(form, Rows)
         if joins:
-            sums.add(("bias", name), sum_of_squares(_bias_gradients(form).flatten(0, 1)), factor)
+            added = _bias_gradients(form)
+            sums.add(("bias", name), sum_of_squares(added.flatten(0, 1)), factor)
+            sums.add(("signed", name), _signed_squares(added), factor)
         for use in uses if is_new_batch else ():
             terms = use.samples * use.positions if use.real is None else int(use.real.sum())
             sums.add(("terms", name), form.like.new_full((), terms))
@@ -219,7 +223,7 @@ class _Factors:
                 blocks[name] = Block([name], matrix or Matrix(size), factors), matrix is not None
         for name, bias in self.biases.items():
             joins = ("bias", name) in sums and bias in blocks and not blocks[bias][1]
-            if joins and self._is_bias(sums["bias", name], sums.get(("outputs", bias))):
+            if joins and self._is_bias(sums, name, bias):
                 _join(blocks[name][0], bias, sums["input sums", name])
                 del blocks[bias]
         return list(blocks.values())
@@ -239,16 +243,24 @@ class _Factors:
                 found[key] = found[key] + total if key in found else total
         return found
 
-    def _is_bias(self, expected: Tensor, block: Tensor | None) -> bool:
+    def _is_bias(self, sums: dict[tuple[str, str], Tensor], name: str, bias: str) -> bool:
         """A name proves nothing: the vector must have had the gradients of the layer's outputs."""
+        expected, block = sums["bias", name], sums.get(("outputs", bias))
         if block is None or len(block) != len(expected):
             return False
         error = (expected - (block if block.ndim == 1 else block.diagonal())).norm()
+        error += (sums["signed", name] - sums["signed", bias]).norm()
         return bool(error <= torch.finfo(self.problem.coarsest).eps ** 0.5 * expected.norm())
 
 
 def _squares(form: Form) -> Tensor:
     return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
+
+
+def _signed_squares(gradients: Tensor) -> Tensor:
+    """Over [V, N, O]. Unlike squares, they tell a subtracted vector from an added one."""
+    gradients = widen(gradients)
+    return (gradients * gradients.abs()).sum((0, 1))
 
 
 def _matrix_of(use: Product | Convolution | Rows) -> Matrix:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from bpext.context import backpack
 from bpext.core.curvature.objective import Objective
@@ -105,6 +106,7 @@ class _Gradients(GradientStatistic):
                 f"A batch must have one number of samples, but the parameters met {sizes}. State "
                 "the samples with `mark_samples`."
             )
+        _require_batch(self.problem, self.batch.inputs, int(sizes[0]))
         counts = _counts(self.problem, self.batch, int(sizes[0]), backward).cpu().double()
         weights = (self.batch.factor / counts).where(counts > 0, 0)
         self.weights = weights.to(self.problem.device, self.problem.dtype)
@@ -134,6 +136,16 @@ def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Ten
     """`own_gradients`, with all the forms at once."""
     forms: dict[str, Form] = {}
     return forms, own_gradients(problem, batch, lambda name, form, _: forms.update({name: form}))
+
+
+def _require_batch(problem: Problem, inputs: Any, samples: int) -> None:
+    """A Linear takes one sample's features too, and its outputs would then count as samples."""
+    is_vector = isinstance(inputs, Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
+    if is_vector and (len(inputs) != samples or isinstance(problem.batches, TensorDataset)):
+        raise UsageError(
+            f"The inputs of shape {list(inputs.shape)} look like one sample, not a batch. Pass a "
+            "DataLoader in place of a data set, or give them a leading axis of samples."
+        )
 
 
 def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:

@@ -195,6 +195,16 @@ def test_structure_is_taken_from_the_gradients_and_not_from_names(kind):
     assert not found[places["weight"]][:, places["bias"]].any()
 
 
+@pytest.mark.parametrize("kind", ["kfac", "ekfac"])
+def test_a_bias_that_is_subtracted_keeps_its_own_block(kind):
+    model = Flipped().double()
+    model.forward = lambda x: x @ model.weight - model.bias
+    case = reference(model, nn.MSELoss(), *(torch.randn(8, 5).double() + 2).split([3, 2], 1))
+    operator = made(case, kind, columns="exact")
+    blocks = torch.block_diag(torch.ones(6, 6), torch.ones(2, 2))
+    close(operator @ identity(operator), case.matrices["ggn"] * blocks)
+
+
 class Flipped(nn.Module):
     def __init__(self):
         super().__init__()
