@@ -5,6 +5,8 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 # The oldest that bpext runs on. It has builds for Python 3.10 to 3.13.
 OLDEST_TORCH ?= torch==2.6.0 torchvision==0.21.0
 DEVICE ?= cpu
+# By file, since some start processes that all their tests share.
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-oldest random-models lint docs bench
 .PRECIOUS: .venv/installed-%
@@ -21,7 +23,7 @@ demo: .venv/installed-examples
 	$(BIN)/python docs_src/examples/digits_demo.py
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST)
 
 .venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest
@@ -29,7 +31,7 @@ test: .venv/installed-test
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -q
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m $(PYTEST)
 
 COUNT ?= 10000
 random-models: .venv/installed-test

@@ -57,6 +57,10 @@ def batch_size(report: Report | None, model: nn.Module) -> int:
     return sizes[0]
 
 
+#: Among the merged attributes, it tells that they describe another loss than `.grad` does.
+OTHER_LOSS = "another loss"
+
+
 def merged_fields(model: nn.Module) -> set[str]:
     """The attributes merged over ranks since the last pass. Add to the set to note more."""
     report = last_report(model)

@@ -80,6 +80,19 @@ def merge_ranks(
         merged |= sharded.like_parameters(parts, parameters)
     write_results(parameters, rules, merged)
     passes.merged_fields(inner).update(rules)
+    if "batch_l2" in rules and not _is_mean_gradient(ranks, parameters.values(), factor):
+        passes.merged_fields(inner).add(passes.OTHER_LOSS)
+
+
+def _is_mean_gradient(ranks: Ranks, parameters: Iterable[Tensor], factor: float) -> bool:
+    """Whether the results are those of the ranks' mean loss, and `.grad` is alike on all ranks."""
+    grads = (p.grad for p in parameters if not sharded.is_sharded(p))
+    dense = next((grad for grad in grads if grad is not None and not grad.is_sparse), None)
+    own = 0.0 if dense is None else float(dense.float().abs().sum().nan_to_num(0, 0))
+    return all(
+        math.isclose(weight * ranks.size, 1) and math.isclose(size, own, rel_tol=1e-5)
+        for weight, size in ranks.gather((factor, own))
+    )
 
 
 def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float | Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bpext.core.engine.report import last_report
 from bpext.errors import UsageError, listed
 from bpext.study import sharded
-from bpext.study.passes import data_parallel_in, innermost, last_norms, merged_fields
+from bpext.study.passes import OTHER_LOSS, data_parallel_in, innermost, last_norms, merged_fields
 
 
 class NoiseScale(NamedTuple):
@@ -123,6 +123,11 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
             f"{caller} needs `.grad` of the measured samples alone, but their passes added to "
             "earlier gradients, or something else has written or cleared it. Call `zero_grad` "
             "before them, and run all the batches through `accumulate` or an Accumulator."
+        )
+    if OTHER_LOSS in merged_fields(innermost(model, caller)):
+        raise UsageError(
+            f"{caller} needs `.grad` of the loss that the merged results describe. Average it with "
+            "DDP and merge with the default `weight`, or use an Accumulator with `group`."
         )
     wrapper = data_parallel_in(model)
     shared = wrapper is not None and wrapper.process_group.size() > 1

@@ -325,6 +325,17 @@ def without_pickles():
         yield
 
 
+@scenario(unwrapped={"weight": None}, summed={"weight": 1})
+def merged_noise_scale_needs_the_gradient_of_the_merged_loss(rank, weight):
+    model, x, y = classification()
+    given = DistributedDataParallel(extend(model)) if weight else extend(model)
+    with backpack(BatchL2Grad()):
+        SUM(given(shard(x, rank, 5)), shard(y, rank, 5)).backward()
+    merge_ranks(given, BatchL2Grad(), weight=weight)
+    with pytest.raises(bpext.UsageError, match="that the merged results describe"):
+        gradient_noise_scale(given)
+
+
 @scenario()
 def merge_ranks_follows_an_accumulator_without_a_group(rank):
     model, x, y = classification()
