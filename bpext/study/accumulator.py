@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
@@ -83,7 +84,8 @@ class Accumulator:
         self._parameters: dict[str, nn.Parameter] = {}
         #: By `id`. It stays empty if any parameter is sharded.
         self._names: dict[int, str] = {}
-        self._origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
+        #: A weak set during a step. Between steps a model that holds its meter can be pickled.
+        self._origins: Collection[OriginRecord] = ()
         self._norms: Norms | None = None
         self._has_failed = self._is_torn = False
 
@@ -112,7 +114,7 @@ class Accumulator:
             self._shards.absorb(block.shards)
             self._is_torn, self._has_failed = was_torn, had_failed
             self._passes += block.passes
-            self._origins.update(block.origins)
+            self._origins = weakref.WeakSet([*self._origins, *block.origins])
             self._norms = block.norms
 
     def finish(self) -> None:

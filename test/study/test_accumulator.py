@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ import bpext
 from bpext import Accumulator, UnsupportedError, UsageError, backpack, extend
 from bpext.extensions import (
     BatchDotGrad,
+    BatchGrad,
     BatchL2Grad,
     ClippedGrad,
     GradientStatistic,
@@ -406,3 +408,14 @@ def test_an_error_while_merging_costs_the_step_alone():
     feed(meter, [(x, y)])
     meter.finish()
     reference.assert_results(model, {"variance": one_pass(model, SUM, x, y)[0]["variance"]})
+
+
+def test_a_model_that_holds_its_meter_can_be_pickled_between_steps():
+    model = nn.Linear(3, 2).double()
+    model.meter = Accumulator(model, BatchGrad())
+    model, x = pickle.loads(pickle.dumps(model)), torch.randn(5, 3).double()
+    for part in x.split(3):
+        with model.meter:
+            model(part).sum().backward()
+    model.meter.finish()
+    reference.assert_close(model.weight.grad_batch, x[:, None].expand(5, 2, 3))
