@@ -147,6 +147,8 @@ def mark_samples(
     if not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"mark_samples: a tensor of shape {list(tensor.shape)} has no axis {dim}.")
     axis, size = dim % tensor.ndim, tensor.shape[dim]
+    if not (size or batch_size):  # An empty batch, as Poisson sampling yields.
+        return tensor
     if groups is not None:
         layout = _grouped(tensor, axis, batch_size, groups)
     else:

@@ -8,8 +8,8 @@ outside the model, and so are no proof.
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
-from typing import Any, NoReturn
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from bpext.core.engine import diagnostics
 from bpext.core.engine.plan import Plan
-from bpext.core.graph import functions, kinds
+from bpext.core.graph import kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
@@ -25,13 +25,18 @@ from bpext.core.recording.calls import Call, Origin
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
-from bpext.core.samples import lineage, terms
+from bpext.core.samples import lineage
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.torch_api import count_own_hooks, has_saved_tensor
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
+from bpext.integrations.stages import Stage, stages_of
 
 #: The layers that `check_layers` has something to say about.
 WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
+#: A divisor may stand before the sum over the samples, with only these between them.
+_SCALINGS = kinds.RESHAPES | kinds.COPIES | {"Add", "Sub", "Neg", "Mul", "Div", "Sum"}
+#: The share of its largest number by which rounding may change an output in half precision.
+_COARSE = 0.05
 _OWN_LOSSES = "Give each sample a loss of its own, and take the sum or the mean of these."
 
 
@@ -83,6 +88,33 @@ def check_graph(plan: Plan) -> None:
         refuse(f"The samples are mixed after {models.locate(edge.op)}", _OWN_LOSSES)
 
 
+def _stages(plan: Plan) -> dict[Operation, Stage]:
+    graph = plan.graph
+    return graph.planned((stages_of, plan), lambda: stages_of(graph, plan.placement))
+
+
+def check_stages(plan: Plan) -> None:
+    """It reads the plan alone, which must have several samples."""
+    for op, stage in _stages(plan).items():
+        if stage.selects:
+            refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
+        if stage.is_unseen:
+            refuse(
+                f"{plan.models.locate(op)} hides how the loss combines the samples",
+                "Let a compiled or fused loss return one tensor, with a loss for each sample.",
+            )
+
+
+def find_pairing(plan: Plan, samples: int) -> str | None:
+    """Where the loss gains a second axis as long as the batch. One batch cannot tell why."""
+    for op, stage in _stages(plan).items():
+        if op not in plan.placement:
+            axes = max(op.input(index).shape.count(samples) for index in stage.varied)
+            if op.shapes[0].count(samples) > axes > 0:
+                return plan.models.locate(op)
+    return None
+
+
 def check_count(plan: Plan, origin: Origin, samples: int) -> None:
     """What is clipped must be the loader's samples, and not their tokens or time steps."""
     dim = origin.batch_dim
@@ -107,27 +139,33 @@ def check_reduction(plan: Plan, samples: int, mean: bool) -> list[float]:
 
     Returns the other numbers that it was divided by, with 0 for what may count the samples.
     """
-    graph, divisors = plan.graph, []
-    pooled = graph.planned((terms.pooled, plan), lambda: terms.pooled(graph, plan.placement))
-    unseen = [(root.op, False, 1.0) for root in graph.roots if root.op in pooled]
-    seen = set()
+    stages, seen, divisors = _stages(plan), set(), []
+    pooled = {op for op, stage in stages.items() if stage.is_pooled}
+    unseen = [(root.op, root.op, False, 1.0) for root in plan.graph.roots if root.op in pooled]
     while unseen:
-        op, is_divided, multiplier = state = unseen.pop()
-        if state in seen or op.kind in functions.KINDS:  # A fused loss does not tell.
+        op, total, is_divided, multiplier = state = unseen.pop()
+        if state in seen:
             continue
         seen.add(state)
-        varied, is_linear = pooled[op]
-        onward = [op.input(index).op for index in varied if op.input(index).op in pooled]
-        adds_up = op.option_or("reduction", 0) or op.kind in kinds.MATMULS
-        if not is_linear and (onward or not adds_up):
-            refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
+        varied, is_linear, *_ = stages[op]
+        below = [op.input(index).op for index in varied]
         count, factor = _count(op), _factor(op, varied[0])
-        if onward and (factor is None or op.kind in kinds.MATMULS):
-            cause = f"{plan.models.locate(op)} weights totals of the batch, as in balancing experts"
-            refuse(cause, "Apply fixed weights before the samples are added up.")
+        if op in pooled:
+            total, has_totals = op, not pooled.isdisjoint(below)
+            adds_up = op.option_or("reduction", 0) or op.kind in kinds.MATMULS
+            if not is_linear and (has_totals or not adds_up):
+                refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
+            if has_totals and (factor is None or op.kind in kinds.MATMULS):
+                cause = f"{plan.models.locate(op)} weights totals of the batch"
+                way_out = "Apply fixed weights before the samples are added up."
+                refuse(f"{cause}, as in balancing experts", way_out)
+        scalings = [x for x in below if x.kind in _SCALINGS and x in stages and stages[x].is_linear]
+        onward = [x for x in below if x in pooled or (is_linear and x in scalings)]
         factor = 1 if factor is None else factor
         if op.kind == "Div" and factor:
             divisors.append(0 if mean and _divides(samples, 1 / factor) else 1 / factor)
+        elif op.kind == "Mul" and not mean:  # Any other factor may follow a schedule.
+            divisors.append(samples * math.isclose(factor * samples, 1, rel_tol=1e-6))
         multiplier *= factor if factor > 1 else 1
         is_divided |= _divides(samples, count) or _divides(samples, 1 / (factor or 1))
         if not mean and count > 1 and not _divides(min(count, samples), multiplier, count):
@@ -135,12 +173,12 @@ def check_reduction(plan: Plan, samples: int, mean: bool) -> list[float]:
             refuse(cause, 'Pass loss_reduction="mean", or use a loss with reduction="sum".')
         if mean and not is_divided and len(onward) < len(varied):
             refuse(
-                f'loss_reduction is "mean", but {plan.models.locate(op)} is not divided by the '
+                f'loss_reduction is "mean", but {plan.models.locate(total)} is not divided by the '
                 f"number of samples, {samples}. It is a sum, or its divisor depends on the others' "
                 "labels or padding",
                 f'Pass loss_reduction="sum" for a sum. {_OWN_LOSSES}',
             )
-        unseen += [(below, is_divided, multiplier) for below in onward]
+        unseen += [(one, total, is_divided, multiplier) for one in onward]
     return divisors
 
 
@@ -190,65 +228,134 @@ def _witnesses(plan: Plan, origin: Origin, samples: int) -> list[tuple[Call, int
     return [*shared, *apart]
 
 
-def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
-    """Run the model with every other sample replaced: the rest must not notice.
+class _Outcome(NamedTuple):
+    """Of one run: the witnesses, with the samples first if they have any, and buffers' changes."""
 
-    That shows mixing which has no nodes. Returns whether this batch allowed the trial.
-    """
-    record, module = origin.record, origin.module
-    if (arguments := record.arguments()) is None or samples < 3:
-        return False
-    witnesses = _witnesses(plan, origin, samples)
-    differentiates = False
-    replay = record.replay or Replay(*parts_of(module), arguments)
+    apart: list[Tensor]
+    shared: list[Tensor]
+    writes: dict[str, Tensor]
 
-    def outputs(changed: bool) -> list[Tensor]:
-        found: dict[nn.Module, list[Any]] = {call.module: [] for call, *_ in witnesses}
+
+class _Trial:
+    """Runs a model again on variants of its batch. That shows mixing which has no nodes."""
+
+    def __init__(self, plan: Plan, origin: Origin, samples: int, arguments: kept.Arguments) -> None:
+        self.module, self.dim, self.samples = origin.module, origin.record.batch_dim, samples
+        self.arguments, self.witnesses = arguments, _witnesses(plan, origin, samples)
+        self.replay = origin.record.replay or Replay(*parts_of(self.module), arguments)
+        self.differentiates = False
+        try:
+            self.plain = self.run()
+        except RuntimeError:  # It may take a derivative in `forward`.
+            self.differentiates = True
+            self.plain = self.run()
+
+    def run(self, rows: list[int] | None = None, times: int = 1) -> _Outcome:
+        """On these rows of the batch. The witnesses are those of the last time."""
+        module, dim = self.module, self.dim
+        found: dict[nn.Module, list[Any]] = {call.module: [] for call, *_ in self.witnesses}
 
         def note(part: nn.Module, args: Any, output: Any) -> None:
             found[part].append([x.detach().clone() for x in tensors_in(output)])
 
-        with replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(differentiates))
+        with self.replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.differentiates))
             for part in found:
                 stack.enter_context(part.register_forward_hook(note, prepend=True))
             count_own_hooks(len(found))
             for part in module.modules():  # Experts would draw other masks for other rows.
                 part.training &= not isinstance(part, nn.modules.dropout._DropoutNd)
-            values = kept.copied(kept.restore(arguments.values))
-            inputs, dim = list(tensors_in(values)), record.batch_dim
-            batches = [x for x in inputs if x.ndim > dim and x.shape[dim] == samples]
+            values = kept.copied(kept.restore(self.arguments.values))
+            inputs = list(dict.fromkeys(tensors_in(values)))
+            batches = [x for x in inputs if x.ndim > dim and x.shape[dim] == self.samples]
             # With as many positions as samples, a mask looks like a batch.
-            is_clear = all(x.shape.count(samples) < 2 for x in inputs)
-            for x in batches[: None if is_clear else 1] if changed else ():
-                x.detach().movedim(dim, 0)[::2] = x.detach().select(dim, 1).clone()
-            found[module] = [[x.detach() for x in tensors_in(call_on_copies(module, values))]]
-        once = [(found[c.module][0][i], x) for c, i, x in witnesses if len(found[c.module]) == 1]
-        return [
-            y if x is None else x.by_sample(y, x.axis).movedim(x.axis, 0)[1::2] for y, x in once
-        ]
+            is_clear = all(x.shape.count(self.samples) < 2 for x in inputs)
+            if rows and len(rows) < self.samples:
+                shapes = [tuple(x.shape) for x in inputs]
+                shapes += [(len(x),) for x in values.values() if isinstance(x, list | tuple)]
+                if sum(shape.count(self.samples) for shape in shapes) != len(batches):
+                    raise LookupError("another axis or a list may hold the samples too")
+            for x in batches[: None if is_clear else 1] if rows else ():
+                x.data = x.detach().index_select(dim, torch.tensor(rows, device=x.device))
+            before = {name: x.clone() for name, x in _saved_buffers(module).items()}
+            for _ in range(times):
+                found.update({part: [] for part in found})
+                found[module] = [[x.detach() for x in tensors_in(call_on_copies(module, values))]]
+            writes = {
+                name: x.double() - old.nan_to_num(0, 0, 0) if old.shape == x.shape else x
+                for name, x in _saved_buffers(module).items()
+                if not torch.equal(old := before.get(name, x.new_zeros(0)), x)
+            }
+        outcome, count = _Outcome([], [], writes), len(rows) if rows else self.samples
+        for call, index, layout in self.witnesses:
+            for y in [found[call.module][0][index]] if len(found[call.module]) == 1 else ():
+                if layout is None:
+                    outcome.shared.append(y)
+                else:
+                    y = layout._replace(samples=count).by_sample(y, layout.axis)
+                    outcome.apart.append(y.movedim(layout.axis, 0))
+        return outcome
 
-    def agree(first: Tensor, second: Tensor) -> bool:
-        tolerance = 0.05 if arguments.autocast or first.element_size() < 4 else 1e-3
+    def agree(self, first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
+        tolerance = _COARSE if self.arguments.autocast or first.element_size() < 4 else tolerance
         allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0
         return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
 
+    def is_alike(self, other: _Outcome, rows: Any = ...) -> bool:
+        pairs = [(a[rows], b[rows]) for a, b in zip(self.plain.apart, other.apart)]
+        return all(self.agree(*pair) for pair in [*pairs, *zip(self.plain.shared, other.shared)])
+
+    def finding(self) -> tuple[str, str] | None:
+        """A cause and a way out."""
+        name, everyone = type(self.module).__name__, range(self.samples)
+        # No shift or reversal of the batch maps this part to itself.
+        some = everyone[: 2 * self.samples // 3 : 2]
+        for rest in [*some], [n for n in everyone if n not in some]:  # Either may hold a maximum.
+            changed = self.run([n if n in rest else rest[0] for n in everyone])
+            if not self.is_alike(changed, rest):
+                if not self.is_alike(self.run()):
+                    raise LookupError("two runs on the same batch differ")
+                return (
+                    f"What {name} computes for one sample changes with the other samples",
+                    "Look for a statistic of the batch in `forward`, or for a wrong `batch_first`.",
+                )
+            first, second = self.plain.writes, changed.writes
+            for key in first | second:
+                if not (key in first and key in second and self.agree(first[key], second[key])):
+                    return f"The buffer '{key}' records the data", "Turn its update off."
+        with suppress(Exception):  # Not every argument can be cut.
+            pairs = zip(self.plain.apart, self.run([*everyone[1:]]).apart)
+            # Another batch size may choose other kernels, and gives each row other random numbers.
+            if not all(self.agree(a[1:], b, _COARSE) for a, b in pairs) and all(
+                map(torch.equal, self.plain.apart, self.run(times=2).apart)
+            ):
+                return (
+                    f"What {name} computes for a sample depends on its place or the batch's size",
+                    "Look for a positional encoding along the wrong axis, or for `len(x)`.",
+                )
+        return None
+
+
+def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
+    """With some samples replaced or removed, neither the rest nor the buffers may notice.
+
+    Returns whether this batch allowed the trial.
+    """
+    if (arguments := origin.record.arguments()) is None or samples < 3:
+        return False
     try:
-        try:
-            plain = outputs(False)
-        except RuntimeError:  # It may take a derivative in `forward`.
-            differentiates = True
-            plain = outputs(False)
-        mixes = not all(map(agree, plain, outputs(True)))
-        if mixes and not all(map(agree, plain, outputs(False))):
-            raise LookupError("two runs on the same batch differ")
+        finding = _Trial(plan, origin, samples, arguments).finding()
     except Exception as error:  # A model may raise anything on a second run.
-        name = type(module).__name__
+        name = type(origin.module).__name__
         warn(BpextWarning, f"Whether {name} mixes its samples could not be tried: {error!r}.")
         return True
-    if mixes:
-        refuse(
-            f"What {type(module).__name__} computes for one sample changes with the other samples",
-            "Look for a statistic of the batch in `forward`, or for a wrong `batch_first`.",
-        )
+    if finding:
+        refuse(*finding)
     return True
+
+
+def _saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """A checkpoint publishes these without noise."""
+    buffers = {name: x for name, x in module.named_buffers() if kept.is_ordinary(x)}
+    saved = buffers and module.state_dict(keep_vars=True)
+    return {name: x.detach() for name, x in buffers.items() if name in saved}

@@ -199,6 +199,8 @@ class _Clipping(ClippedGrad):
             if mode not in optimizer.tried and bounds.check_by_trial(plan, origin, samples):
                 optimizer.tried.add(mode)
         if samples > 1:
+            backward.planned((bounds.check_stages, plan), lambda: bounds.check_stages(plan))
+            optimizer.note_pairing(bounds.find_pairing(plan, samples), samples)
             is_mean = optimizer.loss_reduction == "mean"
             before, found = optimizer.divisors, bounds.check_reduction(plan, samples, is_mean)
             if len(before) == len(found) and any(a and b and a != b for a, b in zip(before, found)):
@@ -248,6 +250,8 @@ class _PrivateOptimizer(DPOptimizer):
         self._shards = shard_groups(model.modules())
         self.tried: set[bool] = set()
         self.divisors: list[float] = []
+        self._paired: set[int] = set()
+        self._unpaired = 0
         self._orders: weakref.WeakSet[_Order] = weakref.WeakSet()
         self._forget()
 
@@ -271,6 +275,16 @@ class _PrivateOptimizer(DPOptimizer):
             raise PrivacyError(
                 "Two backward passes before a step would count as one Poisson batch, which they "
                 "are not. Step after each, and split large batches with BatchMemoryManager."
+            )
+
+    def note_pairing(self, where: str | None, samples: int) -> None:
+        """An axis as long as the batch is chance, unless it follows the batch's size."""
+        self._unpaired += where is None
+        self._paired.update([samples] if where else [])
+        if where and len(self._paired) > 1 + self._unpaired:
+            bounds.refuse(
+                f"{where} pairs each sample with the targets of all others",
+                "Look for shapes such as [N, 1] and [N], which broadcast to [N, N].",
             )
 
     def note_pass(self, orders: Sequence[_Order]) -> None:

@@ -89,7 +89,8 @@ def test_the_weights_and_the_account_are_those_of_opacus(options):
 #: They mix the samples, hide which they are, or are called past their hooks.
 REFUSED = re.compile(
     "bag_(sum|mean|closed|weighted)|(centred|sum)_over_batch|across_samples|mix|contrastive|adjacency|"
-    "called_directly|time_major_in_last_step_out|positions_come_first"
+    "called_directly|time_major_in_last_step_out|positions_come_first|triangle_over_batch|"
+    "later_output_in_an_order_of_its_own"
 )
 MODELS = [
     name
@@ -154,6 +155,22 @@ def looped(out, y):
     return sum(F.cross_entropy(row, label).sqrt() for row, label in zip(out, y))
 
 
+class Fused(torch.autograd.Function):
+    """It hides `function` from the graph, as torch.compile does."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return None, torch.autograd.grad(ctx.function(x), x, grad)[0]
+
+
 SOUND = {
     "mean": [
         lambda out, y: each(out, y).sum() / len(y),
@@ -161,6 +178,10 @@ SOUND = {
         lambda out, y: F.cross_entropy(out, y, label_smoothing=0.1),
         lambda out, y: out.square().mean(0).sum(),
         lambda out, y: looped(out, y) * (1 / len(y)),
+        lambda out, y: (each(out, y) / len(y)).sum(),
+        lambda out, y: out.amax(1).mean() + out.topk(2)[0].mean() + out.sort()[0][:, 0].mean(),
+        lambda out, y: (out[:, :1] - torch.arange(7)).square().mean(),
+        lambda out, y: Fused.apply(lambda x: each(x, y), out).mean(),
     ],
     "sum": [lambda out, y: F.cross_entropy(out, y) * len(y), lambda out, y: looped(out, y) / 7],
 }
@@ -189,6 +210,14 @@ def test_losses_that_keep_the_samples_apart(reduction, loss):
         ("mean", lambda m, out, y: each(out, y).topk(2)[0].mean(), "Topk|padding"),
         ("mean", lambda m, out, y: (out.mean(0) * y.bincount(minlength=3)).sum(), "totals"),
         ("mean", lambda m, out, y: out.mean() / out.detach().std(), "divisor that varies"),
+        ("mean", lambda m, out, y: (out[:, :1] - y).square().mean(), "pairs each sample"),
+        ("mean", lambda m, out, y: Fused.apply(lambda x: x.norm(), out), "hides"),
+        ("mean", lambda m, out, y: Fused.apply(torch.sqrt, each(out, y).mean()), "hides"),
+        ("mean", lambda m, out, y: Fused.apply(lambda x: x @ x.T @ x, out).mean(), "hides"),
+        ("sum", lambda m, out, y: each(out, y).topk(2)[0].sum(), "Topk"),
+        ("sum", lambda m, out, y: out.amax(0).sum(), "Amax"),
+        ("sum", lambda m, out, y: (each(out, y) / (y > 0).sum()).sum(), "divisor that varies"),
+        ("sum", lambda m, out, y: each(out, y).sum() * (1 / len(y)), "divisor that varies"),
         ("sum", lambda m, out, y: out.norm(), "Norm"),
         ("sum", lambda m, out, y: each(out, y).max(), "Max"),
         ("sum", lambda m, out, y: each(out, y).mean(), "takes a mean"),
@@ -213,6 +242,12 @@ def test_losses_that_do_not(reduction, loss, message):
         lambda m, x: m.b(m.a(x).softmax(0)),
         lambda m, x: m.a(x) + m.b(x).mean(0),
         lambda m, x: m.a(x - x.mean(0)),
+        lambda m, x: m.a(x + x.flip(0)),
+        lambda m, x: m.a(x) + torch.arange(len(x))[:, None],
+        lambda m, x: m.a(x) * len(x),
+        lambda m, x: m.a(x / x.max()),
+        lambda m, x: m.a(x / x[:, 0].min()),
+        lambda m, x: m.a(x).sum(1).topk(2)[0].sum(),
         lambda m, x: m.b(m.a(x) / m.a(x).detach().std()),
         lambda m, x: m.a(F.batch_norm(x, None, None, training=True)),
         lambda m, x: m.b(F.batch_norm(m.a(x), None, None, training=True)),
@@ -260,6 +295,42 @@ def test_a_single_layer_and_a_model_that_runs_only_once():
     model, _optimizer, _ = private(Net(lambda m, x: m.a(x) * next(noise), a=mlp()))
     with pytest.warns(bpext.BpextWarning, match="could not be tried"):
         model(data()[0]).mean().backward()
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_buffer_may_count_the_steps_but_not_record_the_data(records):
+    def forward(m, x):
+        m.state += 1e-4 * x.mean(0) if records else 1
+        return m.a(x)
+
+    model = Net(forward, a=mlp())
+    model.register_buffer("state", torch.ones(4).double())
+    _, _optimizer, _ = private(model)
+    with (
+        pytest.raises(bpext.PrivacyError, match="'state'") if records else contextlib.nullcontext()
+    ):
+        model(data()[0]).mean().backward()
+    assert records or model.state.eq(2).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_empty_batch_may_be_marked(rows):
+    def forward(m, x):
+        return bpext.mark_samples(m.a(x.repeat_interleave(rows, 0)), 0, len(x))
+
+    model, _optimizer, _ = private(Net(forward, a=mlp()))
+    model(data(0)[0]).sin().mean().backward()
+    assert not any(p.grad.any() for p in model.parameters())
+
+
+def test_random_numbers_and_arguments_that_cannot_be_cut_are_no_mixing():
+    noisy = Net(lambda m, x: m.a(x + torch.randn_like(x)), a=mlp())
+    stateful = Net(lambda m, x, state: m.a(x + state[0]), a=mlp())
+    listed = Net(lambda m, x, gains: m.a(x) * x.new_tensor(gains[: len(x)])[:, None], a=mlp())
+    for model, *more in [noisy], [stateful, torch.randn(1, 7, 4)], [listed, [*range(1, 8)]]:
+        _, _optimizer, _ = private(model)
+        model(data()[0], *more).mean().backward()
+        assert all(p.grad.any() for p in model.parameters())
 
 
 def test_layers_that_read_the_whole_batch():
