@@ -99,7 +99,8 @@ class ColumnStatistic(CurvatureExtension):
                 raise UnsupportedError(
                     f"{type(self).__name__} needs a square root of the Hessian of "
                     f"{plan.models.describe(loss.call.module)}, but that loss is not convex, or "
-                    "has a negative weight. Use GGNMP, HMP or DiagHessian, which need none."
+                    "has a negative weight. Use GGNMP, HMP or DiagHessian, or an operator of the "
+                    'kind "ggn" or "hessian", which need none.'
                 )
         convex.update([loss.call for loss, _ in hessians])
         layouts = objective.layouts
