@@ -25,11 +25,10 @@ from bpext.core.recording.calls import Call, Origin
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
-from bpext.core.samples import lineage
+from bpext.core.samples import lineage, terms
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.torch_api import count_own_hooks, has_saved_tensor
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
-from bpext.integrations.stages import Stage, stages_of
 
 #: The layers that `check_layers` has something to say about.
 WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
@@ -88,9 +87,9 @@ def check_graph(plan: Plan) -> None:
         refuse(f"The samples are mixed after {models.locate(edge.op)}", _OWN_LOSSES)
 
 
-def _stages(plan: Plan) -> dict[Operation, Stage]:
+def _stages(plan: Plan) -> dict[Operation, terms.Stage]:
     graph = plan.graph
-    return graph.planned((stages_of, plan), lambda: stages_of(graph, plan.placement))
+    return graph.planned((terms.stages, plan), lambda: terms.stages(graph, plan.placement))
 
 
 def check_stages(plan: Plan) -> None:
