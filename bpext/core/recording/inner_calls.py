@@ -39,7 +39,9 @@ _FIRST_OUTPUT = 0, 0, False
 
 def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
     """Those with a `_bpext_batch_dim` have our hooks. Models keep their arguments."""
-    origin.parts, origin.handles, rerouted = parts, RemovableHandle.next_id, origin.rerouted
+    origin.parts, rerouted = parts, origin.rerouted
+    if not origin.keeps_all and parts.identities.isdisjoint(list(asked)):
+        origin.handles = RemovableHandle.next_id
     for place in () if any(GLOBAL_HOOKS) else parts.plain:
         state = states[place]
         if "_bpext_batch_dim" in state and "_bpext_root" not in state and CALL_ROUTE not in state:
@@ -53,6 +55,12 @@ def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list
 def _has_other_hooks(state: dict[str, Any]) -> Any:
     forward = len(state["_forward_hooks"]) + len(state["_forward_pre_hooks"])
     return forward != 2 or state["_backward_hooks"] or state["_backward_pre_hooks"]
+
+
+def _is_special(module: nn.Module, origin: OriginRecord) -> Any:
+    is_asked = id(module) in asked or id(type(module)) in asked
+    is_hooked = _has_other_hooks(vars(module)) or any(GLOBAL_HOOKS)
+    return is_asked or is_hooked or origin.keeps_all or disabled
 
 
 def restore(origin: OriginRecord) -> None:
@@ -98,11 +106,7 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
         origin = open_calls[-1].origin
     # A hook that was made since the modules were looked at has taken a handle.
-    is_hooked = origin.handles != RemovableHandle.next_id and (
-        _has_other_hooks(vars(module)) or any(GLOBAL_HOOKS)
-    )
-    is_asked = asked and (id(module) in asked or id(type(module)) in asked)
-    if is_hooked or is_asked or origin.keeps_all or disabled:
+    if (origin.handles != RemovableHandle.next_id or disabled) and _is_special(module, origin):
         return module._call_impl(*args, **kwargs)
     if not is_grad_enabled() or inside_func_transform():
         return module.forward(*args, **kwargs)

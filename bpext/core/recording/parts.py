@@ -19,6 +19,7 @@ class Parts:
 
     Attributes:
         plain: The places of those inside that can be called past their hooks.
+        identities: The `id` of each, and of its class.
         known: The `id` of each, until the list is found to be out of date.
     """
 
@@ -28,6 +29,7 @@ class Parts:
         self.plain = [place for place, part in enumerate(found) if place and _is_plain(part)]
         self.known = set(map(id, found))
         self.classes = [id(type(part)) for part in found]
+        self.identities = self.known.union(self.classes)
         self.children = [len(vars(part).get("_modules", ())) for part in found]
 
 

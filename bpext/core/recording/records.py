@@ -76,7 +76,7 @@ class OriginRecord:
         refers: Running it again may fail or fire hooks, so they refer weakly to their tensors.
         probation: What finds out whether it can run again, while the call runs.
         rerouted: The attributes of the `parts` that are called past their hooks meanwhile.
-        handles: How many hooks had been made when they were chosen.
+        handles: How many hooks had been made when they were chosen; -1 if some keep arguments.
         depth: How many such calls are running.
         collected: The records of those calls by their number, if this is a replay.
         hook_count: How many hooks users had made when it began.
