@@ -35,10 +35,12 @@ def graph_for(survey: Survey, key: Hashable) -> Iterator[CallGraph]:
         kept, variants = key, []
     graph = None
     try:
-        graph = _take_fitting(variants, survey) or CallGraph(survey)
+        kept_graph = _take_fitting(variants, survey)
+        graph = kept_graph or CallGraph(survey)
         yield graph
         if graph.guards.reusable and not graph.outlives_pass and len(graph.plans) <= MOST_PLANS:
-            variants.insert(0, graph)
+            # A new one is often for sizes that collide, and the next step is an ordinary one.
+            variants.insert(0 if kept_graph else 1, graph)
     finally:
         if graph is not None:
             graph.unbind()
