@@ -113,17 +113,19 @@ def _dispatch(
     collects = gc.isenabled()
     gc.disable()
     try:
-        return _run_outermost(request, settings, borrowed)
+        results = _run_outermost(request, settings, borrowed)
     finally:
         if collects:
             gc.enable()
+    return request.run() if results is NotImplemented else results
 
 
 def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
+    """Returns `NotImplemented` for a pass that gets no extensions."""
     survey = Survey(request.roots)
     shards = shards_in(survey)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
-        return request.run()
+        return NotImplemented
     for block in blocks[:]:
         if block.watcher and (block is settings or block.thread is settings.thread):
             is_innermost = block is settings
@@ -131,7 +133,7 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
                 settings = Settings()
     orders = [origin.order for origin in survey.origins if origin.order is not None]
     if not (settings.extensions or settings.extension_hook or orders):
-        return request.run()
+        return NotImplemented
     settings.passes += 1
     if shards and settings.watcher:
         shards.on_results = settings.watcher.take_group

@@ -1,5 +1,6 @@
 """Whose extensions a pass gets, and what it leaves behind."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,3 +100,11 @@ def test_two_extensions_with_one_attribute_draw_a_warning():
         pass
     with backpack(*[ext.BatchGrad()] * 2):
         assert results_of_a_step() == {"grad_batch"}
+
+
+def test_the_collector_runs_during_a_pass_without_extensions():
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(gc.isenabled()))
+    with backpack():
+        x.sum().backward()
+    assert seen == [True]
