@@ -164,7 +164,8 @@ def test_other_steps_see_nothing_of_bpext_and_dropout_draws_alike():
 
 def test_measured_steps_of_a_compiled_model_run_eagerly():
     model, twin, backend = Module(), Module(), CountingBackend()
-    model.body.compile(backend=backend)
+    # Not in place, which in torch 2.11 compiles nothing of a stock module.
+    model.body = torch.compile(model.body, backend=backend)
     trainers = [make_trainer([GradientStatistics(EVERY)]) for _ in range(2)]
     for trainer, one in zip(trainers, (model, twin)):
         trainer.fit(one, loader())

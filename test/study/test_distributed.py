@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import faulthandler
 import functools
 import importlib
 import os
@@ -432,6 +433,7 @@ def operators_over_ranks(rank, cut):
 
 
 def run_scenarios(rank, folder):
+    faulthandler.dump_traceback_later(300, exit=True)  # A rank that hangs then shows where.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", bpext.BpextWarning)
