@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.curvature.jacobian import push_through
+from bpext.core.curvature.products import multiplied
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.forms import Form
 from bpext.core.forms.statistics import dense
@@ -172,12 +173,7 @@ class GaussNewtonProduct(MatrixProduct):
         for part in _chunks(ops, self.given):
             starts = {edge: self.given[name][part].to(edge.dtype) for edge, name in leaves.items()}
             pushed = push_through(ops, starts, objective.edges)
-            seeds: dict[Edge, Tensor] = {}
-            for term in terms:
-                tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
-                for edge, product in term.multiply(tangents).items() if tangents else ():
-                    product = product.to(edge.dtype)
-                    seeds[edge] = seeds[edge] + product if edge in seeds else product
+            seeds = multiplied(terms, pushed)
             for edge, product in nodes.pull_through(ops, seeds, leaves).items():
                 _add(self.found[leaves[edge]][part], product, self.factor)
 

@@ -42,11 +42,6 @@ from test.study.test_accumulate_curvature import EXACT, assert_same_results, mad
 SUM = nn.CrossEntropyLoss(reduction="sum")
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def noise_scale_of(expected):
     rows = torch.cat([g.flatten(1) for g in expected["grad_batch"].values()], 1)
     noise = rows.var(0).sum().item()

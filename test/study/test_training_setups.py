@@ -22,11 +22,6 @@ from test.study.test_accumulate import (
 LOSS = nn.CrossEntropyLoss(reduction="sum")
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
-
-
 def test_grad_adds_up_over_micro_batches_and_results_are_the_last_ones():
     model, x, y = classification()
     expected = one_pass(model, LOSS, *split(x, y)[-1])[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -104,12 +104,7 @@ class CurvatureGraph:
             pushed = (
                 push_through(ops, {target: vectors.to(target.dtype)}, ends) if len(vectors) else {}
             )
-            seeds: dict[Edge, Tensor] = {}
-            for term in terms:
-                tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
-                for edge, product in term.multiply(tangents).items() if tangents else ():
-                    product = product.to(edge.dtype)
-                    seeds[edge] = seeds[edge] + product if edge in seeds else product
+            seeds = multiplied(terms, pushed)
             found = nodes.pull_through(ops, seeds, [target])
             result = found[target] if target in found else torch.zeros_like(vectors)
             if gradients is not None and len(vectors) and curved:
@@ -187,3 +182,14 @@ def _address(tensor: Tensor) -> int | None:
 
 def _is_in(addresses: Container[int | None], tensor: Tensor) -> bool:
     return (address := _address(tensor)) is not None and address in addresses
+
+
+def multiplied(terms: Iterable[Any], pushed: Mapping[Edge, Tensor]) -> dict[Edge, Tensor]:
+    """The sum of the terms' second derivatives, each times the tangents that have reached it."""
+    seeds: dict[Edge, Tensor] = {}
+    for term in terms:
+        tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
+        for edge, product in term.multiply(tangents).items() if tangents else ():
+            product = product.to(edge.dtype)
+            seeds[edge] = seeds[edge] + product if edge in seeds else product
+    return seeds
