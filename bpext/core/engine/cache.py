@@ -33,10 +33,10 @@ def graph_for(survey: Survey, key: Hashable) -> Iterator[CallGraph]:
         kept, variants = _graphs.pop(digest, (key, []))
     if kept != key:
         kept, variants = key, []
-    graph = None
+    graph, earlier = None, variants[:]
     try:
         kept_graph = _take_fitting(variants, survey)
-        graph = kept_graph or CallGraph(survey)
+        graph = kept_graph or CallGraph(survey, earlier)
         yield graph
         if graph.guards.reusable and not graph.outlives_pass and len(graph.plans) <= MOST_PLANS:
             # A new one is often for sizes that collide, and the next step is an ordinary one.

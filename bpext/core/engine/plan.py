@@ -338,7 +338,11 @@ class Plan:
             if not (uses or op in calls or op in self.crossings):
                 continue
             layouts = self.layouts(op) if uses else None
-            place = places.setdefault(layouts and tuple(layouts.items()), len(places))
+            # To compare scattered owners would tie the plan to them.
+            key = layouts and tuple(
+                (s, x._replace(owners=id(x.owners))) for s, x in layouts.items()
+            )
+            place = places.setdefault(key, len(places))
             if place == len(self.layout_table):
                 self.layout_table.append(layouts)
             slots = range(len(op.shapes)) if self.propagates else ()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.graph.guards import Size, with_sizes
+from bpext.core.graph.guards import Symbol, with_sizes
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.records import Tree
 from bpext.core.samples.layout import Layout
@@ -110,12 +110,12 @@ class Report:
         self.merged: dict[int, set[str]] = {}
         self.batch_sizes: set[int] = set()
         self.planned_uses: list[dict[int, list[UseReport]]] = []
-        self._sizes: list[int] = []
+        self._values: list[Any] = []
         self._places: dict[int, int] = {}
 
     def file(self, graph: CallGraph) -> None:
         """Make this the last report of the graph's models."""
-        self._sizes = [size.value for size in graph.guards.sizes]
+        self._values = [symbol.value for symbol in graph.guards.symbols]
         self._places = graph.survey.leaf_places
         for root in graph.survey.roots:
             if self.norms is None and root in reports:
@@ -124,7 +124,7 @@ class Report:
 
     def uses_of(self, parameter: Tensor) -> list[UseReport]:
         def value(size: Any) -> Any:
-            return self._sizes[size.tag[0]] if type(size) is Size else size
+            return self._values[size.tag[0]] if isinstance(size, Symbol) else size
 
         place = self._places.get(id(parameter))
         latest = next((uses[place] for uses in self.planned_uses[::-1] if place in uses), [])

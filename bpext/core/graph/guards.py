@@ -1,8 +1,9 @@
 """Keep a plan sound when it is used again, by noting all that its making has read.
 
-While a plan is made, sizes are symbols. Whatever is computed from them, or asked about them,
-becomes a fact. The plan holds for another step if that step's sizes satisfy the same facts, its
-nodes have the same options, and what depends on values comes out as it did.
+While a plan is made, sizes are symbols, and so are the owners that were read off indices. Whatever
+is computed from them, or asked about them, becomes a fact. The plan holds for another step if that
+step satisfies the same facts, its nodes have the same options, and whatever else depends on values
+comes out as it did.
 """
 
 from __future__ import annotations
@@ -29,17 +30,33 @@ def _method(function: Callable[[int, int], Any], mirrored: bool = False) -> Any:
     return method
 
 
-class Size:
-    """A length of at least two, which acts like the integer that it is in the current step.
+class Symbol:
+    """Acts like the `value` that it has in the current step.
 
-    It is no subclass of `int`, because Python would then read its value without telling.
+    It is no subclass of that value's type, because Python would then read it without telling.
     """
 
-    __slots__ = ("guards", "tag", "value")
+    __slots__ = ("guards", "kin", "tag", "value")
 
-    def __init__(self, guards: Guards, number: int, value: int) -> None:
-        self.guards, self.tag, self.value = guards, (number,), value
+    def __init__(self, guards: Guards, number: int, value: Any, kin: Hashable) -> None:
+        self.guards, self.tag, self.value, self.kin = guards, (number, ...), value, kin
 
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def pinned(symbol: Any) -> Any:
+    """The value, if this is a symbol. The plan then holds for that value alone."""
+    if not isinstance(symbol, Symbol):
+        return symbol
+    symbol.guards.apply(operator.eq, symbol, symbol.value)
+    return symbol.value
+
+
+class Size(Symbol):
+    """A length of at least two."""
+
+    __slots__ = ()
     __add__ = __radd__ = _method(operator.add)
     __mul__ = __rmul__ = _method(operator.mul)
     __sub__, __rsub__ = _method(operator.sub), _method(operator.sub, True)
@@ -48,24 +65,45 @@ class Size:
     __lt__, __gt__ = _method(operator.lt), _method(operator.lt, True)
     __le__, __ge__ = _method(operator.le), _method(operator.le, True)
     __eq__, __pow__ = _method(operator.eq), _method(operator.pow)
-
-    def __index__(self) -> int:
-        """The plan then holds for this value alone."""
-        self.guards.apply(operator.eq, self, self.value)
-        return self.value
+    __index__ = pinned
 
     def __hash__(self) -> int:
         self.guards.tell_apart(self)
         return hash(self.value)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+
+def _pinning(function: Callable[..., Any]) -> Any:
+    return lambda self, *arguments: function(pinned(self), *arguments)
+
+
+class Entries(Symbol):
+    """A tuple of integers. Only `ask`, `Guards.derive` and comparing leave a plan free of them."""
+
+    __slots__ = ()
+    __len__, __iter__, __hash__, __getitem__ = map(_pinning, (len, iter, hash, operator.getitem))
+    count, index = _pinning(tuple.count), _pinning(tuple.index)
+
+    def __eq__(self, other: Any) -> Any:
+        if not isinstance(other, tuple | Entries):
+            return NotImplemented
+        return self.guards.apply(operator.eq, self, other)
+
+    def __bool__(self) -> bool:
+        return ask(operator.ne, self, ())
+
+
+def ask(question: Callable[[Any, Any], T], entries: Any, other: Any = None) -> T:
+    """`question(entries, other)`. The plan holds for all entries that give the same answer."""
+    if type(entries) is not Entries:
+        return question(entries, other)
+    answer: T = entries.guards.apply(question, entries, other)
+    return answer
 
 
 def with_sizes(value: Any, change: Callable[[Any], Any]) -> Any:
     """Change each symbol, each entry of a `torch.Size`, and what a `resized` method offers."""
     kind = type(value)
-    if kind is Size:
+    if kind is Size or kind is Entries:
         return change(value)
     if kind is torch.Size:
         return tuple(map(change, value))
@@ -79,13 +117,12 @@ def with_sizes(value: Any, change: Callable[[Any], Any]) -> Any:
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
-def _value_of(size: Any) -> int:
-    value: int = size.value if type(size) is Size else size
-    return value
+def _value_of(symbol: Any) -> Any:
+    return symbol.value if isinstance(symbol, Symbol) else symbol
 
 
-def _tag_of(size: Any) -> Hashable:
-    tag: Hashable = size.tag if type(size) is Size else size
+def _tag_of(symbol: Any) -> Hashable:
+    tag: Hashable = symbol.tag if isinstance(symbol, Symbol) else symbol
     return tag
 
 
@@ -95,55 +132,72 @@ def now(value: T) -> T:
     return found
 
 
-def _taken_apart(value: Any) -> tuple[Any, list[int]]:
-    sizes: list[int] = []
-    return with_sizes(value, sizes.append), sizes
+def _taken_apart(value: Any) -> tuple[Any, list[Any]]:
+    parts: list[Any] = []
+
+    def take(part: Any) -> Any:
+        parts.append(part)
+        return ...  # Unlike `None`, this stands for no absent part.
+
+    return with_sizes(value, take), parts
 
 
-def _fits(expected: Any, found: int) -> bool:
+def _fits(expected: Any, found: Any) -> bool:
     """Compare with a symbol, which takes the value if it has none yet."""
-    if type(expected) is not Size:
+    if not isinstance(expected, Symbol):
         return bool(expected == found)
-    expected.value = expected.value or found
-    return expected.value == found and found > 1
+    if expected.value is None:
+        expected.value = found
+    return bool(expected.value == found) and (type(expected) is Entries or found > 1)
 
 
-@dataclass
-class _Observation:
-    """A call on live values. `skeleton` is its result apart from the `sizes`."""
+@dataclass(eq=False)
+class _Call:
+    """A call that each step repeats. `skeleton` is its result apart from the `symbols`."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     skeleton: Any
-    sizes: list[Any]
+    symbols: list[Any]
     last: tuple[tuple[Any, ...], Any]
 
-    def holds(self, resized: bool) -> bool:
-        arguments = now(self.arguments) if resized else self.last[0]
-        found = self.function(*arguments)
-        if not resized:
-            return bool(found == self.last[1])
-        self.last = arguments, found
-        skeleton, sizes = _taken_apart(found)
-        return skeleton == self.skeleton and all(map(_fits, self.sizes, sizes))
+    def is_unchanged(self) -> bool:
+        given, before = self.last
+        self.last = given, self.function(*given)
+        return bool(self.last[1] == before)
+
+    def holds(self, is_current: bool) -> bool:
+        """`is_current` says that the last result stands, if the arguments are the same."""
+        given = now(self.arguments)
+        if not (is_current and given == self.last[0]):
+            self.last = given, self.function(*given)
+        skeleton, parts = _taken_apart(self.last[1])
+        return skeleton == self.skeleton and all(map(_fits, self.symbols, parts))
 
 
 class Guards:
     """What the plans of one graph have read. Nodes are known by their place in a list.
+
+    Args:
+        earlier: Those of graphs with the same wiring, which this step did not fit. Sizes that had
+            different symbols in one of them get different ones here, even where they are equal.
 
     Attributes:
         recording: A plan is being made.
         reusable: No plan has read a value that cannot be checked, or that has changed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Sequence[Guards] = ()) -> None:
         self.recording, self.reusable = False, True
-        self.sizes: list[Size] = []
-        self._by_value: dict[int, Size] = {}
+        self.symbols: list[Symbol] = []
+        self._by_value: dict[Hashable, Symbol] = {}
+        self._earlier = [guards._tags for guards in earlier]
+        #: Those of the sizes of each output that was looked at, by its node's place and its slot.
+        self._tags: dict[tuple[int, int], tuple[Hashable, ...]] = {}
         self._hashed: dict[Hashable, Size] = {}
         self._known: dict[Hashable, Any] = {}
         self._facts: list[Any] = []
-        self._observations: list[_Observation] = []
+        self._observations: list[_Call] = []
         self._reads: list[tuple[int, Callable[[Any], Any]]] = []
         self._values_read: list[Any] = []
         # For the nodes whose outputs were looked at: how many each has, and then for each output.
@@ -158,30 +212,27 @@ class Guards:
     def record(self, recording: bool = True) -> Iterator[None]:
         before, self.recording = self.recording, recording
         if recording and not before:
-            self._by_value = {size.value: size for size in self.sizes}
+            self._by_value = {(one.value, one.kin): one for one in self.symbols}
         try:
             yield
         finally:
             self.recording = before
 
-    def _symbol(self, value: int) -> Any:
-        """Equal sizes share a symbol. 0 and 1 behave like no other, and stand for themselves."""
-        if type(value) is not int or value < 2:
+    def _symbol(self, value: Any, kin: Hashable = ()) -> Any:
+        """Equal values share a symbol. 0 and 1 behave like no other, and stand for themselves."""
+        if not (value > 1 if type(value) is int else isinstance(value, tuple)):
             return value
-        size = self._by_value.get(value)
-        if size is None:
-            size = self._by_value[value] = Size(self, len(self.sizes), value)
-            self.sizes.append(size)
-        return size
+        symbol = self._by_value.get((value, kin))
+        if symbol is None:
+            kind = Size if type(value) is int else Entries
+            symbol = self._by_value[value, kin] = kind(self, len(self.symbols), value, kin)
+            self.symbols.append(symbol)
+        return symbol
 
-    def apply(self, function: Callable[[int, int], Any], first: Any, second: Any) -> Any:
+    def apply(self, function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
         if not self.recording:
             return function(_value_of(first), _value_of(second))
-        key = (
-            function,
-            first.tag if type(first) is Size else first,
-            second.tag if type(second) is Size else second,
-        )
+        key = function, _tag_of(first), _tag_of(second)
         result = self._known.get(key)
         if result is None:
             result = self._known[key] = self._symbol(function(_value_of(first), _value_of(second)))
@@ -203,11 +254,12 @@ class Guards:
         self._shapes += shapes
         self._dtypes += dtypes
         found = []
-        for shape in shapes:
-            found.append(tuple(map(self._symbol, shape)))
-            number = self._known.setdefault(
-                tuple(map(_tag_of, found[-1])), len(self._symbolic_shapes)
-            )
+        for slot, shape in enumerate(shapes):
+            before = [tags.get((place, slot), ()) for tags in self._earlier]
+            kins = [tuple([x[axis : axis + 1] for x in before]) for axis in range(len(shape))]
+            found.append(tuple(map(self._symbol, shape, kins)))
+            tags = self._tags[place, slot] = tuple(map(_tag_of, found[-1]))
+            number = self._known.setdefault(tags, len(self._symbolic_shapes))
             if number == len(self._symbolic_shapes):
                 self._symbolic_shapes.append(found[-1])
             self._shape_numbers.append(number)
@@ -227,53 +279,59 @@ class Guards:
 
         It gets plain integers, and may return sizes in the ways that `with_sizes` finds them.
         """
+        return self._call(function, arguments, self._observations)
+
+    def derive(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`observe` for a function of its arguments alone, which is called when those change."""
+        return self._call(function, arguments, [])
+
+    def _call(self, function: Callable[..., T], arguments: Any, repeated: list[_Call]) -> T:
         if not self.recording:
             return function(*now(arguments))
         key = function, with_sizes(arguments, _tag_of)
         if key not in self._known:
             given = now(arguments)
-            self.recording = False
-            try:
+            with self.record(False):
                 found = function(*given)
-            finally:
-                self.recording = True
-            skeleton, sizes = _taken_apart(found)
-            symbols = list(map(self._symbol, sizes))
-            observation = _Observation(function, arguments, skeleton, symbols, (given, found))
-            self._observations.append(observation)
-            self._facts.append(observation)
+            skeleton, parts = _taken_apart(found)
+            call = _Call(function, arguments, skeleton, [*map(self._symbol, parts)], (given, found))
+            repeated.append(call)
+            self._facts.append(call)
             self._known[key] = with_sizes(found, self._symbol)
         result: T = self._known[key]
         return result
 
     def hold_for(self, nodes: Sequence[torch_api.Node]) -> bool:
-        """Check a step whose graph has the same wiring, and give the symbols its sizes."""
+        """Check a step whose graph has the same wiring, and give the symbols its values."""
         if [reader(nodes[place]) for place, reader in self._reads] != self._values_read:
             return False
         counts, shapes, dtypes = torch_api.outputs_of(map(nodes.__getitem__, self._places))
         if counts != self._counts or dtypes != self._dtypes:
             return False
-        if shapes == self._shapes:
-            self.reusable = all(one.holds(resized=False) for one in self._observations)
-            return self.reusable
+        unseen = iter(self._observations)
+        if shapes == self._shapes and all(map(_Call.is_unchanged, unseen)):
+            return True
         self._shapes = []
-        for size in self.sizes:
-            size.value = 0
+        for symbol in self.symbols:
+            symbol.value = None
         for number, shape in set(zip(self._shape_numbers, map(tuple, shapes))):
             symbols = self._symbolic_shapes[number]
             if len(symbols) != len(shape) or not all(map(_fits, symbols, shape)):
                 return False
-        if not all(map(self._holds, self._facts)):
+        stale = set(unseen)
+        if not all(self._holds(fact, stale) for fact in self._facts):
             return False
         self._shapes = shapes
         return True
 
-    def _holds(self, fact: Any) -> bool:
-        if type(fact) is _Observation:
-            self.reusable = fact.holds(resized=True)
+    def _holds(self, fact: Any, stale: set[_Call]) -> bool:
+        if type(fact) is _Call:
+            self.reusable = fact.holds(is_current=fact not in stale)
             return self.reusable
         function, first, second, result = fact
-        return _fits(result, function(_value_of(first), _value_of(second)))
+        holds = _fits(result, function(_value_of(first), _value_of(second)))
+        self.reusable = holds or type(first) is not Entries
+        return holds
 
     def abandon(self) -> None:
         """Give up reuse, and with it every reference to the graph."""

@@ -229,14 +229,18 @@ def types_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
 class Graph:
     """The structure of a scan, which other steps' nodes can be bound to.
 
+    Args:
+        scan: The nodes.
+        earlier: Graphs of the same key, which these nodes do not fit.
+
     Attributes:
         operations: All of them, by their place.
         order: The same, each before those that made its inputs.
         consumers: For each operation, the (operation, input index) pairs that read it.
     """
 
-    def __init__(self, scan: Scan) -> None:
-        self.guards, self.scan = Guards(), scan
+    def __init__(self, scan: Scan, earlier: Sequence[Graph] = ()) -> None:
+        self.guards, self.scan = Guards([graph.guards for graph in earlier]), scan
         ops = [Operation(place, node, self.guards) for place, node in enumerate(scan.nodes)]
         self.operations = ops
         self.consumers: dict[Operation, list[tuple[Operation, int]]] = {op: [] for op in ops}

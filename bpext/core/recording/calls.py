@@ -143,8 +143,8 @@ class CallGraph(Graph):
         one_of_each_type: A call for each class of module.
     """
 
-    def __init__(self, survey: Survey) -> None:
-        super().__init__(survey.scan)
+    def __init__(self, survey: Survey, earlier: Sequence[Graph] = ()) -> None:
+        super().__init__(survey.scan, earlier)
         self.survey = survey
         self.plans: dict[Hashable, Any] = {}
         self.outlives_pass = False

@@ -6,6 +6,7 @@ tensor's other uses tell which of them keeps all samples apart, so all are passe
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from bpext.core.samples.layout import (
     Layout,
     completed,
     merge,
+    of_any_owners,
     regrouped,
     reshaped,
     same_groups,
@@ -36,6 +38,12 @@ def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
     if any(type(x) is Groups for x in (*first, *second)):
         return [x for a in first for b in second if (x := same_groups(a, b, shape))][:1]
     return _one_for_each_axis([x for a in first for b in second if (x := merge(a, b, shape))])
+
+
+@of_any_owners
+def agreed_by_all(claims: tuple[tuple[Any, ...], ...], shape: Sequence[int]) -> Choices:
+    """`agreed` in one go. Whether the rows of some of the experts leave gaps is then no fact."""
+    return functools.reduce(lambda both, more: agreed(both, more, shape), map(list, claims))
 
 
 def preferred(op: Operation, slot: int, choices: Choices) -> Any:
@@ -119,9 +127,13 @@ def _one_for_each_axis(layouts: Choices) -> Choices:
     best: dict[int, Layout] = {}
     for layout in layouts:
         rival = best.setdefault(layout.axis, layout)
-        if rival.owners and (layout.owners or ()).count(NOBODY) > rival.owners.count(NOBODY):
+        if rival is not layout and _gaps(layout) > _gaps(rival) and rival.owners:
             best[layout.axis] = layout
     return list(best.values())
+
+
+def _gaps(layout: Layout) -> int:
+    return (layout.owners or ()).count(NOBODY)
 
 
 def _all_of(edge: Edge | None, samples: int, owner: int) -> Choices:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bpext.core.graph.guards import Entries, ask, pinned, with_sizes
 from bpext.utils.constants import constant
 
 NOBODY = -1
 _CPU = torch.device("cpu")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Owners(tuple[int, ...]):
@@ -25,7 +28,7 @@ class Owners(tuple[int, ...]):
 
     @classmethod
     def of(cls, values: Tensor | Iterable[int]) -> Owners:
-        if type(values) is cls:
+        if type(values := pinned(values)) is cls:
             return values
         if not isinstance(values, Tensor):
             return cls(values)
@@ -36,10 +39,6 @@ class Owners(tuple[int, ...]):
     @functools.cached_property
     def ids(self) -> Tensor:
         return constant(tuple(self), _CPU)
-
-    @functools.cached_property
-    def distinct(self) -> frozenset[int]:
-        return frozenset(self)
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -56,6 +55,38 @@ def _regular_owners(samples: int, inner: int, size: int) -> Owners:
 
 def _on(owners: tuple[int, ...], device: torch.device) -> Tensor:
     return Owners.of(owners).ids if str(device) == "cpu" else constant(owners, device)
+
+
+def of_any_owners(function: Function) -> Function:
+    """For a function of layouts. A plan then calls it again for other owners, and stays in use."""
+
+    @functools.wraps(function)
+    def derived(*arguments: Any) -> Any:
+        symbol = _symbol_in(arguments)
+        return (
+            function(*arguments) if symbol is None else symbol.guards.derive(function, *arguments)
+        )
+
+    return cast(Function, derived)
+
+
+def _symbol_in(values: tuple[Any, ...]) -> Entries | None:
+    for value in values:
+        found = _symbol_in(value) if type(value) is tuple else getattr(value, "owners", None)
+        if type(found) is Entries:
+            return found
+    return None
+
+
+def _present(owners: tuple[int, ...], _: None) -> frozenset[int]:
+    if owners and NOBODY != owners[0] != owners[-1] != NOBODY:
+        return frozenset([0, 1])
+    found = frozenset(owners) - {NOBODY}
+    return found if len(found) < 2 else frozenset([0, 1])
+
+
+def _has_length(owners: tuple[int, ...], length: int) -> bool:
+    return len(owners) == length
 
 
 class Layout(NamedTuple):
@@ -75,12 +106,13 @@ class Layout(NamedTuple):
         return self if axis == self.axis else Layout(self.samples, axis, self.inner, self.owners)
 
     def resized(self, change: Callable[[Any], Any]) -> Layout:
-        """For `guards.with_sizes`: of the numbers, these two follow the batch."""
-        return Layout(change(self.samples), self.axis, change(self.inner), self.owners)
+        """For `guards.with_sizes`: all but the axis follows the batch."""
+        owners = None if self.owners is None else change(self.owners)
+        return Layout(change(self.samples), self.axis, change(self.inner), owners)
 
     def owner_list(self, size: int) -> tuple[int, ...]:
         if self.owners is not None:
-            return self.owners
+            return Owners.of(self.owners)
         return _regular_owners(int(self.samples), int(self.inner), int(size))
 
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -100,18 +132,16 @@ class Layout(NamedTuple):
         return self.axis == 0 and self.is_plain(shape)
 
     def has_gaps(self) -> bool:
-        return bool(self.owners) and NOBODY in Owners.of(self.owners or ()).distinct
+        return self.owners is not None and ask(operator.contains, self.owners, NOBODY)
 
     def present(self) -> set[int]:
-        """The samples that own a slice. Two stand for all of a regular layout's, however many."""
+        """The samples that own a slice. Two stand for any larger number."""
         if self.owners is None:
             return {0} if self.samples == 1 else {0, 1}
-        return set(Owners.of(self.owners).distinct) - {NOBODY}
+        return set(ask(_present, self.owners))
 
     def lone_owner(self) -> int | None:
         """The sample that owns every slice, if there is one."""
-        if self.owners and self.owners[0] != self.owners[-1]:
-            return None
         present = self.present()
         return present.pop() if len(present) == 1 and not self.has_gaps() else None
 
@@ -157,7 +187,7 @@ class Groups(NamedTuple):
         return max(self.axes)
 
     def resized(self, change: Callable[[Any], Any]) -> Groups:
-        return self._replace(samples=change(self.samples))
+        return self._replace(samples=change(self.samples), owners=change(self.owners))
 
     def ids(self) -> Tensor:
         return _on(self.owners, _CPU).view(self.sizes)
@@ -167,10 +197,10 @@ class Groups(NamedTuple):
         return ids.movedim(tuple(range(len(self.axes))), self.axes)
 
     def has_gaps(self) -> bool:
-        return NOBODY in Owners.of(self.owners).distinct
+        return ask(operator.contains, self.owners, NOBODY)
 
     def present(self) -> set[int]:
-        return set(Owners.of(self.owners).distinct) - {NOBODY}
+        return set(ask(_present, self.owners))
 
     def lone_owner(self) -> None:
         return None
@@ -202,15 +232,14 @@ def _reshaped_ids(layout: Layout | Groups, old: Sequence[int], new: Sequence[int
     return ids.reshape(new[: tails[math.prod(old[count:])]])
 
 
+@of_any_owners
 def regrouped(
     layout: Layout | Groups, old: Sequence[int], new: Sequence[int]
 ) -> Layout | Groups | None:
     """`reshaped`, for owners that may lie on several axes, before or afterwards."""
     if not new or not math.prod(old):
         return None
-    found: Layout | Groups = _regrouped(
-        layout.resized(int), tuple(map(int, old)), tuple(map(int, new))
-    )
+    found: Layout | Groups = _regrouped(*with_sizes((layout, tuple(old), tuple(new)), pinned))
     return found._replace(samples=layout.samples)
 
 
@@ -221,6 +250,7 @@ def _regrouped(layout: Layout | Groups, old: tuple[int, ...], new: tuple[int, ..
     return from_ids(layout.samples, range(ids.ndim), ids)
 
 
+@of_any_owners
 def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence[int]) -> Any:
     """`merge`, for owners of which some lie on several axes."""
     if first == second or first.samples != second.samples:
@@ -265,6 +295,7 @@ def whole(samples: int, owner: int, shape: Sequence[int], axis: int = 0) -> Layo
     return Layout(samples, axis, 1, (owner,) * shape[axis])
 
 
+@of_any_owners
 def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
     """The layout that agrees with both, if there is one."""
     if first == second:
@@ -285,12 +316,13 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
 def completed(layout: Layout) -> Layout:
     """Give back the rows of a plain batch that happened to get no gradient."""
     owners = layout.owners
-    if owners is None or len(owners) != layout.samples or len(layout.present()) < 2:
+    if owners is None or not ask(_has_length, owners, layout.samples) or len(layout.present()) < 2:
         return layout
     moved = [owner for index, owner in enumerate(owners) if owner not in (index, NOBODY)]
     return layout if moved else Layout(layout.samples, layout.axis)
 
 
+@of_any_owners
 def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
     """The layout after a row-major reshape, unless the samples end up on several axes."""
     size, after = old[layout.axis], math.prod(old[layout.axis + 1 :])

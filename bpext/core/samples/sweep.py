@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation
 from bpext.core.samples import lineage, penalties
-from bpext.core.samples.choices import Choices, agreed, grouped_choices, input_choices, preferred
+from bpext.core.samples.choices import (
+    Choices,
+    agreed_by_all,
+    grouped_choices,
+    input_choices,
+    preferred,
+)
 from bpext.core.samples.layout import Groups, Layout
 
 
@@ -90,7 +96,8 @@ class _Sweep:
         self.has_groups = has_groups
         self.graph, self.anchors, self.owner, self.penalty = graph, anchors, owner, penalty
         self.placement = Placement()
-        # The layouts of each slot that all consumers visited so far agree on.
+        # What each consumer has claimed for each slot, and then the layouts that all agree on.
+        self.pending: dict[Operation, dict[int, list[tuple[Any, ...]]]] = {}
         self.claims: dict[Operation, dict[int, Choices]] = {}
         self.sizes: dict[Operation, set[int]] = {}
         self.outside: dict[Operation, dict[int, list[tuple[Operation | None, int]]]] = {}
@@ -99,15 +106,17 @@ class _Sweep:
         self.penalised: set[Edge] = set()
 
     def claim(self, edge: Edge, choices: Choices, sizes: set[int]) -> None:
-        claims = self.claims.setdefault(edge.op, {})
         self.sizes.setdefault(edge.op, set()).update(sizes)
-        if edge.slot in claims:
-            earlier = claims[edge.slot]
-            both = agreed(earlier, choices, edge.shape)
-            if not both and (earlier or choices):
-                self.contested.add(edge)
-            choices = both
-        claims[edge.slot] = choices
+        self.pending.setdefault(edge.op, {}).setdefault(edge.slot, []).append(tuple(choices))
+
+    def _reconcile(self, op: Operation) -> None:
+        for slot, given in self.pending.pop(op, {}).items():
+            claims = self.claims.setdefault(op, {})
+            given = [tuple(claims[slot]), *given] if slot in claims else given
+            is_alone = len(given) == 1 or not any(given)
+            claims[slot] = [*given[0]] if is_alone else agreed_by_all(tuple(given), op.shapes[slot])
+            if not claims[slot] and any(given):
+                self.contested.add(Edge(op, slot))
 
     def from_outside(self, edge: Edge, consumer: Operation | None, index: int) -> None:
         if consumer is not None and consumer in self.penalty:
@@ -120,6 +129,7 @@ class _Sweep:
         self.outside.setdefault(edge.op, {}).setdefault(edge.slot, []).append((consumer, index))
 
     def visit(self, op: Operation) -> None:
+        self._reconcile(op)
         placement, outside = self.placement, self.outside.pop(op, {})
         slots = range(len(op.shapes)) if self.penalised else ()
         penalised = [Edge(op, slot) for slot in slots if Edge(op, slot) in self.penalised]
@@ -192,6 +202,7 @@ class _Sweep:
                 if layout and self.sizes.get(op, {layout.samples}) == {layout.samples}:
                     owned[slot] = layout
                     self.claim(edge, [layout], {layout.samples})
+                    self._reconcile(op)
         return owned
 
     def _holds(self, anchor: Anchor, edge: Edge) -> bool:
