@@ -163,12 +163,12 @@ class RandomModel(nn.Module):
 
 
 def compare(seed):
-    """Run two steps of one model. Raises `AssertionError` for a wrong number."""
+    """Run three steps of one model. Raises `AssertionError` for a wrong number."""
     r = random.Random(f"sizes {seed}")
     torch.manual_seed(seed)
     samples, length, width = (r.choice([2, 3, 4, 4]) for _ in range(3))
     model = bpext.extend(RandomModel(seed, width))
-    for size in (samples, r.choice([samples, 5])):
+    for size in (samples, r.choice([samples, 5]), samples):
         x = torch.randn(size, length, width, dtype=torch.float64)
         with bpext.disable():
             model(x)

@@ -339,9 +339,7 @@ class Plan:
                 continue
             layouts = self.layouts(op) if uses else None
             # To compare scattered owners would tie the plan to them.
-            key = layouts and tuple(
-                (s, x._replace(owners=id(x.owners))) for s, x in layouts.items()
-            )
+            key = layouts and tuple((s, *x[:-1], id(x.owners)) for s, x in layouts.items())
             place = places.setdefault(key, len(places))
             if place == len(self.layout_table):
                 self.layout_table.append(layouts)

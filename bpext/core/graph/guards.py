@@ -80,7 +80,8 @@ class Entries(Symbol):
     """A tuple of integers. Only `ask`, `Guards.derive` and comparing leave a plan free of them."""
 
     __slots__ = ()
-    __len__, __iter__, __hash__, __getitem__ = map(_pinning, (len, iter, hash, operator.getitem))
+    __len__, __iter__ = _pinning(len), _pinning(iter)
+    __hash__, __getitem__ = _pinning(hash), _pinning(operator.getitem)
     count, index = _pinning(tuple.count), _pinning(tuple.index)
 
     def __eq__(self, other: Any) -> Any:
@@ -190,6 +191,8 @@ class Guards:
     def __init__(self, earlier: Sequence[Guards] = ()) -> None:
         self.recording, self.reusable = False, True
         self.symbols: list[Symbol] = []
+        #: The symbols have the values of a step that fits.
+        self._has_held = True
         self._by_value: dict[Hashable, Symbol] = {}
         self._earlier = [guards._tags for guards in earlier]
         #: Those of the sizes of each output that was looked at, by its node's place and its slot.
@@ -309,9 +312,9 @@ class Guards:
         if counts != self._counts or dtypes != self._dtypes:
             return False
         unseen = iter(self._observations)
-        if shapes == self._shapes and all(map(_Call.is_unchanged, unseen)):
+        if self._has_held and shapes == self._shapes and all(map(_Call.is_unchanged, unseen)):
             return True
-        self._shapes = []
+        self._has_held = False
         for symbol in self.symbols:
             symbol.value = None
         for number, shape in set(zip(self._shape_numbers, map(tuple, shapes))):
@@ -319,10 +322,8 @@ class Guards:
             if len(symbols) != len(shape) or not all(map(_fits, symbols, shape)):
                 return False
         stale = set(unseen)
-        if not all(self._holds(fact, stale) for fact in self._facts):
-            return False
-        self._shapes = shapes
-        return True
+        self._shapes, self._has_held = shapes, all(self._holds(x, stale) for x in self._facts)
+        return self._has_held
 
     def _holds(self, fact: Any, stale: set[_Call]) -> bool:
         if type(fact) is _Call:

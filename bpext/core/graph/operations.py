@@ -240,7 +240,8 @@ class Graph:
     """
 
     def __init__(self, scan: Scan, earlier: Sequence[Graph] = ()) -> None:
-        self.guards, self.scan = Guards([graph.guards for graph in earlier]), scan
+        self.guards: Guards = Guards([graph.guards for graph in earlier])
+        self.scan = scan
         ops = [Operation(place, node, self.guards) for place, node in enumerate(scan.nodes)]
         self.operations = ops
         self.consumers: dict[Operation, list[tuple[Operation, int]]] = {op: [] for op in ops}

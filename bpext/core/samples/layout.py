@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -32,13 +33,19 @@ class Owners(tuple[int, ...]):
             return values
         if not isinstance(values, Tensor):
             return cls(values)
-        owners = cls(values.tolist())
-        owners.ids = values.to(_CPU, torch.long, copy=True)
+        owners = cls((values := values.to(_CPU)).tolist())
+        owners._buffer = array("q", bytes(8 * len(owners)))
+        owners.ids.copy_(values)
         return owners
 
-    @functools.cached_property
+    @property
     def ids(self) -> Tensor:
-        return constant(tuple(self), _CPU)
+        """A plan holds its owners and no tensor, so this is a view of their buffer."""
+        return torch.frombuffer(self._buffer, dtype=torch.long) if self else constant((), _CPU)
+
+    @functools.cached_property
+    def _buffer(self) -> array[int]:
+        return array("q", self)
 
     @functools.cached_property
     def _hash(self) -> int:

@@ -8,7 +8,9 @@ from torch import nn
 import bpext
 from bpext import backpack, extend, mark_samples
 from bpext import extensions as ext
+from bpext.core.engine import cache
 from bpext.core.kernels import costs
+from test.core.engine.test_plans import reachable
 from test.reference import assert_first_order, assert_results, double_copy, gradients_of_terms
 
 D = 8
@@ -152,6 +154,30 @@ def test_packed_documents(name, where):
     model, ids = Decoder().double(), torch.tensor(PACKINGS[name])
     for packing in (ids, ids.flip(1)):
         assert_exact(model, document_losses(packing, where))
+
+
+def routings():
+    model = Experts(grouped=False).double()
+    nn.init.normal_(model.router.weight), nn.init.zeros_(model.router.bias)
+    batches = torch.randn(8, 5, 12, D).double()
+    return model, [lambda m, _, x=x: m(x).square().sum((1, 2)) for x in batches]
+
+
+def packings():
+    lengths = torch.tensor([2, 3, 7])[torch.rand(8, 2, 3).argsort()].flatten(1)
+    ids = [torch.repeat_interleave(one).view(2, 12) for one in lengths]
+    return Decoder().double(), [document_losses(one, "logits") for one in ids]
+
+
+@pytest.mark.parametrize("make", [routings, packings])
+def test_a_plan_serves_other_owners_and_holds_no_tensor(make):
+    cache.clear()
+    (model, steps), graphs = make(), []
+    for losses in steps:
+        assert_exact(model, losses)
+        graphs.append(set(cache.kept_graphs()))
+    assert graphs[3] and all(later == graphs[3] for later in graphs[4:])
+    assert not [one for one in reachable(cache._graphs) if isinstance(one, torch.Tensor)]
 
 
 @pytest.mark.parametrize("name", PACKINGS)
