@@ -138,6 +138,21 @@ def _bias(scale: float, op: Operation, index: int, cotangents: Cotangents, memo:
     return Dense(values if scale == 1 else values * scale)
 
 
+def outer_factor(bound: Bound | None) -> tuple[str, bool] | None:
+    """If the form is the product of the gradient and a saved matrix: its name, and `flipped`."""
+    form: Any = bound and bound.rows and bound.form
+    if getattr(form, "func", None) is not _weight:
+        return None
+    name, is_right, transposed, scale, _ = form.args
+    return (name, is_right != transposed) if scale == 1 else None
+
+
+def is_plain_bias(bound: Bound | None) -> bool:
+    """Whether the form is the gradient itself, summed to the input's shape."""
+    form: Any = bound and bound.form
+    return getattr(form, "func", None) is _bias and form.args == (1,)
+
+
 def _matrix_vector(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
     cotangent, matrix = cotangents[0], op.tensor("self")
     if matrix.is_complex() or matrix.layout is not torch.strided:

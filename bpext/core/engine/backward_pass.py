@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -85,6 +85,7 @@ class BackwardPass:
         self._warnings: dict[type[Warning], str] = {}
         self._keep_graph = request.keep_graph
         self._module_hook: ModuleHook | None = None
+        self._driver: Driver | None = None
         edges = [self.graph.edge(*node_and_slot(x)) for x in request.inputs]
         targets = tuple(edge.op for edge in edges if edge) if edges else None
         self._scope = self.graph.planned(
@@ -234,18 +235,19 @@ class BackwardPass:
 
     def run(self) -> Any:
         """Run the engine with the extensions, and return what it returns."""
-        with ExitStack() as cleanup:
-            cleanup.enter_context(memory.recycling())
-            cleanup.enter_context(memory.refusing("The backward pass with extensions"))
-            cleanup.callback(self._release)
-            try:
-                return self._run(cleanup)
-            except BaseException:
-                for extension in self.extensions:
-                    extension.discard(self.models.parameters)
-                raise
+        idle = memory.start_recycling()
+        try:
+            return self._run()
+        except BaseException as error:
+            for extension in self.extensions:
+                extension.discard(self.models.parameters)
+            memory.explain(error, "The backward pass with extensions")
+            raise
+        finally:
+            self._release()
+            memory.give_up(idle)
 
-    def _run(self, cleanup: ExitStack) -> Any:
+    def _run(self) -> Any:
         request, scope, hooks = self.request, self._scope, self._hooks
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
@@ -264,8 +266,8 @@ class BackwardPass:
             self._module_hook = ModuleHook(
                 self.extension_hook, self.models, executed, self._unsettled
             )
-        driver = Driver(
-            request, self.graph, self._walks, self.batch, self._module_hook, hooks, cleanup
+        driver = self._driver = Driver(
+            request, self.graph, self._walks, self.batch, self._module_hook, hooks, self.delivery
         )
         if hooks.inside or hooks.editors:
             for plan in [plan for plan in self._plans if not plan.propagates][:1]:
@@ -280,8 +282,13 @@ class BackwardPass:
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
-        if self._keep_graph and not request.keep_graph:
-            cleanup.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
+        keeps_more = self._keep_graph and not request.keep_graph
+        with torch_api.despite_donation(self.graph.scan.nodes) if keeps_more else nullcontext():
+            results = self._drive(driver, inputs)
+        return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    def _drive(self, driver: Driver, inputs: tuple[Any, ...]) -> Any:
+        request = self.request
         if self.shards is not None:
             if request.accumulate:
                 self.delivery = driver.delivery = ShardedDelivery(
@@ -299,7 +306,7 @@ class BackwardPass:
         self.report.file(self.graph)
         if self.shards is None:  # A sharded model cannot run again for the arguments of a call.
             demand.trusted.update(origin.module for origin in self.models.origins)
-        return results[: len(request.inputs)] if scope.extra_inputs else results
+        return results
 
     def _refuse_curvature(self, name: str) -> None:
         if self._is_empty:
@@ -336,6 +343,8 @@ class BackwardPass:
                 warn(category, message)
 
     def _release(self) -> None:
+        if self._driver is not None:
+            self._driver.detach()
         for extension in self.extensions:
             extension.saved_quantities.clear()
         request = self.request
@@ -350,4 +359,4 @@ class BackwardPass:
         # Walks and closures refer back to this object. No tensor may wait for the cycle collector.
         for holder in (self._walks, self._plans, self._endings, self.shared, self.batch):
             holder.clear()
-        self._module_hook, self.delivery = None, Delivery()
+        self._module_hook, self._driver, self.delivery = None, None, Delivery()

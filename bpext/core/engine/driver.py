@@ -50,10 +50,10 @@ class Driver:
         batch: Batch,
         module_hook: ModuleHook | None,
         hooks: UsersHooks,
-        cleanup: ExitStack,
+        delivery: Delivery,
     ) -> None:
         self.graph, self.walks, self.batch, self.module_hook = graph, walks, batch, module_hook
-        self.delivery, self.hooks = Delivery(), hooks
+        self.delivery, self.hooks = delivery, hooks
         for walk in walks:
             walk.copies = walk.plan.has_functions or hooks.inside or hooks.on_leaves
         self._keeps_graph = request.keep_graph
@@ -69,9 +69,8 @@ class Driver:
         self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
         if request.autocast is not None:
             self._lock = _WithoutAutocast(self._lock)
-        cleanup.callback(self._detach)
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         torch_api.remove_hooks(self._handles)
         self._handles.clear()
         while self._notes:
@@ -188,7 +187,8 @@ class Driver:
                 continue
             self._handles.append(node.register_hook(functools.partial(after, op, noted, late)))
             noted, room = [], _UNCOUNTED_ROOM if stack else room
-        torch_api.hook_outputs(nodes, self._notes)
+        if nodes:
+            torch_api.hook_outputs(nodes, self._notes)
 
     def run(self, request: Request) -> Any:
         steps = set().union(*(walk.plan.steps for walk in self.walks))

@@ -86,8 +86,8 @@ class Norms(NamedTuple):
 
 
 def _first_numbers(grad: Tensor) -> Tensor:
-    numbers: Tensor = torch_api.local_part(grad).detach().reshape(-1)
-    return numbers[:64]
+    numbers: Tensor = torch_api.local_part(grad).detach()
+    return numbers if numbers.ndim == 1 and numbers.numel() <= 64 else numbers.reshape(-1)[:64]
 
 
 _numbers = itertools.count()

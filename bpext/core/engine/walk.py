@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,9 +54,11 @@ class Walk:
         keeps_factors: The sink reads the factors of a form, and not only its statistics.
         copies: Users' code runs in the pass, and may write into a gradient or a saved tensor that
             a form still holds.
+        shortcut: Is offered each operation with its gradient, and tells if it did all the work.
     """
 
     keeps_factors = copies = False
+    shortcut: Callable[[Operation, Tensor | None], bool] | None = None
 
     def __init__(self, plan: Plan, extension: Extension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
@@ -117,6 +119,8 @@ class Walk:
         """Do the work at `op`, whose real gradients are `grads`."""
         step, stacker = self.plan.steps[op], self.stacker
         if step.stack and stacker and stacker.offer(op, step, grads[0], self.copies):
+            return
+        if self.shortcut and self.shortcut(op, grads[0]):
             return
         if self.copies and (step.calls or (step.uses and not self.plan.propagates)):
             grads = [grad if grad is None else grad.clone() for grad in grads]

@@ -219,8 +219,7 @@ class Product(Form):
         if Need.DENSE in needs and not torch.is_grad_enabled():
             found[Need.DENSE] = self._outer_products()
         if Need.SQUARED_NORMS in needs:
-            grads, inputs = self.grads[0, :, 0], self.inputs[:, 0]
-            found[Need.SQUARED_NORMS] = outer_norms(grads, inputs)
+            found[Need.SQUARED_NORMS] = outer_norms(self.grads[0, :, 0], self.inputs[:, 0])
         return found
 
     def _outer_products(self) -> Tensor:

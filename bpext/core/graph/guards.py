@@ -49,7 +49,8 @@ def pinned(symbol: Any) -> Any:
     """The value, if this is a symbol. The plan then holds for that value alone."""
     if not isinstance(symbol, Symbol):
         return symbol
-    symbol.guards.apply(operator.eq, symbol, symbol.value)
+    if symbol.guards.recording:
+        symbol.guards.apply(operator.eq, symbol, symbol.value)
     return symbol.value
 
 

@@ -15,9 +15,11 @@ from bpext.core.kernels.slicing import ranges, slices
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
     """Whether the product of the last two axes should go to oneDNN."""
+    # Where the two are close, only many rows repay oneDNN's copy of the other factor.
+    is_ready = left.ndim == 2 and left.shape[0] >= 64 * costs.SWEEP and left.is_contiguous()
     return (
         costs.blas_lags(left.device)
-        and (costs.blas_is_slow(left.device) or (left.ndim == 2 and left.is_contiguous()))
+        and (is_ready or costs.blas_is_slow(left.device))
         and costs.is_worth_a_kernel(left.shape[-2], *right.shape[-2:])
         and left.dtype is right.dtype is torch.float32
         and not torch.is_grad_enabled()

@@ -7,8 +7,8 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -85,15 +85,11 @@ def _map(size: int) -> mmap.mmap:
     return _map(size)
 
 
-@contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Explain an allocation that fails although `require` has let it pass, or was not asked."""
-    try:
-        yield
-    except (OSError, MemoryError, RuntimeError) as error:
-        refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-        if isinstance(error, BpextError) or not (refused or torch_api.is_cpu_full(error)):
-            raise
+def explain(error: BaseException, what: str) -> None:
+    """Raise for an allocation that failed although `require` let it pass, or was not asked."""
+    is_full = isinstance(error, RuntimeError) and torch_api.is_cpu_full(error)
+    refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    if (refused or is_full) and not isinstance(error, BpextError):
         raise ResultTooLargeError(f"{what} ran out of memory. {CHEAPER}") from error
 
 
@@ -109,15 +105,15 @@ def _take_back(pages: mmap.mmap) -> None:
         _idle.setdefault(len(pages), []).append(pages)
 
 
-@contextmanager
-def recycling() -> Iterator[None]:
-    """Around a pass: afterwards, give up the memory that was idle before and has stayed so."""
-    waiting = {id(pages) for group in list(_idle.values()) for pages in group}
+def start_recycling() -> set[int]:
+    """Before a pass. Returns what is idle, for `give_up`."""
     _reused.clear()
-    try:
-        yield
-    finally:
-        unused = waiting - _reused
+    return {id(pages) for group in list(_idle.values()) for pages in group}
+
+
+def give_up(idle: set[int]) -> None:
+    """After a pass: unmap the memory that was idle before, and has stayed so."""
+    if unused := idle - _reused:
         with _lock:
             for size in list(_idle):
                 if left := [pages for pages in _idle.pop(size) if id(pages) not in unused]:

@@ -12,6 +12,10 @@ from bpext.core.kernels.precision import wide_like, widen
 
 #: The norm kernel keeps one running sum, which loses digits on a longer row.
 _LONGEST_NORM = 4096
+#: Python finds the extremes of so many numbers sooner than a kernel is called.
+_LONGEST_LIST = 1024
+#: Beside a factor up to this size, a square that underflows loses no product above 1e-30.
+_USUAL = 1e4
 
 
 def squared_norms(rows: Tensor) -> Tensor:
@@ -30,33 +34,54 @@ def squared_norms(rows: Tensor) -> Tensor:
 
 
 def outer_norms(left: Tensor, right: Tensor) -> Tensor:
-    """The squared norms of the rows' outer products. One factor's alone may leave float32."""
-    if not costs.has_float64(left.device):
-        return squared_norms(left) * squared_norms(right)
+    """The squared norms of the rows' outer products."""
     dtype = torch.promote_types(wide_like(left).dtype, right.dtype)
-    if torch.is_grad_enabled():
-        return (squared_norms(left.double()) * squared_norms(right.double())).to(dtype)
-    if costs.may_look_at_values(left.device) and not costs.is_small(
-        left.numel() + right.numel(), left.device
-    ):  # Float64 takes seven times as long.
-        both = torch.stack([squared_norms(left).to(dtype), squared_norms(right).to(dtype)])
-        least, most = both.aminmax()
-        if float(least) > 1e-30 and float(most) < math.inf:
-            return both[0] * both[1]
-    norms = torch.linalg.vector_norm(left, dim=1, dtype=torch.float64)
-    norms *= torch.linalg.vector_norm(right, dim=1, dtype=torch.float64)
-    return norms.square_().to(dtype)
+    if torch.is_grad_enabled():  # A norm has no derivative at 0.
+        wide = torch.float64 if costs.has_float64(left.device) else dtype
+        return (squared_norms(left.to(wide)) * squared_norms(right.to(wide))).to(dtype)
+    first, second = factor_norms(left, right)
+    return first.mul_(second).square_().to(dtype)
+
+
+def factor_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The norms of the rows of two matrices of one dtype, in a dtype that holds their squares.
+
+    One's alone may leave float32, although its product with the other does not.
+    """
+    device = left.device
+    if costs.may_look_at_values(device):  # Float64 takes seven times as long.
+        first, second = _norms(left), _norms(right)
+        if first.numel() <= _LONGEST_LIST:
+            extremes = first.tolist() + second.tolist()
+        else:
+            extremes = [*first.aminmax(), *second.aminmax()]
+        if min(extremes) > 1e-15 and max(extremes) < math.inf:
+            return first, second
+    dtype = torch.float64 if costs.has_float64(device) else torch.float32
+    first, second = (torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in (left, right))
+    return first, second
+
+
+def _norms(rows: Tensor) -> Tensor:
+    if rows.shape[1] > _LONGEST_NORM or rows.stride(1) != 1 or rows.element_size() < 4:
+        return squared_norms(rows).sqrt_()
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms
 
 
 def balanced_squares(grads: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The squares of the factors of outer products. One's alone may leave float32.
 
-    So a sample's inputs hand a factor to its gradients, unless their largest is of a usual size.
+    So a sample's inputs hand a factor to its gradients, unless both are of a usual size.
     """
     if inputs.dtype is not torch.float32:
         return grads.square(), inputs.square()
+    if costs.may_look_at_values(inputs.device):
+        first, second = grads * grads, inputs * inputs
+        if first.max().item() <= _USUAL**2 and second.max().item() <= _USUAL**2:
+            return first, second
     largest = inputs.detach().abs().amax(-1, keepdim=True).nan_to_num_(1, 1).clamp_(min=1e-37)
-    factor = largest / largest.clamp(1, 1e4)
+    factor = largest / largest.clamp(1, _USUAL)
     return (grads * factor).square_(), (inputs / factor).square_()
 
 

@@ -95,7 +95,7 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     if output is None:
         return
     leaves = leaves_in(output)
-    outputs = [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
+    outputs = _unpacked(leaves)
     if args is not given[0] or [*map(id, kwargs.values())] != given[1]:
         _replace_arguments(record, module, args, kwargs, outputs)
     if record.arguments is not None:
@@ -110,6 +110,10 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
 
 # Pickled models refer to the hooks by these names.
 before_forward.__module__ = after_forward.__module__ = "bpext.hooks"
+
+
+def _unpacked(leaves: list[Any]) -> list[Tensor]:
+    return [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
 
 
 def _is_asked(module: nn.Module) -> bool:
@@ -127,7 +131,7 @@ def _is_recomputation(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords
 
 def _origin(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> OriginRecord:
     leaves = leaves_in((*args, *kwargs.values()))
-    origin = OriginRecord(module, list(tensors_in(leaves)), next_sequence_number())
+    origin = OriginRecord(module, _unpacked(leaves), next_sequence_number())
     if leaves and isinstance(leaves[0], PackedSequence):
         origin.samples = int(leaves[0].batch_sizes[0])
         origin.footprints, origin.input_edges = [], []

@@ -17,6 +17,7 @@ from bpext.core.forms.batching import is_small, read_stack, summaries
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.precision import result_dtype
 from bpext.core.torch_api import owner_of, pieces
+from bpext.extensions.firstorder.affine_norms import AffineNorms
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -118,14 +119,17 @@ class GradientStatistic(FirstOrderBackpropExtension):
         key = (GradientStatistic, id(self) if self._module_exts else None)
         if key not in backward.shared:
             plan = backward.plan(self.rule_for, LayerRules.of(self))
-            backward.shared[key] = plan, (reader := _Reader(backward))
+            reader = _Reader(backward)
             backward.expect(plan.leaves)
-            walk = Walk(plan, self, reader.take)
+            backward.shared[key] = plan, reader, (walk := Walk(plan, self, reader.take))
             walk.let_stack(backward.batch, reader.take_stack)
             reader.supplies = backward.follow(walk, gives_totals=True)
-        plan, reader = backward.shared[key]
+        plan, reader, walk = backward.shared[key]
         self.prepare(backward, plan)
         reader.join(self)
+        is_alone = len(backward.extensions) == 1 and backward.batch.waits and not backward.debug
+        if is_alone and reader.gives_norms():
+            walk.shortcut = AffineNorms(backward, plan, self.savefield)
 
 
 def publish_stack(
@@ -185,6 +189,11 @@ class _Reader:
             self.needs |= frozenset(member.needs)
         else:
             self.choosy.append(member)
+
+    def gives_norms(self) -> bool:
+        """Whether the first statistic just publishes the squared norms."""
+        is_stock = self.takes_stacks and type(self.members[0][0]).receive_stack is publish_stack
+        return is_stock and self.needs == {Need.SQUARED_NORMS}
 
     def take(self, leaf: Operation, uses: list[Any]) -> None:
         if len(uses) == 1 and isinstance(uses[0], Form):
