@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bpext.core.derivatives.families import Bound, Cotangents, Layouts, sample_axis
-from bpext.core.forms import Form, Product
+from bpext.core.forms import Form
 from bpext.core.forms.composite import Slabs
 from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
@@ -28,7 +28,5 @@ def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Fo
     for expert, (start, stop) in enumerate(pairwise([0, *op.tensor("offs").tolist()])):
         if stop > start or not expert:
             own = from_owners(layout.samples, 0, owners[start:stop])
-            rows = Cotangent(grads[:, start:stop], own)
-            factors = rows.by_sample(), rows.matching(inputs[start:stop])
-            parts[expert] = Product(*factors, flipped=True, real=rows.real())
+            parts[expert] = Cotangent(grads[:, start:stop], own).product(inputs[start:stop], True)
     return Slabs(parts, op.input(1).shape[0])

@@ -121,9 +121,9 @@ def _weight(
         other = other.clone()
     rank = other.ndim
     axis = rank - (2 if is_right else 1)
-    grads, inputs = cotangent.by_sample(axis), cotangent.matching(other, axis)
     if rank == 2:
-        return Product(grads, inputs, is_right != transposed, None, cotangent.real())
+        return cotangent.product(other, is_right != transposed, axis)
+    grads, inputs = cotangent.by_sample(axis), cotangent.matching(other, axis)
     if len(other) == 1:
         shape = op.input_shape(index)
         return Product(grads[:, :, :, 0], inputs[:, :, 0], is_right, shape, cotangent.real())
@@ -173,5 +173,4 @@ class BilinearDerivatives(OperationDerivatives):
 def _bilinear(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
     cotangent = cotangents[0]
     pairs = (widen(op.tensor("i1"))[:, :, None] * op.tensor("i3")[:, None]).flatten(1)
-    grads, inputs = cotangent.by_sample(), cotangent.matching(pairs)
-    return Product(grads, inputs, shape=op.input_shape(index), real=cotangent.real())
+    return cotangent.product(pairs, False).reshaped(op.input(index).shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ from bpext.core.kernels.slicing import slices as slices
 def stack(columns: Sequence[Tensor]) -> Tensor:
     """`torch.stack`, with no copy of a single column."""
     return columns[0][None] if len(columns) == 1 else torch.stack(list(columns))
+
+
+def named(methods: Iterable[str]) -> str:
+    """The method of a form whose parts have these."""
+    return " and ".join(dict.fromkeys(one for method in methods for one in method.split(" and ")))
 
 
 class Form(ABC):

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
+from bpext.core.forms.base import ALL, Dense, Form, Need, Summary, named
 from bpext.core.forms.product import Product
+from bpext.core.forms.ragged import Ragged
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.kernels import costs, fused, grams
@@ -45,6 +46,8 @@ def _join(same: Sequence[Any]) -> Form:
         places = sorted({place for form in same for place in form.parts})
         uses = {place: [x.parts[place] for x in same if place in x.parts] for place in places}
         return Slabs({place: add_uses(parts) for place, parts in uses.items()}, first.shape[0])
+    if all(isinstance(form, Ragged) for form in same):
+        return Ragged.joined(same)
     grads = torch.cat([form.grads for form in same], 2)
     real = None
     if any(form.real is not None for form in same):
@@ -147,13 +150,14 @@ class Stacked(Form):
     def method(self, needs: Set[Need]) -> str:
         if Need.DENSE in needs:
             return Form.last_method
-        return " and ".join(dict.fromkeys(part.method(needs) for part in self.parts))
+        return named(part.method(needs) for part in self.parts)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        self.last_method = self.method(needs)
         if Need.DENSE in needs:
+            self.last_method = Form.last_method
             return {}
         summaries = [summarize(part, needs) for part in self.parts]
+        self.last_method = named(part.last_method for part in self.parts)
         found: Summary = {}
         for need in needs:
             pieces = [summary[need] for summary in summaries]
@@ -198,11 +202,11 @@ class Slabs(Form):
         return add_up(part.projected(own[i], right) for i, part in self.parts.items())
 
     def method(self, needs: Set[Need]) -> str:
-        return " and ".join(dict.fromkeys(part.method(needs) for part in self.parts.values()))
+        return named(part.method(needs) for part in self.parts.values())
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        self.last_method = self.method(needs)
         summaries = [summarize(part, needs) for part in self.parts.values()]
+        self.last_method = named(part.last_method for part in self.parts.values())
         pieces = {need: [summary[need] for summary in summaries] for need in needs}
         added = Need.SQUARED_NORMS, Need.DOTS
         return {

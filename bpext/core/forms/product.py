@@ -120,9 +120,6 @@ class Product(Form):
                 left = scaled(left, weights, narrow)
             else:
                 right = scaled(right, weights, narrow)
-        if self.real is not None and costs.may_look_at_values(left.device):
-            rows = self.real.flatten().nonzero()[:, 0]  # Most of an expert's rows only pad.
-            left, right = (x.flatten(0, 1).index_select(0, rows)[None] for x in (left, right))
         if not left.is_contiguous() and left.transpose(0, 1).is_contiguous():
             left, right = left.transpose(0, 1), right.transpose(0, 1)  # Sequence-first: no copy.
         return contract(left.flatten(0, 1), right.flatten(0, 1)).reshape(self.shape)
@@ -273,7 +270,7 @@ class Product(Form):
         return variance
 
     def reshaped(self, shape: Sequence[int]) -> Form:
-        return Product(self.grads, self.inputs, self.flipped, shape, self.real)
+        return self._viewed(self.flipped, shape)
 
     def permuted(self, order: Sequence[int]) -> Form | None:
         if (same_order := super().permuted(order)) is not None:
@@ -284,5 +281,7 @@ class Product(Form):
         rows = math.prod(self.shape[axis] for axis in axes[:cut])
         if moved != axes[cut:] + axes[:cut] or rows != self.matrix[0]:
             return None
-        shape = [self.shape[axis] for axis in order]
-        return Product(self.grads, self.inputs, not self.flipped, shape, self.real)
+        return self._viewed(not self.flipped, [self.shape[axis] for axis in order])
+
+    def _viewed(self, flipped: bool, shape: Sequence[int]) -> Form:
+        return Product(self.grads, self.inputs, flipped, shape, self.real)

@@ -133,6 +133,14 @@ def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bo
     return is_faster and explicit <= 3 * size * (grads.numel() + inputs.numel())
 
 
+def rows_worth_a_band(layer: Layer, device: torch.device) -> int:
+    """How many rows of padding cost as much as the calls for one more band of ragged samples."""
+    edges = layer.height + layer.channels
+    product = min(layer.height * layer.channels, layer.positions * edges)
+    calls, copy = (2**26, 4 * SWEEP) if device.type == "cpu" else (16 * LAUNCH, 8 * BYTE)
+    return calls // max(layer.columns * (product + copy * edges), 1)
+
+
 def queries_go_through_layer(positions: int, queries: int, factor: Tensor) -> bool:
     """Run the layer with each query as its weight, against one product for explicit gradients.
 

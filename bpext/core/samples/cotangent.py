@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms.base import widen
+from bpext.core.forms.product import Product
+from bpext.core.forms.ragged import Ragged
 from bpext.core.kernels import costs, memory
 from bpext.core.samples.layout import Groups, Layout
 
@@ -57,6 +59,15 @@ class Cotangent(NamedTuple):
             return None
         present = self.tensor.new_ones(len(self.layout.owners), dtype=torch.bool)
         return self.layout.by_sample(present, 0).repeat_interleave(each, 1)
+
+    def product(self, inputs: Tensor, flipped: bool, axis: int = 0) -> Product:
+        """The form of a weight that made our matrix of `inputs`. Both have rows along `axis`."""
+        layout = self.layout
+        if layout is None or layout.owners is None or layout.runs().is_even:
+            factors = self.by_sample(axis), self.matching(inputs, axis)
+            return Product(*factors, flipped)
+        grads, inputs = (self.tensor.mT, inputs.T) if axis else (self.tensor, inputs)
+        return Ragged(grads, inputs, layout.runs(), flipped)
 
     def times(self, factor: Tensor) -> Cotangent:
         return Cotangent(widen(self.tensor) * factor, self.layout)

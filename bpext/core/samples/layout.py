@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.core.graph.guards import Entries, ask, pinned, with_sizes
+from bpext.core.kernels.runs import Runs, gathered, with_zero_row
 from bpext.utils.constants import constant
 
 NOBODY = -1
@@ -164,13 +164,11 @@ class Layout(NamedTuple):
                 return tensor.view(*shape[:axis], self.samples, self.inner, *shape[axis + 1 :])
             split = tensor.unflatten(axis, (outer, self.samples, self.inner))
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        places, most = _places_by_sample(self.owners, self.samples)
-        # Whole rows are copied several times as fast as slices of a later axis. To fill in the
-        # padding afterwards would take longer than to copy it from a last row.
-        rows = tensor.movedim(axis, 0)
-        rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-        rows = rows.index_select(0, _on(places, tensor.device))
-        return rows.unflatten(0, (self.samples, most)).movedim((0, 1), (axis, axis + 1))
+        return gathered(with_zero_row(tensor, axis), self.runs().places, axis)
+
+    def runs(self) -> Runs:
+        """For a layout that has `owners`."""
+        return _runs(self.owners, self.samples)
 
     def describe(self, shape: Sequence[int]) -> str:
         kind = "ragged " if self.owners is not None else "" if self.is_plain(shape) else "folded "
@@ -270,15 +268,9 @@ def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence
 
 
 @functools.lru_cache(maxsize=64)
-def _places_by_sample(owners: tuple[int, ...], samples: int) -> tuple[Owners, int]:
-    """The slices of each sample in turn, padded by one past the last; and how many each has."""
+def _runs(owners: tuple[int, ...], samples: int) -> Runs:
     with torch.inference_mode(False):
-        ids = _on(owners, _CPU)
-        counts = torch.bincount(ids + 1, minlength=samples + 1)
-        ranks = torch.arange(most := max(1, int(counts[1:].max())), device=_CPU)
-        places = (counts.cumsum(0)[:-1, None] + ranks).where(ranks < counts[1:, None], len(ids))
-        order = F.pad(ids.argsort(stable=True), (0, 1), value=len(ids))
-        return Owners.of(order[places.flatten()]), most
+        return Runs(_on(owners, _CPU), samples)
 
 
 def from_owners(samples: int, axis: int, owners: Sequence[int] | Tensor) -> Layout:

@@ -32,9 +32,11 @@ def assert_exact(model, losses, plain=None):
     assert_results(model, {"grad": totals, "clipped_grad": clipped})
 
 
-@pytest.fixture(params=["stacked", "alone"], autouse=True)
-def both_ways_of_summarising(request, monkeypatch):
-    if request.param == "alone":
+@pytest.fixture(params=["stacked", "alone", "in bands"], autouse=True)
+def ways_of_summarising(request, monkeypatch):
+    if request.param == "in bands":
+        monkeypatch.setattr(costs, "rows_worth_a_band", lambda *_: 0)
+    if request.param != "stacked":
         monkeypatch.setattr(costs, "is_small", lambda *_: False)
 
 
