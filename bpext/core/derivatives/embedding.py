@@ -19,7 +19,9 @@ from bpext.core.derivatives.families import (
     sample_axis,
 )
 from bpext.core.forms import Form, Rows
+from bpext.core.forms.ragged import RaggedRows
 from bpext.core.graph.operations import Operation
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Groups, from_owners
 
@@ -50,6 +52,9 @@ def lookup_form(
     if not indices.ndim:
         cotangent, indices = Cotangent(cotangent.tensor[:, :, None], None), indices[None]
         real = None if real is None else real[None]
+    if indices.ndim == 1 and (runs := cotangent.uneven_runs()) is not None:
+        rows = widen(cotangent.tensor).reshape(*cotangent.tensor.shape[:2], math.prod(shape[1:]))
+        return RaggedRows(rows, indices.long(), runs, shape, real)
     axis = 0 if cotangent.layout is None else cotangent.layout.axis
     places = cotangent.matching(indices, axis).flatten(1)
     size = (len(cotangent.tensor), *places.shape, math.prod(shape[1:]))

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bpext.core.forms.banded import Banded
 from bpext.core.forms.base import ALL, Dense, Form, Need, Summary, named
 from bpext.core.forms.product import Product
-from bpext.core.forms.ragged import Ragged
+from bpext.core.forms.ragged import Ragged, RaggedProduct, joined, joined_runs
 from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.kernels import costs, fused, grams
@@ -27,13 +28,16 @@ def add_uses(uses: Sequence[Form]) -> Form:
         for part in use.parts if isinstance(use, Sum) else [use]:
             kinds.setdefault(_kind(part), []).append(part)
     parts = [_join(same) for same in kinds.values()]
-    return parts[0] if len(parts) == 1 else Sum(parts)
+    if len(parts) == 1:
+        return parts[0]
+    ragged = [part for part in parts if isinstance(part, Ragged)]
+    return RaggedSum(ragged) if len(ragged) == len(parts) else Sum(parts)
 
 
 def _kind(form: Form) -> Hashable:
     if isinstance(form, Product):
         return form.flipped, form.matrix
-    return type(form) if isinstance(form, Dense | Rows | Slabs) else id(form)
+    return next((kind for kind in (Dense, Rows, Slabs) if isinstance(form, kind)), id(form))
 
 
 def _join(same: Sequence[Any]) -> Form:
@@ -46,8 +50,8 @@ def _join(same: Sequence[Any]) -> Form:
         places = sorted({place for form in same for place in form.parts})
         uses = {place: [x.parts[place] for x in same if place in x.parts] for place in places}
         return Slabs({place: add_uses(parts) for place, parts in uses.items()}, first.shape[0])
-    if all(isinstance(form, Ragged) for form in same):
-        return Ragged.joined(same)
+    if all(isinstance(form, RaggedProduct) for form in same):
+        return joined(same)
     grads = torch.cat([form.grads for form in same], 2)
     real = None
     if any(form.real is not None for form in same):
@@ -115,6 +119,20 @@ class Sum(Form):
         norms, lost = grams.squared_norms(*head.sides(), lookups, double=not looks)
         norms = with_lost_norms(self, norms, lost) if looks else norms.clamp(min=0)
         return {Need.SQUARED_NORMS: norms.to(self.like.dtype)}
+
+
+class RaggedSum(Banded, Sum):
+    """A tied embedding of packed documents. Its padded output gradients would be the largest."""
+
+    def __init__(self, parts: Sequence[Ragged]) -> None:
+        Sum.__init__(self, parts)
+        self._ragged, self.runs = parts, joined_runs(parts)
+
+    def bands(self, samples: list[Tensor]) -> list[Form]:
+        return [Sum(parts) for parts in zip(*[part.bands(samples) for part in self._ragged])]
+
+    def layer(self) -> costs.Layer:
+        return max((part.layer() for part in self._ragged), key=lambda x: x.height + x.channels)
 
 
 class Stacked(Form):

@@ -1,160 +1,137 @@
-"""A Product whose rows have owners: the tokens of an expert or a document, or a graph's nodes."""
+"""Forms whose rows have owners: the tokens of an expert or a document, or a graph's nodes.
+
+Whatever reads the factors of the ordinary form gets them padded to the longest sample.
+"""
 
 from __future__ import annotations
 
-import copy
 import functools
-import math
-from collections.abc import Sequence, Set
+from abc import abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import Form, Need, Summary, named
-from bpext.core.forms.product import OUTER, PLAIN, Product
-from bpext.core.forms.statistics import summarize
-from bpext.core.kernels import costs, memory
-from bpext.core.kernels.matmul import add_up
+from bpext.core.forms.banded import Banded
+from bpext.core.forms.base import Form
+from bpext.core.forms.product import Product
+from bpext.core.forms.rows import Rows
+from bpext.core.kernels import costs
 from bpext.core.kernels.precision import alike, wide_like
 from bpext.core.kernels.runs import Runs, beside, gathered, with_zero_row
 
-#: The axis of the samples, in the statistics that have one.
-_SAMPLE_AXES = {Need.DENSE: 1, Need.SQUARED_NORMS: 0, Need.SAMPLE_SQUARES: 0}
 
-
-class Ragged(Product):
-    """Its statistics come from bands of samples of like length, so one long sample costs little.
-
-    Whatever reads the factors of a `Product` gets them padded to the longest sample.
+class Ragged(Banded):
+    """The rows of a weight's use, as they came.
 
     Args:
         grad_rows: [V, R, O].
-        input_rows: [R, I].
+        input_rows: [R, ...].
         runs: Whose they are.
-        flipped: As for `Product`.
+        shape: That of the weight.
+        counted: [R], false at rows that are padding although they have an owner.
     """
 
-    def __init__(self, grad_rows: Tensor, input_rows: Tensor, runs: Runs, flipped: bool) -> None:
-        self.grad_rows, self.input_rows = alike(grad_rows, input_rows)
-        self.runs, self.positions, self.flipped = runs, runs.longest, flipped
-        sizes = grad_rows.shape[2], input_rows.shape[1]
-        self.matrix, self.splits_rows = sizes[::-1] if flipped else sizes, True
-        Form.__init__(self, len(grad_rows), runs.samples, self.matrix, wide_like(self.grad_rows))
+    def __init__(
+        self,
+        grad_rows: Tensor,
+        input_rows: Tensor,
+        runs: Runs,
+        shape: Sequence[int],
+        counted: Tensor | None = None,
+    ) -> None:
+        self.grad_rows, self.input_rows, self.counted = grad_rows, input_rows, counted
+        self.runs, self.positions = runs, runs.longest
+        Form.__init__(self, len(grad_rows), runs.samples, shape, wide_like(grad_rows))
 
-    @staticmethod
-    def joined(uses: Sequence[Ragged]) -> Form:
-        """The sum of several uses of one weight."""
-        runs = Runs(torch.cat([use.runs.owners for use in uses]), uses[0].samples)
-        grads, inputs = zip(*[(use.grad_rows, use.input_rows) for use in uses])
-        whole = Ragged(torch.cat(grads, 1), torch.cat(inputs), runs, uses[0].flipped)
-        return whole.reshaped(uses[0].shape)
+    @abstractmethod
+    def _regular(self, grads: Tensor, inputs: Tensor) -> Form:
+        """The ordinary form of factors [V, N, T, O] and [N, T, ...]."""
+
+    def _padded(self, rows: Tensor, axis: int = 0) -> Tensor:
+        return gathered(with_zero_row(rows, axis), self.runs.places(), axis)
 
     @functools.cached_property
-    def grads(self) -> Tensor:  # type: ignore[override]
-        return gathered(with_zero_row(self.grad_rows, 1), self.runs.places, 1)
-
-    @functools.cached_property
-    def inputs(self) -> Tensor:  # type: ignore[override]
-        return gathered(with_zero_row(self.input_rows, 0), self.runs.places, 0)
+    def grads(self) -> Tensor:
+        return self._padded(self.grad_rows, 1)
 
     @functools.cached_property
     def real(self) -> Tensor:  # type: ignore[override]
-        places = beside(self.like, self.runs.places).view(self.samples, self.positions)
-        return places < len(self.input_rows)
+        every = self.like.new_ones(len(self.input_rows), dtype=torch.bool)
+        return self._padded(every if self.counted is None else self.counted)
 
-    def _bands(self) -> tuple[list[Tensor], list[Form]]:
-        """The samples of each, and their form."""
-        bands = self.runs.bands(costs.rows_worth_a_band(self.layer(), self.like.device))
+    def bands(self, samples: list[Tensor]) -> list[Form]:
         grads, inputs = with_zero_row(self.grad_rows, 1), with_zero_row(self.input_rows, 0)
-        return [beside(self.like, samples) for samples, _ in bands], [
-            Product(gathered(grads, at, 1), gathered(inputs, at, 0), self.flipped, self.shape)
-            for _, at in bands
-        ]
-
-    def _in_order(self, samples: list[Tensor], values: list[Tensor], axis: int = 0) -> Tensor:
-        """Put together what the bands have for each of their samples."""
-        first = values[0]
-        if first.shape[axis] == self.samples:
-            return first
-        shape = *first.shape[:axis], self.samples, *first.shape[axis + 1 :]
-        whole = memory.allocate(shape, first).zero_()
-        for own, part in zip(samples, values):
-            whole.index_copy_(axis, own, part)
-        return whole
-
-    def explicit(self) -> Tensor:
-        samples, bands = self._bands()
-        return self._in_order(samples, [band.explicit() for band in bands], 1)
-
-    def dots_with(self, queries: Tensor) -> Tensor:
-        samples, bands = self._bands()
-        return self._in_order(samples, [band.dots_with(queries) for band in bands])
-
-    def projected(self, left: Tensor, right: Tensor) -> Tensor:
-        samples, bands = self._bands()
-        return self._in_order(samples, [band.projected(left, right) for band in bands])
+        places = map(self.runs.places, samples)
+        return [self._regular(gathered(grads, at, 1), gathered(inputs, at, 0)) for at in places]
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         grads, inputs, owners = self.grad_rows[:1], self.input_rows, self.runs.owners
         if self.runs.gaps:
             owned, owners = beside(self.like, self.runs.owned), owners[self.runs.owned]
             grads, inputs = grads.index_select(1, owned), inputs.index_select(0, owned)
-        rows = Product(grads[:, :, None], inputs[:, None], self.flipped, self.shape)
+        rows = self._regular(grads[:, :, None], inputs[:, None])
         return rows.weighted_sum(None if weights is None else weights[beside(weights, owners)])
+
+
+class RaggedProduct(Ragged, Product):  # type: ignore[override]
+    def __init__(
+        self,
+        grad_rows: Tensor,
+        input_rows: Tensor,
+        runs: Runs,
+        flipped: bool,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        sizes = grad_rows.shape[2], input_rows.shape[1]
+        self.flipped, self.matrix = flipped, sizes[::-1] if flipped else sizes
+        super().__init__(
+            *alike(grad_rows, input_rows), runs, self.matrix if shape is None else shape
+        )
+        self.splits_rows = self.shape[:1] == self.matrix[:1]
+
+    @functools.cached_property
+    def inputs(self) -> Tensor:  # type: ignore[override]
+        return self._padded(self.input_rows)
+
+    def _regular(self, grads: Tensor, inputs: Tensor) -> Form:
+        return Product(grads, inputs, self.flipped, self.shape)
+
+    def _viewed(self, flipped: bool, shape: Sequence[int]) -> Form:
+        return RaggedProduct(self.grad_rows, self.input_rows, self.runs, flipped, shape)
+
+    def layer(self) -> costs.Layer:
+        return Product.layer(self)
 
     def is_worth_expanding(self) -> bool:
         layer = self.layer()._replace(positions=len(self.input_rows) // max(self.samples, 1))
         return costs.explicit_is_worth_keeping(layer, self.grad_rows, self.input_rows)
 
-    def _pads_all(self, needs: Set[Need]) -> bool:
-        """Bands know no product of two samples, and would hold a large result twice."""
-        is_large = not needs.isdisjoint([Need.DENSE, Need.SAMPLE_SQUARES]) and (
-            self.columns * self.samples * self.numel > 16 * costs.block_numbers(self.like.device)
-        )
-        return Need.DOTS in needs or is_large
 
-    def method(self, needs: Set[Need]) -> str:
-        if self._pads_all(needs):
-            return super().method(needs)
-        if needs <= {Need.TOTAL}:
-            return PLAIN
-        return named(band.method(needs) for band in self._bands()[1])
+class RaggedRows(Ragged, Rows):  # type: ignore[override]
+    """Its `input_rows` are the indices into the table."""
 
-    def shortcuts(self, needs: Set[Need]) -> Summary:
-        if self._pads_all(needs) or needs <= {Need.TOTAL}:
-            return super().shortcuts(needs)
-        samples, bands = self._bands()
-        methods = [band.method(needs) for band in bands]
-        self.last_method = named(methods)
-        if Need.VARIANCE in needs:
-            needs = {*needs, Need.TOTAL}
-        elif {*methods} <= {costs.GRAM, OUTER}:  # The rows then give it without any padding.
-            needs = needs - {Need.TOTAL}
-        summaries = [summarize(band, needs) for band in bands]
-        parts = {need: [summary[need] for summary in summaries] for need in needs}
-        found: Summary = {}
-        if Need.VARIANCE in needs:
-            counts = [band.samples for band in bands]
-            found[Need.VARIANCE] = self._pooled(counts, parts[Need.TOTAL], parts.pop(Need.VARIANCE))
-        for need, values in parts.items():
-            axis = _SAMPLE_AXES.get(need)
-            found[need] = add_up(values) if axis is None else self._in_order(samples, values, axis)
-        return found
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return self.grad_rows.shape[2]
 
-    def _pooled(self, counts: list[int], totals: list[Tensor], variances: list[Tensor]) -> Tensor:
-        """The variance within the bands and between them. Samples without rows are one more."""
-        if counts == [self.samples]:
-            return variances[0]
-        mean = functools.reduce(torch.add, totals) / self.samples
-        pooled = (mean * math.sqrt(1 - sum(counts) / self.samples)).square()
-        for count, total, variance in zip(counts, totals, variances):
-            offset, share = torch.add(mean, total, alpha=-1 / count), count / self.samples
-            pooled.add_(variance, alpha=share).addcmul_(offset, offset, value=share)
-        return pooled
+    @functools.cached_property
+    def indices(self) -> Tensor:  # type: ignore[override]
+        return self._padded(self.input_rows)
 
-    def _viewed(self, flipped: bool, shape: Sequence[int]) -> Form:
-        twin = copy.copy(self)
-        twin.matrix = self.matrix if flipped == self.flipped else self.matrix[::-1]
-        twin.flipped, twin.shape = flipped, tuple(shape)
-        twin.splits_rows = twin.shape[:1] == twin.matrix[:1]
-        return twin
+    def _regular(self, grads: Tensor, inputs: Tensor) -> Form:
+        return Rows(grads, inputs, self.shape)
+
+    def layer(self) -> costs.Layer:
+        return costs.Layer(self.columns, self.samples, 1, self.width, self.width)
+
+
+def joined_runs(forms: Sequence[Ragged]) -> Runs:
+    return Runs(torch.cat([form.runs.owners for form in forms]), forms[0].samples)
+
+
+def joined(uses: Sequence[RaggedProduct]) -> Form:
+    """The sum of several uses of one matrix."""
+    grads, inputs = zip(*[(use.grad_rows, use.input_rows) for use in uses])
+    factors = torch.cat(grads, 1), torch.cat(inputs)
+    return RaggedProduct(*factors, joined_runs(uses), uses[0].flipped, uses[0].shape)

@@ -133,12 +133,12 @@ def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bo
     return is_faster and explicit <= 3 * size * (grads.numel() + inputs.numel())
 
 
-def rows_worth_a_band(layer: Layer, device: torch.device) -> int:
-    """How many rows of padding cost as much as the calls for one more band of ragged samples."""
+def rows_worth_a_band(layer: Layer, numbers: int, device: torch.device) -> int:
+    """How many rows of padding cost as much as one more band, with its result of `numbers`."""
     edges = layer.height + layer.channels
     product = min(layer.height * layer.channels, layer.positions * edges)
     calls, copy = (2**26, 4 * SWEEP) if device.type == "cpu" else (16 * LAUNCH, 8 * BYTE)
-    return calls // max(layer.columns * (product + copy * edges), 1)
+    return (calls + copy * numbers) // max(layer.columns * (product + copy * edges), 1)
 
 
 def queries_go_through_layer(positions: int, queries: int, factor: Tensor) -> bool:

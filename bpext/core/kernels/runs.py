@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from itertools import accumulate, groupby
 
 import torch
@@ -31,7 +30,8 @@ class Runs:
         self._order = F.pad(owners.argsort(stable=True), (0, 1), value=len(owners))
         self.gaps, *self._lengths = counts.tolist()
         self.longest = max([1, *self._lengths])
-        self._bands: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        self._bands: dict[int, list[Tensor]] = {}
+        self._places: dict[tuple[int, ...] | None, Tensor] = {}
 
     @property
     def is_even(self) -> bool:
@@ -42,19 +42,22 @@ class Runs:
         """The rows that belong to a sample."""
         return self._order[self.gaps : -1]
 
-    @functools.cached_property
-    def places(self) -> Tensor:
-        """[N, longest]: the rows of each sample, padded by one past the last row."""
-        return self._places(slice(None), self.longest)
+    def places(self, samples: Tensor | None = None) -> Tensor:
+        """The rows of these samples or of all, padded to their longest by one past the last row."""
+        key = None if samples is None else tuple(samples.tolist())
+        if key not in self._places:
+            own = slice(None) if samples is None else samples
+            length = self.longest if key is None else max(1, *map(self._lengths.__getitem__, key))
+            with torch.inference_mode(False):
+                ranks = torch.arange(length, device="cpu")
+                places = (self._starts[own, None] + ranks).where(
+                    ranks < self._counts[own, None], -1
+                )
+                self._places[key] = self._order[places]
+        return self._places[key]
 
-    def _places(self, samples: Tensor | slice, length: int) -> Tensor:
-        with torch.inference_mode(False):
-            ranks = torch.arange(length, device="cpu")
-            is_real = ranks < self._counts[samples, None]
-            return self._order[(self._starts[samples, None] + ranks).where(is_real, -1)]
-
-    def bands(self, least_saving: int) -> list[tuple[Tensor, Tensor]]:
-        """The samples that have rows, in bands of like length, each with its `places`.
+    def bands(self, least_saving: int) -> list[Tensor]:
+        """The samples that have rows, in bands of like length.
 
         A band is cut in two wherever that spares about so many rows of padding.
         """
@@ -64,10 +67,8 @@ class Runs:
             ranked = [sample for sample in ranked if self._lengths[sample]] or ranked
             lengths = [self._lengths[sample] for sample in ranked]
             steps = [0, *accumulate(len(list(run)) for _, run in groupby(lengths))]
-            bands = self._bands[least] = []
-            for start, stop in _cut(lengths, steps, least):
-                samples = constant(sorted(ranked[start:stop]), self.owners.device)
-                bands.append((samples, self._places(samples, max(lengths[start], 1))))
+            bands = [sorted(ranked[start:stop]) for start, stop in _cut(lengths, steps, least)]
+            self._bands[least] = [constant(band, self.owners.device) for band in bands]
         return self._bands[least]
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from bpext.core.forms.base import widen
 from bpext.core.forms.product import Product
-from bpext.core.forms.ragged import Ragged
+from bpext.core.forms.ragged import RaggedProduct
 from bpext.core.kernels import costs, memory
+from bpext.core.kernels.runs import Runs
 from bpext.core.samples.layout import Groups, Layout
 
 
@@ -62,12 +63,15 @@ class Cotangent(NamedTuple):
 
     def product(self, inputs: Tensor, flipped: bool, axis: int = 0) -> Product:
         """The form of a weight that made our matrix of `inputs`. Both have rows along `axis`."""
-        layout = self.layout
-        if layout is None or layout.owners is None or layout.runs().is_even:
-            factors = self.by_sample(axis), self.matching(inputs, axis)
-            return Product(*factors, flipped)
+        if (runs := self.uneven_runs()) is None:
+            return Product(self.by_sample(axis), self.matching(inputs, axis), flipped)
         grads, inputs = (self.tensor.mT, inputs.T) if axis else (self.tensor, inputs)
-        return Ragged(grads, inputs, layout.runs(), flipped)
+        return RaggedProduct(grads, inputs, runs, flipped)
+
+    def uneven_runs(self) -> Runs | None:
+        """Those of the layout, if `by_sample` would have to pad."""
+        runs = None if self.layout is None or self.layout.owners is None else self.layout.runs()
+        return None if runs is None or runs.is_even else runs
 
     def times(self, factor: Tensor) -> Cotangent:
         return Cotangent(widen(self.tensor) * factor, self.layout)

@@ -164,7 +164,7 @@ class Layout(NamedTuple):
                 return tensor.view(*shape[:axis], self.samples, self.inner, *shape[axis + 1 :])
             split = tensor.unflatten(axis, (outer, self.samples, self.inner))
             return split.transpose(axis, axis + 1).flatten(axis + 1, axis + 2)
-        return gathered(with_zero_row(tensor, axis), self.runs().places, axis)
+        return gathered(with_zero_row(tensor, axis), self.runs().places(), axis)
 
     def runs(self) -> Runs:
         """For a layout that has `owners`."""

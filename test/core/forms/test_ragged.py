@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from bpext.core.forms import Need, add_uses, summarize
-from bpext.core.forms.ragged import Ragged
+from bpext.core.forms.ragged import RaggedProduct, RaggedRows
 from bpext.core.kernels import costs
 from bpext.core.kernels.runs import Runs
 from test.core.kernels.test_costs import EXPECTED, REQUESTS
@@ -17,22 +17,25 @@ N, OUT, IN = 5, 4, 3
 owners = st.lists(st.integers(-1, N - 1), max_size=14)
 
 
-def use(ids, flipped):
+def use(ids, is_lookup):
     """A form, and each sample's gradient by autograd."""
-    ids = torch.tensor(ids, dtype=torch.long)
-    grads, inputs = (torch.randn(len(ids), size, dtype=torch.float64) for size in (OUT, IN))
+    ids, indices = torch.tensor(ids, dtype=torch.long), torch.randint(OUT, (len(ids),))
+    left, right = (torch.randn(len(ids), size, dtype=torch.float64) for size in (OUT, IN))
     weight = torch.zeros(OUT, IN, dtype=torch.float64, requires_grad=True)
-    terms = (inputs @ weight.T * grads).sum(1)
+    terms = ((weight[indices] if is_lookup else left @ weight) * right).sum(1)
     rows = [torch.autograd.grad(terms, weight, (ids == n).double(), True)[0] for n in range(N)]
-    form, dense = Ragged(grads[None], inputs, Runs(ids, N), False), torch.stack(rows)
-    return (form.permuted([1, 0]), dense.mT) if flipped else (form, dense)
+    if is_lookup:
+        return RaggedRows(right[None], indices, Runs(ids, N), (OUT, IN)), torch.stack(rows)
+    return RaggedProduct(right[None], left, Runs(ids, N), False).permuted([1, 0]), torch.stack(rows)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.lists(owners, min_size=1, max_size=2), st.sampled_from([0, 4, 99]), st.booleans())
-def test_every_statistic_matches_autograd(uses, least_saving, flipped):
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.tuples(owners, st.booleans()), min_size=1, max_size=3), st.sampled_from([0, 4, 99])
+)
+def test_every_statistic_matches_autograd(uses, least_saving):
     torch.manual_seed(0)
-    forms, denses = zip(*[use(ids, flipped) for ids in uses])
+    forms, denses = zip(*[use(*one) for one in uses])
     form, dense = add_uses(forms), sum(denses)
     weights, queries = torch.randn(N).double(), torch.randn(2, *form.shape).double()
     left, right = (torch.randn(size, 2).sign().double() for size in form.shape)
@@ -47,13 +50,15 @@ def test_every_statistic_matches_autograd(uses, least_saving, flipped):
         assert_close(form.weighted_sum(weights), torch.tensordot(weights, dense, 1))
         assert_close(form.dots_with(queries), dense.flatten(1) @ queries.flatten(1).T)
         assert_close(form.projected(left, right), left.T @ dense @ right)
-    assert form.real.sum() == sum(owner >= 0 for ids in uses for owner in ids)
+    assert forms[0].real.sum() == sum(owner >= 0 for owner in uses[0][0])
 
 
 @pytest.mark.parametrize("need", [Need.SQUARED_NORMS, Need.VARIANCE])
 def test_one_long_sample_does_not_pad_the_others(need):
     ids = torch.repeat_interleave(torch.tensor([2000, *[20] * 99]))
-    form = Ragged(torch.randn(1, len(ids), 64), torch.randn(len(ids), 64), Runs(ids, 100), False)
+    form = RaggedProduct(
+        torch.randn(1, len(ids), 64), torch.randn(len(ids), 64), Runs(ids, 100), False
+    )
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         summarize(form, {need, Need.TOTAL})
     assert 0 < counter.get_total_flops() <= 2 * (2 * len(ids) * 64 * 64)
