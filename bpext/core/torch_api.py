@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -1119,6 +1120,11 @@ GLOBAL_HOOKS = tuple(
 def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     first = next(iter(module._forward_hooks.values()))
     return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
+
+
+def uses_batch_statistics(module: torch.nn.Module) -> bool:
+    """Whether it is a BatchNorm of any sort that normalises by those in its present mode."""
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
 def without_wrappers(name: str) -> str:

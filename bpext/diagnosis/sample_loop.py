@@ -15,12 +15,14 @@ from torch import Tensor, nn
 
 from bpext.core.recording.records import tensors_in
 from bpext.core.recording.replay import replaying
+from bpext.core.torch_api import uses_batch_statistics
 from bpext.diagnosis.trial import call_on_copies, map_tensors
 from bpext.errors import UnsupportedError
 
 #: One tensor for each trainable parameter.
 PerParameter = list[Tensor]
 
+_NOBODY = -1
 _WAY_OUT = (
     "Call `model.eval()` if it has dropout, let it return a tensor with the samples along "
     "`batch_dim`, or pass the expected results as `references`."
@@ -107,9 +109,7 @@ class SampleLoop:
         with ExitStack() as hooks:
             hooks.enter_context(replaying(problem.model))
             for module in problem.model.modules():
-                if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-                    module.training or module.running_mean is None
-                ):
+                if uses_batch_statistics(module):
                     hooks.enter_context(module.register_forward_pre_hook(self._note_batch_norm))
             outputs = problem.outputs()
             self.loss = problem.loss_of(outputs)
@@ -190,7 +190,7 @@ class SampleLoop:
         return diagonals
 
     def _sample_gradients(self, create_graph: bool) -> Iterator[PerParameter]:
-        bypassing = self._masked(None, create_graph)
+        bypassing = self._masked(_NOBODY, create_graph)
         if any(bool(grad.any()) for grad in bypassing) and not (self.has_penalty and self.anchors):
             yield from self._one_by_one(create_graph)
             return
@@ -207,13 +207,11 @@ class SampleLoop:
         self._renew()
         return _gradient(self.loss, self._mixed) if self._mixed else []
 
-    def _masked(self, sample: int | None, create_graph: bool) -> PerParameter:
+    def _masked(self, sample: int, create_graph: bool) -> PerParameter:
         def keep(grad: Tensor | None, dim: int) -> Any:
             if grad is None:
                 return None
-            mask = torch.arange(self.samples, device=grad.device) == (
-                -1 if sample is None else sample
-            )
+            mask = torch.arange(self.samples, device=grad.device) == sample
             return grad.movedim(dim, -1).where(mask, 0).movedim(-1, dim)
 
         # Below BatchNorm, a sample's share is its own row of the whole batch's gradient.

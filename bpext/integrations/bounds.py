@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core.engine import diagnostics
 from bpext.core.engine.plan import Plan
@@ -27,7 +27,7 @@ from bpext.core.recording.records import OriginRecord, tensors_in
 from bpext.core.recording.replay import Replay, call_on_copies
 from bpext.core.samples import lineage, terms
 from bpext.core.samples.layout import Layout, reshaped
-from bpext.core.torch_api import count_own_hooks, has_saved_tensor
+from bpext.core.torch_api import count_own_hooks, has_saved_tensor, uses_batch_statistics
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
 
 #: The layers that `check_layers` has something to say about.
@@ -47,7 +47,7 @@ def check_layers(layers: dict[str, Any]) -> None:
     """A frozen layer leaves no trace in the graph, and nor does a write into a buffer."""
     for name, layer in layers.items():
         who = f"'{name}' ({type(layer).__name__})"
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+        if uses_batch_statistics(layer):
             refuse(f"{who} uses the statistics of the batch", "Use GroupNorm, or call `.eval()`.")
         if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
             refuse(f"{who} records the data's statistics", "Pass track_running_stats=False.")

@@ -15,7 +15,6 @@ from bpext.extensions import BatchL2Grad
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
 from bpext.study.accumulator import Accumulator, as_floats, is_extended, squared_norm
-from bpext.study.ranks import Ranks
 from bpext.study.summaries import gradient_noise_scale, per_sample_norms
 from bpext.study.tally import pop_results
 
@@ -77,7 +76,7 @@ class Monitor:
         meter, self._meter = self._meter, None
         if meter is None:
             return {}
-        counts, ids = zip(*Ranks(meter.group).gather((meter.samples, meter.ids)))
+        counts, ids = zip(*meter._ranks.gather((meter.samples, meter.ids)))
         if not sum(counts):
             return {}
         meter.finish()
@@ -106,8 +105,8 @@ class _Meter(Accumulator):
 
     def __init__(self, wrapped: nn.Module, scaler: Any) -> None:
         wrapper = passes.data_parallel_in(wrapped)
-        self.group = None if wrapper is None else wrapper.process_group
-        super().__init__(wrapped, BatchL2Grad(), group=self.group)
+        group = None if wrapper is None else wrapper.process_group
+        super().__init__(wrapped, BatchL2Grad(), group=group)
         self.scale = 1.0 if scaler is None else float(scaler.get_scale())
         self.ids: list[Any] = []
         self._squares: dict[int, Tensor] = {}

@@ -302,10 +302,8 @@ class _PrivateOptimizer(DPOptimizer):
         foreign, is_intact = [], not self._stamps
         for p in self.params:
             if p.grad is not None:
-                grad, (known, version) = (
-                    local_part(p.grad),
-                    self._stamps.get(id(p), (type(None), 0)),
-                )
+                grad = local_part(p.grad)
+                known, version = self._stamps.get(id(p), (type(None), 0))
                 if version == version_of(grad) and known() is grad:
                     is_intact = True
                 elif grad.to_dense().any():

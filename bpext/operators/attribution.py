@@ -15,13 +15,14 @@ from bpext.core.forms.statistics import dense
 from bpext.core.kernels import memory
 from bpext.errors import SolveError, UsageError
 from bpext.extensions.secondorder.kfac import LARGEST_FACTOR
-from bpext.operators.base import checked_damping, split
+from bpext.operators.base import split
 from bpext.operators.fitting import fit
 from bpext.operators.kinds import checked_options
 from bpext.operators.matrix_free import MatrixFree, add_dots
 from bpext.operators.problem import SHUFFLED, Batch, Problem
 from bpext.operators.walks import held_gradients, own_gradients, pieces
 from bpext.study.normalizers import Stated
+from bpext.utils.arguments import not_negative, positive_integer
 
 #: The default damping, in mean eigenvalues of EKFAC.
 RELATIVE_DAMPING = 0.1
@@ -74,11 +75,10 @@ def influence(
     """
     if method not in _COPIES:
         raise ValueError(f"method must be one of {tuple(_COPIES)}, not {method!r}.")
-    if queries_at_once is not None and not (
-        isinstance(queries_at_once, int) and queries_at_once > 0
-    ):
-        raise ValueError(f"queries_at_once must be a positive integer, not {queries_at_once!r}.")
-    damping = None if damping is None or method == "dot" else checked_damping(damping)
+    if queries_at_once is not None:
+        queries_at_once = positive_integer(queries_at_once, "queries_at_once must be")
+    is_damped = damping is not None and method != "dot"
+    damping = not_negative(damping, "damping must be") if is_damped else None
     options = checked_options(columns, mc_samples, joint_bias, largest_factor)
     if any(map(_shuffles, (train, queries))):
         raise UsageError(SHUFFLED)

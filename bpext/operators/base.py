@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bpext.errors import UnsupportedError, UsageError
+from bpext.utils.arguments import not_negative
 
 
 class CurvatureOperator(ABC):
@@ -71,7 +72,8 @@ class CurvatureOperator(ABC):
         Raises:
             SolveError: The matrix is singular or indefinite, or the iteration did not converge.
         """
-        shift, options = checked_damping(damping), (tolerance, max_iterations, preconditioner)
+        shift = not_negative(damping, "damping must be")
+        options = tolerance, max_iterations, preconditioner
         return self._applied(lambda rows: self._solve(rows, shift, *options), v)
 
     def to_scipy(self) -> Any:
@@ -113,9 +115,6 @@ class CurvatureOperator(ABC):
     @abstractmethod
     def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor: ...
 
-    def _split(self, rows: Tensor) -> dict[str, Tensor]:
-        return split(rows, self.shapes)
-
     def _applied(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
         size = self.shape[0]
         if not isinstance(v, Tensor) or v.is_complex():
@@ -141,15 +140,3 @@ def split(rows: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tens
     """Views [K, *shape] of [K, P], by the parameters' names."""
     parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
     return {name: x.view(len(rows), *shape) for (name, shape), x in zip(shapes.items(), parts)}
-
-
-def checked_damping(damping: Any) -> float:
-    damping = damping.detach() if isinstance(damping, Tensor) else damping
-    is_number = (
-        damping.numel() == 1 if isinstance(damping, Tensor) else hasattr(damping, "__float__")
-    )
-    if not is_number or not 0 <= float(damping) < math.inf:
-        raise ValueError(
-            f"damping must be one finite number that is not negative, not {damping!r}."
-        )
-    return float(damping)

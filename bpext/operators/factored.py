@@ -14,7 +14,8 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.kernels.matmul import matmul
 from bpext.errors import SolveError, UsageError
-from bpext.operators.base import CurvatureOperator, checked_damping
+from bpext.operators.base import CurvatureOperator, split
+from bpext.utils.arguments import not_negative
 
 FORMAT, VERSION = "bpext.curvature_operator", 1
 
@@ -131,7 +132,7 @@ class Factored(CurvatureOperator):
 
     def _by_block(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         result = torch.empty_like(rows)
-        given, found = self._split(rows), self._split(result)
+        given, found = split(rows, self.shapes), split(result, self.shapes)
         with torch_api.without_autocast():
             for block in self.blocks:
                 weight, *bias = block.names
@@ -166,7 +167,7 @@ class Factored(CurvatureOperator):
         return self._total([block.trace() for block in self.blocks])
 
     def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
-        self._require_regular(checked_damping(damping))
+        self._require_regular(not_negative(damping, "damping must be"))
         shift = torch.as_tensor(damping, dtype=self.dtype).reshape(())
         values = [block.eigenvalues() for block in self.blocks]
         return self._total([(x + shift.to(x.device)).log().sum() for x in values])

@@ -138,10 +138,10 @@ def _read(
             run_pass(problem, batch, FactoredCurvature(problem, draws, take_columns), names)
 
     problem.read(work, title)
-    problem.require_terms()
+    divisor = problem.divisor()
     if options.columns == "empirical" and problem.normalizer.averages:
         return int(sum(problem.ranks.gather(samples)))
-    return problem.divisor
+    return divisor
 
 
 class _Factors:

@@ -15,6 +15,7 @@ from bpext.operators.fitting import Options, fit
 from bpext.operators.matrix_free import MatrixFree
 from bpext.operators.problem import Problem
 from bpext.study.normalizers import Stated
+from bpext.utils.arguments import positive_integer
 
 _MATRIX_FREE = "ggn", "hessian", "fisher"
 _KRONECKER = "kfac", "ekfac"
@@ -76,6 +77,5 @@ def checked_options(columns: str, mc_samples: int, joint_bias: bool, largest: in
         raise ValueError(f'columns must be "sampled", "exact" or "empirical", not {columns!r}.')
     if checked_mc_samples(mc_samples) > 1 and columns != "sampled":
         raise ValueError(f"{columns} columns are not sampled. Leave mc_samples out.")
-    if not isinstance(largest, int) or largest < 1:
-        raise ValueError(f"largest_factor must be a positive integer, not {largest!r}.")
+    largest = positive_integer(largest, "largest_factor must be")
     return Options(columns, mc_samples, bool(joint_bias), largest)

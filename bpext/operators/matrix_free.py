@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -22,17 +23,11 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.slicing import slices
-from bpext.errors import (
-    BpextError,
-    BpextWarning,
-    FlatLossWarning,
-    UsageError,
-    warn,
-)
+from bpext.errors import BpextError, BpextWarning, FlatLossWarning, UsageError, warn
 from bpext.extensions.secondorder.columns import MOST_COLUMNS
 from bpext.extensions.secondorder.products import MatrixProduct
 from bpext.hessianfree.walking import walking
-from bpext.operators.base import CurvatureOperator
+from bpext.operators.base import CurvatureOperator, split
 from bpext.operators.conjugate import conjugate_gradients
 from bpext.operators.factored import Factored
 from bpext.operators.fitting import FLAT, Options, fit
@@ -55,18 +50,19 @@ class MatrixFree(CurvatureOperator):
     def __init__(self, kind: str, problem: Problem, ekfac: Factored | None = None) -> None:
         super().__init__(kind, problem.shapes, problem.dtype, problem.device)
         self._problem = problem
-        self._preconditioners: list[Factored | None] = [] if ekfac is None else [ekfac]
+        if ekfac is not None:
+            self._ekfac = ekfac
         self._is_curved = kind != "ggn"
         if problem.totals is None:  # It notes which function this is, and shows faults early.
             problem.read(lambda batch: None, kind, extends=False)
-        problem.require_terms()
+        self._divisor = problem.divisor()
 
     def _multiply(self, rows: Tensor) -> Tensor:
         problem, result, samples = self._problem, torch.zeros_like(rows), []
         if problem.ranks.size > 1:
             ends = rows[:, :: max(rows.shape[1] // 1024, 1)].nan_to_num().tolist()
             problem.ranks.require_same("vectors", hash(tuple(map(tuple, ends))))
-        given, found = self._split(rows), self._split(result)
+        given, found = split(rows, self.shapes), split(result, self.shapes)
         given = {name: x.to(problem.parameters[name].device) for name, x in given.items()}
 
         def work(batch: Batch) -> None:
@@ -84,7 +80,7 @@ class MatrixFree(CurvatureOperator):
         if not any(curved):
             warn(FlatLossWarning, FLAT)
         by_samples = self.kind == "fisher" and problem.normalizer.averages
-        return problem.summed({0: result})[0].div_(sum(counts) if by_samples else problem.divisor)
+        return problem.summed({0: result})[0].div_(sum(counts) if by_samples else self._divisor)
 
     def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor:
         tolerance, most, given = options
@@ -111,26 +107,24 @@ class MatrixFree(CurvatureOperator):
             return conjugate_gradients(multiply, precondition, rows, aim, enough, most)
 
     def _preconditioner(self, given: Any) -> Factored | None:
-        if isinstance(given, Factored) and list(given.shapes.values()) == list(
-            self.shapes.values()
-        ):
+        shapes = list(self.shapes.values())
+        if given is None or (isinstance(given, Factored) and list(given.shapes.values()) == shapes):
             return given
-        if given is None:
-            return None
         if given != "ekfac":
             raise UsageError(
                 'preconditioner must be "ekfac", None, or a diagonal or factored operator for the '
                 f"same parameters, not {given!r}."
             )
-        if not self._preconditioners:
-            columns = "empirical" if self.kind == "fisher" else "sampled"
-            found = None
-            # It only saves iterations. A fault that matters shows in the products as well.
-            with suppress(BpextError), warnings.catch_warnings():
-                warnings.simplefilter("ignore", BpextWarning)
-                found = fit(self._problem, "ekfac", Options(columns))
-            self._preconditioners.append(found)
-        return self._preconditioners[0]
+        return self._ekfac
+
+    @functools.cached_property
+    def _ekfac(self) -> Factored | None:
+        columns = "empirical" if self.kind == "fisher" else "sampled"
+        # It only saves iterations. A fault that matters shows in the products as well.
+        with suppress(BpextError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", BpextWarning)
+            return fit(self._problem, "ekfac", Options(columns))
+        return None
 
 
 def _chunks(ops: Sequence[Operation], given: Parts) -> list[slice]:

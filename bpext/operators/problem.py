@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 
-from bpext.core.curvature.functional import as_module
 from bpext.core.recording.kept import random_state
 from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import without_trace
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.instrument import temporarily_extended
-from bpext.study.accumulation import _checked, _local_model, _warn_of_batch_statistics
-from bpext.study.batches import call_model, pairs, progress_bar
-from bpext.study.normalizers import Normalizer, Stated
+from bpext.study.batches import pairs, progress_bar
+from bpext.study.normalizers import Stated
 from bpext.study.passes import eagerly
 from bpext.study.ranks import Ranks
+from bpext.study.setting import Setting, trainable
 
 
 class Batch(NamedTuple):
@@ -59,7 +58,7 @@ class _Function(nn.modules.loss._Loss):
         return self.function(outputs, targets)
 
 
-class Problem:
+class Problem(Setting):
     """The arguments are those of `accumulate`. `seed` stands in for the global generator.
 
     Attributes:
@@ -87,23 +86,15 @@ class Problem:
     ) -> None:
         self.ranks = Ranks(group)
         with self.ranks.together():
-            self.model = _local_model(model, group)
-            loss = as_module(loss) if normalizer is None else loss
-            batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
-            self.normalizer = Normalizer(loss, normalizer, batch_dim)
+            super().__init__(model, loss, batches, group, unpack, forward, normalizer)
             self.parameters = _trainable(self.model)
-            if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-                raise TypeError(
-                    f"batches must be an iterable of (inputs, targets), not {batches!r}."
-                )
             if isinstance(batches, Iterator) and not read_once:
                 raise UsageError(
                     f"The batches may be read more than once, which a {type(batches).__name__} "
                     "does not allow: it is an iterator, and is used up after one reading. Pass a "
                     "list, a DataLoader, or an object whose `__iter__` starts anew."
                 )
-        self.loss = loss if isinstance(loss, nn.Module) else _Function(loss)
-        self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
+        self.loss: nn.Module = self.loss if isinstance(self.loss, nn.Module) else _Function(loss)
         self.progress, self.seed = progress and not self.ranks.rank, seed
         self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
         self.ranks.require_same("parameters or losses", (self.shapes, self.normalizer.averages))
@@ -114,17 +105,16 @@ class Problem:
         self.totals: Totals | None = None
         self._readings, self._order = 0, 0
 
-    @property
     def divisor(self) -> float:
-        """What one pass over all the data would divide by."""
+        """What one pass over all the data would divide by. Raises if that is 0."""
         assert self.totals is not None
-        return self.totals.count if self.normalizer.averages else 1
+        return self.divisor_for(self.totals.count)
 
     def read(self, work: Callable[[Batch], object], title: str = "", extends: bool = True) -> None:
         """Give each batch to `work`, and leave no trace. With a `title`, show the progress."""
         own, order = Totals(), 0
         if self.totals is None:
-            _warn_of_batch_statistics(self.model)
+            self.warn_of_batch_statistics()
         device = self.device if len(self._devices) == 1 else None
         bar = progress_bar(self.batches, self.progress and bool(title), title)
         with self.ranks.together(), self._prepared(extends), bar as advance:
@@ -158,9 +148,8 @@ class Problem:
 
     @contextmanager
     def _prepared(self, extends: bool) -> Iterator[None]:
-        if list(map(id, _trainable(self.model).values())) != list(
-            map(id, self.parameters.values())
-        ):
+        now = _trainable(self.model).values()
+        if list(map(id, now)) != list(map(id, self.parameters.values())):
             raise UsageError(
                 "Parameters were frozen, unfrozen or replaced since the operator was made. Make "
                 "a new one."
@@ -186,10 +175,8 @@ class Problem:
         loss = self.loss if loss is self.normalizer.loss else loss
 
         def run() -> list[Tensor]:
-            outputs = self.forward(self.model, inputs)
-            self.normalizer.check(outputs, targets)
-            varying = [x for x in tensors_in(outputs) if x.requires_grad]
-            return [_checked(loss(outputs, targets)), *varying]
+            outputs, value = self.run(loss, inputs, targets)
+            return [value, *(x for x in tensors_in(outputs) if x.requires_grad)]
 
         before = self._random_state()
         results = run()
@@ -244,13 +231,6 @@ class Problem:
         if order != self._order:
             raise UsageError(SHUFFLED)
 
-    def require_terms(self) -> None:
-        if not self.divisor:
-            raise UsageError(
-                "Every target is masked or has weight 0, so the mean loss is 0/0. Check "
-                "`ignore_index` and the weights."
-            )
-
 
 SHUFFLED = (
     "The samples come in another order in each reading, so the scores could not be matched with "
@@ -259,9 +239,7 @@ SHUFFLED = (
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not found:
-        raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
+    found = trainable(model)
     if odd := [name for name, p in found.items() if p.is_complex() or p.layout != torch.strided]:
         raise UnsupportedError(
             f"{listed(odd)} is complex or sparse, and bpext handles dense real parameters. Store "
@@ -280,12 +258,8 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 def _digest(tensor: Tensor) -> float:
     """A number that changes when rows trade places."""
-    if (
-        tensor.layout != torch.strided
-        or tensor.is_nested
-        or tensor.is_complex()
-        or not tensor.numel()
-    ):
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    if not is_plain or tensor.is_complex() or not tensor.numel():
         return 0
     sums = tensor.detach().reshape(len(tensor), -1).float().nan_to_num(0, 0, 0).sum(1).cpu()
     return float(sums.double() @ torch.arange(1, len(sums) + 1, device="cpu").double().sqrt())

@@ -273,9 +273,8 @@ class _Block(backpack):
 
     def take(self, survey: Survey) -> None:
         report = reports[survey.roots[0]] if survey.roots else None
-        if (
-            report is not None and self._parts[0]
-        ):  # A group may have had no last result to wait for.
+        # A group may have had no last result to wait for.
+        if report is not None and self._parts[0]:
             self.take_group(list(self.parameters.values()), max(report.batch_sizes))
         results = pop_results(self.parameters, self.tally.rules) | self._stacks()
         if report is None or not (results or self._parts[0] or report.replaced_grad):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bpext.core.recording.records import tensors_in
 from bpext.errors import UsageError
+from bpext.utils.arguments import not_negative
 
 Stated = Literal["sum", "samples"] | Callable[[Any, Any], float | Tensor] | None
 
@@ -97,12 +98,7 @@ class Normalizer:
                 )
             return self._count(self.loss, targets)
         count: Any = self.stated(inputs, targets) if callable(self.stated) else self._size(inputs)
-        is_number = count.numel() == 1 if isinstance(count, Tensor) else hasattr(count, "__float__")
-        if not is_number or not 0 <= float(count) < math.inf:
-            raise ValueError(
-                f"normalizer must return one finite number that is not negative, not {count!r}."
-            )
-        return float(count)
+        return not_negative(count, "normalizer must return")
 
     def _size(self, inputs: Any) -> int:
         first = next(iter(tensors_in(inputs)), None)

@@ -125,12 +125,8 @@ class Ranks:
         ]
         # From here on all ranks see the same, so they fail alike or not at all.
         likes = {key: outline for one in outlines for key, outline in one.items()}
-        parcels = {
-            key: parcels[key]
-            for key in outlines[self.rank]
-            if not _can_add_up(own.rules[key[0]], key, outlines, counts)
-        }
-        summed = [key for key in likes if _can_add_up(own.rules[key[0]], key, outlines, counts)]
+        summed = {k: None for k in likes if _can_add_up(own.rules[k[0]], k, outlines, counts)}
+        parcels = {key: parcels[key] for key in outlines[self.rank] if key not in summed}
         merged: Results = {}
         for field, rule in sorted(own.rules.items()):
             keys = [key for key in summed if key[0] == field]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import Tensor, distributed, nn
 
@@ -15,6 +14,7 @@ from bpext.extensions.merging import MergeRule
 from bpext.study import passes, sharded
 from bpext.study.ranks import BUCKET_BYTES, Ranks
 from bpext.study.tally import Results, Tally, described, merge_rules, read_results, write_results
+from bpext.utils.arguments import not_negative
 
 
 def merge_ranks(
@@ -49,7 +49,7 @@ def merge_ranks(
     with ranks.together():
         check_extensions(extensions, "merge_ranks")
         rules = merge_rules([one for one in extensions if not one.replace_grad], "merge_ranks")
-        factor = 1 / ranks.size if weight is None else _number("weight", weight)
+        factor = 1 / ranks.size if weight is None else not_negative(weight, "weight must be")
         results = _existing(parameters, rules, "merge_ranks")
         for field, rule in rules.items():
             if field in passes.merged_fields(inner):
@@ -107,7 +107,7 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
     """
     parameters = dict(passes.innermost(model, "remove_scale").named_parameters())
     check_extensions(extensions, "remove_scale")
-    if not (scale := _number("scale", scale)):
+    if not (scale := not_negative(scale, "scale must be")):
         raise ValueError("scale must not be 0, since that cannot be undone.")
     rules = {}
     for extension in extensions:
@@ -138,9 +138,3 @@ def _existing(
             "`backpack`, with the same extensions."
         )
     return results
-
-
-def _number(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
-    return float(value)

@@ -124,7 +124,8 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
             "earlier gradients, or something else has written or cleared it. Call `zero_grad` "
             "before them, and run all the batches through `accumulate` or an Accumulator."
         )
-    if OTHER_LOSS in merged_fields(innermost(model, caller)):
+    merged = merged_fields(innermost(model, caller))
+    if OTHER_LOSS in merged:
         raise UsageError(
             f"{caller} needs `.grad` of the loss that the merged results describe. Average it with "
             "DDP and merge with the default `weight`, or use an Accumulator with `group`."
@@ -133,7 +134,7 @@ def _refuse_foreign_gradients(model: nn.Module, caller: str) -> None:
     shared = wrapper is not None and wrapper.process_group.size() > 1
     parameters: Any = filter(sharded.is_sharded, sharded.named_parameters(model).values())
     shared |= any(p.requires_grad and p.device_mesh.size() > 1 for p in parameters)
-    if shared and "batch_l2" not in merged_fields(innermost(model, caller)):
+    if shared and "batch_l2" not in merged:
         raise UsageError(
             f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
             f"before {caller}, give the Accumulator a `group`, or pass `model.module` for a step "

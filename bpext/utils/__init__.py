@@ -1,1 +1,1 @@
-"""Small helpers under the names that BackPACK gives them."""
+"""Small helpers, some under the names that BackPACK gives them."""

@@ -21,6 +21,7 @@ from bpext.core.torch_api import pieces
 from bpext.errors import OutsideGradientWarning, RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
+from bpext.utils.arguments import not_negative
 
 
 class ClippedGrad(GradientStatistic):
@@ -53,11 +54,10 @@ class ClippedGrad(GradientStatistic):
         super().__init__("clipped_grad")
         is_list = isinstance(max_norm, Iterable) and not isinstance(max_norm, Tensor | str)
         self.max_norm: Any = _groups(max_norm) if is_list else _positive(max_norm)
-        if not isinstance(gamma, numbers.Real) or not 0 <= gamma < math.inf:
-            raise ValueError(f"gamma must be a finite number that is not negative, not {gamma!r}.")
+        gamma = not_negative(gamma, "gamma must be")
         if gamma != ClippedGrad.gamma and not normalize:
             raise ValueError("gamma has no effect on clipping. Pass normalize=True as well.")
-        self.normalize, self.gamma, self.replace_grad = normalize, float(gamma), replace_grad
+        self.normalize, self.gamma, self.replace_grad = normalize, gamma, replace_grad
 
     def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
         """No sample can be clipped before its last parameter is in, so keep the form until then."""

@@ -25,6 +25,7 @@ from bpext.core.recording import recorder
 from bpext.errors import BpextWarning, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule
+from bpext.utils.arguments import positive_integer
 
 
 class GradDot(GradientStatistic):
@@ -129,12 +130,10 @@ class ProjectedGrad(GradientStatistic):
     """
 
     def __init__(self, rank: int, seed: int = 0) -> None:
-        if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
-            raise ValueError(f"rank must be a positive integer, not {rank!r}.")
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}.")
         super().__init__("projected_grad")
-        self.rank: int = int(rank)
+        self.rank = positive_integer(rank, "rank must be")
         self.seed: int = int(seed)
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,6 +27,7 @@ from bpext.core.recording.calls import Call
 from bpext.errors import UnsupportedError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
+from bpext.utils.arguments import positive_integer
 from bpext.utils.constants import constant
 
 #: A block holds this many columns at most, so that memory does not grow with the classes.
@@ -135,9 +135,7 @@ class ColumnStatistic(CurvatureExtension):
 
 
 def checked_mc_samples(mc_samples: Any) -> int:
-    if isinstance(mc_samples, bool) or not hasattr(mc_samples, "__index__") or mc_samples < 1:
-        raise ValueError(f"mc_samples must be a positive integer, not {mc_samples!r}.")
-    return operator.index(mc_samples)
+    return positive_integer(mc_samples, "mc_samples must be")
 
 
 def columns_at_once(ops: Iterable[Operation], leaves: Iterable[Operation]) -> int:

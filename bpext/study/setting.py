@@ -1,0 +1,95 @@
+"""A model, a loss and batches, as `accumulate` and the operators take them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, distributed, nn
+
+from bpext.core.curvature.functional import as_module
+from bpext.core.recording.models import refuse_shards
+from bpext.core.torch_api import uses_batch_statistics
+from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
+from bpext.study import passes
+from bpext.study.batches import call_model
+from bpext.study.normalizers import Normalizer, Stated
+
+
+class Setting:
+    """The arguments are those of `accumulate`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], Tensor],
+        batches: Iterable[Any],
+        group: distributed.ProcessGroup | None,
+        unpack: Callable[[Any], tuple[Any, Any]] | None,
+        forward: Callable[[nn.Module, Any], Any] | None,
+        normalizer: Stated,
+    ) -> None:
+        self.model = _local_model(model, group)
+        self.loss = as_module(loss) if normalizer is None else loss
+        batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
+        self.normalizer = Normalizer(self.loss, normalizer, batch_dim)
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
+        self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
+
+    def run(self, loss: Callable[[Any, Any], Any], inputs: Any, targets: Any) -> tuple[Any, Tensor]:
+        """The model's outputs on one batch, and the value of `loss` there."""
+        outputs = self.forward(self.model, inputs)
+        self.normalizer.check(outputs, targets)
+        value = loss(outputs, targets)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise UsageError(f"The loss must return a tensor with one number, not {found}.")
+        if not value.requires_grad:
+            raise UsageError(
+                "The loss of a batch depends on no trainable parameter. Check for `detach` and "
+                "`no_grad` in the model, and call accumulate outside `inference_mode`."
+            )
+        return outputs, value
+
+    def divisor_for(self, count: float) -> float:
+        """What one pass would divide by, given the sum of all batches' normalisers."""
+        if not count:
+            raise UsageError(
+                "Every target is masked or has weight 0, so the mean loss is 0/0. Check "
+                "`ignore_index` and the weights."
+            )
+        return count if self.normalizer.averages else 1
+
+    def warn_of_batch_statistics(self) -> None:
+        if names := [name for name, x in self.model.named_modules() if uses_batch_statistics(x)]:
+            warn(
+                BatchNormWarning,
+                f"BatchNorm {listed(names)} normalises each batch by its own statistics, so the "
+                "results depend on the batching and differ from one pass over all the data. Call "
+                "`model.eval()`, or use GroupNorm.",
+            )
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    found = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    if not found:
+        raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
+    return found
+
+
+def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:
+    """DDP's wrapper communicates in each call, and the ranks' numbers of batches may differ."""
+    inner, wrapper = passes.innermost(model, "accumulate"), passes.data_parallel_in(model)
+    if passes.data_parallel_in(inner) is not None:
+        raise UnsupportedError(
+            "A part of the model is wrapped in DistributedDataParallel, which would synchronise "
+            "every batch. Pass a model that calls that part's `.module`."
+        )
+    if wrapper is not None and group is None and wrapper.process_group.size() > 1:
+        raise UsageError(
+            "accumulate got a DistributedDataParallel model but no group. Pass "
+            "group=model.process_group for all ranks' data, or `model.module` for this rank's."
+        )
+    refuse_shards(inner, "accumulate")
+    return inner
