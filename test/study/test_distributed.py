@@ -1,20 +1,15 @@
-"""Two gloo processes on loopback. They are started once, and run every scenario in turn."""
+"""Merging over ranks, on two gloo processes against one pass over all the data."""
 
 import contextlib
 import copy
-import datetime
-import faulthandler
 import functools
 import importlib
 import os
-import sys
-import traceback
-import warnings
 from unittest import mock
 
 import pytest
 import torch
-from torch import distributed, multiprocessing, nn
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bpext
@@ -46,22 +41,10 @@ from test.study.test_accumulate import (
 )
 from test.study.test_accumulate_curvature import EXACT, assert_same_results, made, single_pass
 from test.study.test_accumulator import Extremes, Record, assert_extremes, noise_scale_of
+from test.two_ranks import Scenarios, assert_passed
 
 MEAN, SUM = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="sum")
-SCENARIOS = {}
-
-
-def scenario(**variants):
-    """Register a function of the rank, once for each set of keyword arguments."""
-
-    def register(function):
-        for name, options in (variants or {"": {}}).items():
-            SCENARIOS[f"{function.__name__} {name}".strip()] = functools.partial(
-                function, **options
-            )
-        return function
-
-    return register
+scenario = Scenarios()
 
 
 def world():
@@ -432,49 +415,14 @@ def operators_over_ranks(rank, cut):
         operator @ (v + rank)
 
 
-def run_scenarios(rank, folder):
-    faulthandler.dump_traceback_later(300, exit=True)  # A rank that hangs then shows where.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    warnings.simplefilter("error", bpext.BpextWarning)
-    outcomes, groups = {}, []
-    for number, (name, function) in enumerate(SCENARIOS.items()):
-        # A group for each scenario keeps one failure from derailing the others.
-        distributed.init_process_group(
-            "gloo",
-            (folder / f"store{number}").as_uri(),
-            datetime.timedelta(seconds=20),
-            world_size=2,
-            rank=rank,
-        )
-        # torch 2.6 can hang when a gloo group is freed right after its last collective.
-        groups.append(world())
-        torch.manual_seed(0)
-        try:
-            function(rank)
-            distributed.barrier()
-            outcomes[name] = ""
-        except pytest.skip.Exception:
-            outcomes[name] = None
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = f"rank {rank}: {traceback.format_exc()}"
-        distributed.destroy_process_group()
-    torch.save(outcomes, folder / f"rank{rank}")
-
-
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    multiprocessing.spawn(run_scenarios, (folder,), nprocs=2)
-    return [torch.load(folder / f"rank{rank}") for rank in range(2)]
+    return scenario.run(tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", scenario)
 def test_on_two_ranks(outcomes, name):
-    if outcomes[0][name] is None:
-        pytest.skip("an optional package is missing")
-    failures = "".join(outcome[name] for outcome in outcomes)
-    assert not failures, failures
+    assert_passed(outcomes, name)
 
 
 def test_merge_ranks_needs_a_process_group():

@@ -1,21 +1,13 @@
-"""FSDP2, and private steps under DDP, on two gloo processes against plain autograd in one.
-
-The processes are started once, and run every scenario in turn.
-"""
+"""FSDP2, and private steps under DDP, on two gloo processes against plain autograd in one."""
 
 import copy
-import datetime
 import functools
-import importlib.util
-import os
-import sys
-import traceback
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import distributed, multiprocessing, nn
+from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -30,19 +22,21 @@ from bpext.extensions.firstorder.base import FirstOrderBackpropExtension, FirstO
 from test import reference, zoo
 from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
+from test.two_ranks import Scenarios, assert_passed
 
-SCENARIOS = {}
+
+def prepare(name):
+    if "opacus" in name:
+        pytest.importorskip("opacus")
+    if "fsdp" in name and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip()
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", bpext.BpextWarning)
+    if "function" in name or "slow" in name:
+        warnings.simplefilter("ignore", bpext.SlowPathWarning)
 
 
-def scenario(**variants):
-    def register(function):
-        for name, options in (variants or {"": {}}).items():
-            SCENARIOS[f"{function.__name__} {name}".strip()] = functools.partial(
-                function, **options
-            )
-        return function
-
-    return register
+scenario = Scenarios(prepare)
 
 
 class Scale(torch.autograd.Function):
@@ -401,45 +395,11 @@ def opacus_steps(rank, wrap):
     assert any(min(pair) == 0 < max(pair) for pair in counts)
 
 
-def is_possible(name):
-    shards = "fsdp" not in name or hasattr(torch.cpu.Stream, "record_event")
-    return shards and ("opacus" not in name or importlib.util.find_spec("opacus") is not None)
-
-
-def run_scenarios(rank, folder, names):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", bpext.BpextWarning)
-    outcomes, groups = {}, []
-    for number, name in enumerate(names):
-        store, timeout = (folder / f"store{number}").as_uri(), datetime.timedelta(seconds=20)
-        distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
-        # torch 2.6 can hang when a gloo group is freed right after its last collective.
-        groups.append(distributed.group.WORLD)
-        try:
-            with warnings.catch_warnings():
-                if "function" in name or "slow" in name:
-                    warnings.simplefilter("ignore", bpext.SlowPathWarning)
-                SCENARIOS[name](rank)
-            distributed.barrier()
-            outcomes[name] = ""
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = f"rank {rank}: {traceback.format_exc()}"
-        distributed.destroy_process_group()
-    torch.save(outcomes, folder / f"rank{rank}")
-
-
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    multiprocessing.spawn(run_scenarios, (folder, list(filter(is_possible, SCENARIOS))), nprocs=2)
-    return [torch.load(folder / f"rank{rank}") for rank in range(2)]
+    return scenario.run(tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", scenario)
 def test_on_two_ranks(outcomes, name):
-    if not is_possible(name):
-        pytest.skip("Opacus is missing, or this torch cannot shard on the CPU")
-    failures = "".join(outcome[name] for outcome in outcomes)
-    assert not failures, failures
+    assert_passed(outcomes, name)
