@@ -69,6 +69,21 @@ def _never_compiled(function: Engine) -> Engine:
     return disabled
 
 
+def differentiate(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    keep_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` that no block intercepts. An input that is not reached gets `None`."""
+    if not outputs:
+        return [None] * len(inputs)
+    arguments = tuple(outputs), tuple(seeds), keep_graph, create_graph, tuple(inputs), True
+    found: Sequence[Tensor | None] = run_engine(*arguments, accumulate_grad=False)
+    return found
+
+
 def inside_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 

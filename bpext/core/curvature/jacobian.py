@@ -38,7 +38,7 @@ class Jacobian:
         self.ops = [op for op in graph.order if op in between]
 
     def pull(
-        self, cotangents: Sequence[Tensor | None], step: Any = nodes.pull_columns
+        self, cotangents: Sequence[Tensor | None], step: nodes.Step = nodes.pull_columns
     ) -> list[Tensor | None]:
         """The transposed product for each input, or `None` for zero. `step` crosses one node."""
         targets = [edge for edge in self.inputs if edge]

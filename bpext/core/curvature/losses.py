@@ -77,9 +77,8 @@ class Losses:
         self.edges = list(dict.fromkeys(edge for term in self.terms for edge in term.edges))
         self.below = upstream(edge.op for edge in self.edges) & scope
         self.leaves = [leaf for leaf in wanted if leaf in self.below]
-        self.warnings: list[tuple[type[Warning], str]] = []
         self._refuse_rescaled_lookups()
-        self._note_bypass()
+        self.warning = self._bypass_warning()
 
     def _outputs(self, call: Call) -> list[Output]:
         """Those that are used outside the call, unlike the parts that it reports beside a total."""
@@ -223,39 +222,31 @@ class Losses:
                     "or freeze the table."
                 )
 
-    def _note_bypass(self) -> None:
+    def _bypass_warning(self) -> tuple[type[Warning], str] | None:
         inside = {op for loss in self.terms for op in loss.ops}
         arguments = {edge.op for edge in self.edges}
         hidden = [e.op for op in inside for e in op.inputs if e and e.op not in inside | arguments]
         bypass = self._around | upstream(hidden)
         names = [name for leaf, name in self.wanted.items() if leaf in bypass]
         if not names:
-            return
+            return None
         own = {id(parameter) for loss in self.terms for parameter in loss.call.module.parameters()}
         if all(id(leaf.leaf) in own for leaf in self.wanted if leaf in bypass):
-            self._warn(
-                UncoveredLossWarning,
+            return UncoveredLossWarning, (
                 f"The loss's own parameters ({listed(names)}) get `.grad`, but no curvature. To "
-                "get it, apply them in the model, ahead of the loss.",
+                "get it, apply them in the model, ahead of the loss."
             )
-            return
         calls = [call for call in self.graph.calls if call.origin in self.models.origins]
         if any(out.edge.op in bypass for call in calls for out in self.graph.calls[call].values()):
-            self._warn(
-                UncoveredLossWarning,
+            return UncoveredLossWarning, (
                 f"Part of the objective, such as a penalty on the outputs, reaches {listed(names)} "
                 "around the extended losses. It is in `.grad`, but the curvature leaves it out. To "
-                "include it, compute it in a module and extend that.",
+                "include it, compute it in a module and extend that."
             )
-        else:
-            self._warn(
-                OutsideGradientWarning,
-                f"A gradient from outside the model, such as that of a weight penalty, reaches "
-                f"{listed(names)}. It is in `.grad`, but the results leave it out.",
-            )
-
-    def _warn(self, category: type[Warning], message: str) -> None:
-        self.warnings.append((category, message))
+        return OutsideGradientWarning, (
+            f"A gradient from outside the model, such as that of a weight penalty, reaches "
+            f"{listed(names)}. It is in `.grad`, but the results leave it out."
+        )
 
     def layouts(self, outputs: Placement) -> dict[Edge, Layout]:
         """The samples in the losses' inputs: each row belongs to the sample that it came from."""

@@ -36,8 +36,8 @@ class Objective:
             Losses, lambda: Losses(backward.models, backward.wanted, backward.scope, who)
         )
         self.edges, self.below, self.leaves = found.edges, found.below, found.leaves
-        for category, message in found.warnings:
-            backward.warn(category, message)
+        if found.warning is not None:
+            backward.warn(*found.warning)
         seeds: dict[Edge, Tensor] = {}
         for index, root in enumerate(self.graph.roots):
             seed = backward.request.root_grad(index, root)

@@ -92,6 +92,8 @@ class CurvatureGraph:
                 "The model has changed since the backward pass, and a checkpointed block would be "
                 "recomputed with the new values. Take the products before the optimiser's step."
             )
+        if not len(vectors):
+            return torch.zeros_like(vectors)
         with torch.no_grad(), torch_api.without_autocast(), self._recomputed():
             terms, gradients = self._terms_for(target)
             losses = (edge.op for term in terms for edge in term.edges)
@@ -101,17 +103,12 @@ class CurvatureGraph:
             if gradients is self.gradients and all(map(_is_activation, curved, curved.values())):
                 terms, curved = [*terms, *self._activation_terms(ops, curved)], {}
             ends = {edge for term in terms for edge in term.edges}
-            pushed = (
-                push_through(ops, {target: vectors.to(target.dtype)}, ends) if len(vectors) else {}
-            )
-            seeds = multiplied(terms, pushed)
-            found = nodes.pull_through(ops, seeds, [target])
+            pushed = push_through(ops, {target: vectors.to(target.dtype)}, ends)
+            found = nodes.pull_through(ops, multiplied(terms, pushed), [target])
             result = found[target] if target in found else torch.zeros_like(vectors)
-            if gradients is not None and len(vectors) and curved:
-                result = (
-                    result
-                    + self._residual(target, ops, gradients).multiply({target: vectors})[target]
-                )
+            if gradients is not None and curved:
+                residual = self._residual(target, ops, gradients)
+                result = result + residual.multiply({target: vectors})[target]
         return result.to(vectors.dtype)
 
     def _activation_terms(

@@ -21,9 +21,9 @@ from bpext.core.curvature.second_derivative import (
 )
 from bpext.core.derivatives.hessians import Elementwise, Hessian
 from bpext.core.engine import diagnostics
-from bpext.core.forms.base import widen
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.kernels.precision import widen
 from bpext.core.recording.records import is_plain_container
 from bpext.errors import UnsupportedError, listed
 

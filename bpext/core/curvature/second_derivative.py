@@ -19,10 +19,11 @@ from bpext.core.derivatives.hessians import (
     ranks,
     safe_sqrt,
 )
-from bpext.core.forms.base import slices, widen
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
+from bpext.core.kernels.precision import widen
+from bpext.core.kernels.slicing import slices
 from bpext.core.samples.layout import Layout
 
 COLUMNS_AT_ONCE = 32

@@ -206,6 +206,28 @@ class BaseParameterDerivatives(BaseDerivatives):
         return pushed(*replay(module, "bias"), mat)
 
 
+def _product_from_form(param_str: str) -> Callable[..., Tensor]:
+    """The method `_<name>_jac_t_mat_prod` of a derivative object that has `form`."""
+
+    def product(
+        self: FormDerivatives,
+        module: Any,
+        g_inp: Grads,
+        g_out: Grads,
+        mat: Tensor,
+        sum_batch: bool = True,
+        subsampling: Subsampling = None,
+    ) -> Tensor:
+        inputs, layout = subsample(module.input0, 0, subsampling), Layout(mat.shape[1], 0)
+        if sum_batch:
+            forms = (self.form(param_str, module, inputs, Cotangent(m[None], layout)) for m in mat)
+            return torch.stack([form.weighted_sum() for form in forms]).to(mat.dtype)
+        form = self.form(param_str, module, inputs, Cotangent(mat, layout))
+        return summarize(form, [Need.DENSE])[Need.DENSE].to(mat.dtype)
+
+    return product
+
+
 class FormDerivatives(OperationDerivatives, BaseParameterDerivatives):
     """Derivatives of a layer with `weight` and `bias`, as structured forms.
 
@@ -224,37 +246,8 @@ class FormDerivatives(OperationDerivatives, BaseParameterDerivatives):
             return super().param_form(param_str, module, g_inp, g_out, mat)
         return self.form(param_str, module, module.input0, Cotangent(mat, Layout(mat.shape[1], 0)))
 
-    def _from_form(
-        self, param_str: str, module: Any, mat: Tensor, sum_batch: bool, subsampling: Subsampling
-    ) -> Tensor:
-        inputs, layout = subsample(module.input0, 0, subsampling), Layout(mat.shape[1], 0)
-        if sum_batch:
-            forms = (self.form(param_str, module, inputs, Cotangent(m[None], layout)) for m in mat)
-            return torch.stack([form.weighted_sum() for form in forms]).to(mat.dtype)
-        form = self.form(param_str, module, inputs, Cotangent(mat, layout))
-        return summarize(form, [Need.DENSE])[Need.DENSE].to(mat.dtype)
-
-    def _weight_jac_t_mat_prod(
-        self,
-        module: Any,
-        g_inp: Grads,
-        g_out: Grads,
-        mat: Tensor,
-        sum_batch: bool = True,
-        subsampling: Subsampling = None,
-    ) -> Tensor:
-        return self._from_form("weight", module, mat, sum_batch, subsampling)
-
-    def _bias_jac_t_mat_prod(
-        self,
-        module: Any,
-        g_inp: Grads,
-        g_out: Grads,
-        mat: Tensor,
-        sum_batch: bool = True,
-        subsampling: Subsampling = None,
-    ) -> Tensor:
-        return self._from_form("bias", module, mat, sum_batch, subsampling)
+    _weight_jac_t_mat_prod = _product_from_form("weight")
+    _bias_jac_t_mat_prod = _product_from_form("bias")
 
 
 class BaseLossDerivatives(BaseDerivatives):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,9 +47,6 @@ class ConvNDDerivatives(FormDerivatives):
         return Bound(
             functools.partial(_kernel, *options), True, rows=None if options[1] else ("input",)
         )
-
-    def bind_input(self, op: Operation, wanted: Collection[int]) -> nodes.InputProduct | None:
-        return nodes.layer_input_product(op, wanted)
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
         if param_str == "bias":

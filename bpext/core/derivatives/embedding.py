@@ -19,6 +19,7 @@ from bpext.core.derivatives.families import (
     sample_axis,
 )
 from bpext.core.forms import Form, Rows
+from bpext.core.graph.fused import bag_entries
 from bpext.core.graph.operations import Operation
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Groups, from_owners
@@ -142,14 +143,8 @@ class EmbeddingBagDerivatives(OperationDerivatives):
 def _bagged(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
     (grads, layout), indices = cotangents[0], op.tensor("indices")
     assert layout is not None
-    count, offsets = grads.shape[1], op.tensor("offsets").long()
-    places = torch.arange(len(indices), device=indices.device)
-    bags = torch.searchsorted(offsets, places, right=True) - 1
-    real = (indices != op.option("padding_idx")) & (bags < count)
-    weights = real.to(torch.promote_types(grads.dtype, torch.float32))
-    bags = bags.clamp(max=count - 1)
-    if op.option("mode") == 1:
-        weights = weights / weights.new_zeros(count).index_add(0, bags, weights).clamp(min=1)[bags]
+    count, dtype = grads.shape[1], torch.promote_types(grads.dtype, torch.float32)
+    bags, real, weights = bag_entries(op, count, dtype)
     if (given := op.tensor("per_sample_weights")) is not None:
         weights = weights * given
     owners = layout.owner_tensor([count], bags.device)[bags].tolist()

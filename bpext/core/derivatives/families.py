@@ -14,7 +14,7 @@ from torch import nn
 
 from bpext.core.forms import Form
 from bpext.core.graph import kinds
-from bpext.core.graph.nodes import InputProduct
+from bpext.core.graph.nodes import InputProduct, layer_input_product
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
@@ -65,7 +65,7 @@ class OperationDerivatives:
 
     def bind_input(self, op: Operation, wanted: Collection[int]) -> InputProduct | None:
         """The way to carry columns to the layer's input, if it beats calling the node."""
-        return None
+        return layer_input_product(op, wanted)
 
 
 def sample_axis(layouts: Layouts, or_groups: bool = False) -> int | None:
@@ -75,11 +75,8 @@ def sample_axis(layouts: Layouts, or_groups: bool = False) -> int | None:
     """
     if layouts is None:
         return None
-    return (
-        layouts[0].axis
-        if list(layouts) == [0] and (or_groups or type(layouts[0]) is Layout)
-        else -1
-    )
+    is_single = list(layouts) == [0] and (or_groups or type(layouts[0]) is Layout)
+    return layouts[0].axis if is_single else -1
 
 
 def past_copies(edge: Edge, transposes: bool = False) -> tuple[Edge, bool]:

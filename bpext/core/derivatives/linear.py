@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ from bpext.core.derivatives.families import (
     sample_axis,
 )
 from bpext.core.forms import Dense, Form, Product
-from bpext.core.forms.base import widen
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.transfer import is_bilinear_layer
 
@@ -64,9 +64,6 @@ class LinearDerivatives(FormDerivatives):
         options = names[0 if is_right else 1], is_right, transposed, scale, copy
         rows = options[:1] if is_right and not copy and op.kind in ("Mm", "Addmm") else None
         return Bound(functools.partial(_weight, *options), True, edge, rows=rows)
-
-    def bind_input(self, op: Operation, wanted: Collection[int]) -> nodes.InputProduct | None:
-        return nodes.layer_input_product(op, wanted)
 
     def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
         if param_str == "bias":

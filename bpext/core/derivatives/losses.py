@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bpext.core.derivatives.basederivatives import BaseLossDerivatives, Grads, Subsampling
 from bpext.core.derivatives.hessians import Bernoulli, Categorical, Elementwise, Hessian
-from bpext.core.forms.base import widen
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.layout import Layout
 from bpext.utils.subsampling import subsample
 

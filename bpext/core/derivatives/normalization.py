@@ -15,10 +15,10 @@ from bpext.core.derivatives.basederivatives import FormDerivatives
 from bpext.core.derivatives.broadcast import bind_broadcast
 from bpext.core.derivatives.families import Bound, Cotangents, Layouts, past_copies, sample_axis
 from bpext.core.forms import Dense, Form
-from bpext.core.forms.base import widen
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import fused
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 

@@ -11,16 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.families import (
-    Bound,
-    Layouts,
-    OperationDerivatives,
-)
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, OperationDerivatives
 from bpext.core.forms import Dense, Form, Product
-from bpext.core.forms.base import widen
 from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.matmul import matmul
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 
@@ -41,9 +37,7 @@ class LSTMDerivatives(OperationDerivatives):
         return Bound(_lstm_form) if by_sample and is_plain else None
 
 
-def _lstm_form(
-    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
-) -> Form:
+def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
     """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
     if not memo:
         layout = next(iter(cotangents.values())).layout
@@ -95,9 +89,8 @@ def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor,
     for step in reversed(order):
         d_hidden = d_hidden + grads[0][:, step] if 0 in grads else d_hidden
         d_cell = torch.addcmul(d_cell, d_hidden, cell_from_hidden[step])
-        d_gates[step] = (torch.stack([d_cell, d_cell, d_cell, d_hidden], 2) * slope[step]).flatten(
-            2
-        )
+        arriving = torch.stack([d_cell, d_cell, d_cell, d_hidden], 2)
+        d_gates[step] = (arriving * slope[step]).flatten(2)
         d_hidden, d_cell = matmul(d_gates[step], w_hidden), d_cell * forget[step]
     return torch.stack(d_gates, 1), inputs, hidden
 
@@ -117,9 +110,7 @@ class CudnnRNNDerivatives(OperationDerivatives):
         return Bound(_cudnn_form) if by_sample and all(x == first for x in others) else None
 
 
-def _cudnn_form(
-    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
-) -> Form | None:
+def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
     if torch.is_grad_enabled():
         return None  # The factors have no history, and the node's own gradients do.
     if "factors" not in memo:
@@ -151,9 +142,7 @@ class CellDerivatives(OperationDerivatives):
         return Bound(_cell_bias, is_bias=True) if by_sample else None
 
 
-def _cell_bias(
-    op: Operation, index: int, cotangents: Mapping[int, Cotangent], memo: dict[str, Any]
-) -> Form | None:
+def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
     """A bias has the gradient of the product that it is added to."""
     if not memo:
         columns = zip(*(cotangent.tensor for cotangent in cotangents.values()))

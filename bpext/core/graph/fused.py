@@ -60,12 +60,8 @@ def _gradients(
     outputs: Sequence[Tensor], grads: Mapping[int, Tensor], inputs: Sequence[Tensor], keep: bool
 ) -> Sequence[Tensor | None]:
     slots = [slot for slot in grads if slot < len(outputs)]
-    roots = tuple(outputs[slot] for slot in slots)
-    seeds = tuple(grads[slot].to(outputs[slot].dtype) for slot in slots)
-    found: Sequence[Tensor | None] = torch_api.run_engine(
-        roots, seeds, keep, keep, tuple(inputs), True, accumulate_grad=False
-    )
-    return found
+    seeds = [grads[slot].to(outputs[slot].dtype) for slot in slots]
+    return torch_api.differentiate([outputs[slot] for slot in slots], seeds, inputs, keep, keep)
 
 
 def _agrees(found: Tensor, saved: Tensor) -> bool:
@@ -85,19 +81,54 @@ def _weight_norm(op: Operation, grad: Tensor) -> list[Tensor]:
     return [length / norm * (grad - direction * (along / norm)), along]
 
 
-def _embedding_bag(op: Operation, grad: Tensor) -> list[Tensor]:
-    mode, indices = ("sum", "mean", "max")[op.option("mode")], op.tensor("indices").long()
-    count, weights = len(grad), op.tensor("per_sample_weights")
-    table = grad.new_zeros(op.input_shape(0) or op.tensor("weight").shape)
-    if mode == "max":
-        filled = op.tensor("result2")[:count, None] > 0
-        return [table.scatter_add(0, op.tensor("result3").clamp(min=0).long(), grad * filled)]
+# Embedding bags
+
+_BAG_MODES = "sum", "mean", "max"
+
+
+def bag_entries(op: Operation, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """For each index in `count` sums or means: its bag, whether it is real, and its share."""
+    indices = op.tensor("indices")
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(op.tensor("offsets").long().contiguous(), places, right=True) - 1
-    shares = ((indices != op.option("padding_idx")) & (bags < count)).to(grad.dtype)
-    bags = bags.clamp(max=count - 1)
-    if mode == "mean":
+    real = (indices != op.option("padding_idx")) & (bags < count)
+    bags, shares = bags.clamp(max=count - 1), real.to(dtype)
+    if _BAG_MODES[op.option("mode")] == "mean":
         shares = shares / shares.new_zeros(count).index_add_(0, bags, shares).clamp(min=1)[bags]
+    return bags, real, shares
+
+
+def _bag_maxima(op: Operation) -> tuple[Tensor, Tensor]:
+    """The row that each maximum was taken from, and whether its bag has any."""
+    filled = op.tensor("result2")[: op.shapes[0][0], None] > 0
+    return op.tensor("result3").clamp(min=0).long(), filled
+
+
+def push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
+    """The product of its Jacobian with a tangent of the table."""
+    mode, padding = _BAG_MODES[op.option("mode")], op.option("padding_idx")
+    if mode == "max":
+        rows, filled = _bag_maxima(op)
+        return tangent.gather(0, rows) * filled
+    offsets = op.tensor("offsets")
+    return F.embedding_bag(
+        op.tensor("indices"),
+        tangent,
+        offsets,
+        mode=mode,
+        per_sample_weights=op.tensor("per_sample_weights"),
+        include_last_offset=len(offsets) > op.shapes[0][0],
+        padding_idx=None if padding < 0 else padding,
+    )
+
+
+def _embedding_bag(op: Operation, grad: Tensor) -> list[Tensor]:
+    table = grad.new_zeros(op.input_shape(0) or op.tensor("weight").shape)
+    if _BAG_MODES[op.option("mode")] == "max":
+        rows, filled = _bag_maxima(op)
+        return [table.scatter_add(0, rows, grad * filled)]
+    indices, weights = op.tensor("indices").long(), op.tensor("per_sample_weights")
+    bags, _, shares = bag_entries(op, len(grad), grad.dtype)
     rows = grad[bags] * shares[:, None]
     found = [table.index_add(0, indices, rows if weights is None else rows * weights[:, None])]
     return found + [(rows * op.tensor("weight")[indices]).sum(1) for edge in op.inputs[1:] if edge]

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.core import torch_api
@@ -25,18 +24,11 @@ from bpext.errors import SlowPathWarning, warn
 Grads = Mapping[int, Tensor]
 #: Multiplies a gradient, after any leading axes, by the transposed Jacobian for one input.
 InputProduct = Callable[[Operation, Tensor], Tensor]
-_ANSWER_EXACTLY = kinds.REARRANGEMENTS | {
-    "Unbind",
-    "Slice",
-    "Select",
-    "Cat",
-    "Stack",
-    "Expand",
-    "Sum",
-    "Mean",
-    "Mm",
-    "Bmm",
-}
+#: Crosses one operation: from the gradients at its outputs to those of the wanted inputs.
+Step = Callable[[Operation, Grads, Collection[int]], Grads]
+_ANSWER_EXACTLY = kinds.REARRANGEMENTS.union(
+    ["Unbind", "Slice", "Select", "Cat", "Stack", "Expand", "Sum", "Mean", "Mm", "Bmm"]
+)
 # Up to this size a node's call costs more than its arithmetic, so that vmap pays.
 _SMALL = 2**15
 _BROADCAST_OVER_COLUMNS = frozenset(["Relu", "Tanh", "Sigmoid", "Exp", "Neg", "Alias", "Clone"])
@@ -120,7 +112,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
     if op.kind in _BROADCAST_OVER_COLUMNS:
         (result,) = unreduced(op, grads)
         return {0: op.input(0).zeros(count) if result is None else result}
-    if count > 4 and first[0].numel() <= _SMALL and _can_be_batched(op):
+    if _is_worth_batching(op, first):
         torch_api.unpack_ahead(op.node)
         try:
             with torch_api.quiet_vmap():
@@ -155,22 +147,14 @@ def _pull_to_parameter(op: Operation, grad: Tensor, index: int) -> dict[int, Ten
     if (geometry := geometry_of(op)).groups > 1 or geometry.transposed:
         return None
     # The columns are further output channels.
-    weights = grad.new_empty(count * edge.shape[0], *edge.shape[1:])
-    channels, options = grad.transpose(0, 1).flatten(1, 2), _options_of(geometry)
-    found = torch.ops.aten.convolution_backward(
-        channels, op.tensor("input"), weights, None, *options, (False, True, False)
-    )
-    return {1: found[1].unflatten(0, (count, edge.shape[0]))}
+    channels, shape = grad.transpose(0, 1).flatten(1, 2), (count * edge.shape[0], *edge.shape[1:])
+    found = geometry.weight_gradient(channels, op.tensor("input"), shape)
+    return {1: found.unflatten(0, (count, edge.shape[0]))}
 
 
-def _options_of(geometry: Geometry) -> list[Any]:
-    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-    return [getattr(geometry, name) for name in names]
-
-
-def _can_be_batched(op: Operation) -> bool:
+def _is_worth_batching(op: Operation, columns: Tensor) -> bool:
     """vmap is trusted with common operations only: over `cdist` it is wrong, without an error."""
-    if functions.may_be_users(op):
+    if len(columns) <= 4 or columns[0].numel() > _SMALL or functions.may_be_users(op):
         return False
     kind = op.kind
     common = kind in kinds.MATMULS or kind in kinds.NORMS or "Softmax" in kind
@@ -235,7 +219,7 @@ def pull_through(
     ops: Iterable[Operation],
     seeds: Mapping[Edge, Tensor],
     targets: Collection[Edge],
-    step: Callable[[Operation, Grads, Collection[int]], Grads] = pull_columns,
+    step: Step = pull_columns,
 ) -> dict[Edge, Tensor]:
     """Backpropagate `seeds` through `ops`, which are in backward order, without firing hooks.
 
@@ -265,23 +249,12 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
     without it nothing is returned.
     """
     if op.kind == "EmbeddingBag" and list(tangents) == [0]:
-        return {0: _push_embedding_bag(op, tangents[0])}
-    slots = _pushed_slots(op)
-    try:
-        with torch.enable_grad():
-            # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
-            dummies = {slot: Edge(op, slot).zeros().add_(1).requires_grad_() for slot in slots}
-            pulled = pull(op, dummies, list(tangents))
-            linear = [index for index in tangents if pulled[index].requires_grad]
-            outputs = tuple(pulled[index] for index in linear)
-            seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
-        if len(linear) == len(tangents) or not functions.is_users(op):
-            found = _differentiate(outputs, seeds, tuple(dummies.values()))
-            if not functions.is_users(op) or _is_transpose(op, tangents, dict(zip(slots, found))):
-                return {slot: result for slot, result in zip(slots, found) if result is not None}
-    except RuntimeError:
-        pass  # No second derivative. The products below raise any other fault again.
-    return {slot: _push_by_rows(op, slot, tangents) for slot in slots} if thorough else {}
+        return {0: fused.push_embedding_bag(op, tangents[0])}
+    # There may be no second derivative. The products below raise any other fault again.
+    with suppress(RuntimeError):
+        if (pushed := _by_transposing(op, tangents, pull)) is not None:
+            return pushed
+    return {s: _push_by_rows(op, s, tangents) for s in _pushed_slots(op)} if thorough else {}
 
 
 def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
@@ -289,9 +262,10 @@ def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
     first = next(iter(tangents.values()))
     if (direct := _push_directly(op, tangents)) is not None:
         return {0: direct}
-    if len(first) > 4 and first[0].numel() <= _SMALL and _can_be_batched(op):
+    if _is_worth_batching(op, first):
         with suppress(RuntimeError):  # As in `pull_columns`.
-            return _push_batched(op, tangents)
+            if (pushed := _by_transposing(op, tangents, pull_columns, len(first))) is not None:
+                return pushed
     each = [push(op, {i: x[n] for i, x in tangents.items()}) for n in range(len(first))]
     return {slot: torch.stack([column[slot] for column in each]) for slot in each[0]}
 
@@ -356,32 +330,39 @@ def _through_convolution_input(op: Operation, index: int, tangent: Tensor) -> Te
     count, shape, geometry = len(tangent), op.shapes[0], geometry_of(op)
     if index == 2:
         return tangent.reshape(count, 1, shape[1], *[1] * (len(shape) - 2))
-    options = _options_of(geometry)
     if index == 0:
-        rows = torch.convolution(tangent.flatten(0, 1), op.tensor("weight"), None, *options)
+        rows = geometry.output(tangent.flatten(0, 1), op.tensor("weight"))
         return rows.unflatten(0, (count, shape[0]))
     inputs = op.tensor("input")
     if geometry.groups > 1 or geometry.transposed:
-        return torch.stack([torch.convolution(inputs, x, None, *options) for x in tangent])
-    channels = torch.convolution(inputs, tangent.flatten(0, 1), None, *options)
+        return torch.stack([geometry.output(inputs, x) for x in tangent])
+    channels = geometry.output(inputs, tangent.flatten(0, 1))
     return channels.unflatten(1, (count, shape[1])).transpose(0, 1)
 
 
-def _push_batched(op: Operation, tangents: Grads) -> dict[int, Tensor]:
-    """Differentiate the transposed product once, for all columns together."""
+def _by_transposing(
+    op: Operation, tangents: Grads, step: Step, *columns: int
+) -> dict[int, Tensor] | None:
+    """Differentiate the transposed product `step`. `None` if a user's backward forbids that."""
     slots = _pushed_slots(op)
-    count = len(next(iter(tangents.values())))
     with torch.enable_grad():
-        dummies = {slot: Edge(op, slot).zeros(count).add_(1).requires_grad_() for slot in slots}
-        pulled = pull_columns(op, dummies, list(tangents))
+        # Not zeros, at which some formulas, such as that of logcumsumexp, have no derivative.
+        dummies = [Edge(op, slot).zeros(*columns).add_(1).requires_grad_() for slot in slots]
+        pulled = step(op, dict(zip(slots, dummies)), list(tangents))
         linear = [index for index in tangents if pulled[index].requires_grad]
-    seeds = tuple(tangents[index].to(pulled[index].dtype) for index in linear)
-    found = _differentiate(tuple(map(pulled.__getitem__, linear)), seeds, tuple(dummies.values()))
+        seeds = [tangents[index].to(pulled[index].dtype) for index in linear]
+    is_users = functions.is_users(op)
+    if is_users and len(linear) < len(tangents):
+        return None
+    found = torch_api.differentiate([pulled[i] for i in linear], seeds, dummies, keep_graph=True)
+    if is_users and not _is_transpose(op, tangents, dict(zip(slots, found))):
+        return None
     return {slot: result for slot, result in zip(slots, found) if result is not None}
 
 
 def _pushed_slots(op: Operation) -> list[int]:
-    slots = [s for s, meta in enumerate(torch_api.output_metadata(op.node)) if _has_gradient(meta)]
+    dtypes = [meta.dtype for meta in torch_api.output_metadata(op.node)]
+    slots = [slot for slot, x in enumerate(dtypes) if x.is_floating_point or x.is_complex]
     if op.kind.endswith("Backward") and len(slots) > 1:  # It has left out unwanted gradients.
         return [slot for slot in slots if op.shapes[slot]] or slots
     return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
@@ -404,22 +385,6 @@ def _is_transpose(op: Operation, tangents: Grads, pushed: Mapping[int, Any]) -> 
     return not abs(left_sum - right_sum) > precision**0.5 * size
 
 
-def _has_gradient(meta: object) -> bool:
-    dtype: torch.dtype = meta.dtype  # type: ignore[attr-defined]
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def _differentiate(
-    outputs: tuple[Tensor, ...], seeds: tuple[Tensor, ...], inputs: tuple[Tensor, ...]
-) -> Sequence[Tensor | None]:
-    if not outputs:
-        return [None] * len(inputs)
-    found: Sequence[Tensor | None] = torch_api.run_engine(
-        outputs, seeds, True, False, inputs, True, accumulate_grad=False
-    )
-    return found
-
-
 def _push_by_rows(op: Operation, slot: int, tangents: Grads) -> Tensor:
     unit = Edge(op, slot).zeros()
     result = torch.zeros_like(unit)
@@ -438,24 +403,8 @@ def _push_by_rows(op: Operation, slot: int, tangents: Grads) -> Tensor:
     return result
 
 
-def _push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
-    mode, padding = ("sum", "mean", "max")[op.option("mode")], op.option("padding_idx")
-    offsets = op.tensor("offsets")
-    if mode == "max":
-        filled = op.tensor("result2")[: op.shapes[0][0], None] > 0
-        return tangent.gather(0, op.tensor("result3").clamp(min=0).long()) * filled
-    return F.embedding_bag(
-        op.tensor("indices"),
-        tangent,
-        offsets,
-        mode=mode,
-        per_sample_weights=op.tensor("per_sample_weights"),
-        include_last_offset=len(offsets) > op.shapes[0][0],
-        padding_idx=None if padding < 0 else padding,
-    )
-
-
 def _has_bias_alone(op: Operation) -> bool:
+    """Whether a norm's bias needs a gradient, and its weight none."""
     return len(op.inputs) == 3 and op.inputs[1] is None and op.inputs[2] is not None
 
 

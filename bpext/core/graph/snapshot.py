@@ -35,9 +35,8 @@ class _Values:
         self.copy = self._bytes().clone()
 
     def _bytes(self) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device=self.alias.device).set_(self.storage)[
-            self.span
-        ]
+        whole = torch.empty(0, dtype=torch.uint8, device=self.alias.device).set_(self.storage)
+        return whole[self.span]
 
     def restore(self) -> bool:
         if self.storage.nbytes() < self.capacity:
