@@ -16,9 +16,9 @@ from bpext.core.derivatives.families import Bound, Layouts, OperationDerivatives
 from bpext.core.derivatives.linear import BilinearDerivatives, LinearDerivatives
 from bpext.core.derivatives.recurrent import CellDerivatives, CudnnRNNDerivatives, LSTMDerivatives
 from bpext.core.forms import Dense
-from bpext.core.forms.base import widen
 from bpext.core.graph.nodes import InputProduct
 from bpext.core.graph.operations import Operation
+from bpext.core.kernels.precision import widen
 from bpext.core.recording import demand
 from bpext.core.recording.binding import binding_of
 from bpext.core.recording.calls import Call

@@ -14,7 +14,7 @@ from bpext.context import backpack
 from bpext.core.curvature.objective import Objective
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.engine.walk import Sink, Walk
+from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Stacked, Sum, add_uses
 from bpext.core.forms.composite import Slabs
 from bpext.core.forms.statistics import dense
@@ -27,7 +27,7 @@ from bpext.errors import SampleLayoutError, UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.firstorder.statistic import GradientStatistic
 from bpext.extensions.layer_rules import LayerRules
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, Signs
+from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer
 from bpext.operators.problem import Batch, Problem
 
 #: Takes a parameter's name and form.
@@ -59,6 +59,8 @@ def names_by_id(problem: Problem) -> dict[int, str]:
 class FactoredCurvature(ColumnStatistic):
     """Gives `take` the columns of the Gauss-Newton matrix of a batch's loss, block by block."""
 
+    reads_factors = True
+
     def __init__(self, problem: Problem, mc_samples: int | None, take: Take) -> None:
         super().__init__(FIELD, mc_samples)
         self.names, self.take = names_by_id(problem), take
@@ -71,11 +73,6 @@ class FactoredCurvature(ColumnStatistic):
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         return _PassOn(self.names[id(leaf.leaf)], self.take)
-
-    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
-        walk = super().walk(plan, sink, signs)
-        walk.keeps_factors = True
-        return walk
 
 
 class _PassOn(Reducer):

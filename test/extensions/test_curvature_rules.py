@@ -152,6 +152,34 @@ def test_rule_for_a_loss():
     assert_close(model[0].bias.diag_ggn_exact, 2 * Dense(problem).ggn("0.bias").diag())
 
 
+@pytest.mark.parametrize(
+    ("make", "method", "options"),
+    [
+        (ext.KFRA, "sum_hessian", {}),
+        (ext.GGNMP, "make_hessian_mat_prod", {}),
+        (ext.DiagGGNMC, "sqrt_hessian_sampled", {}),
+        (lambda: ext.SqrtGGNExact([2, 0]), "sqrt_hessian", {"subsampling": [2, 0]}),
+    ],
+)
+def test_rule_for_a_stock_loss_stands_in_for_its_closed_form(make, method, options):
+    """A rule for a sampled curvature draws for itself, here the very same labels."""
+    calls = []
+
+    class Stated(ModuleExtension):
+        def backpropagate(self, ext, module, g_inp, g_out, nothing):
+            calls.append(module)
+            return getattr(CrossEntropyLossDerivatives(), method)(module, g_inp, g_out, **options)
+
+    problem, extension = chain(nn.Identity), make()
+    problem.objective = lambda losses, out: 3 * losses[0](out, torch.arange(N) % C)
+    extension.set_module_extension(nn.CrossEntropyLoss, Stated(), overwrite=True)
+    models = problem.run(extension), problem.run(make())
+    results = [getattr(model[0].bias, extension.savefield) for model in models]
+    found, expected = (x(torch.eye(4).double()) if callable(x) else x for x in results)
+    assert len(calls) == 1
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-14)
+
+
 def test_one_derivative_object_serves_every_extension(monkeypatch):
     class ScaleDerivatives(BaseParameterDerivatives):
         calls = 0

@@ -8,6 +8,8 @@ from torch import nn
 
 import bpext
 from bpext import extensions as ext
+from bpext.core.curvature import kronecker
+from bpext.core.kernels import costs
 from bpext.extensions.curvature import Curvature
 from bpext.extensions.secondorder import kfac
 from bpext.extensions.secondorder.hbp import (
@@ -50,6 +52,17 @@ def test_single_sample(extension):
     problem = build(problems.mlp)
     problem.x = problem.x[:1]
     assert_exact(problem, extension())
+
+
+def test_large_weight_and_bias_share_the_product_but_not_the_memory(monkeypatch):
+    shapes, outer_sum = [], kronecker.outer_sum
+    monkeypatch.setattr(costs, "is_small", lambda numbers, device: False)
+    monkeypatch.setattr(
+        kronecker, "outer_sum", lambda x, most: shapes.append(x.shape) or outer_sum(x, most)
+    )
+    model = assert_exact(build(lambda: regression(nn.Linear(4, 5), randn(6, 4))), ext.KFLR())
+    assert sorted(shape[-1] for shape in shapes) == [4, 5]
+    assert model.weight.kflr[0].data_ptr() != model.bias.kflr[0].data_ptr()
 
 
 @pytest.mark.parametrize("mode", ["zeros", "circular", "reflect"])

@@ -133,7 +133,7 @@ class ProjectedGrad(GradientStatistic):
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be an integer, not {seed!r}.")
         super().__init__("projected_grad")
-        self.rank = positive_integer(rank, "rank must be")
+        self.rank: int = positive_integer(rank, "rank must be")
         self.seed: int = int(seed)
 
     def evaluate(self, gradients: PerSampleGradients) -> Tensor:

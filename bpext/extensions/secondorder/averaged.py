@@ -17,12 +17,12 @@ from bpext.core.curvature.residuals import Residuals
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
-from bpext.core.forms.base import widen
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.guards import now
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
+from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
 from bpext.errors import TransposedFactorsWarning, UnsupportedError, listed
 from bpext.extensions.curvature import MODIFICATIONS

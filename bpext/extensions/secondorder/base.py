@@ -15,17 +15,13 @@ from bpext.core.derivatives.basederivatives import BaseLossDerivatives
 from bpext.core.derivatives.hessians import Categorical, Elementwise, Given, Hessian, fixed
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms.base import widen
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge
+from bpext.core.kernels.precision import widen
 from bpext.core.recording.binding import Binding, argument_keys, bound
 from bpext.core.recording.calls import Call
-from bpext.errors import (
-    FlatLossWarning,
-    RuleError,
-    SampleLayoutError,
-    UnsupportedError,
-)
+from bpext.core.samples.layout import Layout
+from bpext.errors import FlatLossWarning, RuleError, SampleLayoutError, UnsupportedError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -75,10 +71,14 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         refuse_batch_statistics(objective, type(self).__name__)
         return plan
 
+    def _users_rule(self, loss: Loss) -> ModuleExtension | None:
+        """The rule for the loss, if it backpropagates a quantity of its own."""
+        rule = self.rule_for(loss.call)
+        return rule if rule is not None and not rule.gives_forms and rule.propagates else None
+
     def rule_result(self, loss: Loss) -> Any:
         """What a user's rule for the loss backpropagates, scaled by nothing; or `None`."""
-        rule = self.rule_for(loss.call)
-        if rule is None or rule.gives_forms or not rule.propagates:
+        if (rule := self._users_rule(loss)) is None:
             return None
         _require_plain(loss, rule)
         with bound(Binding(loss.call.record)):
@@ -115,9 +115,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             return [Given(stated, layouts)]
         closed = self.closed_form(loss)
         if closed is None:
-            return self._by_autograd(
-                objective, loss, objective.backward.models.describe(loss.call.module)
-            )
+            return self._by_autograd(objective.backward, loss, layouts)
         layout = layouts[loss.edges[0]]
         on_classes = isinstance(closed, Categorical) and layout.axis == closed.class_axis
         present = set().union(*(one.present() for one in layouts.values()))
@@ -128,15 +126,18 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             )
         return [closed]
 
-    def _by_autograd(self, objective: Objective, loss: Loss, name: str) -> Sequence[Hessian]:
+    def _by_autograd(
+        self, backward: BackwardPass, loss: Loss, layouts: Mapping[Edge, Layout]
+    ) -> Sequence[Hessian]:
         second = loss.second_derivative()
-        layouts = {edge: objective.layouts[edge] for edge in loss.edges}
         terms = second.as_elementwise()
         if terms == []:
-            self.warn_if_flat(objective.backward, loss)
-            return [zero_hessian(loss.edges)]
+            self.warn_if_flat(backward, loss)
+            edge = loss.edges[0]
+            return [Elementwise(widen(edge.zeros()), {edge: 1.0}, {edge: edge.shape})]
         if terms is not None and len(set(layouts.values())) == 1:
             return terms
+        name = backward.models.describe(loss.call.module)
         blocks = second.as_blocks(layouts, name)
         if blocks is None:
             raise UnsupportedError(
@@ -191,10 +192,6 @@ def is_on_log_probabilities(loss: Loss) -> bool:
         if op.kind in kinds.REARRANGEMENTS | kinds.MOVEMENTS:
             ops += [edge.op for edge in op.inputs[:1] if edge]
     return any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
-
-
-def zero_hessian(edges: Sequence[Edge]) -> Hessian:
-    return Elementwise(widen(edges[0].zeros()), {edges[0]: 1.0}, {edges[0]: edges[0].shape})
 
 
 def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.curvature.objective import Objective
 from bpext.core.derivatives.hessians import Columns, Given, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
@@ -64,6 +64,8 @@ class ColumnStatistic(CurvatureExtension):
 
     #: The result is the same for every square root, so the one with fewest columns is taken.
     any_root = True
+    #: The reducers read the factors of a form, and not only its statistics.
+    reads_factors = False
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class ColumnStatistic(CurvatureExtension):
         """Raise before the first walk if the results cannot fit."""
 
     def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
-        hessians = list(self.loss_hessians(objective))
+        hessians = self.loss_hessians(objective)
         # Looking waits for an accelerator. Before a draw there, only a weighted loss is looked at,
         # and only in a plan's first step. Any other negative weight makes the draws NaN.
         convex: set[Call] = objective.backward.planned(ColumnStatistic, set)
@@ -112,7 +114,7 @@ class ColumnStatistic(CurvatureExtension):
         for loss, hessian in hessians:
             leading = all(layouts[edge].is_leading(edge.shape) for edge in loss.edges)
             rows = self.get_subsampling() if leading else None
-            if self._rule_draws(loss):
+            if self._users_rule(loss) is not None:  # It has done the sampling itself.
                 parts = (group := joined(hessian.roots(layouts, False))).make(0, group.count)
             else:
                 parts = hessian.sample(layouts, self._mc_samples, rows)
@@ -120,13 +122,10 @@ class ColumnStatistic(CurvatureExtension):
                 drawn[edge] = drawn[edge] + part if edge in drawn else part
         return [fixed(drawn)]
 
-    def _rule_draws(self, loss: Loss) -> bool:
-        """A user's rule for a loss does the sampling itself."""
-        rule = self.rule_for(loss.call)
-        return rule is not None and not rule.gives_forms and rule.propagates
-
     def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
-        return Walk(plan, self, sink)
+        walk = Walk(plan, self, sink)
+        walk.keeps_factors = self.reads_factors
+        return walk
 
     def start(self, backward: BackwardPass) -> None:
         plan = self.plan(backward)
@@ -157,10 +156,10 @@ class ColumnPass:
         self, extension: ColumnStatistic, backward: BackwardPass, plan: Plan, groups: list[Columns]
     ) -> None:
         self.extension, self.backward, self.plan, self.groups = extension, backward, plan, groups
-        total = sum(group.count for group in groups)
-        extension.check_memory(backward, plan, total)
+        self.count = sum(group.count for group in groups)
+        extension.check_memory(backward, plan, self.count)
         self.reducers = {
-            leaf: extension.reducer(backward, plan, leaf, total) for leaf in plan.leaves
+            leaf: extension.reducer(backward, plan, leaf, self.count) for leaf in plan.leaves
         }
         self.reached: set[Operation] = set()
         self.needs = frozenset().union(*[reducer.needs for reducer in self.reducers.values()])
@@ -168,8 +167,7 @@ class ColumnPass:
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
         if self.plan.has_users_rules():
-            whole = joined(self.groups)
-            self.backward.follow(self._seeded(self.groups, whole, 0, whole.count, True))
+            self.backward.follow(self._seeded(self.groups, 0, self.count, True))
             return
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
             seeds = {edge: x[0].to(edge.dtype) for edge, x in self.groups[0].make(0, 1).items()}
@@ -189,10 +187,10 @@ class ColumnPass:
             for start in range(0, group.count, step)
         ]
         for group, start, stop in blocks[:-1]:
-            self._seeded([group], group, start, stop, False).run_ahead()
+            self._seeded([group], start, stop, False).run_ahead()
             self.backward.batch.flush()
         group, start, stop = blocks[-1]
-        self.backward.follow(self._seeded([group], group, start, stop, True))
+        self.backward.follow(self._seeded([group], start, stop, True))
 
     def _may_run_ahead(self) -> bool:
         """A checkpoint, and a hook that deletes results, save memory only beside the real pass."""
@@ -211,11 +209,9 @@ class ColumnPass:
             self.plan, functools.partial(self._collect, signs, last, stacked), signs
         )
 
-    def _seeded(
-        self, groups: list[Columns], columns: Columns, start: int, stop: int, last: bool
-    ) -> Walk:
+    def _seeded(self, groups: list[Columns], start: int, stop: int, last: bool) -> Walk:
         walk = self._walk(groups, last)
-        for edge, part in columns.make(start, stop).items():
+        for edge, part in joined(groups).make(start, stop).items():
             walk.seed(edge, part.to(edge.dtype))
         return walk
 

@@ -10,7 +10,6 @@ from bpext.core.curvature import kronecker
 from bpext.core.curvature.kronecker import EXPAND, REDUCE
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Convolution, Form, Need, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Operation
@@ -25,7 +24,7 @@ from bpext.extensions.curvature import (
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.secondorder import averaged
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, Signs, checked_mc_samples
+from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import FactorByFactor
 
 #: A parameter with no Kronecker structure gets its exact block up to this many entries.
@@ -65,16 +64,14 @@ class _FactorSums(Reducer):
     def _outer_sum(self, rows: Tensor) -> Tensor:
         """A layer's weight and bias often have the same rows, whose product is then taken once."""
         rows, key = rows.flatten(0, -2), (_FactorSums, self.extension)
-        last, product = self.backward.shared.get(key, (None, None))
-        if last is not None and (last.data_ptr(), last.shape, last.stride()) == (
-            rows.data_ptr(),
-            rows.shape,
-            rows.stride(),
-        ):
+        place = rows.data_ptr(), rows.shape, rows.stride()
+        # The rows are kept, so that no others can come to lie in their place.
+        last_place, product, _ = self.backward.shared.get(key, (None, None, None))
+        if place == last_place:
             del self.backward.shared[key]
             return product.clone()
         product = kronecker.outer_sum(rows, LARGEST_FACTOR)
-        self.backward.shared[key] = rows, product
+        self.backward.shared[key] = place, product, rows
         return product
 
     def _include(self, part: Tensor) -> None:
@@ -120,6 +117,7 @@ class HBP(ColumnStatistic):
         savefield: The attribute of each parameter that receives the result.
     """
 
+    reads_factors = True
     approximation: str | None = None
     _COMBINATIONS: tuple[tuple[str, str], ...] = (
         (LossHessianStrategy.EXACT, BackpropStrategy.SQRT),
@@ -172,11 +170,6 @@ class HBP(ColumnStatistic):
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         biases = backward.planned((_is_bias, plan), lambda: _is_bias(plan))
         return _FactorSums(self, backward, leaf, leaf in biases)
-
-    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
-        walk = super().walk(plan, sink, signs)
-        walk.keeps_factors = True
-        return walk
 
     def merge_rule(self) -> MergeRule:
         rule = FactorByFactor()
