@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -66,6 +67,21 @@ def intercept_engine(replacement: Engine) -> Callable[[], None]:
 def _never_compiled(function: Engine) -> Engine:
     disabled: Engine = torch.compiler.disable(function)
     return disabled
+
+
+def differentiate(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    keep_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` that no block intercepts. An input that is not reached gets `None`."""
+    if not outputs:
+        return [None] * len(inputs)
+    arguments = tuple(outputs), tuple(seeds), keep_graph, create_graph, tuple(inputs), True
+    found: Sequence[Tensor | None] = run_engine(*arguments, accumulate_grad=False)
+    return found
 
 
 def inside_backward() -> bool:
@@ -1119,6 +1135,11 @@ GLOBAL_HOOKS = tuple(
 def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     first = next(iter(module._forward_hooks.values()))
     return first is not hook or bool(torch.nn.modules.module._global_forward_hooks)
+
+
+def uses_batch_statistics(module: torch.nn.Module) -> bool:
+    """Whether it is a BatchNorm of any sort that normalises by those in its present mode."""
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
 def without_wrappers(name: str) -> str:
