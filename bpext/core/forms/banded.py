@@ -16,7 +16,8 @@ from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.matmul import add_up
-from bpext.core.kernels.runs import Runs, beside
+from bpext.core.kernels.runs import Runs, Samples
+from bpext.utils.constants import constant
 
 #: The axis of the samples, in the statistics that have one.
 _SAMPLE_AXES = {Need.DENSE: 1, Need.SQUARED_NORMS: 0, Need.SAMPLE_SQUARES: 0}
@@ -30,21 +31,20 @@ class Banded(Form):
     runs: Runs
 
     @abstractmethod
-    def bands(self, samples: list[Tensor]) -> list[Form]:
-        """The form of each of these sets of samples, whose indices are on the host."""
+    def bands(self, samples: list[Samples]) -> list[Form]:
+        """The form of each of these sets of samples."""
 
     @abstractmethod
     def layer(self) -> costs.Layer:
         """A linear layer that costs as much for each row."""
 
-    def _bands(self) -> tuple[list[Tensor], list[Form]]:
+    def _bands(self) -> tuple[list[Samples], list[Form]]:
         """The samples of each, and their form."""
-        samples = self.runs.bands(
-            costs.rows_worth_a_band(self.layer(), self.numel, self.like.device)
-        )
-        return [beside(self.like, own) for own in samples], self.bands(samples)
+        least_saving = costs.rows_worth_a_band(self.layer(), self.numel, self.like.device)
+        samples = self.runs.bands(least_saving)
+        return samples, self.bands(samples)
 
-    def _in_order(self, samples: list[Tensor], values: list[Tensor], axis: int = 0) -> Tensor:
+    def _in_order(self, samples: list[Samples], values: list[Tensor], axis: int = 0) -> Tensor:
         """Put together what the bands have for each of their samples."""
         first = values[0]
         if first.shape[axis] == self.samples:
@@ -52,7 +52,7 @@ class Banded(Form):
         shape = *first.shape[:axis], self.samples, *first.shape[axis + 1 :]
         whole = memory.allocate(shape, first).zero_()
         for own, part in zip(samples, values):
-            whole.index_copy_(axis, own, part)
+            whole.index_copy_(axis, constant(own, part.device), part)
         return whole
 
     def explicit(self) -> Tensor:

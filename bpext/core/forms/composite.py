@@ -17,6 +17,7 @@ from bpext.core.forms.rows import Rows
 from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.kernels import costs, fused, grams
 from bpext.core.kernels.matmul import add_up
+from bpext.core.kernels.runs import Samples
 
 
 def add_uses(uses: Sequence[Form]) -> Form:
@@ -128,7 +129,7 @@ class RaggedSum(Banded, Sum):
         Sum.__init__(self, parts)
         self._ragged, self.runs = parts, joined_runs(parts)
 
-    def bands(self, samples: list[Tensor]) -> list[Form]:
+    def bands(self, samples: list[Samples]) -> list[Form]:
         return [Sum(parts) for parts in zip(*[part.bands(samples) for part in self._ragged])]
 
     def layer(self) -> costs.Layer:

@@ -18,7 +18,7 @@ from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
 from bpext.core.kernels import costs
 from bpext.core.kernels.precision import alike, wide_like
-from bpext.core.kernels.runs import Runs, beside, gathered, with_zero_row
+from bpext.core.kernels.runs import Runs, Samples, beside, gathered, with_zero_row
 
 
 class Ragged(Banded):
@@ -60,7 +60,7 @@ class Ragged(Banded):
         every = self.like.new_ones(len(self.input_rows), dtype=torch.bool)
         return self._padded(every if self.counted is None else self.counted)
 
-    def bands(self, samples: list[Tensor]) -> list[Form]:
+    def bands(self, samples: list[Samples]) -> list[Form]:
         grads, inputs = with_zero_row(self.grad_rows, 1), with_zero_row(self.input_rows, 0)
         places = map(self.runs.places, samples)
         return [self._regular(gathered(grads, at, 1), gathered(inputs, at, 0)) for at in places]

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from bpext.utils.constants import constant
 
+Samples = tuple[int, ...]
+
 
 class Runs:
     """Which rows each sample has. All layers that see the same rows share one of these.
@@ -26,12 +28,12 @@ class Runs:
     def __init__(self, owners: Tensor, samples: int) -> None:
         self.owners, self.samples = owners, samples
         counts = torch.bincount(owners + 1, minlength=samples + 1)
-        self._counts, self._starts = counts[1:], counts.cumsum(0)[:-1]
+        self._spans = torch.stack([counts.cumsum(0)[:-1], counts[1:]])
         self._order = F.pad(owners.argsort(stable=True), (0, 1), value=len(owners))
         self.gaps, *self._lengths = counts.tolist()
         self.longest = max([1, *self._lengths])
-        self._bands: dict[int, list[Tensor]] = {}
-        self._places: dict[tuple[int, ...] | None, Tensor] = {}
+        self._bands: dict[int, list[Samples]] = {}
+        self._places: dict[Samples, Tensor] = {}
 
     @property
     def is_even(self) -> bool:
@@ -42,21 +44,18 @@ class Runs:
         """The rows that belong to a sample."""
         return self._order[self.gaps : -1]
 
-    def places(self, samples: Tensor | None = None) -> Tensor:
+    def places(self, samples: Samples = ()) -> Tensor:
         """The rows of these samples or of all, padded to their longest by one past the last row."""
-        key = None if samples is None else tuple(samples.tolist())
-        if key not in self._places:
-            own = slice(None) if samples is None else samples
-            length = self.longest if key is None else max(1, *map(self._lengths.__getitem__, key))
+        if samples not in self._places:
+            own = samples or range(self.samples)
             with torch.inference_mode(False):
-                ranks = torch.arange(length, device="cpu")
-                places = (self._starts[own, None] + ranks).where(
-                    ranks < self._counts[own, None], -1
-                )
-                self._places[key] = self._order[places]
-        return self._places[key]
+                ranks = torch.arange(max([1, *map(self._lengths.__getitem__, own)]), device="cpu")
+                starts, counts = self._spans[:, constant(own, ranks.device), None]
+                places = (starts + ranks).where(ranks < counts, -1)
+                self._places[samples] = self._order[places]
+        return self._places[samples]
 
-    def bands(self, least_saving: int) -> list[Tensor]:
+    def bands(self, least_saving: int) -> list[Samples]:
         """The samples that have rows, in bands of like length.
 
         A band is cut in two wherever that spares about so many rows of padding.
@@ -67,8 +66,8 @@ class Runs:
             ranked = [sample for sample in ranked if self._lengths[sample]] or ranked
             lengths = [self._lengths[sample] for sample in ranked]
             steps = [0, *accumulate(len(list(run)) for _, run in groupby(lengths))]
-            bands = [sorted(ranked[start:stop]) for start, stop in _cut(lengths, steps, least)]
-            self._bands[least] = [constant(band, self.owners.device) for band in bands]
+            cuts = _cut(lengths, steps, least)
+            self._bands[least] = [tuple(sorted(ranked[start:stop])) for start, stop in cuts]
         return self._bands[least]
 
 
