@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from bpext.core.engine import diagnostics
 from bpext.core.engine.plan import Plan
-from bpext.core.graph import kinds
+from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
@@ -62,6 +62,8 @@ def check_graph(plan: Plan) -> None:
     if layers := diagnostics.mixing_batch_norms(models, placement):
         cause = f"BatchNorm {listed(layers)} uses the statistics of the batch"
         refuse(cause, "Use GroupNorm, or call `.eval()`.")
+    if placement.coupled is not None and placement.coupled.kind in functions.KINDS:
+        _refuse_unseen(plan, placement.coupled)
     if placement.coupled is not None:
         where = models.locate(placement.coupled)
         refuse(f"At {where}, the loss of one sample reads other samples", _OWN_LOSSES)
@@ -98,10 +100,14 @@ def check_stages(plan: Plan) -> None:
         if stage.selects:
             refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
         if stage.is_unseen:
-            refuse(
-                f"{plan.models.locate(op)} hides how the loss combines the samples",
-                "Let a compiled or fused loss return one tensor, with a loss for each sample.",
-            )
+            _refuse_unseen(plan, op)
+
+
+def _refuse_unseen(plan: Plan, op: Operation) -> NoReturn:
+    refuse(
+        f"{plan.models.locate(op)} hides how the loss combines the samples",
+        "Let a compiled or fused loss return one tensor, with a loss for each sample.",
+    )
 
 
 def find_pairing(plan: Plan, samples: int) -> str | None:

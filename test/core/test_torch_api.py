@@ -23,6 +23,25 @@ def test_the_view_that_was_written_to_is_found():
     base.sum().backward()
 
 
+class Keeper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, given, other, last):
+        ctx.save_for_backward(given, other.t(), computed := x * 2, computed, (x * 3).t())
+        ctx.own, ctx.theirs = x + 1, last
+        return x.sum()
+
+
+def test_what_a_function_was_given_differs_from_what_it_computed():
+    given, other, last = (torch.ones(2, 3) for _ in range(3))
+    output = Keeper.apply(leaf(2, 3), given, other, last)
+    node = output.grad_fn
+    found = {key: is_given for key, (_, is_given) in torch_api.function_state(node).items()}
+    assert found == {0: True, 1: True, 2: False, 3: False, 4: False, "own": False, "theirs": True}
+    with torch_api.with_state(node, {0: other, "own": other}):
+        assert node.saved_tensors[0] is node.own is other
+    assert node.saved_tensors[0] is given and node.own is not other
+
+
 def test_backward_and_grad_both_enter_the_engine_where_it_is_intercepted():
     seen, x = [], leaf(2)
 

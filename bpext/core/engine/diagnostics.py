@@ -108,8 +108,9 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
         )
         yield AssumedSamplesWarning, message
     if (coupled := plan.placement.coupled) is not None:
+        reads = "may read" if coupled.kind in functions.KINDS else "reads"
         message = (
-            f"At {plan.models.locate(coupled)}, the loss of one sample reads other samples. The "
+            f"At {plan.models.locate(coupled)}, the loss of one sample {reads} other samples. The "
             "results are each sample's share of the gradient, and not the gradient of its own "
             "loss, so clipping them does not bound a sample's influence. For the gradient of each "
             "loss, pass the vector of losses through `bpext.mark_samples`."

@@ -66,7 +66,7 @@ def _measure(
     runs = next(runs for runs in itertools.count(1) if math.comb(runs, (runs + 1) // 2) >= count)
     subsets = list(itertools.islice(itertools.combinations(range(runs), (runs + 1) // 2), count))
     generator = torch.Generator().manual_seed(0)
-    noise = {key: _noise(edge, generator) for key, (edge, _) in given.items()}
+    seeds = {key: noise(edge, generator) for key, (edge, _) in given.items()}
     # For each result and axis, the runs in which each slice was non-zero, as bits.
     touched: dict[int, list[Tensor]] = {}
     spoiled: dict[int, Tensor] = {}
@@ -77,7 +77,7 @@ def _measure(
             masked = {}
             for key, (edge, layout) in given.items():
                 mask = taking_part[layout.owner_tensor(edge.shape, taking_part.device)]
-                masked[key] = noise[key] * mask.to(noise[key].device)
+                masked[key] = seeds[key] * mask.to(seeds[key].device)
             for key, result in run(masked).items():
                 if not (finite := result.isfinite()).all():
                     spoiled[key], result = (
@@ -120,9 +120,9 @@ def _mended(layout: Layout, spoiled: Tensor, given: Layout) -> Layout | None:
     return None
 
 
-def _noise(edge: Edge, generator: torch.Generator) -> Tensor:
-    noise = torch.rand(edge.shape, generator=generator, device="cpu") + 0.5
-    return noise.to(edge.zeros(0))
+def noise(edge: Edge, generator: torch.Generator | None = None) -> Tensor:
+    generator = generator or torch.Generator().manual_seed(0)
+    return (torch.rand(edge.shape, generator=generator, device="cpu") + 0.5).to(edge.zeros(0))
 
 
 def _nonzero_slices(result: Tensor) -> list[Tensor]:

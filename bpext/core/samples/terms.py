@@ -11,11 +11,12 @@ import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from bpext.core import torch_api
 from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Graph, Operation, upstream
 from bpext.core.recording.calls import CallGraph
-from bpext.core.samples import grouped, negatives, probe, scattered, transfer
+from bpext.core.samples import grouped, negatives, opaque, probe, scattered, transfer
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
 from bpext.core.samples.sweep import Placement
@@ -72,6 +73,8 @@ def coupling(
     ops = tuple(op for op in _above(graph, placement, seeds) if op not in ignored)
     varied = {edge.op for edge in seeds}
     for op in ops:  # The answer holds for as long as these shapes and options do.
+        if op.kind == "Function" and not torch_api.is_compiled(op.node):
+            op.observe(opaque.switches)
         if any(edge and edge.op in varied for edge in op.inputs) and any(op.shapes):
             varied.add(op)
             for name in _AXIS_OPTIONS:
@@ -136,7 +139,6 @@ class Stage(NamedTuple):
 
 
 def stages(graph: Graph, placement: Placement) -> dict[Operation, Stage]:
-    """Unlike `coupling`, this runs the Functions of the loss."""
     seeds = {entry.edge: entry.layout for entry in placement.entries} | placement.frontier
     found = {}
     with graph.guards.record(False):
@@ -229,21 +231,33 @@ class _Dependence:
         is_linear = _is_linear(op, varied)
         if len(counts) > 1:
             return is_linear
+        if op.kind in functions.KINDS and len(owned) == len({op.input(i) for i in varied}):
+            return self._passes_function(op)
         if any(isinstance(x, _Blend) for x in given.values()):
             return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
         if is_scalar:
             apart = is_linear or (op.kind not in _SPREADS and _are_aligned(owned))
             return apart and self._note(op, _Blend.COMMON)
-        if op.kind in kinds.BATCH_NORMS and op.uses_batch_statistics:
-            if any(layout.axis != 1 for layout in owned.values()):
-                return False
-        elif op.kind in ("Function", "CppFunction"):
-            return self._note(op, _by_length(op, owned))
+        pools = op.kind in kinds.BATCH_NORMS and op.uses_batch_statistics
+        if pools and any(layout.axis != 1 for layout in owned.values()):
+            return False
         outputs = _followed(op, owned)
         self.found |= outputs
         return bool(outputs) or (
             (is_linear or op.kind in _SELECTIONS) and self._note(op, _Blend.LINEAR)
         )
+
+    def _passes_function(self, op: Operation) -> bool:
+        given = {index: self.found.get(edge) for index, edge in enumerate(op.inputs) if edge}
+        layouts = opaque.outputs(op, {i: x for i, x in given.items() if isinstance(x, _Held)})
+        if layouts is None:
+            return False
+        only_passes_on = op.shapes == [edge and edge.shape for edge in op.inputs]
+        for slot, shape in enumerate(op.shapes):
+            if not only_passes_on or given[slot] is not None:
+                blend = _Blend.COMMON if math.prod(shape) == 1 else _Blend.LINEAR
+                self.found[Edge(op, slot)] = layouts.get(slot, blend)
+        return True
 
     def _note(self, op: Operation, dependence: _Held | _Blend) -> bool:
         slots = range(1 if isinstance(dependence, _Held) else len(op.shapes))
@@ -277,10 +291,3 @@ def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:
     """Whether a loss that reduces at once pairs each number with one of the same sample."""
     (edge, layout), *others = owned.items()
     return all(same_groups(layout, x, e.shape) for e, x in others if e.shape == edge.shape)
-
-
-def _by_length(op: Operation, owned: Mapping[Edge, _Held]) -> _Held | _Blend:
-    """A fused loss may overwrite its saved tensors, so it is not run for a warning's sake."""
-    edge, layout = next(iter(owned.items()))
-    keeps_rows = op.shapes[0][: layout.axis + 1] == edge.shape[: layout.axis + 1]
-    return layout if keeps_rows else _Blend.LINEAR

@@ -1,15 +1,17 @@
 """A compiled region without trainable parameters works inside a block. One with them is refused."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bpext import UnsupportedError, backpack, extend
+from bpext import CoupledLossWarning, UnsupportedError, backpack, extend
 from bpext.extensions import GGNMP, BatchGrad, DiagGGNExact, Variance
 from test import reference
+from test.core.samples.test_terms import COUPLED, LABELS, SEPARATE, data, each, mlp
 
 
 def compiled(function):
@@ -74,3 +76,38 @@ def test_a_region_with_trainable_parameters_is_refused_by_name(nets):
     with pytest.raises(UnsupportedError, match=refusal), backpack(Variance()):
         outputs.sum().backward()
     assert not hasattr(model.last.weight, "variance")
+
+
+FROZEN = nn.Linear(4, 4).double().requires_grad_(False)
+WEIGHTS, PROTOTYPES = torch.linspace(1, 2, 4).double(), torch.eye(3, 4).double() + 0.1
+#: Each is a region that is compiled, and what runs eagerly after it.
+SOUND = {
+    **{name: (SEPARATE[name], torch.sum) for name in ("mean", "count", "root", "hardest")},
+    "weighted": (lambda z: F.cross_entropy(FROZEN(z), LABELS, WEIGHTS), torch.sum),
+    "prototypes": (lambda z: (F.normalize(z) @ PROTOTYPES.T).logsumexp(1), torch.norm),
+    "folded": (lambda z: z.sin().T.flatten(), lambda z: z.exp().sum()),
+    "two outputs": (lambda z: (z.square().sum(), z.sin()), lambda x: x[0] + each(x[1]).sum()),
+}
+MIXING = {
+    **{
+        name: (COUPLED[name], torch.sum)
+        for name in ("contrastive", "pairs", "covariance", "centred", "detached negatives")
+    },
+    "each loss": (lambda z: each(z @ z.T), torch.sum),
+    "preferences": (lambda z: F.logsigmoid(z[:2].sum(1) - z[2:].sum(1)).mean(), torch.sum),
+    "curve after it": (lambda z: z - z.mean(0), lambda z: z.exp().sum()),
+}
+
+
+@pytest.mark.parametrize("name", SOUND | MIXING)
+def test_a_compiled_loss_warns_if_it_couples_the_samples(nets, name):
+    (region, rest), model = (SOUND | MIXING)[name], extend(mlp())
+    loss = compiled(region)
+    for x in data(2, 4):
+        gradients = reference.per_sample_gradients(model, z := model(x), rest(region(z)))
+        model.zero_grad()
+        loud = pytest.warns(CoupledLossWarning) if name in MIXING else nullcontext()
+        with loud, backpack(BatchGrad()):
+            rest(loss(model(x))).backward()
+        reference.assert_results(model, {"grad": {n: g.sum(0) for n, g in gradients.items()}})
+        reference.assert_first_order(model, gradients, ["grad_batch"])

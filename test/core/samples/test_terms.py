@@ -1,5 +1,7 @@
 """What happens to the samples between a model and the loss, and what `mark_samples` states."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,6 +157,45 @@ def test_verdict_follows_the_values_in_later_steps(loss):
         run(loss(model(data(N)), torch.arange(N)))
         with pytest.warns(bpext.CoupledLossWarning):
             run(loss(model(data(N)), LABELS))
+
+
+class Gram(torch.autograd.Function):
+    """Half the squared norm of `z @ z.T`, or of its diagonal. `state` goes on `ctx`."""
+
+    @staticmethod
+    def forward(ctx, z, pairs, state=None):
+        ctx.pairs, ctx.z, ctx.state = pairs, z.detach(), state
+        return (z @ z.T if pairs else z.square().sum(1)).square().sum() / 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        z, factor = ctx.z, next(ctx.state) if ctx.state else 2
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(torch.zeros(1))
+        rows = z @ z.T @ z if ctx.pairs else z.square().sum(1, keepdim=True) * z
+        return factor * grad * rows, None, None
+
+
+def test_function_that_couples_the_samples_warns():
+    model, x = extend(mlp()), data(5)
+    for pairs in False, True, False, True:
+        expected = per_sample_gradients(model, z := model(x), Gram.apply(z, pairs))
+        with pytest.warns(bpext.CoupledLossWarning, match="Gram") if pairs else nullcontext():
+            run(Gram.apply(model(x), pairs))
+        assert_first_order(model, expected)
+
+
+@pytest.mark.parametrize("obstacle", ["iterator", "collective"])
+def test_function_that_cannot_run_again_warns(obstacle, tmp_path, request):
+    model, x, once = extend(mlp()), data(5), type("Once", (Gram,), {})
+    expected = per_sample_gradients(model, z := model(x), Gram.apply(z, False))
+    if obstacle == "collective":
+        store = f"file://{tmp_path}/store"
+        torch.distributed.init_process_group("gloo", store, rank=0, world_size=1)
+        request.addfinalizer(torch.distributed.destroy_process_group)
+    with pytest.warns(bpext.CoupledLossWarning, match="may read"):
+        run(once.apply(model(x), False, iter([2]) if obstacle == "iterator" else None))
+    assert_first_order(model, expected)
 
 
 def test_keys_from_another_encoder_are_negatives():

@@ -1,0 +1,196 @@
+"""Tell whether a compiled loss, or a Function in a loss, lets one sample read another.
+
+The graph shows one node, and a total has no rows to mask. But the gradient of a sample that is on
+its own depends only on that sample's slice of whatever was computed for the backward pass. So each
+such tensor must have an axis along which a changed slice changes one sample's gradient at most.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from bpext.core import torch_api
+from bpext.core.graph import nodes
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.samples import probe
+from bpext.core.samples.input_views import is_weight
+from bpext.core.samples.layout import NOBODY, Groups, Layout, regrouped
+from bpext.errors import UnsupportedError
+
+Held = Mapping[int, Layout | Groups]
+#: For each output, which of its `_candidates` holds; `None` if the samples may be coupled.
+_Verdict = dict[int, int] | None
+#: By the class of the node. Packed samples are planned anew in each step, and need no new verdict.
+_verdicts: weakref.WeakKeyDictionary[type, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
+
+
+def outputs(op: Operation, held: Held) -> Held | None:
+    """The layouts of the outputs that keep the samples apart, given the inputs' by their index.
+
+    Returns `None` if one sample reads another, or if that cannot be told.
+    """
+    if not torch_api.is_python_function(op.node):
+        return None
+    known = _verdicts.setdefault(type(op.node), {})
+    candidates = [_candidates(op, slot, held) for slot in range(len(op.shapes))]
+    kinds = tuple((index, x.axis, x.owners is None) for index, x in held.items())
+    key = kinds, switches(op), *map(len, candidates)
+    if key not in known:
+        known[key] = _examine(op, held, candidates)
+    found = known[key]
+    return None if found is None else {slot: candidates[slot][n] for slot, n in found.items()}
+
+
+def switches(op: Operation) -> tuple[Any, ...]:
+    """What a Function has put on `ctx` that may choose what its backward does."""
+    values = vars(op.node).values() if torch_api.is_python_function(op.node) else ()
+    chosen = (x for x in values if isinstance(x, bool | str | FunctionType))
+    return tuple(getattr(x, "__code__", x) for x in chosen)
+
+
+def _candidates(op: Operation, slot: int, held: Held) -> list[Layout | Groups]:
+    """Where an output may have the samples: as an input has, or folded into some axis."""
+    shape, found = op.shapes[slot], []
+    for index in sorted(held, key=lambda index: index != slot):
+        layout, before = held[index], op.input(index).shape
+        if shape[: layout.axis + 1] == before[: layout.axis + 1]:
+            found.append(layout)
+        elif shape and math.prod(shape) == math.prod(before):
+            found += filter(None, [regrouped(layout, before, shape)])
+    for axis, size in enumerate(shape) if layout.owners is None else ():
+        if size and not size % layout.samples:
+            found += [Layout(layout.samples, axis, n) for n in (size // layout.samples, 1)]
+    return found if Edge(op, slot).dtype.is_floating_point else []
+
+
+def _examine(op: Operation, held: Held, candidates: list[list[Layout | Groups]]) -> _Verdict:
+    if not _can_run_again(op.node):
+        return None
+    among_ranks = distributed.is_available() and distributed.is_initialized()
+    found: dict[int, int] = {}
+    try:
+        with torch.no_grad(), _Alone() if among_ranks else nullcontext():
+            if _reads_others(op, held):
+                return None
+            for slot, layouts in enumerate(candidates):
+                for number, layout in enumerate(layouts):
+                    if slot not in found and _fits(Edge(op, slot), layout, held):
+                        found[slot] = number
+    except torch.OutOfMemoryError:
+        return None
+    except UnsupportedError as error:
+        if not isinstance(error.__cause__, _Communicates):
+            raise
+        return None
+    return found
+
+
+def _can_run_again(node: torch_api.Node) -> bool:
+    """A warning is not worth using up an iterator, or overwriting an array."""
+    state = [] if torch_api.is_compiled(node) else vars(node).values()
+    is_plain = not any(hasattr(x, "__next__") or hasattr(x, "__array_interface__") for x in state)
+    return is_plain and not torch_api.clears_saved_tensors(node)
+
+
+class _Communicates(Exception):
+    """The other ranks would not take part."""
+
+
+class _Alone(torch_api.DispatchMode):
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if "c10d" in function.namespace:
+            raise _Communicates
+        return function(*args, **(kwargs or {}))
+
+
+def _fits(output: Edge, layout: Layout | Groups, held: Held) -> bool:
+    """Whether the gradient of a sample's slices reaches no other sample. Two are tried."""
+    noise = probe.noise(output)
+    for owner in sorted(layout.present())[:2]:
+        mine = layout.owner_tensor(noise.shape, noise.device) == owner
+        pulled = nodes.pull(output.op, {output.slot: noise * mine}, held)
+        if _owners({i: x.nan_to_num(0, 0, 0) != 0 for i, x in pulled.items()}, held) - {owner}:
+            return False
+    return True
+
+
+def _reads_others(op: Operation, held: Held) -> bool:
+    found = torch_api.function_state(op.node).items()
+    state = {key: x for key, (x, is_given) in found if _may_vary(op, held, x, is_given)}
+    if not state:
+        return False
+    edges = [Edge(op, slot) for slot in range(len(op.shapes))]
+    grads = {edge.slot: probe.noise(edge) for edge in edges if edge.dtype.is_floating_point}
+    before = nodes.pull(op, grads, held)
+
+    def stays_apart(axes: Mapping[Any, int]) -> bool:
+        for end in 0, -1:
+            changed = {key: _changed(state[key], axis, end) for key, axis in axes.items()}
+            with torch_api.with_state(op.node, changed):
+                after = nodes.pull(op, grads, held)
+            owners = _owners({i: _differs(before[i], after[i]) for i in held}, held)
+            # The slices of what is shaped like an input must also be in that input's order.
+            rows = {(state[key].shape, axis) for key, axis in axes.items()}
+            own = {
+                x.owner_list(shape[x.axis])[end]
+                for i, x in held.items()
+                if isinstance(x, Layout) and (shape := op.input(i).shape, x.axis) in rows
+            }
+            if len(owners) > 1 or (own and not owners <= own):
+                return False
+        return True
+
+    if stays_apart({key: _axes(x)[0] for key, x in state.items()}):
+        return False
+    return not all(any(stays_apart({key: a}) for a in _axes(x)) for key, x in state.items())
+
+
+def _may_vary(op: Operation, held: Held, x: Tensor, is_given: bool) -> bool:
+    """Whether `x` is neither a constant, such as the classes' weights, nor a common factor."""
+    shapes = [op.input(index).shape for index in held]
+    if x.dtype is torch.bool and x.ndim == 1:  # The backward pass counts the unmasked rows again.
+        is_mask = any(len(x) % shape[y.axis] == 0 for shape, y in zip(shapes, held.values()))
+        return not (is_given or is_mask) and bool(_axes(x))
+    if not (x.is_floating_point() or x.dtype is torch.bool) or not _axes(x) or is_weight(x):
+        return False
+    # Negatives without a gradient are given like a constant, but are shaped like the samples.
+    return x.requires_grad or not is_given or sorted(x.shape) in map(sorted, shapes)
+
+
+def _axes(x: Tensor) -> list[int]:
+    return [axis for axis in range(x.ndim) if x.shape[axis] > 1 and x.stride(axis)]
+
+
+def _changed(x: Tensor, axis: int, index: int) -> Tensor:
+    """A copy with the same strides, in which each number of one slice has changed sides."""
+    distinct = tuple(slice(None if step else 1) for step in x.stride())
+    copy = x.new_empty_strided(x.shape, x.stride())
+    part = copy[distinct].copy_(x[distinct]).select(axis, index)
+    part.copy_(~part if x.dtype is torch.bool else torch.where(part > 0, -1 - part, 1 - part))
+    return copy
+
+
+def _differs(before: Tensor, after: Tensor) -> Tensor:
+    """By more than rounding, since a kernel may add in any order."""
+    scale = float(before.nan_to_num(0, 0, 0).abs().max()) if before.numel() else 0
+    tolerance = min(64 * torch.finfo(before.dtype).eps, 0.02) * scale
+    return ~torch.isclose(before, after, 0, tolerance, equal_nan=True)
+
+
+def _owners(masks: Mapping[int, Tensor], held: Held) -> set[int]:
+    """The samples that own some of the marked numbers of the inputs."""
+    found = set()
+    for index, mask in masks.items():
+        owners = held[index].owner_tensor(mask.shape, mask.device)
+        found |= set(owners[mask.sum_to_size(owners.shape) > 0].tolist())
+    return found - {NOBODY}
