@@ -29,6 +29,13 @@ def _inner_axes(ids):
     return [axis for axis in range(ids.ndim) if (ids == ids.narrow(axis, 0, 1)).all()]
 
 
+def _is_batch(ids, x):
+    """Whether these are as many whole samples as the input has, however they were put together."""
+    steps = torch.arange(1, x.shape[1] + 1) / 8
+    is_whole = ids.shape == x.shape[:2] and (ids.frac().sort()[0] == steps).all()
+    return bool(is_whole) and 1 in _inner_axes(ids)
+
+
 def transpose(m, r, h, ids):
     axes = r.randrange(ids.ndim), r.randrange(ids.ndim)
     return _both(lambda x: x.transpose(*axes), h, ids)
@@ -139,6 +146,8 @@ class RandomModel(nn.Module):
         ids = torch.arange(len(x))[:, None] + torch.arange(1, x.shape[1] + 1) / 8
         h = x if self.table is None else self.table(x[..., 0].mul(9).long() % 7) + x
         for number, step in enumerate(self.steps):
+            if step in LAYERS and not any(one in LAYERS for one in self.steps[:number]):
+                self.picks &= not _is_batch(ids, x)
             h, ids = step(self, random.Random(f"{self.seed} {number}"), h, ids)
         h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten().long()
         is_lone = len(self.ids.unique()) == 1 and ids.frac().all()

@@ -83,7 +83,7 @@ class Snapshot:
         if function.__module__ != self._home or id(function) in self._seen:
             return
         self._seen.add(id(function))
-        (own_globals, names), table = _names_in(function.__code__), function.__globals__
+        (own_globals, names), table = names_in(function.__code__), function.__globals__
         places = [(table.__setitem__, name, table[name]) for name in own_globals & table.keys()]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It is empty.
@@ -151,10 +151,10 @@ class Snapshot:
 
 
 @lru_cache(maxsize=256)
-def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+def names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """Those of globals, and those of globals and attributes alike."""
     found = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
-    inner = [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
+    inner = [names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
     return found.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
 
 

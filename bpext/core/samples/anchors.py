@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any
@@ -289,8 +290,13 @@ class _Finder:
         if first.kind == "Embedding":
             return first if len(shape) == 2 else None
         weight = first.inputs[-1] if first.kind in ("Mm", "Addmm") else None
-        fits = len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1])
-        return first if fits else None
+        if len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1]):
+            return first
+        # Frozen layers turn tokens, or steps, into features of any width.
+        is_sequence = len(shape) == 3 or (len(shape) == 2 and not origin.float_batches)
+        has_frozen = not all(x.requires_grad for x in origin.module.parameters())
+        is_flat = weight is not None and weight.shape[0] == math.prod(shape[1:])
+        return first if is_sequence and has_frozen and not is_flat else None
 
     def _may_be_folded(self, index: int, rows: int) -> bool:
         if rows != self.origin.samples or self._may_be_features(index):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.graph.operations import Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.calls import Call, Origin
-from bpext.core.recording.kept import is_ordinary
-from bpext.core.recording.records import Footprint
+from bpext.core.recording.kept import is_ordinary, restore
+from bpext.core.recording.records import Footprint, tensors_in
 from bpext.core.samples.layout import Layout, layouts_of
 
 _DATA_OPERANDS = ("indices", "input", "mat1", "mat2", "self", "other", "i1")
@@ -39,6 +40,34 @@ def find(
             bases = (base for base in origin.record.footprints if base.storage() is storage)
             reads += [(op, base, Footprint.of(saved)) for base in bases]
     return [(reader, _view(base, view, dim)) for reader, base, view in reads]
+
+
+def target_of(origin: Origin, op: Operation) -> tuple[int, Footprint, Footprint] | None:
+    """If `op` is a loss whose target views an argument: its number, its place and the target's."""
+    arguments = origin.record.arguments()
+    if arguments is None or not torch_api.has_saved_tensor(op.node, "target"):
+        return None
+    target = torch_api.saved_tensor(op.node, "target", False)
+    with suppress(LookupError):
+        for number, x in enumerate(tensors_in(restore(arguments.values))):
+            both = is_ordinary(x) and is_ordinary(target)
+            if both and x.untyped_storage() is target.untyped_storage():
+                base, view = Footprint.of(x), Footprint.of(target)
+                # A batch may be any slice of a data set that lies in memory as a whole.
+                offset, anywhere = view.offset - base.offset, {"storage": None, "capacity": 0}
+                view = view._replace(offset=offset, **anywhere)
+                return number, base._replace(offset=0, **anywhere), view
+    return None
+
+
+def is_labelled(origin: Origin, loss: Operation, dim: int, owned: Mapping[Edge, Layout]) -> bool:
+    """Whether each row that the loss reads meets a target from its own sample's slice."""
+    found, edge = target_of(origin, loss), loss.inputs[0]
+    if found is None or edge not in owned or len(found[1].shape) <= dim:
+        return False
+    _, base, view = found
+    layout = _view(base, view, dim).layout
+    return layout == owned[edge] and edge.shape[: layout.axis + 1] == view.shape[: layout.axis + 1]
 
 
 def saved_data(node: torch_api.Node, *more: str, for_values: bool = True) -> dict[str, Tensor]:

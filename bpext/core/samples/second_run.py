@@ -24,6 +24,7 @@ from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import OriginRecord, Tree, tensors_in
 from bpext.core.recording.replay import Replay
 from bpext.core.samples.input_views import is_weight, saved_data
+from bpext.core.samples.settings import Settings
 
 _MOST_MEMOS = 32
 _OWN_HOOKS = recorder.before_forward, recorder.after_forward
@@ -41,6 +42,9 @@ class Memo:
         is_idle: The question had no answer that matters, and is not asked again.
         gap: Where the record of the input ran out then.
         programs: By the inputs' shapes, what can confirm an answer without another run.
+        is_heavy: They hold frozen layers.
+        picks: The model has picked rows, and may pick any others in the next step.
+        settings: Those with which it last picked none.
     """
 
     needed: set[Hashable] = field(default_factory=set)
@@ -49,6 +53,9 @@ class Memo:
     is_idle: bool = False
     gap: str = ""
     programs: dict[Hashable, Any] = field(default_factory=dict)
+    is_heavy: bool = False
+    picks: bool = False
+    settings: Settings | None = None
 
 
 _memos: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Memo]] = weakref.WeakKeyDictionary()

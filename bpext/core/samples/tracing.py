@@ -7,28 +7,31 @@ and again only if indices have moved its rows, or if its `Program` no longer exp
 
 from __future__ import annotations
 
+import re
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from types import FunctionType
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording import kept
 from bpext.core.recording.calls import CallGraph, Origin
-from bpext.core.recording.records import Tree, tensors_in, values_in
-from bpext.core.samples import second_run, shadows
+from bpext.core.recording.records import tensors_in
+from bpext.core.samples import input_views, second_run, shadows
+from bpext.core.samples.following import follow
 from bpext.core.samples.input_views import saved_data
 from bpext.core.samples.layout import Layout, layouts_of
 from bpext.core.samples.program import Program
+from bpext.core.samples.settings import Settings
 from bpext.core.samples.shadows import Motion
 
 _MOST_PROGRAMS = 64
-_SETTINGS = bool, int, str, type(None), FunctionType
+_HEAVY = re.compile(r"\w*(mm|conv|attention|rnn|encoder_layer)\w*")
 
 
 class Seed(NamedTuple):
@@ -72,20 +75,23 @@ def picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
 
 
 def _picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
-    """Many an ordinary model is asked this, so a no stands for as long as the model's settings."""
-    arguments = origin.record.arguments()
-    values = values_in([*Tree([origin.module]).states, arguments and arguments.values])
-    settings = [id(x) if type(x) is FunctionType else x for x in values if type(x) in _SETTINGS]
-    memo = second_run.memo_of(graph, origin, op.place, *settings)
-    if not memo.is_idle:
-        seeds = _record(graph, origin, origin.batch_dim, None, False).seeds
-        seeds = [seed for seed in seeds if seed.edge.op is op]
-        for _, layout, _, motion in seeds:
-            each_once = sorted(layout.owners or range(layout.samples)) == [*range(layout.samples)]
-            is_picked = motion in (Motion.SOME, Motion.POSITIONS)
-            if is_picked or (motion is not Motion.SAMPLES and not each_once):
-                return True
-        memo.is_idle = all(seed.motion is not Motion.PAIRS for seed in seeds)
+    """Many an ordinary model is asked this, so a no is not worth a frozen backbone in each step.
+
+    Where no light program can confirm it, it stands for as long as the model's settings.
+    """
+    dim = origin.batch_dim % len(origin.record.first_shape)
+    memo = second_run.memo_of(graph, origin, Record, dim, False)
+    is_cheap = origin.record.first_shape in memo.programs and not memo.is_heavy
+    if not (is_cheap or memo.picks) and memo.settings and memo.settings.hold_for(origin.record):
+        return False
+    for edge, layout, _, motion in _record(graph, origin, dim, None, False).seeds:
+        each_once = sorted(layout.owners or range(layout.samples)) == [*range(layout.samples)]
+        is_picked = motion in (Motion.SOME, Motion.POSITIONS)
+        if edge.op is op and (is_picked or (motion is not Motion.SAMPLES and not each_once)):
+            memo.picks = True
+            return True
+    if not (is_cheap or memo.picks):
+        memo.settings = Settings(origin.record)
     return False
 
 
@@ -111,22 +117,68 @@ def _answer(
 ) -> tuple[list[Any], str]:
     """The seeds by their places, and the gap: from an earlier step if its program confirms that."""
     arguments, shapes = origin.record.arguments(), origin.record.first_shape
+    if (known := memo.programs.get(shapes)) and known.has_same_labels(graph, origin):
+        return known.answer
     # Sharded weights are there only while their module runs.
-    if shapes in memo.programs and not torch_api.lenders:
-        program, saved_at, answer = memo.programs[shapes]
+    if known and not torch_api.lenders:
         with suppress(Exception):  # Other shapes, or a parameter that is gone.
-            saved = [graph.operations[place].tensor(name) for place, name in saved_at]
-            if all(map(second_run.is_same, program.run(arguments), saved)):
-                return answer
+            saved = [graph.operations[place].tensor(name) for place, name in known.saved_at]
+            if all(map(second_run.is_same, known.program.run(arguments), saved)):
+                known.note_labels(graph, origin, dim)
+                return known.answer
     run = second_run.best_run(memo, lambda: _Watcher(graph, origin, dim, minor), _Watcher.match)
     answer = run.places, run.failure or (run.gap and f"they cannot be followed through `{run.gap}`")
     memo.programs.pop(shapes, None)
-    is_fixed = memo.repeats and run.evidence and not any(motion for *_, motion in run.places)
-    if is_fixed and len(memo.programs) < _MOST_PROGRAMS:
+    motion = max((motion for *_, motion in run.places), default=Motion.NONE)
+    memo.is_heavy = run.is_heavy
+    memo.picks |= run.picks_freely and motion > Motion.SAMPLES
+    if memo.repeats and run.evidence and not motion and len(memo.programs) < _MOST_PROGRAMS:
         length = max(run.seen[key] for key in run.used)
         if run.program.finish(list(run.evidence.values()), length):
-            memo.programs[shapes] = run.program, list(run.evidence), answer
+            known = memo.programs[shapes] = _Known(run.program, list(run.evidence), answer)
+            known.note_labels(graph, origin, dim)
     return answer
+
+
+@dataclass
+class _Known:
+    """An answer, and what confirms it in a later step.
+
+    Labels do that for nothing. While one plan compares each row with a label from its own sample's
+    slice of the arguments, the row is that sample's, whatever frozen layers it has come through.
+
+    Attributes:
+        saved_at: Where the nodes have saved what `program` must give.
+        losses: The places of the losses, in `graph`, to which all seeds lead.
+        labels: Where in the arguments their targets lay.
+    """
+
+    program: Program
+    saved_at: list[tuple[int, str]]
+    answer: tuple[list[Any], str]
+    graph: Callable[[], CallGraph | None] = field(default=lambda: None)
+    losses: Sequence[int] = ()
+    labels: Any = None
+
+    def has_same_labels(self, graph: CallGraph, origin: Origin) -> bool:
+        if not self.losses or self.graph() is not graph:
+            return False
+        return bool(self._find_labels(graph, origin) == self.labels)
+
+    def _find_labels(self, graph: CallGraph, origin: Origin) -> list[Any]:
+        return [input_views.target_of(origin, graph.operations[place]) for place in self.losses]
+
+    def note_labels(self, graph: CallGraph, origin: Origin, dim: int) -> None:
+        if self.graph() is graph:
+            return
+        ops = graph.contents[origin][0][::-1]
+        seeds = {Edge(graph.operations[at], slot): x for at, slot, x, *_ in self.answer[0]}
+        losses = [op for op in ops if input_views.target_of(origin, op)]
+        owned = follow(ops, seeds) if losses else {}
+        losses = [op for op in losses if input_views.is_labelled(origin, op, dim, owned)]
+        is_covered = upstream(losses).issuperset(edge.op for edge in seeds)
+        self.graph, self.losses = weakref.ref(graph), [op.place for op in losses if is_covered]
+        self.labels = self._find_labels(graph, origin)
 
 
 @dataclass
@@ -151,6 +203,8 @@ class _Watcher(second_run.Run):
         places: The same for the nodes of the first run, by their place, once they are matched.
         evidence: What this run has in common with the first, by the place and name it is saved at.
         gap: The first operation that lost the samples.
+        is_heavy: The data has passed through a frozen layer.
+        picks_freely: An index has chosen rows, other than one for each of a range of samples.
     """
 
     def __init__(self, graph: CallGraph, origin: Origin, dim: int, minor: bool) -> None:
@@ -160,6 +214,8 @@ class _Watcher(second_run.Run):
         self.places: list[tuple[Any, ...]] = []
         self.evidence: dict[tuple[int, str], Tensor] = {}
         self.wants_minor, self.gap, self.program = minor, "", Program()
+        self.is_heavy = self.picks_freely = False
+        self.ranges: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def take(self, inputs: list[Tensor], batches: list[Tensor]) -> None:
         self.program.give(inputs)
@@ -172,6 +228,8 @@ class _Watcher(second_run.Run):
         tracked = [(x, m) for x in operands if (m := self._memory(x))]
         result = function(*args, **kwargs)
         self.program.add(function, args, kwargs, result)
+        if function.overloadpacket is torch.ops.aten.arange:
+            self.ranges.add(result.untyped_storage())
         if tracked and not function.is_view:
             name, given = torch_api.named_arguments(function, args, kwargs)
             if outputs := [x for x in tensors_in(result) if kept.is_ordinary(x)]:
@@ -255,6 +313,11 @@ class _Watcher(second_run.Run):
         earlier = [x for x, _ in tracked if x.requires_grad]
         if earlier:  # The graph shows what happens to those.
             motion = Motion.NONE if len(earlier) == len(tracked) else motion
+        if _HEAVY.fullmatch(name):
+            self.is_heavy |= not any(x.requires_grad for x in tensors_in(given))
+        if motion > Motion.SAMPLES:
+            indices = tensors_in(given.get("indices") if motion is Motion.PAIRS else None)
+            self.picks_freely |= not any(x.untyped_storage() in self.ranges for x in indices)
         motion = max(motion, *(memory.motion for _, memory in tracked))
         if motion and name in shadows.ADDED and (base := self._memory(given["self"])):
             motion = max(base.motion, Motion.SAMPLES)  # Its rows stay, whatever is added to them.

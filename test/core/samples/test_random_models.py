@@ -10,3 +10,7 @@ def test_random_models_are_exact_and_seldom_refused(first):
     outcomes = {seed: outcome(seed) for seed in range(first, first + 100)}
     others = {seed: found for seed, found in outcomes.items() if found != "exact"}
     assert list(others.values()) in ([], ["refused"]), others
+
+
+def test_two_samples_that_were_doubled_into_a_batch_are_repeats():
+    assert outcome(18932) == "exact"

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import random
+import types
 import warnings
 from contextlib import nullcontext
 
@@ -452,3 +453,89 @@ def test_noise_from_a_private_generator(is_attribute):
             model(x).backward()
         assert_first_order(model.a, expected, ["grad_batch"])
         assert own.get_state().equal(twin.get_state()) or not is_attribute
+
+
+#: As many positions as there are samples, but not one of each.
+PICKED = torch.tensor([[1, 1, 0, 0, 0], [0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 1, 0, 0]]).bool()
+OPTIONS = types.SimpleNamespace(head={"picks": False})
+PICKS = False
+
+
+def is_picking():
+    return PICKS
+
+
+class Tagger(nn.Module):
+    """Reads one position of each sample, or those that `mask` picks if `switch()`."""
+
+    def __init__(self, body, width, switch):
+        super().__init__()
+        self.body, self.head, self.switch = body.requires_grad_(False), nn.Linear(width, 2), switch
+        self.double()
+
+    def forward(self, x, mask):
+        h = self.body(x)
+        return self.head(h[mask] if self.switch() else h[:, 0] + 0)
+
+
+BODIES = {
+    "none": lambda: (nn.Identity(), 3, torch.randn(4, 5, 3).double()),
+    "frozen": lambda: (nn.Linear(3, 3), 3, torch.randn(4, 5, 3).double()),
+    "wider": lambda: (nn.Linear(3, 7), 7, torch.randn(4, 5, 3).double()),
+    "tokens": lambda: (nn.Embedding(9, 7), 7, torch.randint(9, (4, 5))),
+}
+
+
+@pytest.mark.parametrize("where", ["global", "closure", "nested"])
+@pytest.mark.parametrize("body", BODIES)
+def test_switch_to_as_many_positions_as_samples(body, where, monkeypatch):
+    switch = {
+        "global": lambda: is_picking(),
+        "closure": lambda: picks,
+        "nested": lambda: OPTIONS.head["picks"],
+    }[where]
+    *parts, x = BODIES[body]()
+    model = extend(Tagger(*parts, switch))
+    for picks in False, False, True, False, True:
+        monkeypatch.setitem(globals(), "PICKS", picks)
+        monkeypatch.setitem(OPTIONS.head, "picks", picks)
+        owners = PICKED.nonzero()[:, 0] if picks else torch.arange(4)
+        rows = model(x, PICKED).sin().sum(1)
+        expected = gradients_of_terms(model, [rows[owners == n].sum() for n in range(4)])
+        with backpack(BatchGrad()):
+            model(x, PICKED).sin().sum().backward()
+        assert_first_order(model, expected, ["grad_batch"])
+
+
+def test_data_may_switch_to_picking_positions():
+    model = Model(lambda m, x: m.a(x[PICKED] if x[0, 0, 0] > 0 else x.mean(1)))
+    x = torch.randn(4, 5, 3).double()
+    for x[0, 0, 0] in -1, -1, 1:
+        owners = PICKED.nonzero()[:, 0] if x[0, 0, 0] > 0 else torch.arange(4)
+        assert_samples(model, x, lambda z, ids=owners: [z[ids == n].sin().sum() for n in range(4)])
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(3, 5).requires_grad_(False), nn.Linear(5, 3)
+        self.double()
+
+    def forward(self, x, y):
+        x, y = (x[ORDER], y[ORDER]) if x[0, 0] else (x, y)
+        return F.cross_entropy(self.head(self.body(x).tanh()), y, reduction="sum")
+
+
+def test_labels_confirm_the_order_behind_a_frozen_backbone():
+    """They spare the backbone's second run, and show when the batch is shuffled after all."""
+    model = extend(Classifier())
+    xs, ys = torch.randn(5, 4, 3).double(), torch.randint(3, (5, 4))
+    for step, (x, y) in enumerate(zip(xs, ys)):
+        x[0, 0] = step == 3
+        losses = F.cross_entropy(model.head(model.body(x).tanh()), y, reduction="none")
+        expected, loss = gradients_of_terms(model, losses), model(x, y)
+        with torch.profiler.profile() as profile, backpack(BatchGrad()):
+            loss.backward()
+        assert_first_order(model, expected, ["grad_batch"])
+        runs_backbone = any(event.name == "aten::tanh" for event in profile.events())
+        assert runs_backbone == (step not in (1, 2))
