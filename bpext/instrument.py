@@ -14,9 +14,10 @@ from bpext import hooks
 from bpext.core import torch_api
 from bpext.core.recording import recorder
 from bpext.core.recording.recorder import PASSING
-from bpext.core.recording.records import STATED, is_plain_container
+from bpext.core.recording.records import is_plain_container, thread
 from bpext.core.samples.layout import Groups, Layout, from_ids
-from bpext.errors import UnsupportedError, UsageError
+from bpext.core.samples.stated import state
+from bpext.errors import AssumedSamplesWarning, UnsupportedError, UsageError, warn
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -159,15 +160,31 @@ def mark_samples(
                 f"size {samples}. Pass the axis that holds the samples."
             )
         layout = Layout(samples, axis, size // samples)
-    node: Any = tensor.grad_fn
-    if node is not None:
-        node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
+    if tensor.grad_fn is not None:
+        state(tensor, layout)
     elif groups is not None and torch.is_grad_enabled():
         raise UsageError(
             "mark_samples: no trainable parameter went into this tensor, so its groups would have "
             "no effect. Mark the model's output, and not its input."
         )
+    elif torch.is_grad_enabled() and _contradicts_the_default(tensor, layout):
+        warn(
+            AssumedSamplesWarning,
+            "mark_samples: no trainable parameter went into this tensor, so the mark has no "
+            "effect, and the samples are taken from the model's outputs. Mark the output of a "
+            "trainable layer, and not the input or what frozen layers have made of it.",
+        )
     return tensor
+
+
+def _contradicts_the_default(tensor: Tensor, layout: Layout | Groups) -> bool:
+    """A frozen copy of a model, such as a teacher, has no samples to get wrong."""
+    origin = thread.open_calls[0].origin if thread.open_calls else None
+    dim = origin.batch_dim if origin else 0
+    if layout == Layout(tensor.shape[layout.axis], dim % tensor.ndim):
+        return False
+    model = origin and origin.module()
+    return model is None or any(x.requires_grad for x in model.parameters())
 
 
 def _grouped(tensor: Tensor, axis: int, samples: int | None, groups: Any) -> Layout | Groups:

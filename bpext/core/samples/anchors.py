@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, resha
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.shadows import Motion
+from bpext.core.samples.stated import marks
 from bpext.core.samples.sweep import Anchor, Placement, sweep
 from bpext.errors import SampleLayoutError, listed
 
@@ -32,7 +32,7 @@ _WAY_OUT = (
 def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
     """Find the layout of every tensor between the models' outputs and their parameters."""
     callers = Counter(origin.module for origin in models.origins)
-    stated: Stated = dict(graph.guards.observe(_stated, graph)) if graph.survey.stated else {}
+    stated: Stated = dict(graph.guards.observe(marks, graph)) if graph.survey.stated else {}
     stated_in: dict[Origin | None, Stated] = {}
     for edge, layout in stated.items():
         for origin in {graph.origin_of(op) for op in _governed_by(graph, models, edge)}:
@@ -91,11 +91,6 @@ def _as_anchors(graph: CallGraph, models: Models, stated: Stated) -> dict[Edge, 
         edge: Anchor(layout, edge.op not in overruled, edge.op not in overruled)
         for edge, layout in stated.items()
     }
-
-
-def _stated(graph: CallGraph) -> list[tuple[Any, Layout | Groups]]:
-    marks = graph.survey.stated.items()
-    return [(graph.edge(graph.scan.nodes[place], slot), layout) for (place, slot), layout in marks]
 
 
 def _is_ordered(origin: Origin) -> bool:

@@ -20,7 +20,7 @@ def _links(op: Operation, slot: int, axis: int) -> list[Layout | None]:
 
 def backwards(op: Operation, slot: int, groups: Groups) -> list[Layout | Groups | None]:
     """The inputs' layouts. Those without one are shared, which is slow but exact."""
-    if op.kind in kinds.RESHAPES:
+    if transfer.is_reshape(op):
         return [regrouped(groups, op.shapes[0], op.input(0).shape)]
     if kinds.is_attention(op.kind):
         apart = set(groups.axes) == {0, 2} and transfer.keeps_tokens_apart(op, slot, groups)
@@ -48,7 +48,7 @@ def backwards(op: Operation, slot: int, groups: Groups) -> list[Layout | Groups 
 def forwards(op: Operation, index: int, groups: Layout | Groups) -> Layout | Groups | None:
     """The layout of the first output, if each of its slices comes from one of input `index`."""
     before, after = op.input(index).shape, op.shapes[0]
-    if op.kind in kinds.RESHAPES:
+    if transfer.is_reshape(op):
         return regrouped(groups, before, after)
     if isinstance(groups, Layout):
         size = int(before[groups.axis])

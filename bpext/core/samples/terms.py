@@ -33,6 +33,12 @@ _RANKINGS = (_SELECTIONS - _LINEAR) | {"Cummax", "Cummin", "Mode", "Nanmedian"}
 _PICKS = scattered.GATHERS | {"Index", "MaskedSelect", "Take", "Embedding"}
 _PLACEMENTS = scattered.SCATTERS | {"IndexPut", "IndexPutImpl", "MaskedScatter", "EmbeddingBag"}
 _SPREADS = frozenset(["Var", "Std", "VarMean", "StdMean"])
+#: As one number, each is a function of the total of the samples' own terms.
+_TOTALS = (
+    (kinds.REDUCTIONS - _SPREADS)
+    | (_RANKINGS | kinds.MATMULS | kinds.ELEMENTWISE_LOSSES)
+    | {"Dist", "Trace", "Vdot"}
+)
 
 
 def _above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Operation]:
@@ -236,7 +242,7 @@ class _Dependence:
         if any(isinstance(x, _Blend) for x in given.values()):
             return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
         if is_scalar:
-            apart = is_linear or (op.kind not in _SPREADS and _are_aligned(owned))
+            apart = is_linear or (_is_total(op, owned) and _are_aligned(owned))
             return apart and self._note(op, _Blend.COMMON)
         pools = op.kind in kinds.BATCH_NORMS and op.uses_batch_statistics
         if pools and any(layout.axis != 1 for layout in owned.values()):
@@ -277,7 +283,7 @@ def _is_linear(op: Operation, varied: list[int]) -> bool:
 def _followed(op: Operation, owned: Mapping[Edge, Any]) -> Mapping[Edge, _Held]:
     if not any(isinstance(x, Groups) for x in owned.values()):
         found = {edge: x for edge, x in follow([op], owned).items() if edge.op is op}
-        if found or op.kind not in kinds.RESHAPES:
+        if found or not transfer.is_reshape(op):
             return found
     known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
     first, *others = [grouped.forwards(op, index, x) for index, (_, x) in known.items()]
@@ -285,6 +291,12 @@ def _followed(op: Operation, owned: Mapping[Edge, Any]) -> Mapping[Edge, _Held]:
         return {Edge(op, 0): first}
     measured = probe.output_layouts(op, known, show_gaps=False) or {}
     return {Edge(op, slot): layout for slot, layout in measured.items()}
+
+
+def _is_total(op: Operation, owned: Mapping[Edge, _Held]) -> bool:
+    if op.kind.endswith("MarginLoss") and op.kind not in _TOTALS:  # It compares the last axis.
+        return all(layout.axis < len(edge.shape) - 1 for edge, layout in owned.items())
+    return op.kind in _TOTALS
 
 
 def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:

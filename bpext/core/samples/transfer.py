@@ -392,16 +392,20 @@ def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None
 
 @_rule("AsStrided")
 def _view_after_in_place(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _reshape(op, slot, layout) if is_reshape(op) else None
+
+
+def is_reshape(op: Operation) -> bool:
     """A Linear's output is a view of a contiguous matrix, and comes back so after `relu_`."""
+    if op.kind != "AsStrided":
+        return op.kind in RESHAPES
     base, shape = op.inputs[0], op.shapes[0]
     while base is not None and base.op.kind == "CopySlices":
         base = base.op.inputs[0]
     if base is None or base.op.kind not in ("Mm", "Addmm") or op.option("storage_offset"):
-        return None
+        return False
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    if op.observe(_strides) != strides or math.prod(shape) != math.prod(base.shape):
-        return None
-    return _reshape(op, slot, layout)
+    return op.observe(_strides) == strides and math.prod(shape) == math.prod(base.shape)
 
 
 def _strides(op: Operation) -> torch.Size:

@@ -1,5 +1,6 @@
 """What happens to the samples between a model and the loss, and what `mark_samples` states."""
 
+import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -69,6 +70,7 @@ SEPARATE = {
     "fixed keys": lambda z: each(z @ torch.eye(N).to(z)).mean(),
     "own target": lambda z: (z * z.detach().sin()).sum(),
     "function": lambda z: Fused.apply(z).sqrt().sum(),
+    "margin": lambda z: F.multi_margin_loss(z, LABELS),
     "joined": lambda z: torch.cat([z, z.sin()]).square().mean(),
 }
 COUPLED = {
@@ -91,6 +93,8 @@ COUPLED = {
     "detached by einsum": lambda z: torch.einsum("nd,md->nm", z, z.detach()).exp().sum(),
     "detached distances": lambda z: torch.cdist(z, 2 * z.detach()).sum(),
     "detached cosines": lambda z: F.cosine_similarity(z[:, None], z.detach()[None], 2).exp().sum(),
+    "determinant": lambda z: z.det(),
+    "margin over samples": lambda z: F.multi_margin_loss(z[:, 0], LABELS[0]),
     "two rows": lambda z: (z[0] * z[1]).sum(),
 }
 
@@ -267,6 +271,39 @@ def test_later_mark_wins_over_one_in_the_model():
     assert_first_order(model, expected)
 
 
+VIEWS = {
+    "as returned": lambda z: z,
+    "transposed": lambda z: z.transpose(0, 2),
+    "cropped": lambda z: z[1:, :, :-1],
+}
+
+
+def test_marked_part_that_the_loss_does_not_read_changes_nothing():
+    model, x = extend(mlp()), data(N, N)
+    expected = gradients_of_terms(model, model(x).sin().sum((1, 2)))
+    mark_samples((z := model(x))[:, 0])
+    run(z.sin().sum())
+    assert_first_order(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [*itertools.product(VIEWS, ["view", "base"]), ("transposed", "neither")]
+)
+def test_mark_on_a_view_outlasts_an_operation_in_place(name, change):
+    model = extend(mlp())
+
+    def losses(x):
+        view = mark_samples(VIEWS[name](z := model(x)), dim=1)
+        if change != "neither":
+            (view if change == "view" else z).div_(2)
+        return (VIEWS[name](z) if change == "neither" else view).sin().sum((0, 2))
+
+    for x in data(N, N), data(N, N), data(3, 5):
+        expected = gradients_of_terms(model, losses(x))
+        run(losses(x).sum())
+        assert_first_order(model, expected)
+
+
 GROUPS = {
     "rows": (0, [2, 0, 2, 1]),
     "as many as rows": (0, [3, 0, 0, 1]),
@@ -313,3 +350,29 @@ def test_bad_groups_are_refused(groups, error, words):
 def test_groups_on_the_input_are_refused():
     with pytest.raises(bpext.UsageError, match="output"):
         mark_samples(data(N), groups=LABELS)
+
+
+@pytest.mark.parametrize("options", [{"dim": 1}, {"batch_size": 2}])
+def test_mark_without_effect_warns_unless_the_model_is_frozen(options):
+    with pytest.warns(bpext.AssumedSamplesWarning, match="no effect"):
+        mark_samples(data(N, N), **options)
+    model = extend(mlp())
+    model[0].requires_grad_(False).register_forward_hook(lambda *x: mark_samples(x[2], **options))
+    with pytest.warns(bpext.AssumedSamplesWarning, match="no effect"):
+        model(data(N, N))
+    model.requires_grad_(False)(data(N, N))
+
+
+@pytest.mark.parametrize("is_marked_first", [False, True])
+def test_logits_of_packed_tokens_may_be_changed_in_place(is_marked_first):
+    model, x, ids = extend(mlp()), data(N, N), torch.tensor(GROUPS["tokens"][1])
+
+    def losses():
+        z = model(x)
+        z = mark_samples(z, groups=ids).div_(2) if is_marked_first else z.div_(2)
+        return (z if is_marked_first else mark_samples(z, groups=ids)).logsumexp(2)
+
+    found = losses()
+    expected = gradients_of_terms(model, [found[ids == n].sum() for n in range(6)])
+    run(losses().sum())
+    assert_first_order(model, expected)
