@@ -461,15 +461,15 @@ def function_state(node: Node) -> dict[int | str, tuple[Tensor, bool]]:
     }
 
 
-def _held_elsewhere(found: dict[Any, Tensor], attributes: dict[str, Any]) -> set[int]:
+def _held_elsewhere(found: dict[Any, Tensor], attributes: Mapping[str, Any]) -> set[int]:
     """The storages of those with more references than one that nothing but its node refers to."""
     with torch.enable_grad():
         one = torch.ones(1, device="cpu", requires_grad=True)
         keeper: Any = (one * torch.ones(1, device="cpu")).grad_fn
-    own = {"saved": keeper._saved_other, "attribute": torch.ones(1, device="cpu")}
+    own: dict[str, Any] = {"saved": keeper._saved_other, "attribute": torch.ones(1, device="cpu")}
     bases = [x._base for x in found.values() if x._base is not None]
     listed = Counter(map(id, [*found.values(), *attributes.values(), *bases, *own.values()]))
-    tensors = {id(x): x for x in [*found.values(), *bases, *own.values()]}
+    tensors: dict[int, Any] = {id(x): x for x in [*found.values(), *bases, *own.values()]}
     # PyTorch's own references count as one at most, however many they are.
     extra = {key: sys.getrefcount(tensors[key]) - listed[key] for key in tensors}
     usual = {x._use_count() > 1: extra[id(x)] for x in own.values()}
@@ -490,12 +490,12 @@ def with_state(node: Node, changed: Mapping[int | str, Tensor]) -> Iterator[None
     kind, attributes = type(node), vars(node).copy()
     saved = tuple(changed.get(number, x) for number, x in enumerate(function_tensors(node)))
     kind.saved_tensors = property(lambda x: saved if x is node else super(kind, x).saved_tensors)
-    vars(node).update({name: x for name, x in changed.items() if isinstance(name, str)})
+    node.__dict__.update({name: x for name, x in changed.items() if isinstance(name, str)})
     try:
         yield
     finally:
         del kind.saved_tensors
-        vars(node).update(attributes)
+        node.__dict__.update(attributes)
 
 
 #: The pack and unpack hooks by which checkpointing or offloading decides what is saved, if any.

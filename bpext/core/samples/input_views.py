@@ -54,8 +54,8 @@ def target_of(origin: Origin, op: Operation) -> tuple[int, Footprint, Footprint]
             if both and x.untyped_storage() is target.untyped_storage():
                 base, view = Footprint.of(x), Footprint.of(target)
                 # A batch may be any slice of a data set that lies in memory as a whole.
-                offset, anywhere = view.offset - base.offset, {"storage": None, "capacity": 0}
-                view = view._replace(offset=offset, **anywhere)
+                anywhere: dict[str, Any] = {"storage": None, "capacity": 0}
+                view = view._replace(offset=view.offset - base.offset, **anywhere)
                 return number, base._replace(offset=0, **anywhere), view
     return None
 
@@ -63,7 +63,7 @@ def target_of(origin: Origin, op: Operation) -> tuple[int, Footprint, Footprint]
 def is_labelled(origin: Origin, loss: Operation, dim: int, owned: Mapping[Edge, Layout]) -> bool:
     """Whether each row that the loss reads meets a target from its own sample's slice."""
     found, edge = target_of(origin, loss), loss.inputs[0]
-    if found is None or edge not in owned or len(found[1].shape) <= dim:
+    if found is None or edge is None or edge not in owned or len(found[1].shape) <= dim:
         return False
     _, base, view = found
     layout = _view(base, view, dim).layout

@@ -41,7 +41,10 @@ def outputs(op: Operation, held: Held) -> Held | None:
         return None
     known = _verdicts.setdefault(type(op.node), {})
     candidates = [_candidates(op, slot, held) for slot in range(len(op.shapes))]
-    kinds = tuple((index, x.axis, x.owners is None) for index, x in held.items())
+    kinds = tuple(
+        (i, x.axis, x.owners is None, x.samples == op.input(i).shape[x.axis])
+        for i, x in held.items()
+    )
     key = kinds, switches(op), *map(len, candidates)
     if key not in known:
         known[key] = _examine(op, held, candidates)

@@ -25,7 +25,7 @@ class Settings:
     """Those among a call's arguments and the model's attributes, and all that its code names."""
 
     def __init__(self, record: OriginRecord) -> None:
-        self._paths = list(_paths(Tree([record.module()]).modules))
+        self._paths = list(_paths(_tree(record).modules))
         self._values = self._read(record)
 
     def hold_for(self, record: OriginRecord) -> bool:
@@ -33,9 +33,14 @@ class Settings:
 
     def _read(self, record: OriginRecord) -> list[Any]:
         arguments = record.arguments()
-        values = values_in([*Tree([record.module()]).states, arguments and arguments.values])
+        values = values_in([*_tree(record).states, arguments and arguments.values])
         values += map(_at, self._paths)
         return [id(x) if type(x) is FunctionType else x for x in values if type(x) in _PLAIN]
+
+
+def _tree(record: OriginRecord) -> Tree:
+    module: Any = record.module()
+    return Tree([module])
 
 
 def _part(value: Any, key: str | int) -> Any:
