@@ -77,6 +77,7 @@ def mask(m, r, h, ids):
 
 def gather(m, r, h, ids):
     index = torch.tensor([r.randrange(len(ids)) for _ in range(r.choice([2, 3, 4]))])
+    m.picks_again |= len(ids) != m.samples and 0 not in _inner_axes(ids)
     m.picks |= len(index) != m.samples or len(ids) != m.samples
     return h[index], ids[index]
 
@@ -142,7 +143,7 @@ class RandomModel(nn.Module):
         self.double()
 
     def forward(self, x):
-        self.samples, self.picks = len(x), False
+        self.samples, self.picks, self.picks_again = len(x), False, False
         ids = torch.arange(len(x))[:, None] + torch.arange(1, x.shape[1] + 1) / 8
         h = x if self.table is None else self.table(x[..., 0].mul(9).long() % 7) + x
         for number, step in enumerate(self.steps):
@@ -150,7 +151,7 @@ class RandomModel(nn.Module):
                 self.picks &= not _is_batch(ids, x)
             h, ids = step(self, random.Random(f"{self.seed} {number}"), h, ids)
         h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten().long()
-        is_lone = len(self.ids.unique()) == 1 and ids.frac().all()
+        is_lone = len(self.ids.unique()) == 1 and ids.frac().all() and not self.picks_again
         self.is_one_step = is_lone and len(ids.unique()) == ids.numel() > 1
         if self.returns == "outputs":
             h, self.ids = h.new_zeros(len(x), h.shape[1]).index_add(0, self.ids, h), None

@@ -270,17 +270,20 @@ class _Finder:
         found = folding.picking(output, origin) if has_picks else Picking.NONE
         if found is Picking.NONE and folding.is_pieced_together(output, origin, has_picks):
             return Picking.POSITIONS
-        reader = self._reader_of_positions(output) if found is Picking.NONE else None
-        picked = reader is not None and tracing.picks_positions(self.graph, origin, reader)
+        if found is not Picking.NONE or output.shape[0] != origin.samples or origin.samples == 1:
+            return found
+        pieces = folding.pieces_of(output, origin) if origin.input_shapes else []
+        if folding.share_their_rows(pieces, origin):
+            return Picking.POSITIONS
+        readers = filter(None, map(self._reader_of_positions, pieces))
+        picked = any(tracing.picks_positions(self.graph, origin, op) for op in readers)
         return Picking.POSITIONS if picked else found
 
     def _reader_of_positions(self, output: Output) -> Operation | None:
-        """What made as many rows as samples from data that is shaped like positions, if any."""
+        """What made the rows from data that is shaped like positions, if any."""
         origin = self.origin
-        if not origin.input_shapes or output.shape[0] != origin.samples or origin.samples == 1:
-            return None
         shape, first = origin.input_shapes[0], folding.first_with_these_rows(output, origin)
-        if first is None or len(shape) < 2 or first.shapes[0][:-1] != (origin.samples,):
+        if first is None or len(shape) < 2 or first.shapes[0][:-1] != output.shape[:1]:
             return None
         if first.kind == "Embedding":
             return first if len(shape) == 2 else None

@@ -14,6 +14,8 @@ from bpext.core.samples.layout import Layout
 from bpext.core.samples.scattered import SCATTERS
 
 PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect"])
+# More pieces than this come of a loop over the batch.
+_MOST_PIECES = 4
 
 
 class Picking(enum.Enum):
@@ -49,6 +51,20 @@ def first_with_these_rows(output: Output, origin: Origin) -> Operation | None:
     if not ops or (ops[-1].kind in SCATTERS and ops[-1].inputs[0] is None):
         return ops[-1] if ops else None
     return ops[-1] if all(not edge or edge.op.rearranged_leaf for edge in ops[-1].inputs) else None
+
+
+def pieces_of(output: Output, origin: Origin) -> list[Output]:
+    """The few tensors whose rows were joined to give the output's, or else the output."""
+    ops = list(_with_these_rows(output.edge, output.shape[0], origin))
+    if not ops or ops[-1].kind != "Cat" or len(ops[-1].inputs) > _MOST_PIECES:
+        return [output]
+    return [Output(edge) for edge in ops[-1].inputs if edge and edge.shape]
+
+
+def share_their_rows(pieces: list[Output], origin: Origin) -> bool:
+    """Whether two were made from the same rows, which then were fewer than the samples."""
+    firsts = [x for piece in pieces if (x := first_with_these_rows(piece, origin))]
+    return len(set(firsts)) < len(firsts)
 
 
 def is_pieced_together(output: Output, origin: Origin, has_picks: bool) -> bool:

@@ -87,7 +87,9 @@ def _picks_positions(graph: CallGraph, origin: Origin, op: Operation) -> bool:
     for edge, layout, _, motion in _record(graph, origin, dim, None, False).seeds:
         each_once = sorted(layout.owners or range(layout.samples)) == [*range(layout.samples)]
         is_picked = motion in (Motion.SOME, Motion.POSITIONS)
-        if edge.op is op and (is_picked or (motion is not Motion.SAMPLES and not each_once)):
+        is_piece = edge.shape[0] != layout.samples
+        is_whole = each_once or motion is Motion.SAMPLES or (is_piece and motion is Motion.NONE)
+        if edge.op is op and (is_picked or not is_whole):
             memo.picks = True
             return True
     if not (is_cheap or memo.picks):

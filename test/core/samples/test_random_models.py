@@ -12,5 +12,6 @@ def test_random_models_are_exact_and_seldom_refused(first):
     assert list(others.values()) in ([], ["refused"]), others
 
 
-def test_two_samples_that_were_doubled_into_a_batch_are_repeats():
-    assert outcome(18932) == "exact"
+@pytest.mark.parametrize("seed", [18932, 31702, 35428])
+def test_rows_that_are_picked_and_joined(seed):
+    assert outcome(seed) == "exact"

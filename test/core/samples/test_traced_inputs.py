@@ -539,3 +539,10 @@ def test_labels_confirm_the_order_behind_a_frozen_backbone():
         assert_first_order(model, expected, ["grad_batch"])
         runs_backbone = any(event.name == "aten::tanh" for event in profile.events())
         assert runs_backbone == (step not in (1, 2))
+
+
+def test_positions_that_two_heads_pick_may_add_up_to_the_batch_size():
+    first = PICKED & (torch.arange(5) == 0)
+    model = Model(lambda m, x: torch.cat([m.a(x[first]), m.b(x[PICKED & ~first])]))
+    x, owners = torch.randn(4, 5, 3).double(), torch.tensor([0, 2, 0, 3])
+    assert_samples(model, x, lambda z: [z[owners == n].sin().sum() for n in range(4)])
