@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Container, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,6 +18,7 @@ from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, resha
 from bpext.core.samples.ownership import Ownership
 from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.shadows import Motion
+from bpext.core.samples.stated import marks
 from bpext.core.samples.sweep import Anchor, Placement, sweep
 from bpext.errors import SampleLayoutError, listed
 
@@ -31,7 +32,7 @@ _WAY_OUT = (
 def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
     """Find the layout of every tensor between the models' outputs and their parameters."""
     callers = Counter(origin.module for origin in models.origins)
-    stated: Stated = dict(graph.guards.observe(_stated, graph)) if graph.survey.stated else {}
+    stated: Stated = dict(graph.guards.observe(marks, graph)) if graph.survey.stated else {}
     stated_in: dict[Origin | None, Stated] = {}
     for edge, layout in stated.items():
         for origin in {graph.origin_of(op) for op in _governed_by(graph, models, edge)}:
@@ -90,11 +91,6 @@ def _as_anchors(graph: CallGraph, models: Models, stated: Stated) -> dict[Edge, 
         edge: Anchor(layout, edge.op not in overruled, edge.op not in overruled)
         for edge, layout in stated.items()
     }
-
-
-def _stated(graph: CallGraph) -> list[tuple[Any, Layout | Groups]]:
-    marks = graph.survey.stated.items()
-    return [(graph.edge(graph.scan.nodes[place], slot), layout) for (place, slot), layout in marks]
 
 
 def _is_ordered(origin: Origin) -> bool:
@@ -274,23 +270,31 @@ class _Finder:
         found = folding.picking(output, origin) if has_picks else Picking.NONE
         if found is Picking.NONE and folding.is_pieced_together(output, origin, has_picks):
             return Picking.POSITIONS
-        reader = self._reader_of_positions(output) if found is Picking.NONE else None
-        picked = reader is not None and tracing.picks_positions(self.graph, origin, reader)
+        if found is not Picking.NONE or output.shape[0] != origin.samples or origin.samples == 1:
+            return found
+        pieces = folding.pieces_of(output, origin) if origin.input_shapes else []
+        if folding.share_their_rows(pieces, origin):
+            return Picking.POSITIONS
+        readers = filter(None, map(self._reader_of_positions, pieces))
+        picked = any(tracing.picks_positions(self.graph, origin, op) for op in readers)
         return Picking.POSITIONS if picked else found
 
     def _reader_of_positions(self, output: Output) -> Operation | None:
-        """What made as many rows as samples from data that is shaped like positions, if any."""
+        """What made the rows from data that is shaped like positions, if any."""
         origin = self.origin
-        if not origin.input_shapes or output.shape[0] != origin.samples or origin.samples == 1:
-            return None
         shape, first = origin.input_shapes[0], folding.first_with_these_rows(output, origin)
-        if first is None or len(shape) < 2 or first.shapes[0][:-1] != (origin.samples,):
+        if first is None or len(shape) < 2 or first.shapes[0][:-1] != output.shape[:1]:
             return None
         if first.kind == "Embedding":
             return first if len(shape) == 2 else None
         weight = first.inputs[-1] if first.kind in ("Mm", "Addmm") else None
-        fits = len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1])
-        return first if fits else None
+        if len(shape) > 2 and (weight is None or weight.shape[0] == shape[-1]):
+            return first
+        # Frozen layers turn tokens, or steps, into features of any width.
+        is_sequence = len(shape) == 3 or (len(shape) == 2 and not origin.float_batches)
+        has_frozen = not all(x.requires_grad for x in origin.module.parameters())
+        is_flat = weight is not None and weight.shape[0] == math.prod(shape[1:])
+        return first if is_sequence and has_frozen and not is_flat else None
 
     def _may_be_folded(self, index: int, rows: int) -> bool:
         if rows != self.origin.samples or self._may_be_features(index):
