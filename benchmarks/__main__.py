@@ -15,6 +15,7 @@ from benchmarks.footprint import in_fresh_process
 from benchmarks.library_models import LIBRARY_MODELS
 from benchmarks.narrow_models import NARROW_MODELS
 from benchmarks.overhead import times, under_autocast
+from benchmarks.scattered import SCATTERED, scattered_cell
 from benchmarks.targets import SPEED
 from benchmarks.workloads import WORKLOADS
 
@@ -50,6 +51,13 @@ def libraries(options: argparse.Namespace) -> dict[str, Any]:
     return {name: shown(name, timing.library_row(name, STATISTICS, 5)) for name in LIBRARY_MODELS}
 
 
+def scattered(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: shown(name, {q: scattered_cell(name, q, options.rounds) for q in STATISTICS})
+        for name in SCATTERED
+    }
+
+
 def _peak_ratios(problem: str) -> dict[str, float]:
     unit = in_fresh_process(problem, "plain")["peak"]
     return {quantity: in_fresh_process(problem, quantity)["peak"] / unit for quantity in STATISTICS}
@@ -74,7 +82,10 @@ def scaling(options: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-PARTS = {part.__name__: part for part in (overhead, speed, together, libraries, memory, scaling)}
+PARTS = {
+    part.__name__: part
+    for part in (overhead, speed, together, libraries, scattered, memory, scaling)
+}
 
 
 def main() -> None:

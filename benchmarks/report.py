@@ -48,6 +48,8 @@ def _limits(results: Results) -> Iterator[tuple[str, float, float | None]]:
         yield f"all four over BatchGrad on {name}", value, targets.ALL_FOUR
     for name, row in results.get("libraries", {}).items():
         yield from ((f"{q} on {name}", x, targets.LIBRARIES[name]) for q, x in row.items())
+    for name, row in results.get("scattered", {}).items():
+        yield f"BatchL2Grad on {name}", row["BatchL2Grad"], targets.SCATTERED
     for name, row in results.get("memory", {}).items():
         yield from ((f"memory of {q} on {name}", x, targets.MEMORY[q]) for q, x in row.items())
     if scaling := results.get("scaling"):
@@ -101,7 +103,7 @@ def _sections(results: Results) -> dict[str, str]:
         )
     if "together" in results:
         found["together"] = table(list(WORKLOADS), [list(results["together"].values())])
-    for part in {"libraries", "memory"} & results.keys():
+    for part in {"libraries", "scattered", "memory"} & results.keys():
         rows = ([name, *row.values()] for name, row in results[part].items())
         found[part] = table(["", "BatchL2Grad", "Variance"], rows)
     if scaling := results.get("scaling"):

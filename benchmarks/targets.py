@@ -18,6 +18,8 @@ SPEED = {quantity: dict(zip(WORKLOADS, row)) for quantity, row in _ROWS.items()}
 #: All four first-order extensions together, as a multiple of BatchGrad alone.
 ALL_FOUR = 1.25
 LIBRARIES = {"gpt2": 1.7, "bert": 1.7, "vit": 1.7, "encoder": 1.7, "lstm": 3.0}
+#: BatchL2Grad on experts, graphs and packed documents.
+SCATTERED = 2.5
 MEMORY = {"BatchL2Grad": 1.25, "Variance": 1.35}
 #: As a multiple of a steady step.
 FIRST_STEP = 3.0

@@ -54,12 +54,15 @@ def workload_row(
     """bpext and each peer on one workload; `None` for a peer that cannot do it."""
     torch.manual_seed(0)
     model, x, y = PROBLEMS[workload]()
-    row: dict[str, float | None] = {"bpext": measure(steps.ours, quantity, model, [(x, y)], rounds)}
+    ours = measure(steps.ours, quantity, model, [(x, y)], rounds)
+    row: dict[str, float | None] = {"bpext": ours}
     for name, make in (
         steps.PEERS.items() if peer_rounds and quantity not in steps.QUANTITIES else ()
     ):
         try:
-            row[name] = measure(make, quantity, model, [(x, y)], peer_rounds)
+            theirs = measure(make, quantity, model, [(x, y)], peer_rounds)
+            is_close = theirs < 1.2 * ours  # A few rounds cannot tell which is ahead.
+            row[name] = measure(make, quantity, model, [(x, y)], rounds) if is_close else theirs
         except (RuntimeError, LookupError, AttributeError, AssertionError, ValueError):
             row[name] = None
     return row
