@@ -352,7 +352,7 @@ class _Finder:
         picked = picked or (rows != samples and ownership.picks() > Motion.NONE)
         if not picked and self._input_is_time_major(layout, output.shape):
             return False
-        if rows == samples and sorted(layout.owners or ()) == [*range(samples)]:
+        if rows == samples and layout.owners and sorted(layout.owners) == [*range(samples)]:
             return False
         along = layout.axis == self.origin.axis(output.shape)
         if along and rows == samples and not picked:

@@ -106,7 +106,9 @@ def picking(output: Output, origin: Origin) -> Picking:
 
 def _axes_taken_once(op: Operation, source: Edge, rows: int) -> set[int]:
     """The axes of `source` from each of whose slices exactly one row comes."""
-    layouts = input_choices(op, {0: Layout(rows, 0)}, {})[0] if rows else []
+    if not rows or rows not in source.shape:
+        return set()
+    layouts = input_choices(op, {0: Layout(rows, 0)}, {})[0]
     each = list(range(rows))
     return {x.axis for x in layouts if sorted(x.owner_list(source.shape[x.axis])) == each}
 

@@ -7,6 +7,7 @@ import math
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -310,6 +311,21 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
     if not ours or not theirs:
         return first if ours else second
     return whole(first.samples, ours.pop(), shape) if len(ours | theirs) == 1 else None
+
+
+@of_any_owners
+def cut(layout: Layout, sizes: tuple[int, ...]) -> list[Layout]:
+    """The layouts of consecutive pieces of the samples' axis."""
+    owners, ends = layout.owner_list(sum(sizes)), pairwise([0, *accumulate(sizes)])
+    return [from_owners(layout.samples, layout.axis, owners[start:stop]) for start, stop in ends]
+
+
+@of_any_owners
+def joined(pieces: tuple[Layout | None, ...], sizes: tuple[int, ...]) -> Layout:
+    """Undo `cut`. A piece without a layout belongs to `NOBODY`."""
+    samples, axis, *_ = next(filter(None, pieces))
+    lists = (x.owner_list(size) if x else [NOBODY] * size for x, size in zip(pieces, sizes))
+    return from_owners(samples, axis, [*chain.from_iterable(lists)])
 
 
 def completed(layout: Layout) -> Layout:

@@ -14,10 +14,20 @@ import torch
 
 from bpext.core import torch_api
 from bpext.core.graph import kinds
+from bpext.core.graph.guards import Entries
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Operation
 from bpext.core.samples import assignments, scattered
-from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped, whole
+from bpext.core.samples.layout import (
+    NOBODY,
+    Groups,
+    Layout,
+    cut,
+    from_owners,
+    joined,
+    reshaped,
+    whole,
+)
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
 Inputs = Sequence[Layout | None]
@@ -154,6 +164,12 @@ def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
     if size == op.shapes[0][layout.axis]:
         return [layout]
+    # The bounds of an expert's run of rows change with the owners.
+    return op.observe(_sliced, layout) if type(layout.owners) is Entries else _sliced(op, layout)
+
+
+def _sliced(op: Operation, layout: Layout) -> Inputs:
+    size = _first_shape(op)[layout.axis]
     places = range(size)[op.option("start") : op.option("end") : op.option("step")]
     return [_picked(layout, places, layout.axis, size)]
 
@@ -225,13 +241,7 @@ def _cat(op: Operation, slot: int, layout: Layout) -> Inputs | None:
         return [layout if fit else None for fit in fits]
     if any(shape is None or len(shape) != len(full) for shape in shapes):
         return None
-    owners, found, start = layout.owner_list(full[layout.axis]), [], 0
-    for shape in shapes:
-        assert shape is not None
-        stop = start + shape[layout.axis]
-        found.append(from_owners(layout.samples, layout.axis, owners[start:stop]))
-        start = stop
-    return found
+    return [*cut(layout, tuple(shape[layout.axis] for shape in shapes if shape))]
 
 
 @_rule("Stack")
@@ -413,16 +423,21 @@ def _strides(op: Operation) -> torch.Size:
 
 
 def of_all_pieces(op: Operation, outputs: Mapping[int, Layout]) -> Layout | None:
-    """The layout of a tensor that was cut into pieces of different samples, as for a loop.
+    """The layout of a tensor that was cut into pieces of different samples, for a loop or experts.
 
     Slot by slot, each piece would cost as much as all of them do here.
     """
     if len(outputs) < 2 or (op.kind != "Unbind" and op.kind not in SPLITS):
         return None
-    lone = {slot: layout.lone_owner() for slot, layout in outputs.items()}
-    if None in lone.values() or len(set(lone.values())) < 2:
+    if all(layout.owners is None for layout in outputs.values()):
         return None
+    lone = {slot: layout.lone_owner() for slot, layout in outputs.items()}
     (dim,) = _axes(op, "dim", len(_first_shape(op)))
+    if None in lone.values() or len(set(lone.values())) < 2:
+        if op.kind == "Unbind" or any(layout.axis != dim for layout in outputs.values()):
+            return None
+        pieces = tuple(map(outputs.get, range(len(op.shapes))))
+        return joined(pieces, tuple(shape[dim] for shape in op.shapes))
     owners: list[Any] = []
     for slot, shape in enumerate(op.shapes):
         owners += [lone.get(slot, NOBODY)] * (1 if op.kind == "Unbind" else shape[dim])

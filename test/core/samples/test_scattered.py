@@ -165,13 +165,39 @@ def routings():
     return model, [lambda m, _, x=x: m(x).square().sum((1, 2)) for x in batches]
 
 
+class Sorted(nn.Module):
+    """Each expert gets a run of the sorted rows."""
+
+    def __init__(self, cut):
+        super().__init__()
+        self.cut, self.first = cut, nn.Linear(D, D)
+        self.experts = nn.ModuleList(nn.Linear(D, D) for _ in range(2))
+
+    def forward(self, x):
+        rows = self.first(x).flatten(0, 1)
+        chosen = (x[..., 0] > 0).flatten().long()
+        order = chosen.argsort()
+        runs = self.cut(rows[order], chosen.bincount().tolist())
+        h = torch.cat([expert(run) for expert, run in zip(self.experts, runs)])
+        return h[order.argsort()].view_as(x)
+
+
+def splits(cut=torch.split):
+    batches = torch.randn(8, 5, 12, D).double()
+    return Sorted(cut).double(), [lambda m, _, x=x: m(x).square().sum((1, 2)) for x in batches]
+
+
+def slices():
+    return splits(lambda rows, sizes: (rows[: sizes[0]], rows[sizes[0] :]))
+
+
 def packings():
     lengths = torch.tensor([2, 3, 7])[torch.rand(8, 2, 3).argsort()].flatten(1)
     ids = [torch.repeat_interleave(one).view(2, 12) for one in lengths]
     return Decoder().double(), [document_losses(one, "logits") for one in ids]
 
 
-@pytest.mark.parametrize("make", [routings, packings])
+@pytest.mark.parametrize("make", [routings, splits, slices, packings])
 def test_a_plan_serves_other_owners_and_holds_no_tensor(make):
     cache.clear()
     (model, steps), graphs = make(), []
