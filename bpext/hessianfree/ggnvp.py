@@ -5,9 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from bpext.hessianfree.hvp import hessian_vector_product
-from bpext.hessianfree.lop import L_op
 from bpext.hessianfree.rop import R_op
-from bpext.hessianfree.walking import Tensors, as_tuple
+from bpext.hessianfree.walking import Tensors, as_tuple, pulled
 
 
 def ggn_vector_product(
@@ -23,6 +22,5 @@ def ggn_vector_product_from_plist(
 ) -> tuple[Tensor, ...]:
     """Multiply `v` by J^T H J, for the Jacobian J of `output` and the Hessian H of `loss`."""
     parameters = as_tuple(plist)
-    return L_op(
-        output, parameters, hessian_vector_product(loss, output, R_op(output, parameters, v))
-    )
+    weights = hessian_vector_product(loss, output, R_op(output, parameters, v))
+    return pulled(as_tuple(output), parameters, weights, True)

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.differentiable import differentiable_pull, needs_care
-from bpext.core.graph import nodes
+from bpext.core.curvature.differentiable import needs_care
 from bpext.core.kernels.precision import widen
-from bpext.hessianfree.walking import Tensors, as_tuple, pulled, vectors_for, walking
+from bpext.hessianfree.walking import Tensors, as_tuple, is_plain, pulled, vectors_for, walking
 
 
 def hessian_vector_product(
@@ -28,19 +27,21 @@ def hessian_vector_product(
         detach: Whether the result is cut off from the graph.
     """
     params = as_tuple(params)
-    vectors, step = vectors_for(params, v), nodes.pull if detach else differentiable_pull
+    vectors = vectors_for(params, v)
     grads = _gradient(f, params) if grad_params is None else vectors_for(params, grad_params)
     if grad_params is not None and isinstance(f, Tensor):
         grads = _mended(f, params, grads)
-    return pulled(grads, params, vectors, detach, step)
+    return pulled(grads, params, vectors, detach)
 
 
 def _gradient(f: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-    return pulled([f], params, [torch.ones_like(f)], False, differentiable_pull)
+    return pulled([f], params, [torch.ones_like(f)], False)
 
 
 def _mended(f: Tensor, params: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Tensor]:
     """Our own gradient in place of `given`, unless that is another, such as a scaled one."""
+    if is_plain([f], True):
+        return given
     with walking([f], params, True) as jacobian:
         if not any(map(needs_care, jacobian.ops)):
             return given

@@ -1,8 +1,8 @@
-"""What the products share: their arguments, and the setting in which they walk a graph."""
+"""What the products share: their arguments, and passes of autograd that can be repeated."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from bpext.core import torch_api
+from bpext.core.curvature.differentiable import differentiable_pull, is_smooth, needs_care
 from bpext.core.curvature.jacobian import Jacobian
 from bpext.core.engine import dispatch
-from bpext.core.graph import functions, nodes
-from bpext.core.graph.operations import node_and_slot
+from bpext.core.graph import functions, kinds, nodes
+from bpext.core.graph.operations import Operation, Scan, node_and_slot
 from bpext.core.recording.models import REENTRANT
 from bpext.errors import UnsupportedError, UsageError
 
 Tensors = Tensor | Iterable[Tensor]
+Step = Callable[[Operation, nodes.Grads, Collection[int]], nodes.Grads]
 
 _OTHER_LAYOUTS = "ToSparse", "SparseCoo", "SparseCompressed", "SparseMask", "ToMkldnn"
 # One for all products, since a selective checkpoint can be recomputed only once.
@@ -53,14 +55,20 @@ def vectors_for(tensors: Sequence[Tensor], vectors: Tensors) -> list[Tensor]:
 
 
 @contextmanager
-def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterator[Jacobian]:
-    """The Jacobian of `ys` with respect to `xs`, for use inside the block."""
+def _setting(xs: Sequence[Tensor]) -> Iterator[None]:
     if constant := [number for number, x in enumerate(xs) if not x.requires_grad]:
         raise UsageError(
             f"Tensor {constant[0]} of those to differentiate by does not require grad. Leave out "
             "frozen parameters."
         )
-    with torch.inference_mode(False), torch_api.without_autocast(), _recomputation():
+    with torch.inference_mode(False), torch_api.without_autocast():
+        yield
+
+
+@contextmanager
+def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterator[Jacobian]:
+    """The Jacobian of `ys` with respect to `xs`, for use inside the block."""
+    with _setting(xs), _recomputation():
         with torch.enable_grad():
             # A sparse leaf does not show its node, and is left to autograd.
             places = [node_and_slot(x) for x in xs if x.grad_fn or not _is_sparse(x)]
@@ -78,18 +86,69 @@ def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterato
             yield jacobian
 
 
-def pulled(
-    ys: Sequence[Tensor],
-    xs: Sequence[Tensor],
-    ws: Sequence[Tensor],
-    detach: bool,
-    step: Any = nodes.pull,
-) -> tuple[Tensor, ...]:
-    """The transposed product, in which `step` crosses each node."""
-    with walking(ys, xs, detach) as jacobian:
-        if is_walkable(jacobian, xs):
-            return filled(xs, jacobian.pull(ws, step), detach)
-        return by_engine(ys, xs, ws, True, detach)
+def is_plain(ys: Sequence[Tensor], twice: bool) -> bool:
+    """Whether the engine can go through the graph again and again, and differentiate it `twice`."""
+    for node in Scan([y for y in ys if y.grad_fn is not None]).nodes:
+        if type(node) is torch_api.LeafNode:
+            continue
+        kind = kinds.kind_of(node)
+        if kind in (*functions.KINDS, "CopySlices") or torch_api.saves_through_hooks(node):
+            return False
+        has_weight = kind in kinds.NORMS and all(x for x, _ in node.next_functions[1:])
+        if twice and not (is_smooth(kind) or has_weight):
+            return False
+    return True
+
+
+@contextmanager
+def mended(ys: Sequence[Tensor], xs: Sequence[Tensor], step: Step | None) -> Iterator[None]:
+    """Inside, a pass of the engine from `ys` to `xs` leaves the graph as it is.
+
+    For a pass with a history, `step` crosses each node whose own result may lack a derivative.
+    """
+    with ExitStack() as stack:
+        if is_plain(ys, step is not None):
+            stack.enter_context(_setting(xs))
+        elif is_walkable(jacobian := stack.enter_context(walking(ys, xs, True)), xs):
+            stack.enter_context(torch_api.despite_donation(op.node for op in jacobian.ops))
+            handles: list[Any] = []
+            stack.callback(torch_api.remove_hooks, handles)
+            for op in filter(needs_care if step else functions.may_be_users, jacobian.ops):
+                handles += _mend(op, step, stack.enter_context(ExitStack()))
+        yield
+
+
+def _mend(op: Operation, step: Step | None, running: ExitStack) -> list[Any]:
+    """Hook a node, so that users' hooks before and after it find what `step` does."""
+    given: dict[int, Tensor] = {}
+
+    def before(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        given.update({slot: grad for slot, grad in enumerate(grads) if grad is not None})
+        running.callback(given.clear)
+        copies = _copies(grads)
+        running.enter_context(torch.no_grad())
+        if functions.may_be_users(op):
+            running.enter_context(functions.untraced(op, grads))
+        return copies
+
+    def after(results: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
+        results, grads = _copies(results), dict(given)
+        running.close()
+        wanted = [i for i, x in enumerate(results) if x is not None and op.inputs[i]]
+        found = step(op, grads, wanted) if step and grads and wanted else {}
+        return tuple(_like(x, found[i]) if i in found else x for i, x in enumerate(results))
+
+    torch_api.put_first(handle := op.node.register_hook(after))
+    return [handle, op.node.register_prehook(before)]
+
+
+def _like(original: Any, result: Tensor) -> Tensor:
+    return result.to_sparse(original.sparse_dim()) if original.is_sparse else result
+
+
+def _copies(values: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """A Function may write into the gradient that it is given, or return a buffer of its own."""
+    return tuple(None if x is None else x.clone() for x in values)
 
 
 def is_walkable(jacobian: Jacobian, xs: Sequence[Tensor]) -> bool:
@@ -105,15 +164,34 @@ def _is_sparse(tensor: Tensor) -> bool:
     return tensor.layout != torch.strided and not tensor.is_nested
 
 
+def _unobserved(ys: Any, xs: Any, ws: Any, keep: bool, history: bool, allow_unused: bool) -> Any:
+    """`autograd.grad`, as a pass that gets no extensions inside a `backpack` block."""
+    return torch_api.run_engine(ys, ws, keep, history, xs, allow_unused, accumulate_grad=False)
+
+
 def by_engine(
-    ys: Sequence[Tensor], xs: Sequence[Tensor], ws: Sequence[Tensor], keep: bool, detach: bool
+    ys: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    ws: Sequence[Tensor],
+    detach: bool,
+    keep: bool = True,
+    grad: Callable[..., Any] = _unobserved,
 ) -> tuple[Tensor, ...]:
-    """The transposed product by plain autograd."""
-    pairs = [(y, w) for y, w in zip(ys, ws) if y.requires_grad]
-    if not pairs:
+    """The transposed product."""
+    with torch.set_grad_enabled(not detach):
+        pairs = [(y, w.to(y.dtype)) for y, w in zip(ys, ws) if y.requires_grad]
+    if not pairs or not xs:
         return filled(xs, [None] * len(xs), detach)
     varying, seeds = zip(*pairs)
-    return torch.autograd.grad(varying, xs, seeds, keep, not detach, materialize_grads=True)
+    return filled(xs, grad(varying, tuple(xs), seeds, keep, not detach, allow_unused=True), detach)
+
+
+def pulled(
+    ys: Sequence[Tensor], xs: Sequence[Tensor], ws: Sequence[Tensor], detach: bool
+) -> tuple[Tensor, ...]:
+    """The transposed product. Unless it is to `detach`, it has a right derivative."""
+    with mended(ys, xs, None if detach else differentiable_pull):
+        return by_engine(ys, xs, ws, detach)
 
 
 def filled(like: Sequence[Tensor], found: Iterable[Any], detach: bool) -> tuple[Tensor, ...]:

@@ -11,7 +11,8 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 import bpext
-from bpext.extensions import HMP
+from bpext.extensions import HMP, BatchGrad
+from bpext.hessianfree import rop
 from bpext.hessianfree.ggnvp import ggn_vector_product
 from bpext.hessianfree.hvp import hessian_vector_product
 from bpext.hessianfree.lop import L_op
@@ -90,10 +91,17 @@ def references(model, x, vectors):
 
 
 def assert_near(found, expected):
-    found = torch.cat([x.flatten() for x in found])
+    found = torch.cat([x.to_dense().flatten() for x in found])
     assert (found - expected.flatten()).norm() < 1e-7 * expected.norm()
 
 
+@pytest.fixture(params=["transposed", "pushed"])
+def either_way(request, monkeypatch):
+    if request.param == "pushed":
+        monkeypatch.setattr(rop, "_is_better_pushed", lambda inputs: True)
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("name", BODIES)
 def test_all_products_on_one_graph(name):
     model, x, vectors = build(BODIES[name])
@@ -126,6 +134,7 @@ def test_blocks_of_hmp(name):
     assert_near([found], references(model, x, own)[2][flat(own) != 0])
 
 
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("name", hostile.SINES)
 def test_functions_that_bear_one_backward(name):
     model, x, vectors = build(lambda m, h: h.sin())
@@ -134,6 +143,71 @@ def test_functions_that_bear_one_backward(name):
     out = model(x)
     for _ in range(2):
         assert_near(ggn_vector_product(loss_of(out), out, model, vectors), ggn)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_function_that_hides_a_part_of_its_backward():
+    def backward(ctx, grad):
+        return (grad + grad.detach()) * ctx.saved_tensors[0].cos() / 2
+
+    model, x, vectors = build(lambda m, h: hostile.sine("Half", hostile.save, backward)(h))
+    assert_near(R_op(model(x), model.parameters(), vectors), references(model, x, vectors)[0])
+
+
+SINE = hostile.sine("Sine", hostile.save, lambda ctx, grad: grad * ctx.saved_tensors[0].cos())
+
+
+@pytest.mark.parametrize("place", ["parameter", "activation", "module"])
+@pytest.mark.parametrize("body", ["sin", "function", "checkpoint", "attention"])
+def test_hooks_act_as_in_autograd(body, place, monkeypatch):
+    monkeypatch.setattr(rop, "_WORTH_A_WALK", 0)
+    bodies = {"sin": torch.sin, "function": SINE, "attention": lambda h: attend(None, h)}
+    inner = bodies.get(body, lambda h: hostile.checkpointed(torch.sin, h))
+
+    def hooked(m, h):
+        h = inner(h)
+        if place == "activation":
+            h.register_hook(lambda grad: -2 * grad)
+        return h
+
+    model, x, vectors = build(hooked)
+    if place == "parameter":
+        model.a.weight.register_hook(torch.tril)
+    if place == "module":
+        model.b.register_full_backward_hook(lambda _, grads, __: (3 * grads[0],))
+    parameters = list(model.parameters())
+
+    def grad(ys, xs, ws=None):
+        pairs = [(y, w) for y, w in zip(ys, ws or [None]) if y.grad_fn is not None]
+        ys, ws = zip(*pairs)
+        return torch.autograd.grad(ys, xs, ws, create_graph=True, materialize_grads=True)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        loss = loss_of(out := model(x))
+    dummy = torch.zeros_like(out, requires_grad=True)
+    pushed = grad(grad([out], parameters, [dummy]), [dummy], vectors)
+    ggn = grad([out], parameters, grad(grad([loss], [out]), [out], pushed))
+    hessian = grad(grad([loss], parameters), parameters, vectors)
+    loss = loss_of(out := model(x))
+    for found, expected in [
+        (R_op(out, parameters, vectors), pushed),
+        (ggn_vector_product(loss, out, model, vectors), ggn),
+        (hessian_vector_product(loss, parameters, vectors), hessian),
+    ]:
+        assert_near(found, torch.cat([one.flatten() for one in expected]))
+
+
+@pytest.mark.parametrize("body", [torch.sin, SINE, hostile.SINES["Overwrites"]])
+def test_inside_a_block_only_the_transposed_product_is_a_pass_with_extensions(body):
+    model, x, vectors = build(lambda m, h: body(h))
+    out, weights = bpext.extend(model)(x), torch.randn(3, 3).double()
+    with bpext.backpack(BatchGrad()):
+        (found,) = L_op(out, model.a.weight, weights)
+        ggn_vector_product(loss_of(out), out, model, vectors)
+    rows = model.a.weight.grad_batch
+    assert_close(rows.sum(0), found)
+    model.body = lambda m, x: m.b(m.a(x).sin()).sum(1)
+    assert_close(rows[1], torch.autograd.grad(model(x)[1], model.a.weight, weights[1])[0])
 
 
 @pytest.mark.parametrize("hide", [torch.autograd.function.once_differentiable, torch.no_grad()])

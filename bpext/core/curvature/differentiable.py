@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 import torch
@@ -34,13 +35,21 @@ def _stated_slopes(op: Operation) -> Tensor | None:
     return _margin_slopes(op) if kind == "MultiMarginLoss" else None
 
 
+@functools.lru_cache(maxsize=1024)
+def is_smooth(kind: str) -> bool:
+    """Whether every gradient that autograd's engine takes at this kind has a right derivative."""
+    known = kinds.is_light(kind) or kind in kinds.MULTILINEAR or "Softmax" in kind
+    known = known or kind in kinds.ELEMENTWISE_LOSSES or "NllLoss" in kind
+    return known and kind not in ("Hardsigmoid", "EmbeddingBag", "CopySlices")
+
+
 def needs_care(op: Operation) -> bool:
     """Whether the gradient that autograd's engine takes there may lack a derivative."""
     if op.kind in kinds.NORMS:
         return op.inputs[1:2] == [None] and any(op.inputs[2:])
-    known = kinds.is_light(op.kind) or op.kind in kinds.MULTILINEAR or "Softmax" in op.kind
-    stated = op.effective_kind in ("Hardsigmoid", "EmbeddingBag") or functions.may_be_users(op)
-    return stated or not (known or op.kind in kinds.ELEMENTWISE_LOSSES or "NllLoss" in op.kind)
+    if op.kind == "CopySlices":
+        return op.effective_kind == "Hardsigmoid" or functions.may_be_users(op)
+    return not is_smooth(op.kind)
 
 
 def differentiable_pull(

@@ -8,8 +8,8 @@ State elsewhere cannot be, and shows as two equal runs that disagree.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -99,8 +99,9 @@ def _snapshot(op: Operation) -> Snapshot:
     return snapshot
 
 
-def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
-    node = op.node
+@contextmanager
+def untraced(op: Operation, grads: Grads) -> Iterator[Snapshot]:
+    """Undo what a run of the node inside does. Gives the state in which that run finds it."""
     devices = {x.device for x in grads if x is not None and x.device.type != "cpu"}
     kind = next(iter(devices)).type if devices else "cpu"
     with ExitStack() as stack:
@@ -111,17 +112,22 @@ def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
         thread.rerunning = True
         state = _snapshot(op)
         stack.callback(state.restore)
-        if (preserved := node.metadata.get(_PRESERVED)) is not None:
+        if (preserved := op.node.metadata.get(_PRESERVED)) is not None:
             preserved.restore()
+        yield preserved or state
+
+
+def _run(op: Operation, grads: Grads) -> list[Tensor | None]:
+    with untraced(op, grads) as state:
         try:
             # It may write into the gradient that it is given, or return a buffer of its own.
-            results = torch_api.call_node(node, _each(torch.clone, _filled(op, grads)))
+            results = torch_api.call_node(op.node, _each(torch.clone, _filled(op, grads)))
             results = _each(torch.clone, results)
         except (BpextError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise _refusal(op, f"it raised {error!r}") from error
-        if torch.is_grad_enabled() and (preserved or state).restore():
+        if torch.is_grad_enabled() and state.restore():
             raise UnsupportedError(
                 f"The backward of {_name(op)} overwrites what it saved, so it has no second "
                 "derivative. Use the Gauss-Newton matrix (GGNMP or DiagGGNExact), which needs none."
