@@ -54,6 +54,11 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
         stack.callback(unwrap := wrap_method(module, "training_step", measured))
         self._open = stack
 
+    def on_before_optimizer_step(self, trainer: Any, module: Any, *_: Any) -> None:
+        """This follows each run of the closure. LBFGS runs it again, at other weights."""
+        if self._open is not None:
+            self._open.close()
+
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
         if self._open is None:
             return

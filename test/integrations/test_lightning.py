@@ -71,6 +71,21 @@ class Module(Steps, pl.LightningModule):
     pass
 
 
+class WithClosure(Module):
+    def training_step(self, batch, batch_idx):
+        def closure():
+            self.zero_grad()
+            self.manual_backward(loss := self.losses(*batch[:2]).mean() / 2)
+            return loss
+
+        if self.automatic_optimization:
+            return self.losses(*batch[:2]).mean()
+        self.optimizers().step(closure=closure)
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=3)
+
+
 def make_logger(package=pl):
     class Logger(package.loggers.Logger):
         name, version = "memory", 0
@@ -137,6 +152,8 @@ SETUPS = {
     "checkpointing": CLIPPED | {"module": {"checkpoints": True}},
     "lora": CLIPPED | {"module": {"checkpoints": True, "lora": True}},
     "manual optimisation": {"module": {"manual": True}},
+    "lbfgs": {"kind": WithClosure},
+    "lbfgs by hand": {"kind": WithClosure, "module": {"manual": True}},
 }
 
 
