@@ -72,6 +72,21 @@ def inside_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def accumulating_threads() -> int:
+    """How many are inside `backward` now, if there are several at all."""
+    frames: list[Any] = list(sys._current_frames().values())
+    count = 0
+    for frame in frames if len(frames) > 1 else ():
+        while frame is not None and frame.f_code is not _BACKWARD:
+            frame = frame.f_back
+        count += frame is not None
+    frames.clear()  # This very frame is among them.
+    return count
+
+
+_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
+
+
 def after_this_pass(callback: Callable[[], None]) -> None:
     """Run `callback` once the running backward pass has executed its last node."""
     _ENGINE.queue_callback(callback)

@@ -6,7 +6,6 @@ The sums reach them in buckets, through their ordinary nodes wherever those have
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor, distributed
 from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
+from bpext.core.engine.request import assigning
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.recording.calls import CallGraph
@@ -24,8 +24,6 @@ from bpext.core.recording.records import is_stock
 BUCKET_BYTES = 2**22
 #: Among several ranks it is also full at this share of the parameters, however small they are.
 BUCKETS_AMONG_RANKS = 8
-
-_assigning = threading.Lock()
 
 
 class Withheld:
@@ -188,9 +186,11 @@ class Delivery:
 
     def _assign(self) -> None:
         """Where no hook waits and there is nothing to add to, a leaf's node would do just this."""
-        pairs = zip(self._leaves, self._totals)
-        self._leaves, self._totals = [], []
-        with _assigning:
+        with assigning:
+            if torch_api.accumulating_threads() > 1:  # Only the node has a lock that they heed.
+                return
+            pairs = zip(self._leaves, self._totals)
+            self._leaves, self._totals = [], []
             for leaf, total in pairs:
                 is_alike = leaf.dtype is total.dtype and leaf.is_contiguous()
                 try:

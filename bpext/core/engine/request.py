@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge
+
+#: Held while a pass sets `.grad` past the leaves' nodes. No other pass starts meanwhile.
+assigning = threading.RLock()
 
 
 class Request(NamedTuple):
@@ -28,6 +32,8 @@ class Request(NamedTuple):
     autocast: Callable[[], Any] | None
 
     def run(self) -> Any:
+        with assigning:
+            pass
         with (self.autocast or nullcontext)():
             return torch_api.run_engine(*self[:6], accumulate_grad=self.accumulate)
 

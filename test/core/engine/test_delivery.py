@@ -1,6 +1,7 @@
 """`.grad` comes from the statistics' own products, and arrives while the pass still runs."""
 
 import copy
+import threading
 from collections import Counter
 
 import pytest
@@ -311,3 +312,35 @@ def test_grad_has_the_layout_and_dtype_that_autograd_gives(width):
     for ours, theirs in zip(model.parameters(), plain.parameters()):
         assert ours.grad.detach_().stride() == theirs.grad.stride()
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("starts", ["earlier", "meanwhile"])
+def test_a_plain_pass_in_another_thread_loses_no_gradient(starts):
+    """That pass is made to accumulate just after `.grad` was found empty, if it can."""
+    model, x = chain(1), torch.randn(3, 4).double()
+    weight, entered, resume = model[0].weight, threading.Event(), threading.Event()
+    expected = torch.autograd.grad(model(x).sum(), weight)[0] + 1
+    other = weight.sum()
+    other.register_hook(lambda _: entered.set() or (resume.wait(10) and None))
+    thread = threading.Thread(target=other.backward)
+
+    def set_late(self, grad):
+        if not resume.is_set():
+            resume.set()
+            if starts == "meanwhile":
+                thread.start()
+            thread.join(0.2)
+        torch.Tensor.grad.__set__(self, grad)
+
+    class Late(nn.Parameter):
+        grad = property(torch.Tensor.grad.__get__, set_late)
+
+    weight.__class__ = Late
+    if starts == "earlier":
+        thread.start()
+        entered.wait(10)
+    with backpack(BatchL2Grad()):
+        model(x).sum().backward()
+    resume.set()
+    thread.join()
+    assert_close(weight.grad, expected)
