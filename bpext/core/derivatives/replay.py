@@ -13,8 +13,10 @@ from bpext.core.recording.replay import arguments_of, replaying
 
 def replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
     """Run the module again; return the input or parameter that is varied, and the output."""
-    binding = binding_of(module)
-    arguments = None if binding is None else arguments_of(binding.record)
+    arguments = None
+    if (binding := binding_of(module)) is not None:
+        with binding.explaining("The random state"):
+            arguments = arguments_of(binding.record)
     inputs = [module.input0]
     while hasattr(module, f"input{len(inputs)}"):
         inputs.append(getattr(module, f"input{len(inputs)}"))

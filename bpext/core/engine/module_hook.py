@@ -29,7 +29,7 @@ class ModuleHook:
         self.hook = hook
         self.first_calls: dict[nn.Module, Call] = {}
         self._awaited: dict[nn.Module, set[Operation]] = {}
-        graph = models.graph
+        graph = self.graph = models.graph
         for call, outputs in graph.calls.items():
             reached = {out.edge.op for out in outputs.values() if out.edge.op in executed}
             if reached and not is_plain_container(call.module):
@@ -63,7 +63,7 @@ class ModuleHook:
             if call is None:
                 self.hook(module)
                 continue
-            with bound(Binding(call.record)):
+            with bound(Binding(call.record, (self.graph, call))):
                 self.hook(module)
 
     def finish(self) -> None:

@@ -52,7 +52,7 @@ class RuleRun:
         starts = propagates and quantity is None and walk.plan.from_losses
         has_gradient = not propagates and any(grad is not None for grad in grads.values())
         if starts or quantity is not None or has_gradient:
-            binding = Binding(call.record)
+            binding = Binding(call.record, (walk.plan.graph, call))
             binding.starts = starts and (is_loss_type(call.module) or not ruled.leaves)
             if 0 in ruled.outputs:
                 shape, axis = ruled.output.shape, self.axis

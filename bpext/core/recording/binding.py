@@ -10,7 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bpext.core import torch_api
+from bpext.core.graph import kinds
+from bpext.core.graph.operations import Edge
 from bpext.core.recording import demand, kept
+from bpext.core.recording.calls import Call, CallGraph
 from bpext.core.recording.records import CallRecord, records_on, tensors_in
 from bpext.core.recording.replay import arguments_of, call_on_copies, replaying
 from bpext.core.torch_api import version_of
@@ -18,6 +22,10 @@ from bpext.core.torch_api import version_of
 
 class Binding:
     """What a `ModuleExtension` needs to know of the call that it is run for.
+
+    Args:
+        record: That of the call.
+        place: The graph and the call in it, while their nodes are those of the record.
 
     Attributes:
         output_key: Where the quantity for the module's output is saved.
@@ -29,8 +37,8 @@ class Binding:
         output_shape: That of the first output, with the samples first, if it is known.
     """
 
-    def __init__(self, record: CallRecord) -> None:
-        self.record, self.module = record, record.module()
+    def __init__(self, record: CallRecord, place: tuple[CallGraph, Call] | None = None) -> None:
+        self.record, self.module, self._place = record, record.module(), place
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
         self.starts = False
@@ -50,20 +58,89 @@ class Binding:
     def value(self, name: str) -> Any:
         if name not in self._values:
             demand.ask(self.module)
-            try:
-                if name == "output":
-                    self._values[name] = self.arrange(None, output_of(self.record))
-                else:
-                    key = argument_keys(self.record)[int(name[5:])]
-                    self._values[name] = self.arrange(key, argument_of(self.record, key))
-            except LookupError as error:
-                raise AttributeError(
-                    f"`{name}` of this {type(self.module).__name__} is not available "
-                    f"({error}). Set the rule before the forward pass, or run that pass again: "
-                    "the module keeps its inputs from now on. A tensor that is changed in place "
-                    "cannot be kept, so turn `inplace` off."
-                ) from None
+            key = None if name == "output" else argument_keys(self.record)[int(name[5:])]
+            with self.explaining(f"`{name}`"):
+                self._values[name] = self.arrange(key, self._find(key))
         return self._values[name]
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except LookupError as error:
+            # The error ends the pass, before the other modules that are read could be asked for.
+            is_late = self.record.origin is not None and self.record.arguments is None
+            for call in self._place[0].calls if self._place and is_late else ():
+                if call.module._parameters or type(call.module) is type(self.module):
+                    demand.ask(call.module)
+            raise AttributeError(
+                f"{what} of this {type(self.module).__name__} is not available "
+                f"({error}). Set the rule before the forward pass, or run that pass again: "
+                "the module keeps its inputs from now on. A tensor that is changed in place "
+                "cannot be kept, so turn `inplace` off."
+            ) from None
+
+    def _find(self, key: int | str | None) -> Any:
+        if self.record.arguments is None and (tensor := self._saved(key)) is not None:
+            return tensor
+        if key is not None:
+            return argument_of(self.record, key)
+        try:
+            return output_of(self.record)
+        except LookupError:
+            if self.record.arguments or (output := self._output_from_saved()) is None:
+                raise
+            return output
+
+    def _output_from_saved(self) -> Tensor | None:
+        """Where the model's input is gone, a module that draws nothing can still run by itself."""
+        replay = self.record.origin and self.record.origin.replay
+        if not (self._place and replay and replay.seems_current(self.module)):
+            return None
+        values = {key: self._saved(key) for key in argument_keys(self.record)}
+        end = self._place[0].calls[self._place[1]].get(0)
+        if end is None or any(value is None for value in values.values()):
+            return None
+        with replaying(self.module, replay.arguments):
+            output = next(tensors_in(call_on_copies(self.module, values)))
+            has_drawn = not kept.is_current(replay.arguments.random_state)
+        return None if has_drawn or output.dtype != end.edge.dtype else output
+
+    def _saved(self, key: int | str | None) -> Tensor | None:
+        """An argument, or with `None` the output, if a node that has yet to run has saved it."""
+        if (tensor := surviving(self.record, key)) is not None or self._place is None:
+            return tensor
+        graph, call = self._place
+        ends: Any = [x for x in graph.arguments(call) if x.key == key]
+        end = graph.calls[call].get(0) if key is None else next(iter(ends), None)
+        if end is None or end.edge is None:
+            return None
+        tensor = _saved_at(graph, end.edge)
+        return tensor if tensor is None or tensor.shape == end.shape else tensor.reshape(end.shape)
+
+
+def _saved_at(graph: CallGraph, edge: Edge) -> Tensor | None:
+    """The tensor or a reshaped one. A reader may have saved it after a change without a history."""
+    readers = [op for op, index in graph.consumers[edge.op] if op.inputs[index] == edge]
+    for op in (edge.op, *readers):
+        for tensor in _saved_by(op.node):
+            is_it = tensor.grad_fn is edge.op.node and tensor.output_nr == edge.slot
+            if is_it and (op is edge.op or not version_of(tensor)):
+                return tensor
+    for op in readers:
+        found = _saved_at(graph, Edge(op, 0)) if op.kind in kinds.RESHAPES else None
+        if found is not None:
+            return found
+    return None
+
+
+def _saved_by(node: torch_api.Node) -> list[Tensor]:
+    if torch_api.is_python_function(node) and torch_api.clears_saved_tensors(node):
+        return []
+    try:
+        return [] if torch_api.saves_through_hooks(node) else torch_api.all_saved(node)
+    except RuntimeError:  # The node has run, or a tensor was changed in place.
+        return []
 
 
 def binding_of(module: nn.Module) -> Binding | None:

@@ -253,3 +253,7 @@ def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
     if device.type not in ("cpu", "meta") and not is_capturing(device):
         states.append((device, torch.get_device_module(device).get_rng_state(device)))
     return states
+
+
+def is_current(states: list[tuple[torch.device, Tensor]]) -> bool:
+    return all(torch.equal(state, random_state(device)[-1][1]) for device, state in states)

@@ -63,6 +63,16 @@ class Replay:
     def note_outputs(self, outputs: list[Tensor]) -> None:
         self.excerpts = _excerpts(outputs)
 
+    def seems_current(self, module: nn.Module) -> bool:
+        """Whether no run has differed, and this part has its modes and no buffer that moves on."""
+        places = Tree([module]).places
+        inside = {n: part for n, one in enumerate(self.parts) if (part := one()) in places}
+        if self.records is not None or any(place in inside for place, *_ in self.buffers):
+            return False
+        return all(
+            part is not None and part.training == self.training[n] for n, part in inside.items()
+        )
+
     def run(self, module: nn.Module) -> dict[int, CallRecord]:
         """The records of the calls inside, each with its arguments."""
         if self.records is None:
@@ -73,8 +83,10 @@ class Replay:
             records, origin.collected = origin.collected, {}
             excerpts = _excerpts(list(tensors_in(output)))
             if len(excerpts) != len(self.excerpts) or not all(map(_agree, self.excerpts, excerpts)):
-                raise LookupError("a second run of the model gave other outputs")
+                records.clear()
             self.records = records
+        if not self.records:  # Every module may ask, and the answer stays the same.
+            raise LookupError("a second run of the model gave other outputs")
         return self.records
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Recording keeps nothing until a rule or a hook asks, and then still has what they read."""
 
 import copy
+import gc
 import random
 import threading
 import weakref
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bpext import backpack, extend
 from bpext.extensions import BatchGrad, ModuleExtension
+from test.hostile import Net
 from test.reference import assert_close, assert_first_order, per_sample_gradients
 
 
@@ -383,3 +385,105 @@ def test_a_model_that_changes_between_calls_runs_and_replays_as_it_is_now(x, cha
     with backpack(extension):
         outputs[1].sum().backward()
     assert torch.equal(rule.read[0], seen[0])
+
+
+def _refill(model, x):
+    x.normal_()
+
+
+def _step(model, x):
+    model.first.bias.detach().add_(1)
+
+
+def _late_reads(middle, change, names, x):
+    """What a hook reads of `middle` in each of two steps or the error, and what is right."""
+    layers = {"first": nn.Linear(3, 3), "middle": middle, "last": nn.Linear(3, 2)}
+    model = extend(Net(lambda m, x: m.last(m.middle(m.first(x / 2)) + 1), **layers).double())
+    for _ in range(2):
+        seen, read, loss = watch(middle), [], model(x).sum()
+        del middle.forward
+        change(model, x)
+
+        def hook(module, read=read):
+            read += [getattr(module, name).detach() for name in names if module is middle]
+
+        try:
+            with backpack(BatchGrad(), extension_hook=hook):
+                loss.backward()
+        except AttributeError as error:
+            read = str(error)
+        yield read, [seen[name == "output"] for name in names]
+
+
+def _scaling(function):
+    return Net(function, weight=nn.Parameter(torch.randn(3)))
+
+
+SAVING = {
+    "linear": lambda: nn.Linear(3, 3),
+    "norm": lambda: nn.LayerNorm(3),
+    "product": lambda: _scaling(lambda m, h: h * m.weight),
+    "block": lambda: Net(lambda m, h: h + m.a(h).tanh(), a=nn.Linear(3, 3)),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "names"), [(_refill, ["input0", "output"]), (_step, ["input0"])]
+)
+@pytest.mark.parametrize("middle", SAVING)
+def test_what_autograd_has_saved_is_read_where_no_replay_is_possible(middle, change, names):
+    x = torch.randn(4, 5, 3).double()
+    for read, expected in _late_reads(SAVING[middle](), change, names, x):
+        torch.testing.assert_close(read, expected, rtol=0, atol=0)
+
+
+def _clamp_unseen(m, h):
+    h.detach().clamp_(max=0)
+    return h * m.weight
+
+
+@pytest.mark.parametrize("change", [_refill, _step])
+def test_an_output_that_cannot_be_made_again_is_refused_once(x, change):
+    middle = _scaling(lambda m, h: nn.functional.dropout(h * m.weight))
+    (error, _), (read, expected) = _late_reads(middle, change, ["output"], x)
+    assert "`output` of this Net is not available" in error
+    torch.testing.assert_close(read, expected, rtol=0, atol=0)
+
+
+def test_an_input_that_was_saved_after_a_change_is_not_taken_for_the_original(x):
+    error, _ = next(_late_reads(_scaling(_clamp_unseen), _refill, ["input0"], x))
+    assert "`input0` of this Net is not available" in error
+
+
+def test_a_replay_that_fails_is_tried_once_for_all_modules_and_steps(x):
+    model, shifts = Model(), [shift_class()() for _ in range(3)]
+    model.shift = Net(lambda m, h: m.chain(h), chain=nn.Sequential(*shifts))
+    model.middle = model.shift.forward
+    found = []
+    extend(model.double())
+    for _ in range(2):
+        loss = model(x).sum()
+        _step(model, x)
+        hook = lambda m: m in shifts and found.append(hasattr(m, "input0"))  # noqa: E731
+        with backpack(BatchGrad(), extension_hook=hook):
+            loss.backward()
+    assert found == [False] * 3 + [True] * 3 and model.runs.count == 3
+
+
+def test_after_one_refusal_a_rule_is_served_for_all_its_modules(x):
+    kind = shift_class()
+    layers = nn.Sequential(kind(), kind(), kind())
+    model = extend(Net(lambda m, x: m.layers(x / 2), layers=layers).double())
+
+    def step():
+        seen, loss, extension = watch(layers[0]), model(x).sum(), BatchGrad()
+        x.normal_()
+        extension.set_module_extension(kind, rule := Reader())
+        with backpack(extension):
+            loss.backward()
+        torch.testing.assert_close(list(rule.read), seen[:2], rtol=0, atol=0)
+
+    with pytest.raises(AttributeError, match="not available"):
+        step()
+    gc.collect()
+    step()
