@@ -1,0 +1,159 @@
+"""Autograd's engine: its entry point, the running pass, and the modes around it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.torch_api.hooks import count_own_hooks
+
+_C: Any = torch._C
+
+Engine = Callable[..., Any]
+pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+inside_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+run_engine: Engine = torch.autograd.graph._engine_run_backward
+
+
+def autocast_state() -> Callable[[], Any] | None:
+    """If autocast is on, a context that brings it back inside `without_autocast`."""
+    if not autocast_is_on():
+        return None
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return functools.partial(_C._ForceDispatchKeyGuard, *keys)
+
+
+def intercept_engine(replacement: Engine) -> Callable[[], None]:
+    """Send `backward` and `autograd.grad` of every thread to `replacement`; return the undo.
+
+    No hook is told a pass's roots or can skip a weight gradient. Both are plain at this entry.
+    """
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+    if "torch._dynamo" in sys.modules:
+        replacement = _never_compiled(replacement)
+    autograd._engine_run_backward = replacement
+    return functools.partial(setattr, autograd, "_engine_run_backward", original)
+
+
+@functools.cache
+def _never_compiled(function: Engine) -> Engine:
+    disabled: Engine = torch.compiler.disable(function)
+    return disabled
+
+
+def differentiate(
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    keep_graph: bool,
+    create_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """`autograd.grad` that no block intercepts. An input that is not reached gets `None`."""
+    if not outputs:
+        return [None] * len(inputs)
+    arguments = tuple(outputs), tuple(seeds), keep_graph, create_graph, tuple(inputs), True
+    found: Sequence[Tensor | None] = run_engine(*arguments, accumulate_grad=False)
+    return found
+
+
+def inside_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def accumulating_threads() -> int:
+    """How many are inside `backward` now, if there are several at all."""
+    frames: list[Any] = list(sys._current_frames().values())
+    count = 0
+    for frame in frames if len(frames) > 1 else ():
+        while frame is not None and frame.f_code is not _BACKWARD:
+            frame = frame.f_back
+        count += frame is not None
+    frames.clear()  # This very frame is among them.
+    return count
+
+
+_BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    """Run `callback` once the running backward pass has executed its last node."""
+    _ENGINE.queue_callback(callback)
+
+
+class _DeferringEngine(threading.local):
+    """Stands in for the engine, and keeps the callbacks that a thread queues during a delivery."""
+
+    callbacks: list[Callable[[], None]] | None = None
+
+    def queue_callback(self, callback: Callable[[], None]) -> None:
+        (_ENGINE.queue_callback if self.callbacks is None else self.callbacks.append)(callback)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_ENGINE, name)
+
+
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+_DEFERRING: Any = _DeferringEngine()
+
+
+class _Replacement:
+    """Replaces an attribute for as long as some holder, in any thread, needs that."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self.owner, self.name, self.value, self.original = owner, name, value, getattr(owner, name)
+        self.holders: set[int] = set()
+        self.lock = threading.Lock()
+
+    def hold(self, holder: int) -> None:
+        with self.lock:
+            self.holders.add(holder)
+            setattr(self.owner, self.name, self.value)
+
+    def release(self, holder: int) -> None:
+        with self.lock:
+            self.holders.discard(holder)
+            if not self.holders:
+                setattr(self.owner, self.name, self.original)
+
+
+_deferral = _Replacement(torch.autograd.Variable, "_execution_engine", _DEFERRING)
+
+
+def accumulate_within_pass(roots: Sequence[Any], grads: Sequence[Tensor]) -> None:
+    """Backpropagate from a hook, as a part of the running pass.
+
+    A parameter's hook may queue a callback for the end of the pass, which is not the end of this.
+    """
+    callbacks: list[Callable[[], None]] = []
+    before, _DEFERRING.callbacks = _DEFERRING.callbacks, callbacks
+    _deferral.hold(id(callbacks))
+    try:
+        _ENGINE.run_backward(tuple(roots), tuple(grads), False, False, (), True, True)
+    finally:
+        _DEFERRING.callbacks = before
+        _deferral.release(id(callbacks))
+    for callback in callbacks:
+        after_this_pass(callback)
+
+
+def unrestricted(action: Callable[[], None], device: torch.device) -> None:
+    """Run `action` from a hook, so that the nodes which it calls compute all their gradients.
+
+    A node skips those that the running pass does not need, and so this starts a pass of its own.
+    """
+    with torch.enable_grad():
+        root: Any = torch.empty((), device=device, requires_grad=True).clone()
+    root.grad_fn.register_prehook(lambda _: action())
+    count_own_hooks(1)
+    accumulate_within_pass([root], [root.detach()])

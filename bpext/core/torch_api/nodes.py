@@ -1,0 +1,108 @@
+"""What autograd's nodes show of their operations."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+_C: Any = torch._C
+
+Node = Any
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def sequence_number(node: Node) -> int:
+    """The node's place among those that its thread has created."""
+    return int(node._sequence_nr())
+
+
+def output_metadata(node: Node) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each output of the node's forward operation."""
+    return node._input_metadata
+
+
+def makes_nested(node: Node) -> bool:
+    return any(getattr(meta, "is_nested_tensor", False) for meta in output_metadata(node))
+
+
+def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
+    return [node._sequence_nr() for node in nodes]
+
+
+def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[Sequence[int]], list[torch.dtype]]:
+    """How many outputs each node has, their shapes, and but for leaves their dtypes."""
+    counts, shapes, dtypes = [], [], []
+    for node in nodes:
+        if type(node) is LeafNode:  # The tensor tells in a tenth of the time.
+            counts.append(1)
+            shapes.append(node.variable.shape)
+            continue
+        outputs = node._input_metadata
+        counts.append(len(outputs))
+        for output in outputs:
+            shapes.append(output.shape)
+            dtypes.append(output.dtype)
+    return counts, shapes, dtypes
+
+
+#: The type of the nodes that stand for leaves.
+LeafNode: Any = _C._functions.AccumulateGrad
+#: Those with which a Linear ends, on an input of more than two axes.
+ViewNode, AddmmNode = _C._functions.ViewBackward0, _C._functions.AddmmBackward0
+
+
+def is_python_function(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def function_of(node: Node) -> type:
+    """The `autograd.Function` behind the node of a Python function."""
+    function: type = node._forward_cls
+    return function
+
+
+def is_compiled(node: Node) -> bool:
+    """Whether a Python function's node stands for a region that torch.compile has fused."""
+    return function_of(node).__module__.startswith("torch._functorch._aot_autograd")
+
+
+def wrapped_node(node: Node) -> Node | None:
+    """The operation that a `CopySlices` node ran in place on a view."""
+    return getattr(node, "_wrapped_node", None)
+
+
+def is_opaque(node: Node) -> bool:
+    """Before torch 2.14, a `CopySlices` node shows neither its operation nor what that saved."""
+    return type(node).__name__ == "CopySlices" and wrapped_node(node) is None
+
+
+def clears_saved_tensors(node: Node) -> bool:
+    """Whether a Python function's node forgets its saved tensors when they are first read."""
+    return bool(getattr(function_of(node), "clear_saved_tensors_on_access", False))
+
+
+@functools.cache
+def option_reader(name: str) -> Callable[[Node], Any]:
+    """Reads what a node saved. Pass an option, such as a stride, through `signed`."""
+    return operator.attrgetter(f"_saved_{name}")
+
+
+def has_saved(node: Node, name: str) -> bool:
+    """Whether nodes of this type save an option or a tensor of that name."""
+    return hasattr(type(node), f"_saved_{name}")
+
+
+def has_saved_tensor(node: Node, name: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{name}")
+
+
+def signed(value: Any) -> Any:
+    """Negative integers among a node's options come back unsigned."""
+    if isinstance(value, tuple):
+        return tuple(map(signed, value))
+    return value - 2**64 if type(value) is int and value >= 2**63 else value

@@ -1,0 +1,145 @@
+"""Call one node outside the engine."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bpext.core.torch_api.engine import _ENGINE
+from bpext.core.torch_api.hooks import _prehooks
+from bpext.core.torch_api.nodes import (
+    Node,
+    function_of,
+    is_compiled,
+    is_opaque,
+    is_python_function,
+    output_metadata,
+)
+from bpext.core.torch_api.packing import own_recomputation
+from bpext.core.torch_api.saved import make_rereadable
+from bpext.core.torch_api.tensors import DispatchMode
+
+_C: Any = torch._C
+
+
+def despite_donation(nodes: Iterable[Node]) -> AbstractContextManager[Any]:
+    """A compiled backward that overwrites what it saved refuses to run where the graph is kept.
+
+    Inside, it runs. `graph/functions.py` puts back what it has overwritten.
+    """
+    if not any(map(is_compiled, filter(is_python_function, nodes))):
+        return nullcontext()
+    config: Any = sys.modules["torch._functorch.config"]
+    patch: AbstractContextManager[Any] = config.patch(donated_buffer=False)
+    return patch
+
+
+def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Run one node without hooks and without freeing what it saved.
+
+    The results match `node.next_functions`. The engine, not the node, undoes broadcasting and
+    type promotion, so a result may be larger than its input or have another dtype.
+    """
+    make_rereadable(node)
+    if not is_python_function(node):
+        with own_recomputation() if is_opaque(node) else nullcontext():
+            results = node(*grads)
+        return list(results) if isinstance(results, tuple) else [results]
+    # DDP's marker is an identity that also starts communication, which must happen only once.
+    is_marker = function_of(node).__name__ == "_DDPSink"
+    with _shadowed(node, maybe_clear_saved_tensors=lambda: None), despite_donation([node]):
+        returned = (None, *grads) if is_marker else node.apply(*grads)
+    by_argument = returned if isinstance(returned, tuple) else (returned,)
+    needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
+    return [None if target is None else next(needed) for target, _ in node.next_functions]
+
+
+@contextmanager
+def _shadowed(node: Node, **methods: Any) -> Iterator[None]:
+    node.__dict__.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            node.__dict__.pop(name, None)
+
+
+class _Arguments(Exception):
+    """Ends a pass at its first node, with what that was given."""
+
+
+def missing_gradients(node: Node, slot: int, ask: bool) -> list[Callable[[], Tensor] | None]:
+    """For each output of a Python function, what makes its argument if no gradient arrives.
+
+    Only the engine knows whether they are materialised, and the shape of an output that is not
+    differentiable. To `ask` it runs the tensor hooks of the outputs, with zeros for `slot`.
+    """
+
+    def zeros(like: Any) -> Callable[[], Tensor]:
+        return functools.partial(torch.zeros, like.shape, dtype=like.dtype, device=like.device)
+
+    def stop(*grads: Any) -> None:
+        raise _Arguments(*grads)
+
+    found: list[Any] = list(map(zeros, output_metadata(node)))
+    if not ask:
+        return found
+    hooks = _prehooks(node)
+    kept, root = dict(hooks), torch.autograd.graph.GradientEdge(node, slot)
+    hooks.clear()
+    try:
+        with _shadowed(node, apply=stop, apply_boxed=lambda grads: stop(*grads)):
+            _ENGINE.run_backward((root,), (found[slot](),), True, False, (), True, True)
+    except _Arguments as given:
+        found = [None if grad is None else zeros(grad) for grad in given.args]
+    finally:
+        hooks.update(kept)
+    return found if found.count(None) < len(found) - 1 else [None] * len(found)
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Hide the notice that vmap loops over an operation, which is our choice, not the user's."""
+    _C._functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        _C._functorch._set_vmap_fallback_warning_enabled(True)
+
+
+class _ViewTaken(Exception):
+    """Ends the run of a `CopySlices` node, with what it has told."""
+
+
+class _UntilView(DispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import it.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.new_empty_strided.default:
+            return torch.empty_strided(*args[1:3], device="meta")
+        if func is torch.ops.aten.copy_.default:
+            return args[0]
+        is_view = func is torch.ops.aten.as_strided.default
+        raise _ViewTaken((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
+
+
+def written_view(node: Node) -> Any:
+    """For `CopySlices`: the base's strides, and the view's shape, strides and offset; or `None`.
+
+    The node does not show them. It first takes that view of its gradient, here one without data.
+    """
+    try:
+        grad = torch.empty(output_metadata(node)[0].shape, device="meta")
+        with torch.no_grad(), _UntilView():
+            node(grad)
+    except _ViewTaken as taken:
+        return taken.args[0]
+    return None
