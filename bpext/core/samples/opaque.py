@@ -28,7 +28,7 @@ from bpext.errors import UnsupportedError
 Held = Mapping[int, Layout | Groups]
 #: For each output, which of its `_candidates` holds; `None` if the samples may be coupled.
 _Verdict = dict[int, int] | None
-#: By the class of the node. Packed samples are planned anew in each step, and need no new verdict.
+#: By the class of the node. A new plan needs no new verdict.
 _verdicts: weakref.WeakKeyDictionary[type, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
 
 
