@@ -48,6 +48,7 @@ class Scenarios(dict):
             distributed.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
             # torch 2.6 can hang when a gloo group is freed right after its last collective.
             groups.append(distributed.group.WORLD)
+            distributed.barrier()  # A rank that skips at once would leave the other connecting.
             torch.manual_seed(0)
             try:
                 with warnings.catch_warnings():
@@ -62,6 +63,7 @@ class Scenarios(dict):
                 outcomes[name] = f"rank {rank}: {traceback.format_exc()}"
             distributed.destroy_process_group()
         torch.save(outcomes, folder / f"rank{rank}")
+        os._exit(0)  # Returning would free the groups, and could hang after all.
 
 
 def assert_passed(outcomes, name):
