@@ -101,6 +101,8 @@ MIXING = {
 
 @pytest.mark.parametrize("name", SOUND | MIXING)
 def test_a_compiled_loss_warns_if_it_couples_the_samples(nets, name):
+    if name == "weighted" and torch.__version__ < "2.7":
+        pytest.xfail("The frozen weight is saved detached, and is shaped like the samples.")
     (region, rest), model = (SOUND | MIXING)[name], extend(mlp())
     loss = compiled(region)
     for x in data(2, 4):
