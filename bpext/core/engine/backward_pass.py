@@ -79,7 +79,7 @@ class BackwardPass:
         self.report = Report(request.accumulate)
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
-        self._supplier: Plan | None = None
+        self._supplier: Walk | None = None
         self._endings: list[Callable[[], object]] = []
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
@@ -170,7 +170,7 @@ class BackwardPass:
         self._walks.append(walk)
         supplies = gives_totals and self._supplier is None
         if supplies:
-            self._supplier = walk.plan
+            self._supplier = walk
         return supplies and not self._replacers
 
     def expect(self, leaves: Collection[Operation]) -> None:

@@ -95,20 +95,23 @@ class Driver:
         return watch
 
     def withhold(
-        self, supplier: Plan, plans: Sequence[Plan], targets: Collection[Operation]
+        self, supplier: Walk, plans: Sequence[Plan], targets: Collection[Operation]
     ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
         """Spare autograd the gradients that `supplier` gives. Also returns the engine's inputs."""
+        left = supplier.shortcut.left_to_autograd if supplier.shortcut else frozenset()
 
         def make() -> tuple[Withheld, list[Any]]:
-            native = set().union(*(plan.needs_autograd() for plan in plans))
-            leaves = [leaf for leaf in supplier.leaves if leaf not in native]
+            native = left.union(*(plan.needs_autograd() for plan in plans))
+            leaves = [leaf for leaf in supplier.plan.leaves if leaf not in native]
             withheld = Withheld(self.graph, leaves, targets)
             return withheld, [
                 (op, x, *_waiting(op, self.walks)) for op, x in withheld.readers.items()
             ]
 
-        key = Withheld, supplier, *plans, *(walk.plan for walk in self.walks)
+        key = Withheld, supplier.plan, left, *plans, *[walk.plan for walk in self.walks]
         withheld, readers = self.graph.planned(key, make)
+        if not withheld.routes:
+            return self.delivery, ()
         watched = self.hooks.editors & withheld.routes.keys() if self.hooks.editors else None
         if watched:  # A hook may write into a gradient that autograd hands to other nodes too.
             withheld = Withheld(self.graph, withheld.routes.keys() - watched, targets)

@@ -170,6 +170,7 @@ class Plan:
         self.layout_table: list[Layouts] = []
         self.steps = self._steps()
         self._number_stacks()
+        self.has_stacks = any(step.stack for step in self.steps.values())
         self.has_functions = any(map(functions.is_users, self.graph.order))
 
     def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.derivatives.carry import carry
+from bpext.core.derivatives.families import Layouts
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.ruled_calls import RuleRun
@@ -44,6 +46,15 @@ class _Copying:
         return saved.clone() if isinstance(saved, Tensor) else saved
 
 
+class Shortcut(Protocol):
+    """Serves some operations without forms. It wants no totals withheld for some leaves."""
+
+    left_to_autograd: frozenset[Operation]
+
+    def __call__(self, op: Operation, grad: Tensor | None) -> bool:
+        """Whether it has done all the work for the uses at `op`."""
+
+
 class Walk:
     """Follows a `Plan`, driven by the real backward pass or ahead of it.
 
@@ -54,24 +65,26 @@ class Walk:
         keeps_factors: The sink reads the factors of a form, and not only its statistics.
         copies: Users' code runs in the pass, and may write into a gradient or a saved tensor that
             a form still holds.
-        shortcut: Is offered each operation with its gradient, and tells if it did all the work.
     """
 
     keeps_factors = copies = False
-    shortcut: Callable[[Operation, Tensor | None], bool] | None = None
+    shortcut: Shortcut | None = None
 
     def __init__(self, plan: Plan, extension: Extension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
         self.store = extension.saved_quantities
-        self._layouts = now(plan.layout_table)
         self._waiting = dict(plan.arrivals)
         self._uses: dict[Operation, dict[int, list[Any]]] = {}
         self._call_grads: dict[RuledCall, dict[Operation, Grads]] = {}
         self.stacker: Stacker | None = None
 
+    @cached_property
+    def _layouts(self) -> list[Layouts]:
+        return now(self.plan.layout_table)
+
     def let_stack(self, batch: Batch, sink: StackSink) -> None:
         """Let small operations wait in `batch`. Their parameters then go to this sink."""
-        if batch.waits:
+        if batch.waits and self.plan.has_stacks:
             self.stacker = Stacker(self.plan, self._layouts, batch, sink, self.sink)
 
     def seed(self, edge: Edge, quantity: Any) -> None:
@@ -93,13 +106,14 @@ class Walk:
         Most nodes can then be called just as autograd calls them.
         """
         save, take = self.store.save_quantity, self.store.retrieve_quantity
-        stacker = self.stacker
+        stacker, shortcut = self.stacker, self.shortcut
         for edge, seed in seeds.items():
             self.seed(edge, seed)
         with torch_api.own_recomputation():
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
-                if step.uses and not (step.stack and stacker and stacker.offer(op, step, grads[0])):
+                waits = step.stack and stacker and stacker.offer(op, step, grads[0])
+                if step.uses and not (waits or (shortcut and shortcut(op, grads[0]))):
                     self._serve(op, step, _as_columns(grads))
                 if step.crossing is None or all([grad is None for grad in grads]):
                     continue

@@ -69,16 +69,18 @@ def _norms(rows: Tensor) -> Tensor:
     return norms
 
 
-def balanced_squares(grads: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def balanced_squares(
+    grads: Tensor, inputs: Tensor, squares: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The squares of the factors of outer products. One's alone may leave float32.
 
     So a sample's inputs hand a factor to its gradients, unless both are of a usual size.
+    `squares` are the plain ones of `grads`, if they are at hand.
     """
-    if inputs.dtype is not torch.float32:
-        return grads.square(), inputs.square()
-    if costs.may_look_at_values(inputs.device):
-        first, second = grads * grads, inputs * inputs
-        if first.max().item() <= _USUAL**2 and second.max().item() <= _USUAL**2:
+    is_double = inputs.dtype is not torch.float32
+    if is_double or costs.may_look_at_values(inputs.device):
+        first, second = grads * grads if squares is None else squares, inputs * inputs
+        if is_double or (first.max().item() <= _USUAL**2 and second.max().item() <= _USUAL**2):
             return first, second
     largest = inputs.detach().abs().amax(-1, keepdim=True).nan_to_num_(1, 1).clamp_(min=1e-37)
     factor = largest / largest.clamp(1, _USUAL)

@@ -17,7 +17,7 @@ from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
 from bpext.core.torch_api import owner_of, pieces
-from bpext.extensions.firstorder.affine_norms import AffineNorms
+from bpext.extensions.affine import READERS, AffineShortcut
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -128,8 +128,12 @@ class GradientStatistic(FirstOrderBackpropExtension):
         self.prepare(backward, plan)
         reader.join(self)
         is_alone = len(backward.extensions) == 1 and backward.batch.waits and not backward.debug
-        if is_alone and reader.gives_norms():
-            walk.shortcut = AffineNorms(backward, plan, self.savefield)
+        if (
+            is_alone
+            and reader.publishes_one_need()
+            and (need := next(iter(reader.needs))) in READERS
+        ):
+            walk.shortcut = AffineShortcut(backward, plan, need, self.savefield)
 
 
 def publish_stack(
@@ -190,10 +194,10 @@ class _Reader:
         else:
             self.choosy.append(member)
 
-    def gives_norms(self) -> bool:
-        """Whether the first statistic just publishes the squared norms."""
+    def publishes_one_need(self) -> bool:
+        """Whether the first statistic's result is just the value of its only need."""
         is_stock = self.takes_stacks and type(self.members[0][0]).receive_stack is publish_stack
-        return is_stock and self.needs == {Need.SQUARED_NORMS}
+        return is_stock and len(self.needs) == 1
 
     def take(self, leaf: Operation, uses: list[Any]) -> None:
         if len(uses) == 1 and isinstance(uses[0], Form):

@@ -25,6 +25,7 @@ from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.recording.calls import Call
 from bpext.errors import UnsupportedError
+from bpext.extensions.affine import AffineShortcut
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
 from bpext.utils.arguments import positive_integer
@@ -41,9 +42,11 @@ class Reducer(ABC):
 
     Attributes:
         needs: What it reads off a form. With none, it gets each form in its own structure.
+        adds_up: The result is the sum of its only need's values, with their signs.
     """
 
     needs: frozenset[Need] = frozenset()
+    adds_up = False
 
     @abstractmethod
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
@@ -170,15 +173,7 @@ class ColumnPass:
             self.backward.follow(self._seeded(self.groups, 0, self.count, True))
             return
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
-            seeds = {edge: x[0].to(edge.dtype) for edge, x in self.groups[0].make(0, 1).items()}
-            walk = self._walk(self.groups, last=True)
-            if self.extension.get_subsampling() is None and self.needs:
-                walk.let_stack(
-                    self.backward.batch,
-                    functools.partial(self._reduce_stack, self.groups[0].sign, True),
-                )
-            walk.run_one_column(seeds)
-            self.backward.batch.flush()
+            self._run_one_column()
             return
         step = columns_at_once(self.plan.steps, self.plan.leaves)
         blocks = [
@@ -191,6 +186,18 @@ class ColumnPass:
             self.backward.batch.flush()
         group, start, stop = blocks[-1]
         self.backward.follow(self._seeded([group], start, stop, True))
+
+    def _run_one_column(self) -> None:
+        backward, (group,) = self.backward, self.groups
+        walk = self._walk(self.groups, last=True)
+        if self.extension.get_subsampling() is None and self.needs:
+            walk.let_stack(backward.batch, functools.partial(self._reduce_stack, group.sign, True))
+            adds_up = all([reducer.adds_up for reducer in self.reducers.values()])
+            is_plain = adds_up and group.sign > 0 and not backward.debug
+            if is_plain and self.needs == {need := Need.SUM_OF_SQUARES}:
+                walk.shortcut = AffineShortcut(backward, self.plan, need, self.extension.savefield)
+        walk.run_one_column({edge: x[0].to(edge.dtype) for edge, x in group.make(0, 1).items()})
+        backward.batch.flush()
 
     def _may_run_ahead(self) -> bool:
         """A checkpoint, and a hook that deletes results, save memory only beside the real pass."""

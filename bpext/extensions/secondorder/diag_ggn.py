@@ -19,6 +19,8 @@ from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, check
 class Squares(Reducer):
     """Adds up the squared columns, and with `Need.SUM_OF_SQUARES` the samples too."""
 
+    adds_up = True
+
     def __init__(self, need: Need, dtype: torch.dtype) -> None:
         self.need, self.needs, self.dtype = need, frozenset([need]), dtype
         self.total: Tensor | None = None

@@ -1,6 +1,7 @@
-"""BatchL2Grad by itself, on linear maps that see one row of each sample."""
+"""Norms or sums of squares by themselves, on linear maps that see one row of each sample."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch import nn
 
 from bpext import backpack, extend
 from bpext.core.forms import Form
-from bpext.extensions import BatchL2Grad
+from bpext.core.kernels import costs
+from bpext.extensions import BatchL2Grad, DiagGGNExact, SumGradSquared
 from test.reference import assert_first_order, assert_results, double_copy, gradients_of_terms
 
 MAPS = [
@@ -45,14 +47,16 @@ class Chain(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.sampled_from(MAPS), min_size=1, max_size=3),
     st.sampled_from([1, 3, 4]),
     st.sampled_from([torch.float32, torch.float64]),
     st.sampled_from([None, "weights.0", "biases.0"]),
+    st.sampled_from([BatchL2Grad, SumGradSquared]),
+    st.booleans(),
 )
-def test_norms_and_gradients_match_autograd(maps, width, dtype, frozen):
+def test_results_and_gradients_match_autograd(maps, width, dtype, frozen, statistic, slow_blas):
     torch.manual_seed(0)
     model = Chain(maps, width).to(dtype)
     if frozen:
@@ -61,11 +65,48 @@ def test_norms_and_gradients_match_autograd(maps, width, dtype, frozen):
     for samples in 4, 3, 1:
         x = torch.randn(samples, width, dtype=dtype)
         expected = gradients_of_terms(plain, plain(x.double()).square().sum(1))
-        with backpack(BatchL2Grad()):
+        with backpack(statistic()), mock.patch.object(costs, "blas_is_slow", lambda _: slow_blas):
             extend(model)(x).square().sum().backward()
         totals = {name: totals.get(name, 0) + g.sum(0) for name, g in expected.items()}
-        assert_first_order(model, expected, ["batch_l2"])
+        assert_first_order(model, expected, [statistic().savefield])
         assert_results(model, {"grad": totals})
+
+
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.sampled_from(MAPS), min_size=1, max_size=3),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from([None, "weights.0", "biases.0"]),
+)
+def test_the_diagonal_of_one_column_matches_autograd(maps, dtype, frozen):
+    torch.manual_seed(0)
+    model = nn.Sequential(Chain(maps, 3), nn.Linear(3, 1)).to(dtype)
+    if frozen:
+        model[0].get_parameter(frozen).requires_grad_(False)
+    plain, loss = double_copy(model), extend(nn.MSELoss(reduction="sum"))
+    for samples in 4, 3, 1:
+        x = torch.randn(samples, 3, dtype=dtype)
+        rows = gradients_of_terms(plain, plain(x.double())[:, 0])
+        with backpack(DiagGGNExact()):
+            loss(extend(model)(x), x[:, :1]).backward()
+        expected = {name: 2 * one.square().sum(0) for name, one in rows.items()}
+        assert_results(model, {"diag_ggn_exact": expected})
+
+
+@pytest.mark.parametrize("size", [1, 1e22, 1e-24])
+def test_squares_need_no_form_and_no_factor_leaves_float32(monkeypatch, size):
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 3), size * torch.randn(5, 6)
+    grad = torch.randn(5, 3) / size**0.5
+    plain = copy.deepcopy(model).double()
+    expected = gradients_of_terms(plain, (plain(x.double()) * grad).sum(1))
+    monkeypatch.delattr(Form, "__init__")
+    with backpack(SumGradSquared()):
+        extend(model)(x).backward(grad)
+    for name, rows in expected.items():
+        found = model.get_parameter(name).sum_grad_squared
+        torch.testing.assert_close(found.double(), rows.square().sum(0), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("samples", [5, 1500])
