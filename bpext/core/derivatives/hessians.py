@@ -81,6 +81,8 @@ def safe_sqrt(values: Tensor) -> Tensor:
 
 def _root_or_nan(values: Tensor) -> Tensor:
     """`safe_sqrt` for values that must not be negative."""
+    if not values.requires_grad:
+        return values.sqrt()
     nonzero = values != 0
     return values.where(nonzero, 1).sqrt().where(nonzero, 0)
 

@@ -92,6 +92,13 @@ class CrossEntropyLossDerivatives(ClosedFormLoss):
             return None
         logits, target, smoothing = widen(module.input0), module.input1, module.label_smoothing
         axis = min(logits.ndim - 1, 1)
+        weight, is_mean = weight.to(logits.dtype), module.reduction == "mean"
+        if not target.is_floating_point():
+            target = target.long().reshape(logits.shape[:axis] + logits.shape[axis + 1 :])
+            valid = target != module.ignore_index
+            if module.weight is None:  # Smoothing then only moves a position's weight of one.
+                share = weight / valid.sum().clamp(min=1) if is_mean else weight
+                return Categorical(varied[0], logits, valid * share)
         by_class = logits.new_ones(logits.shape[axis]) if module.weight is None else module.weight
         by_class = by_class.to(logits.dtype)
         count: Tensor | int
@@ -99,10 +106,8 @@ class CrossEntropyLossDerivatives(ClosedFormLoss):
             own = target.to(logits.dtype).movedim(axis, -1) @ by_class
             mass, count = (1 - smoothing) * own + smoothing * by_class.mean(), own.numel()
         else:
-            labels = target.long().reshape(logits.shape[:axis] + logits.shape[axis + 1 :])
-            valid = labels != module.ignore_index
-            own = by_class[labels * valid] * valid
+            own = by_class[target * valid] * valid
             mass, count = (1 - smoothing) * own + smoothing * by_class.mean() * valid, own.sum()
-        if module.reduction == "mean":
+        if is_mean:
             mass = torch.where(mass == 0, mass, mass / count)
-        return Categorical(varied[0], logits, mass * weight.to(logits.dtype))
+        return Categorical(varied[0], logits, mass * weight)

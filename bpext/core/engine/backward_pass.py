@@ -359,4 +359,5 @@ class BackwardPass:
         # Walks and closures refer back to this object. No tensor may wait for the cycle collector.
         for holder in (self._walks, self._plans, self._endings, self.shared, self.batch):
             holder.clear()
-        self._module_hook, self._driver, self.delivery = None, None, Delivery()
+        self._module_hook = self._driver = self._supplier = None
+        self.delivery = Delivery()

@@ -6,7 +6,7 @@ The sums reach them in buckets, through their ordinary nodes wherever those have
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -116,18 +116,23 @@ class Delivery:
         awaited: The leaves whose totals are still to be supplied, with their routes.
     """
 
+    most_leaves = 0.0
+    _is_unwatched = False
+    _hooked: Set[Operation] = frozenset()
+
     def __init__(self, withheld: Withheld | None = None, has_hooks: bool = False) -> None:
         self.awaited = dict(withheld.routes) if withheld else {}
         self._leaves: list[Tensor] = []
         self._totals: list[Tensor] = []
         self._routed: list[tuple[GradientEdge, Tensor]] = []
         self._bytes = self._count = 0
+        if withheld is None:
+            return
         among_ranks = distributed.is_available() and distributed.is_initialized()
         self.most_leaves = len(self.awaited) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
         self._is_unwatched = not (has_hooks or among_ranks or torch.is_anomaly_enabled())
-        # An optimiser in backward frees each gradient at once, so a hook is not kept waiting.
-        leaves = self.awaited if has_hooks else ()
-        self._hooked = {leaf for leaf in leaves if torch_api.has_gradient_hooks(leaf.leaf)}
+        if has_hooks:  # An optimiser in backward frees each gradient at once, and must not wait.
+            self._hooked = {op for op in self.awaited if torch_api.has_gradient_hooks(op.leaf)}
 
     def is_due(self, leaves: list[Operation]) -> bool:
         """Note that a node has used these leaves, and tell whether to deliver now."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -60,6 +61,7 @@ _lock = threading.RLock()
 _holders = 0
 _undo: Callable[[], None] | None = None
 _thread = threading.local()
+_NEEDS_GRADIENT = operator.attrgetter("requires_grad")
 
 
 def hold() -> None:
@@ -82,8 +84,10 @@ def release() -> None:
 def _block() -> tuple[Settings, bool]:
     """The block that holds for this thread, and whether it is another thread's."""
     thread, opened = threading.current_thread(), blocks[::-1]
-    own = next((block for block in opened if block.thread is thread), None)
-    return (own, False) if own else (opened[0] if opened else Settings(), True)
+    for block in opened:
+        if block.thread is thread:
+            return block, False
+    return opened[0] if opened else Settings(), True
 
 
 def _dispatch(
@@ -100,9 +104,9 @@ def _dispatch(
     options = keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
     request = Request(tuple(roots), grads, *options, torch_api.autocast_state())
     tensors = [x for x in (*request.roots, *inputs) if isinstance(x, Tensor)]
-    if torch_api.inside_func_transform() or not all(x.requires_grad for x in tensors):
+    if torch_api.inside_func_transform() or not all(map(_NEEDS_GRADIENT, tensors)):
         return request.run()
-    if any(map(torch_api.is_wrapped, [*tensors, *(grad for grad in grads if grad is not None)])):
+    if any(map(torch_api.is_wrapped, tensors + [grad for grad in grads if grad is not None])):
         if not borrowed:
             settings.passes += 1  # It gives no results, which the block reports if none does.
         return request.run()
@@ -143,14 +147,15 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
         for tensor in request.inputs:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
+    shared = {id(one) for one in extensions if one.expects_backpropagation_quantities()}
     _thread.busy = True
     try:
         with (
             torch.set_grad_enabled(request.create_graph),
             torch_api.without_autocast(),
             torch_api.one_recomputation(),
-            _alone_with(extensions),
-            shards.lending() if shards else nullcontext(),
+            _alone_with(shared) if shared else _AS_IT_IS,
+            shards.lending() if shards else _AS_IT_IS,
         ):
             results = _run_pass(request, survey, settings, extensions, shards)
             if settings.watcher is not None:
@@ -162,15 +167,12 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
 
 _in_use: set[int] = set()
 _free = threading.Condition()
+_AS_IT_IS = nullcontext()
 
 
 @contextmanager
-def _alone_with(extensions: Sequence[Extension]) -> Iterator[None]:
+def _alone_with(needed: set[int]) -> Iterator[None]:
     """An extension that backpropagates keeps a pass's quantities, so threads take turns at it."""
-    needed = {id(one) for one in extensions if one.expects_backpropagation_quantities()}
-    if not needed:
-        yield
-        return
     with _free:
         _free.wait_for(lambda: _in_use.isdisjoint(needed))
         _in_use.update(needed)

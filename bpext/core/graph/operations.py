@@ -198,10 +198,15 @@ class Scan:
     """
 
     def __init__(self, roots: Sequence[Tensor | GradientEdge]) -> None:
-        ends = [node_and_slot(root) for root in roots]
-        nodes = self.nodes = list(dict.fromkeys(node for node, _ in ends))
-        places = self.places = {None: -1} | {node: place for place, node in enumerate(nodes)}
-        self.roots = tuple((places[node], slot) for node, slot in ends)
+        nodes: list[Any] = []
+        places: dict[Any, int] = {None: -1}
+        ends = []
+        for node, slot in map(node_and_slot, roots):
+            if node not in places:
+                places[node] = len(nodes)
+                nodes.append(node)
+            ends.append((places[node], slot))
+        self.nodes, self.places, self.roots = nodes, places, tuple(ends)
         self.leaves: dict[int, Tensor] = {}
         wiring: list[int | None] = []
         note, leaf_type = wiring.append, torch_api.LeafNode

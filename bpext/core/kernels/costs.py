@@ -35,6 +35,7 @@ def is_small(numbers: int, device: torch.device) -> bool:
     return numbers <= (2**16 if device.type == "cpu" else 2**20)
 
 
+@functools.cache  # A device spells out its type each time.
 def may_look_at_values(device: torch.device) -> bool:
     """Whether branching on values is free; on an accelerator it would stall the stream."""
     return device.type == "cpu"
@@ -54,7 +55,7 @@ def blas_is_slow(device: torch.device) -> bool:
     MKL leaves AMD's AVX-512 unused. That is twice as wide as AVX2 only from Zen 5 on, which is
     also the first to have this instruction.
     """
-    return blas_lags(device) and _mkl_runs_on("avx512_vp2intersect")
+    return _mkl_runs_on("avx512_vp2intersect") and blas_lags(device)
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def factor_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
             extremes = first.tolist() + second.tolist()
         else:
             extremes = [*first.aminmax(), *second.aminmax()]
-        if min(extremes) > 1e-15 and max(extremes) < math.inf:
+        if min(extremes) > 1e-15 and sum(extremes) < math.inf:
             return first, second
     dtype = torch.float64 if costs.has_float64(device) else torch.float32
     first, second = (torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in (left, right))

@@ -125,6 +125,7 @@ class _Batch:
         return twin
 
 
+_CPU = torch.device("cpu")
 _HARMLESS = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
 
 
@@ -249,8 +250,8 @@ def settings_of(module: nn.Module) -> list[Any]:
 
 
 def random_state(device: torch.device) -> list[tuple[torch.device, Tensor]]:
-    states = [(torch.device("cpu"), torch.get_rng_state())]
-    if device.type not in ("cpu", "meta") and not is_capturing(device):
+    states = [(_CPU, torch.default_generator.get_state())]
+    if device != _CPU and device.type not in ("cpu", "meta") and not is_capturing(device):
         states.append((device, torch.get_device_module(device).get_rng_state(device)))
     return states
 

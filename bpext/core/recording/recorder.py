@@ -83,7 +83,7 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
 
 def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, output: Any) -> None:
     """Close the record of a call, and hang it on the nodes of its outputs."""
-    if is_compiling() or not any(record.module() is module for record in thread.open_calls[::-1]):
+    if is_compiling() or id(module) not in [id(record.module()) for record in thread.open_calls]:
         return
     end, probation = next_sequence_number(), thread.open_calls[0].origin.probation
     record, given = inner_calls.close_innermost()
@@ -130,7 +130,9 @@ def _is_recomputation(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords
 
 
 def _origin(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> OriginRecord:
-    leaves = leaves_in((*args, *kwargs.values()))
+    # The inputs are described for finding the samples, which such a loss has no part in.
+    is_bare = isinstance(module, _Loss) and is_stock(type(module)) and not module._parameters
+    leaves = [] if is_bare and not module._modules else leaves_in((*args, *kwargs.values()))
     origin = OriginRecord(module, _unpacked(leaves), next_sequence_number())
     if leaves and isinstance(leaves[0], PackedSequence):
         origin.samples = int(leaves[0].batch_sizes[0])
@@ -224,19 +226,21 @@ def _close_own_model(
     record: CallRecord, module: nn.Module, leaves: list[Any], outputs: list[Tensor], probation: Any
 ) -> None:
     """Finish the record of an outermost call, or of a module that was extended by itself."""
-    nodes: list[Any] = [x.grad_fn for x in outputs if x.grad_fn is not None]
-    makers = {maker.module() for node in nodes for maker, _ in records_on(node)}
-    if any(_stores_activations(maker) for maker in makers if maker is not None):
-        # The collector cannot see a cycle through autograd's nodes, so this one would never end.
-        record.held = None
+    shapes = []
+    for x in outputs:
+        node: Any = x.grad_fn
+        shapes.append(_NO_SHAPE if node is None or x.is_nested else x.shape)
+        for maker, _ in () if node is None else records_on(node):
+            # The collector cannot see a cycle through autograd's nodes, so this one would not end.
+            if _stores_activations(maker.module()):
+                record.held = None
     origin = record.origin
     if not record.outermost or origin is None:
         return
     origin.body_start, origin.end = record.start, record.end
     if record.arguments is not None:
         origin.arguments = ref(record.arguments)
-    flat = [x.grad_fn is None or x.is_nested for x in outputs]
-    origin.output_shapes = [_NO_SHAPE if skip else x.shape for x, skip in zip(outputs, flat)]
+    origin.output_shapes = shapes
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, PackedSequence):
             sizes, indices = leaf.batch_sizes.tolist(), leaf.sorted_indices
@@ -256,9 +260,11 @@ _NO_SHAPE = torch.Size()
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-def _stores_activations(module: nn.Module) -> bool:
+def _stores_activations(module: nn.Module | None) -> bool:
     """Whether an attribute holds a part of the graph, itself or as its latest item."""
-    for name in () if is_stock(type(module)) else module.__dict__.keys() - _MODULE_ATTRIBUTES:
+    if module is None or is_stock(type(module)):
+        return False
+    for name in module.__dict__.keys() - _MODULE_ATTRIBUTES:
         value = module.__dict__[name]
         if type(value) in (list, tuple, dict) and value:
             value = next(reversed(value.values() if type(value) is dict else value))

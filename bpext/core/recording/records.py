@@ -101,15 +101,26 @@ class OriginRecord:
         self.depth, self.handles = 0, -1
         self.hook_count, self.saves_through_hooks = torch_api.users_hook_count(), False
         self.collected: dict[int, CallRecord] | None = None
-        dim = self.batch_dim
-        batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]
-        self.samples = batched[0].shape[dim] if batched else None
-        self.first_shape = batched[0].shape if batched else None
-        self.float_batches = [x.shape[dim] for x in batched if x.is_floating_point()]
-        self.takes_positions = bool(inputs) and inputs[0].ndim == 1 and not self.float_batches
-        alike = [x for x in batched if x.shape == batched[0].shape and kept.is_ordinary(x)]
-        self.footprints = [Footprint.of(x) for x in alike]
-        self.input_edges = [node_and_slot(x) for x in alike if x.requires_grad]
+        self.samples: Any = None
+        self.first_shape: Any = None
+        self.float_batches: list[int] = []
+        self.footprints: list[Footprint] = []
+        self.input_edges: list[tuple[torch_api.Node, int]] = []
+        for x in inputs:
+            if not x.is_nested and -x.ndim <= self.batch_dim < x.ndim:
+                self._note_batched(x)
+        self.takes_positions = bool(inputs) and not self.float_batches and inputs[0].ndim == 1
+
+    def _note_batched(self, x: Tensor) -> None:
+        shape = x.shape
+        if self.first_shape is None:
+            self.samples, self.first_shape = shape[self.batch_dim], shape
+        if x.is_floating_point():
+            self.float_batches.append(shape[self.batch_dim])
+        if shape == self.first_shape and kept.is_ordinary(x):
+            self.footprints.append(Footprint.of(x))
+            if x.requires_grad:
+                self.input_edges.append(node_and_slot(x))
 
 
 class CallRecord:

@@ -64,7 +64,7 @@ class Survey:
         called = {
             o: module for o in set(self._origin_of_each) if o and (module := o.module()) is not None
         }
-        self.origins: list[OriginRecord] = sorted(called, key=lambda origin: origin.start)
+        self.origins: list[OriginRecord] = sorted(called, key=attrgetter("start"))
         self.roots = _roots({called[origin]: origin.declared for origin in self.origins})
         self.parameters: list[nn.Parameter] = []
         self.leaf_places = dict(zip(map(id, self.scan.leaves.values()), self.scan.leaves))
@@ -119,9 +119,11 @@ class Survey:
 
 def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:
     """Each called module, or the extended model that it is a part of; outer models first."""
+    if all(called.values()):
+        return list(called)
     roots = dict.fromkeys(module for module, declared in called.items() if declared)
     parts = {module for module, declared in called.items() if not declared}
-    for candidate in list(recorder.roots) if parts else ():
+    for candidate in list(recorder.roots):
         if inside := parts.intersection(Tree([candidate]).modules):
             roots = {candidate: None} | roots
             parts -= inside

@@ -6,8 +6,8 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -131,31 +131,35 @@ def _current_group() -> Any:
 
 def one_recomputation() -> AbstractContextManager[None]:
     """Recompute a checkpointed block once for all reads of a pass, autograd's own included."""
-    return _in_group(_current_group() or _Group())
+    return _InGroup(_current_group() or _Group())
 
 
 def same_recomputation() -> Callable[[], AbstractContextManager[None]]:
     """A context in which later reads find what this pass has recomputed and left rereadable."""
-    return functools.partial(_in_group, _current_group() or _Group())
+    return functools.partial(_InGroup, _current_group() or _Group())
 
 
 def own_recomputation() -> AbstractContextManager[None]:
     """Let nodes be called once each, without using up what was recomputed for anyone else."""
-    return _in_group(_Group()) if _SHOWS_HOOKS else one_recomputation()
+    return _InGroup(_Group()) if _SHOWS_HOOKS else one_recomputation()
 
 
-@contextmanager
-def _in_group(group: Any) -> Iterator[None]:
-    if _SHOWS_HOOKS:
-        leave = functools.partial(_C._set_graph_exec_group, _C._get_graph_exec_group())
-        _C._set_graph_exec_group(group)
-    else:
-        leave = functools.partial(_groups.remove, group)
-        _groups.append(group)
-    try:
-        yield
-    finally:
-        leave()
+class _InGroup:
+    def __init__(self, group: Any) -> None:
+        self.group = group
+
+    def __enter__(self) -> None:
+        if _SHOWS_HOOKS:
+            self.before = _C._get_graph_exec_group()
+            _C._set_graph_exec_group(self.group)
+        else:
+            _groups.append(self.group)
+
+    def __exit__(self, *exception: object) -> None:
+        if _SHOWS_HOOKS:
+            _C._set_graph_exec_group(self.before)
+        else:
+            _groups.remove(self.group)
 
 
 # Saved-tensor hooks before torch 2.10

@@ -339,7 +339,7 @@ def test_a_plain_pass_in_another_thread_loses_no_gradient(starts):
     if starts == "earlier":
         thread.start()
         entered.wait(10)
-    with backpack(BatchL2Grad()):
+    with backpack(Variance()):
         model(x).sum().backward()
     resume.set()
     thread.join()
