@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,8 +15,9 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge
 from bpext.core.recording import demand, kept
 from bpext.core.recording.calls import Call, CallGraph
+from bpext.core.recording.excerpts import agree, excerpt
 from bpext.core.recording.records import CallRecord, records_on, tensors_in
-from bpext.core.recording.replay import arguments_of, call_on_copies, replaying
+from bpext.core.recording.replay import arguments_of, call_on_copies, replayed, replaying
 from bpext.core.torch_api import version_of
 
 
@@ -89,6 +90,7 @@ class Binding:
             return output_of(self.record)
         except LookupError:
             if self.record.arguments or (output := self._output_from_saved()) is None:
+                _keep_outputs(self.record)
                 raise
             return output
 
@@ -223,7 +225,31 @@ def output_of(record: CallRecord) -> Tensor:
     """The call's first output, computed again if it is gone or was changed in place."""
     if (output := surviving(record, None)) is not None:
         return output
-    module, arguments = record.module(), arguments_of(record)
+    arguments = arguments_of(record)
+    if torch_api.any_has_gradient_hooks(record.module().parameters()) and record.module()._modules:
+        _keep_outputs(record)  # An optimiser may step its parts before its own turn comes.
+    if arguments.output is not None and (output := arguments.output.get()) is not None:
+        return output
+    output = _called_again(record, arguments)
+    if arguments.excerpt is None or agree(arguments.excerpt, excerpt(output)):
+        return output
+    _keep_outputs(record)
+    with suppress(LookupError):
+        if (twin := replayed(record).output) is not None and (output := twin.get()) is not None:
+            return output
+    raise LookupError(
+        "its weights or its state have changed since, and nothing holds the tensor, as a forward "
+        "hook of yours could"
+    )
+
+
+def _keep_outputs(record: CallRecord) -> None:
+    if record.origin is not None and (model := record.origin.module()) is not None:
+        demand.keeping_outputs.add(model)
+
+
+def _called_again(record: CallRecord, arguments: kept.Arguments) -> Tensor:
+    module = record.module()
     if module.training != arguments.training and module._modules:
         raise LookupError("the module has changed since")
     values = {key: argument_of(record, key) for key in argument_keys(record)}

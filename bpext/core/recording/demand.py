@@ -14,6 +14,8 @@ asked: Counter[int] = Counter()
 trusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 #: Those that can be replayed, so that their calls need not even refer to their tensors.
 repeatable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: Those whose calls keep their outputs with their arguments, since their state moves on too soon.
+keeping_outputs: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def ask(subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:

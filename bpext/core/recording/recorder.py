@@ -20,7 +20,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
-from bpext.core.recording.demand import asked, repeatable, trusted
+from bpext.core.recording.demand import asked, keeping_outputs, repeatable, trusted
+from bpext.core.recording.excerpts import excerpt
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
@@ -106,6 +107,8 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     marks.mark_outputs(record, outputs)
     if record.held is not None:
         _close_own_model(record, module, leaves, outputs, probation)
+    if record.arguments is not None and outputs and _has_state(module):
+        _note_output(record, outputs[0])
 
 
 # Pickled models refer to the hooks by these names.
@@ -220,6 +223,27 @@ def _note_settings(record: CallRecord, module: nn.Module, kwargs: Keywords) -> N
             return
     assert record.arguments is not None
     record.arguments.settings = kept.settings_of(module)
+
+
+def _has_state(module: nn.Module) -> bool:
+    if not is_stock(type(module)):
+        return True
+    holds = module._parameters or module._modules or module._buffers
+    return bool(holds) and not isinstance(module, _Loss)
+
+
+def _note_output(record: CallRecord, output: Tensor) -> None:
+    """Prepare for an `output` that is read when the tensor is gone."""
+    arguments, origin = record.arguments, record.origin
+    assert arguments is not None and origin is not None
+    if not (kept.is_ordinary(output) and output.is_floating_point()):
+        return
+    if record.outermost and origin.replay is not None and output.grad_fn is not None:
+        arguments.excerpt = origin.replay.excerpts[0]
+    else:
+        arguments.excerpt = excerpt(output)
+    if origin.collected is not None or (keeping_outputs and origin.module() in keeping_outputs):
+        arguments.output = kept.Strong(output.detach())
 
 
 def _close_own_model(

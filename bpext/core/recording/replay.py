@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core import torch_api
 from bpext.core.recording import demand, kept
+from bpext.core.recording.excerpts import agree, excerpts
 from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
@@ -28,7 +29,6 @@ from bpext.utils.generators import global_rewinders, rewinder
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
-_WHOLE_OUTPUT = 2**12
 #: Those that a model may draw from: NumPy's, and the attributes of its parts in the first call.
 generators: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -61,7 +61,7 @@ class Replay:
         self.records: dict[int, CallRecord] | None = None
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
-        self.excerpts = _excerpts(outputs)
+        self.excerpts = excerpts(outputs)
 
     def seems_current(self, module: nn.Module) -> bool:
         """Whether no run has differed, and this part has its modes and no buffer that moves on."""
@@ -81,9 +81,11 @@ class Replay:
             with self.restored(module, origin):
                 output = call_on_copies(module, kept.restore(self.arguments.values))
             records, origin.collected = origin.collected, {}
-            excerpts = _excerpts(list(tensors_in(output)))
-            if len(excerpts) != len(self.excerpts) or not all(map(_agree, self.excerpts, excerpts)):
+            found = excerpts(outputs := list(tensors_in(output)))
+            if len(found) != len(self.excerpts) or not all(map(agree, self.excerpts, found)):
                 records.clear()
+            elif self.arguments.excerpt is not None:
+                self.arguments.output = kept.Strong(outputs[0].detach())
             self.records = records
         if not self.records:  # Every module may ask, and the answer stays the same.
             raise LookupError("a second run of the model gave other outputs")
@@ -128,43 +130,27 @@ def _rewinders(model: nn.Module, states: list[Any]) -> list[Any]:
     return list(map(rewinder, own))
 
 
-def _excerpts(outputs: list[Tensor]) -> list[Tensor]:
-    """Small outputs whole; of a large one the norm of each row, and a few of its entries."""
-    found = []
-    for x in outputs:
-        if x.grad_fn is None or not kept.is_ordinary(x):
-            continue
-        x = x.detach()
-        if x.numel() <= _WHOLE_OUTPUT:
-            found.append(x.clone())
-            continue
-        found.append(torch.linalg.vector_norm(x, dim=list(range(1, x.ndim)) or None))
-        found.append(x[tuple([slice(None, None, size // 4 + 1) for size in x.shape])].clone())
-    return found
-
-
-def _agree(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    tolerance = torch.finfo(first.dtype).eps ** (2 / 3)
-    scale = float(first.abs().nan_to_num(0, 0).max()) if first.numel() else 0
-    return torch.allclose(first, second.to(first), tolerance, tolerance * scale, equal_nan=True)
-
-
 def arguments_of(record: CallRecord) -> kept.Arguments:
     """Those that the call kept, or else those of its twin in a replay. Raises `LookupError`."""
     if record.arguments is None:
-        module, origin = record.module(), record.origin
-        if origin is None:
+        if record.origin is None:
             raise LookupError("the call only passed a tensor through")
-        demand.ask(module)
-        if origin.replay is None or (model := origin.module()) is None:
-            raise LookupError("freed with the graph")
-        twin = origin.replay.run(model).get(record.number)
-        if twin is None or twin.module() is not module:
-            raise LookupError("a second run of the model made other calls")
-        record.arguments, record.borrowed = twin.arguments, True
+        demand.ask(record.module())
+        record.arguments, record.borrowed = replayed(record), True
     return record.arguments
+
+
+def replayed(record: CallRecord) -> kept.Arguments:
+    """What the call's twin in a replay has kept. Raises `LookupError`."""
+    origin = record.origin
+    if origin is None or origin.replay is None or (model := origin.module()) is None:
+        raise LookupError("freed with the graph")
+    twins = origin.replay.run(model)
+    twin = origin.replay if record.outermost else twins.get(record.number)
+    if twin is None or not (record.outermost or twin.module() is record.module()):
+        raise LookupError("a second run of the model made other calls")
+    arguments: kept.Arguments = twin.arguments
+    return arguments
 
 
 def call_on_copies(module: nn.Module, values: Mapping[int | str, Any]) -> Any:

@@ -28,6 +28,7 @@ def is_freed(tensor: Any) -> bool:
 
 
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
+count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
 def version_of(tensor: Tensor) -> int:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bpext import backpack, extend
+from bpext.core.recording import demand
 from bpext.extensions import BatchGrad, ModuleExtension
 from test.hostile import Net
 from test.reference import assert_close, assert_first_order, per_sample_gradients
@@ -448,6 +449,65 @@ def test_an_output_that_cannot_be_made_again_is_refused_once(x, change):
     (error, _), (read, expected) = _late_reads(middle, change, ["output"], x)
     assert "`output` of this Net is not available" in error
     torch.testing.assert_close(read, expected, rtol=0, atol=0)
+
+
+def _step_middle(model, x):
+    for parameter in model.middle.parameters():
+        parameter.data += 1  # Autograd does not notice this.
+
+
+@pytest.mark.parametrize("rows", [4, 3000])
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("middle", ["linear", "norm", "product", "block"])
+def test_an_output_is_not_made_again_from_other_weights(middle, asked, rows):
+    middle, x = SAVING[middle](), torch.randn(rows, 3).double()
+    if asked:
+        demand.ask(middle)
+    (error, _), (read, expected) = _late_reads(middle, _step_middle, ["output"], x)
+    assert "`output` of this" in error
+    assert not asked or "its weights or its state have changed" in error
+    torch.testing.assert_close(read, expected, rtol=0, atol=0)
+
+
+def _outputs_in_three_steps(model, x, modules):
+    """What a hook reads of each module, and what a plain copy of the model returns there."""
+    for _ in range(3):
+        plain, read, expected = copy.deepcopy(model), {}, {}
+        for name in modules:
+            plain.get_submodule(name).register_forward_hook(
+                lambda _, __, out, name=name, found=expected: found.update({name: out.detach()})
+            )
+        plain(x)
+
+        def hook(module, read=read):
+            for name in modules:
+                if module is model.get_submodule(name):
+                    read[name] = module.output.detach()
+
+        with backpack(BatchGrad(), extension_hook=hook):
+            (model(x) + 1).sum().backward()
+        yield read, expected
+
+
+def test_the_outputs_of_blocks_that_an_optimiser_steps_during_the_pass(x):
+    block = Net(lambda m, h: m.b(m.a(h).tanh()), a=nn.Linear(3, 3), b=nn.Linear(3, 3))
+    model = extend(Net(lambda m, h: m.last(m.block(h) + 1), block=block, last=nn.Linear(3, 2)))
+    for parameter in model.double().parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad) is None or None)
+    for read, expected in _outputs_in_three_steps(model, x, ["", "block", "block.b"]):
+        torch.testing.assert_close(read, expected)
+
+
+def test_the_output_of_a_layer_whose_state_moves_on_with_each_call(x):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.calls.add_(1)
+
+    layer = Counting(3, 3)
+    layer.register_buffer("calls", torch.zeros(()))
+    model = extend(Net(lambda m, h: m.last(m.layer(h) + 1), layer=layer, last=nn.Linear(3, 2)))
+    for read, expected in _outputs_in_three_steps(model.double(), x, ["", "layer"]):
+        torch.testing.assert_close(read, expected)
 
 
 def test_an_input_that_was_saved_after_a_change_is_not_taken_for_the_original(x):
