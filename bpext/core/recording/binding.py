@@ -99,6 +99,8 @@ class Binding:
         replay = self.record.origin and self.record.origin.replay
         if not (self._place and replay and replay.seems_current(self.module)):
             return None
+        if _may_be_stepped_early(self.module):  # No excerpt would show it.
+            return None
         values = {key: self._saved(key) for key in argument_keys(self.record)}
         end = self._place[0].calls[self._place[1]].get(0)
         if end is None or any(value is None for value in values.values()):
@@ -226,8 +228,8 @@ def output_of(record: CallRecord) -> Tensor:
     if (output := surviving(record, None)) is not None:
         return output
     arguments = arguments_of(record)
-    if torch_api.any_has_gradient_hooks(record.module().parameters()) and record.module()._modules:
-        _keep_outputs(record)  # An optimiser may step its parts before its own turn comes.
+    if _may_be_stepped_early(record.module()):
+        _keep_outputs(record)
     if arguments.output is not None and (output := arguments.output.get()) is not None:
         return output
     output = _called_again(record, arguments)
@@ -241,6 +243,11 @@ def output_of(record: CallRecord) -> Tensor:
         "its weights or its state have changed since, and nothing holds the tensor, as a forward "
         "hook of yours could"
     )
+
+
+def _may_be_stepped_early(module: nn.Module) -> bool:
+    """An optimiser in the backward pass steps the parts of a block before the block's turn."""
+    return bool(module._modules) and torch_api.any_has_gradient_hooks(module.parameters())
 
 
 def _keep_outputs(record: CallRecord) -> None:

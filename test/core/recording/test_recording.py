@@ -469,6 +469,23 @@ def test_an_output_is_not_made_again_from_other_weights(middle, asked, rows):
     torch.testing.assert_close(read, expected, rtol=0, atol=0)
 
 
+def _step_with_each_gradient(module):
+    for parameter in module.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad) is None or None)
+
+
+def test_a_block_that_is_stepped_during_the_pass_does_not_run_again_by_itself(x):
+    def change(model, x):
+        _refill(model, x)
+        _step_with_each_gradient(model.middle)
+
+    parts = {"a": nn.Linear(3, 3), "scale": nn.Parameter(torch.randn(3))}
+    block = Net(lambda m, h: m.a(h.sin()) + h * m.scale, **parts)
+    (error, _), (read, expected) = _late_reads(block, change, ["output"], x)
+    assert "`output` of this Net is not available" in error
+    torch.testing.assert_close(read, expected, rtol=0, atol=0)
+
+
 def _outputs_in_three_steps(model, x, modules):
     """What a hook reads of each module, and what a plain copy of the model returns there."""
     for _ in range(3):
@@ -492,8 +509,7 @@ def _outputs_in_three_steps(model, x, modules):
 def test_the_outputs_of_blocks_that_an_optimiser_steps_during_the_pass(x):
     block = Net(lambda m, h: m.b(m.a(h).tanh()), a=nn.Linear(3, 3), b=nn.Linear(3, 3))
     model = extend(Net(lambda m, h: m.last(m.block(h) + 1), block=block, last=nn.Linear(3, 2)))
-    for parameter in model.double().parameters():
-        parameter.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad) is None or None)
+    _step_with_each_gradient(model.double())
     for read, expected in _outputs_in_three_steps(model, x, ["", "block", "block.b"]):
         torch.testing.assert_close(read, expected)
 
