@@ -57,7 +57,7 @@ class AffineShortcut:
             return False
         if dtype not in _WIDE or inputs.dtype is not dtype:
             return False
-        if not grad.layout is inputs.layout is torch.strided:
+        if not (grad.layout is inputs.layout is torch.strided and grad.numel() and inputs.numel()):
             return False
         of_weight, of_bias = self.read(grad, inputs, flipped, bias is not None)
         setattr(weight.leaf, self.savefield, of_weight)

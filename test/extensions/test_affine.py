@@ -124,3 +124,15 @@ def test_no_form_is_made_and_no_factor_leaves_float32(monkeypatch, size, samples
         assert found.dtype is torch.float32
         wanted = rows.flatten(1).square().sum(1)
         torch.testing.assert_close(found[:5].double(), wanted, rtol=1e-5, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element", "ignore:.*degrees of freedom")
+@pytest.mark.parametrize("statistic", [BatchL2Grad, SumGradSquared])
+@pytest.mark.parametrize("widths", [(0, 3), (3, 0)])
+def test_a_layer_without_inputs_or_outputs(widths, statistic):
+    model = nn.Sequential(nn.Linear(*widths), nn.Linear(widths[1], 1))
+    plain, x = double_copy(model), torch.randn(5, widths[0])
+    expected = gradients_of_terms(plain, plain(x.double()).square().sum(1))
+    with backpack(statistic()):
+        extend(model)(x).square().sum().backward()
+    assert_first_order(model, expected, [statistic().savefield])
