@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
@@ -15,7 +16,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge
 from bpext.core.recording import demand, kept
 from bpext.core.recording.calls import Call, CallGraph
-from bpext.core.recording.excerpts import agree, excerpt
+from bpext.core.recording.excerpts import shows
 from bpext.core.recording.records import CallRecord, records_on, tensors_in
 from bpext.core.recording.replay import arguments_of, call_on_copies, replayed, replaying
 from bpext.core.torch_api import version_of
@@ -230,15 +231,21 @@ def output_of(record: CallRecord) -> Tensor:
     arguments = arguments_of(record)
     if _may_be_stepped_early(record.module()):
         _keep_outputs(record)
-    if arguments.output is not None and (output := arguments.output.get()) is not None:
-        return output
+    needs_history = torch.is_grad_enabled()
+    if arguments.output is not None and not needs_history:
+        return arguments.output
     output = _called_again(record, arguments)
-    if arguments.excerpt is None or agree(arguments.excerpt, excerpt(output)):
+    if arguments.excerpt is None or shows(arguments.excerpt, output):
         return output
+    if needs_history:
+        raise LookupError(
+            "its weights or its state have changed since, and under `create_graph` a copy will not "
+            "do, so hold the tensor with a forward hook"
+        )
     _keep_outputs(record)
     with suppress(LookupError):
-        if (twin := replayed(record).output) is not None and (output := twin.get()) is not None:
-            return output
+        if (twin := replayed(record).output) is not None and shows(arguments.excerpt, twin):
+            return twin
     raise LookupError(
         "its weights or its state have changed since, and nothing holds the tensor, as a forward "
         "hook of yours could"

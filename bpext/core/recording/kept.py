@@ -207,12 +207,12 @@ class Arguments:
 
     Attributes:
         settings: Those of a module of torch's own, if nothing has changed what it computes.
-        excerpt: Of the first output, if the module has a state that can change what it returns.
-        output: That output without its history, where calling the module again is not to do.
+        excerpt: Of the first output, to check a second call by.
+        output: A copy of that output without its history, where a second call will not do.
     """
 
-    excerpt: Tensor | None = None
-    output: Kept | None = None
+    excerpt: list[Tensor] | None = None
+    output: Tensor | None = None
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import PackedSequence
 from bpext.core import torch_api
 from bpext.core.recording import inner_calls, kept, marks
 from bpext.core.recording.demand import asked, keeping_outputs, repeatable, trusted
-from bpext.core.recording.excerpts import excerpt
+from bpext.core.recording.excerpts import copy_of, excerpt, has_excerpt
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.probation import Probation
 from bpext.core.recording.records import (
@@ -107,7 +107,7 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     marks.mark_outputs(record, outputs)
     if record.held is not None:
         _close_own_model(record, module, leaves, outputs, probation)
-    if record.arguments is not None and outputs and _has_state(module):
+    if record.arguments is not None and outputs and _may_differ_later(module):
         _note_output(record, outputs[0])
 
 
@@ -225,8 +225,9 @@ def _note_settings(record: CallRecord, module: nn.Module, kwargs: Keywords) -> N
     record.arguments.settings = kept.settings_of(module)
 
 
-def _has_state(module: nn.Module) -> bool:
-    if not is_stock(type(module)):
+def _may_differ_later(module: nn.Module) -> bool:
+    """Any module's options can be changed, but that is checked only of one that is read."""
+    if not is_stock(type(module)) or _is_asked(module):
         return True
     holds = module._parameters or module._modules or module._buffers
     return bool(holds) and not isinstance(module, _Loss)
@@ -236,14 +237,14 @@ def _note_output(record: CallRecord, output: Tensor) -> None:
     """Prepare for an `output` that is read when the tensor is gone."""
     arguments, origin = record.arguments, record.origin
     assert arguments is not None and origin is not None
-    if not (kept.is_ordinary(output) and output.is_floating_point()):
+    if not has_excerpt(output):
         return
     if record.outermost and origin.replay is not None and output.grad_fn is not None:
-        arguments.excerpt = origin.replay.excerpts[0]
+        arguments.excerpt = origin.replay.excerpts
     else:
         arguments.excerpt = excerpt(output)
     if origin.collected is not None or (keeping_outputs and origin.module() in keeping_outputs):
-        arguments.output = kept.Strong(output.detach())
+        arguments.output = copy_of(output)
 
 
 def _close_own_model(

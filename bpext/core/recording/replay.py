@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from bpext.core import torch_api
 from bpext.core.recording import demand, kept
-from bpext.core.recording.excerpts import agree, excerpts
+from bpext.core.recording.excerpts import agree, copy_of, excerpts
 from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
@@ -85,7 +85,7 @@ class Replay:
             if len(found) != len(self.excerpts) or not all(map(agree, self.excerpts, found)):
                 records.clear()
             elif self.arguments.excerpt is not None:
-                self.arguments.output = kept.Strong(outputs[0].detach())
+                self.arguments.output = copy_of(outputs[0])
             self.records = records
         if not self.records:  # Every module may ask, and the answer stays the same.
             raise LookupError("a second run of the model gave other outputs")
