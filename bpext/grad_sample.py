@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -78,14 +77,11 @@ def _on_origin(action: Callable[[OriginRecord], None]) -> Iterator[None]:
         thread.on_origin, thread.open_calls = previous
 
 
-class _Order:
-    """A request that lives in the graph of a forward call, and has the engine watched as long."""
-
+class _Order(dispatch.Order):
     def __init__(self, module: nn.Module, batch_size: int | None, mean: bool) -> None:
         self.parameters = {id(parameter) for parameter in module.parameters()}
         self.batch_size, self.mean = batch_size, mean
-        dispatch.hold()
-        self.fulfil = weakref.finalize(self, dispatch.release)
+        super().__init__()
 
     @staticmethod
     def extension(orders: Sequence[_Order]) -> GradientStatistic:

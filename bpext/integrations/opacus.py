@@ -150,13 +150,10 @@ def _order_clipping(model: nn.Module, args: Any) -> None:
             call.origin.order = call.origin.order or _Order(optimizer)
 
 
-class _Order:
-    """Lives in the graph of a forward call, and has its backward pass clipped without a block."""
-
+class _Order(dispatch.Order):
     def __init__(self, optimizer: _PrivateOptimizer) -> None:
         self.optimizer = optimizer
-        dispatch.hold()
-        self.fulfil = weakref.finalize(self, dispatch.release)
+        super().__init__()
 
     @staticmethod
     def extension(orders: Sequence[_Order]) -> ClippedGrad:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import operator
 import threading
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -79,6 +81,23 @@ def release() -> None:
         if not _holders and _undo is not None:
             _undo()
             _undo = None
+
+
+class Order(ABC):
+    """A request that needs no block. It lives in the graph of a forward call.
+
+    Attributes:
+        fulfil: Stops watching the engine for it, as the end of the graph does.
+    """
+
+    def __init__(self) -> None:
+        hold()
+        self.fulfil = weakref.finalize(self, release)
+
+    @staticmethod
+    @abstractmethod
+    def extension(orders: Sequence[Any]) -> Extension:
+        """The one that serves all the orders of a pass."""
 
 
 def _block() -> tuple[Settings, bool]:

@@ -69,7 +69,7 @@ class OriginRecord:
         declared: The module is the one that `extend` was given, not a part of it.
         samples: The batch size according to the first tensor input, if it has that axis.
         packed: The owner of each row, for outputs that are the data of a `PackedSequence`.
-        order: Set by `call_for_per_sample_grads`, which needs no `backpack` block.
+        order: The `dispatch.Order` of a call that needs no `backpack` block.
         replay: What it takes to run the call again, for as long as the graph is alive.
         arguments: A weak reference to those of the call, whose first node was `body_start`.
         keeps_all: The call may be impossible to run again, so those inside keep their arguments.
