@@ -27,7 +27,14 @@ def excerpt(output: Tensor) -> list[Tensor]:
     if output.numel() <= _WHOLE_OUTPUT:
         return [output.clone()]
     grid = output[tuple([slice(None, None, size // 4 + 1) for size in output.shape])]
-    return [grid.clone(), torch.linalg.vector_norm(output, dim=[*range(1, output.ndim)] or None)]
+    return [grid.clone(), row_norms(output)]
+
+
+def row_norms(output: Tensor) -> Tensor:
+    """Without their dtype, CUDA's autocast would widen them in the forward pass alone."""
+    axes = [*range(1, output.ndim)] or None
+    norms: Tensor = torch.linalg.vector_norm(output, dim=axes, dtype=output.dtype)
+    return norms
 
 
 def excerpts(outputs: list[Tensor]) -> list[Tensor]:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from bpext import backpack, extend
+from bpext.core.recording.excerpts import row_norms
 from bpext.extensions import BatchGrad, ModuleExtension
 from test.hostile import Net
 
@@ -89,6 +91,17 @@ def test_an_output_in_eight_bits_does_not_disturb_the_forward_pass(rows):
     x = torch.randn(rows, 3)
     expected = block(x).float()
     assert torch.equal(extend(Net(lambda m, h: m.block(h).float(), block=block))(x), expected)
+
+
+def test_the_autocast_of_cuda_does_not_widen_an_excerpt():
+    """It is compared with one that is taken in the backward pass, without autocast."""
+    with FakeTensorMode():
+        output = torch.empty(100, 100, dtype=torch.bfloat16, device="cuda")
+    torch.set_autocast_enabled("cuda", True)  # The context manager would ask for a device.
+    try:
+        assert row_norms(output).dtype is torch.bfloat16
+    finally:
+        torch.set_autocast_enabled("cuda", False)
 
 
 class ByOutput(ModuleExtension):
