@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,13 +17,13 @@ from bpext.core.graph.guards import Guards
 
 T = TypeVar("T")
 #: The inputs that decide the shape and the dtype of an operation's only output.
-_SIZES_FROM: dict[str, tuple[int, ...]] = {"Mm": (0, 1), "Addmm": (1, 2)} | dict.fromkeys(
-    [
-        *kinds.PERMUTATIONS,
-        *["Alias", "Clone", "Gelu", "NativeLayerNorm", "Neg", "Relu", "Rsqrt", "Silu", "Tanh"],
-    ],
-    (0,),
-)
+_SIZES_FROM: dict[str, tuple[int, ...]] = {
+    "Addmm": (1, 2),
+    **dict.fromkeys(["Add", "Mm", "Mul"], (0, 1)),
+    **dict.fromkeys([*kinds.PERMUTATIONS, "Alias", "Clone", "NativeLayerNorm"], (0,)),
+    **dict.fromkeys(["Gelu", "Neg", "Relu", "Rsqrt", "Silu", "Tanh"], (0,)),
+}
+_PRODUCTS = "Mm", "Addmm"
 
 
 class Operation:
@@ -35,13 +36,14 @@ class Operation:
         node: That of the current step.
         leaf: The tensor of the current step, if the node stands for a leaf such as a parameter.
         source: The leaf's operation, if this only rearranges a leaf's numbers.
+        sized_by: The tensors that may decide the shape and the dtype of its only output.
         sequence: What the spans of calls know it by: its rank in the order in which the nodes
             were made, if one thread made them all.
     """
 
     __slots__ = (
         *("_shapes", "_symbols", "guards", "inputs", "kind"),
-        *("leaf", "node", "place", "sequence", "source"),
+        *("leaf", "node", "place", "sequence", "sized_by", "source"),
     )
 
     def __init__(self, place: int, node: torch_api.Node, guards: Guards) -> None:
@@ -50,6 +52,7 @@ class Operation:
         self.inputs: list[Edge | None] = []
         self.leaf: Any = node.variable if self.kind == "AccumulateGrad" else None
         self.source: Operation | None = None
+        self.sized_by: Sequence[Edge] = ()
         self.sequence = 0
         self._shapes: list[tuple[int, ...]] | None = None
         self._symbols: list[tuple[int, ...]] | None = None
@@ -58,28 +61,37 @@ class Operation:
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each output. While a plan is made, the sizes are symbols."""
         if self.guards.recording:
-            if self._symbols is None:
-                self._symbols = self._derived_shapes() or self.guards.shapes(self.place, self.node)
-            return self._symbols
+            return self._find_symbols() if self._symbols is None else self._symbols
         if self._shapes is None:
             self._shapes = [tuple(meta.shape) for meta in torch_api.output_metadata(self.node)]
         return self._shapes
 
+    def _find_symbols(self) -> list[tuple[int, ...]]:
+        waiting = [self]  # A residual stream is a chain that would exhaust the stack.
+        while self._symbols is None:
+            edges = (op := waiting[-1]).sized_by
+            if unknown := [edge.op for edge in edges if edge.op._symbols is None]:
+                waiting.append(unknown[0])
+            else:
+                op._symbols = op._derived_shapes() or op.guards.shapes(op.place, op.node)
+                waiting.pop()
+        return self._symbols
+
     def _derived_shapes(self) -> list[tuple[int, ...]] | None:
-        """A shape and a dtype that follow from those of the inputs need no guard of their own."""
-        read = [self.inputs[index] for index in _SIZES_FROM.get(self.kind, ())]
-        edges = [edge for edge in read if edge is not None]
-        if not edges or len(edges) < len(read):
+        """A shape and a dtype that follow from those of others need no guard of their own."""
+        if not self.sized_by:
             return None
-        unknown = [edge.op for edge in edges if edge.op._symbols is None]
-        if any(op.kind in _SIZES_FROM and op.source is None for op in unknown):
-            return None  # A long chain of these would exhaust the stack.
-        first, last = edges[0], edges[-1]
+        first, last = self.sized_by[0], self.sized_by[-1]
         if self.kind in kinds.PERMUTATIONS:
             return [tuple([first.shape[axis] for axis in self._permutation(len(first.shape))])]
-        if self.kind in ("Mm", "Addmm"):
+        if self.kind in _PRODUCTS:
             return [(first.shape[0], last.shape[1])]
-        return [first.shape]
+        # Sizes are compared by identity: `==` would tie the plan to those that differ.
+        if self.kind == "View":
+            fits = first.shape and first.shape[-1] is last.shape[0] and last.shape[0] != 0
+            return [(math.prod(first.shape[:-1]), last.shape[0])] if fits else None
+        is_same = [*map(id, first.shape)] == [*map(id, last.shape)]
+        return [first.shape] if first is last or (is_same and first.dtype is last.dtype) else None
 
     @property
     def rearranged_leaf(self) -> Operation | None:
@@ -149,6 +161,18 @@ class Operation:
     def observe(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(self, *arguments)`, for a function that depends on values."""
         return self.guards.observe(function, self, *arguments)
+
+
+def _note_deciding_inputs(op: Operation) -> None:
+    wanted = _SIZES_FROM[op.kind]
+    edges = [edge for index, edge in enumerate(op.inputs) if edge and index in wanted]
+    if len(edges) == len(wanted):
+        op.sized_by = edges
+        rows, weight = edges[0].op, edges[-1]
+        is_data = rows.kind == "View" and not rows.source
+        if op.kind in _PRODUCTS and is_data and weight.op.rearranged_leaf:
+            # The product has run, so the view is a matrix of the weight's width.
+            rows.sized_by = rows.input(0), weight
 
 
 def _wrapped_kind(node: torch_api.Node) -> str:
@@ -261,6 +285,8 @@ class Graph:
         for op in reversed(self.order):
             if op.kind in kinds.REARRANGEMENTS and op.inputs[0] is not None:
                 op.source = op.inputs[0].op.rearranged_leaf
+            if op.kind in _SIZES_FROM:
+                _note_deciding_inputs(op)
 
     def _sorted(self) -> list[Operation]:
         waiting = {op: len(consumers) for op, consumers in self.consumers.items()}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bpext.core.graph.guards import ask, now
-from bpext.core.graph.operations import Graph, Scan
+from bpext.core.graph.operations import Edge, Graph, Scan
 from bpext.core.samples.layout import Layout, completed, merge, reshaped
 
 QUESTIONS = [
@@ -54,6 +54,74 @@ def test_arithmetic_alone_ties_a_plan_to_no_size():
         rows = a * b * c // c
     assert graph.guards.hold_for(scan((7, 4, 9)).nodes) and now(rows) == 28
     assert not graph.guards.hold_for(scan((7, 1, 9)).nodes)
+
+
+def layer(shape, width, other, double):
+    """A view for a product, then a sum and a product that may broadcast or promote."""
+    x = torch.ones(shape, requires_grad=True).exp()
+    width = width if x.numel() and x.numel() % width == 0 else shape[-1]
+    rows = x.view(x.numel() // width if width else 3, width)
+    y = rows @ torch.ones(width, 4, requires_grad=True)
+    dtype = torch.float64 if double else torch.float32
+    sizes = [1 if flat else size for size, flat in zip(y.shape, other)]
+    z = torch.ones(sizes, dtype=torch.float16, requires_grad=True).to(dtype)
+    return Scan([(z + y).relu() * y, y + z])
+
+
+layers = st.tuples(
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(0, 4)),
+    st.integers(1, 6),
+    st.tuples(*[st.sampled_from([0, 0, 0, 1])] * 2),
+    st.sampled_from([False, False, False, True]),
+)
+
+
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@given(layers, st.lists(layers, min_size=4, max_size=4))
+def test_derived_shapes_and_dtypes_are_the_real_ones_wherever_the_guards_hold(first, others):
+    graph = Graph(layer(*first))
+    with graph.guards.record():
+        planned = [(op.shapes[0], Edge(op, 0).dtype) for op in graph.operations]
+    changed = [(*first[:n], other[n], *first[n + 1 :]) for n, other in enumerate(others)]
+    for options in *changed, first:
+        graph.unbind()
+        graph.bind(layer(*options))
+        if graph.guards.hold_for(graph.scan.nodes):
+            real = [(op.shapes[0], Edge(op, 0).dtype) for op in graph.operations]
+            assert now(planned) == real
+        else:
+            assert options != first
+
+
+def test_a_sum_that_promotes_is_told_from_one_in_place():
+    def total(add):
+        x = torch.ones(3, requires_grad=True)
+        return Scan([add(x.exp(), x.double())])
+
+    graph = Graph(total(operator.add))
+    with graph.guards.record():
+        assert graph.roots[0].dtype is torch.float64
+    assert total(operator.iadd).key == graph.scan.key
+    assert not graph.guards.hold_for(total(operator.iadd).nodes)
+
+
+def test_a_long_residual_stream_needs_no_guard_but_its_inputs():
+    x = torch.ones(2, 3, 4, requires_grad=True)
+    for _ in range(2000):
+        x = x + x.relu()
+    graph = Graph(Scan([x.view(6, 4) @ torch.ones(4, 5, requires_grad=True)]))
+    with graph.guards.record():
+        shape = graph.roots[0].shape
+    assert now(shape) == (6, 5)
+    assert all(graph.operations[place].leaf is not None for place in graph.guards._places)
+
+
+def test_a_view_that_is_multiplied_by_itself_has_a_shape():
+    square = torch.ones(9, requires_grad=True).view(3, 3)
+    graph = Graph(Scan([square @ square]))
+    with graph.guards.record():
+        shape = graph.roots[0].shape
+    assert now(shape) == (3, 3)
 
 
 ABOUT_OWNERS = [
