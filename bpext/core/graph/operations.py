@@ -16,11 +16,11 @@ from bpext.core.graph import kinds
 from bpext.core.graph.guards import Guards
 
 T = TypeVar("T")
-#: The inputs that decide the shape and the dtype of an operation's only output.
+#: The inputs that decide the shape and the dtype of an operation's outputs.
 _SIZES_FROM: dict[str, tuple[int, ...]] = {
     "Addmm": (1, 2),
     **dict.fromkeys(["Add", "Mm", "Mul"], (0, 1)),
-    **dict.fromkeys([*kinds.PERMUTATIONS, "Alias", "Clone", "NativeLayerNorm"], (0,)),
+    **dict.fromkeys([*kinds.PERMUTATIONS, "Alias", "Clone", "NativeLayerNorm", "Unbind"], (0,)),
     **dict.fromkeys(["Gelu", "Neg", "Relu", "Rsqrt", "Silu", "Tanh"], (0,)),
 }
 _PRODUCTS = "Mm", "Addmm"
@@ -36,7 +36,7 @@ class Operation:
         node: That of the current step.
         leaf: The tensor of the current step, if the node stands for a leaf such as a parameter.
         source: The leaf's operation, if this only rearranges a leaf's numbers.
-        sized_by: The tensors that may decide the shape and the dtype of its only output.
+        sized_by: The tensors that may decide the shape and the dtype of its outputs.
         sequence: What the spans of calls know it by: its rank in the order in which the nodes
             were made, if one thread made them all.
     """
@@ -84,6 +84,10 @@ class Operation:
         first, last = self.sized_by[0], self.sized_by[-1]
         if self.kind in kinds.PERMUTATIONS:
             return [tuple([first.shape[axis] for axis in self._permutation(len(first.shape))])]
+        if self.kind == "Unbind":
+            sizes = list(first.shape)
+            count = sizes.pop(self.option("dim"))
+            return [tuple(sizes)] * count
         if self.kind in _PRODUCTS:
             return [(first.shape[0], last.shape[1])]
         # Sizes are compared by identity: `==` would tie the plan to those that differ.

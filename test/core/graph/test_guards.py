@@ -65,7 +65,7 @@ def layer(shape, width, other, double):
     dtype = torch.float64 if double else torch.float32
     sizes = [1 if flat else size for size, flat in zip(y.shape, other)]
     z = torch.ones(sizes, dtype=torch.float16, requires_grad=True).to(dtype)
-    return Scan([(z + y).relu() * y, y + z])
+    return Scan([(z + y).relu() * y, y + z, x.unbind(-2)[-1]])
 
 
 layers = st.tuples(
@@ -81,13 +81,13 @@ layers = st.tuples(
 def test_derived_shapes_and_dtypes_are_the_real_ones_wherever_the_guards_hold(first, others):
     graph = Graph(layer(*first))
     with graph.guards.record():
-        planned = [(op.shapes[0], Edge(op, 0).dtype) for op in graph.operations]
+        planned = [(op.shapes, Edge(op, 0).dtype) for op in graph.operations]
     changed = [(*first[:n], other[n], *first[n + 1 :]) for n, other in enumerate(others)]
     for options in *changed, first:
         graph.unbind()
         graph.bind(layer(*options))
         if graph.guards.hold_for(graph.scan.nodes):
-            real = [(op.shapes[0], Edge(op, 0).dtype) for op in graph.operations]
+            real = [(op.shapes, Edge(op, 0).dtype) for op in graph.operations]
             assert now(planned) == real
         else:
             assert options != first
