@@ -92,12 +92,14 @@ class Stack(NamedTuple):
     Attributes:
         names: Those of the saved tensors that their rules read, and `readers` what reads each.
         owns_gradient: The tensor that arrives as its gradient goes nowhere else.
+        leaves: That of each use.
     """
 
     group: int
     names: tuple[str, ...]
     readers: list[Callable[[Any], Tensor]]
     owns_gradient: bool
+    leaves: tuple[Operation, ...]
 
 
 class Step(NamedTuple):
@@ -358,7 +360,8 @@ class Plan:
         for number, ((names, *_), ops) in enumerate(alike.items()):
             readers = list(map(torch_api.option_reader, names))
             for op in ops if len(ops) > 1 else ():
-                stack = Stack(number, names, readers, _owns_gradient(self.graph, op))
+                leaves = tuple(use.edge.op for use in self.steps[op].uses)
+                stack = Stack(number, names, readers, _owns_gradient(self.graph, op), leaves)
                 self.steps[op] = self.steps[op]._replace(stack=stack)
 
     def _stack_key(self, op: Operation, step: Step) -> Any:

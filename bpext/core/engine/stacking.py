@@ -35,6 +35,9 @@ class _Group(NamedTuple):
     members: list[Any]
 
 
+_Place = tuple[_Group, tuple[Operation, ...], list[Tensor]]
+
+
 class _Joined:
     """Acts as the first of some operations, with the saved tensors of all."""
 
@@ -54,8 +57,8 @@ class Stacker:
         self.plan, self.layouts, self.batch = plan, layouts, batch
         self.sink, self.single = sink, single
         self._groups: dict[Any, _Group] = {}
-        #: The group and the saved tensors of operations that have not run yet.
-        self.expected: dict[Operation, tuple[_Group, list[Tensor]]] = {}
+        #: The group, the leaves and the saved tensors of operations that have not run yet.
+        self.expected: dict[Operation, _Place] = {}
         #: The gradients of those that have, since room was last counted.
         self.arrived: dict[Operation, Tensor | None] = {}
         batch.sources.append(self.flush)
@@ -69,7 +72,7 @@ class Stacker:
         if grad is None or found is None:
             return False
         if copies:
-            found = found[0], [tensor.clone() for tensor in found[1]]
+            found = found[0], found[1], [tensor.clone() for tensor in found[2]]
         self.expected[op] = found
         self.arrived[op] = grad if step.stack.owns_gradient and not copies else grad.clone()
         self._admit()
@@ -87,7 +90,7 @@ class Stacker:
         self.expected[op] = found
         return found[0].share
 
-    def _place(self, op: Operation, step: Any) -> tuple[_Group, list[Tensor]] | None:
+    def _place(self, op: Operation, step: Any) -> _Place | None:
         node, stack = op.node, step.stack
         saved = [read(node) for read in stack.readers]
         # The input's shape, or that of a norm's statistics, which tells its number of groups.
@@ -96,7 +99,7 @@ class Stacker:
         group = self._groups.get(key) or self._open(key, op, step, saved)
         if not group.numbers or (saved and saved[0].layout is not torch.strided):
             return None
-        return group, saved
+        return group, stack.leaves, saved
 
     def _open(self, key: Any, op: Operation, step: Step, saved: list[Tensor]) -> _Group:
         samples, device = self.layouts[step.layouts][0].samples, key[1]
@@ -109,12 +112,12 @@ class Stacker:
     def _admit(self) -> None:
         taken = 0.0
         for op in list(self.arrived):
-            grad, (group, saved) = self.arrived.pop(op), self.expected.pop(op)
+            grad, (group, leaves, saved) = self.arrived.pop(op), self.expected.pop(op)
             if grad is None:
-                for use in self.plan.steps[op].uses:
-                    self.single(use.edge.op, [])
+                for leaf in leaves:
+                    self.single(leaf, [])
                 continue
-            group.members.append((op, grad.to_dense() if grad.is_sparse else grad, *saved))
+            group.members.append((op, leaves, grad.to_dense() if grad.is_sparse else grad, *saved))
             taken += group.share
         self.batch.room -= taken
 
@@ -138,18 +141,18 @@ class Stacker:
                     self.sink(leaves, values)
 
     def _served(
-        self, ops: tuple[Operation, ...], grads: Any, *saved: Any
+        self, ops: tuple[Operation, ...], leaves: Any, grads: Any, *saved: Any
     ) -> Iterator[tuple[list[Operation], Tensor]]:
-        steps: list[Any] = [self.plan.steps[op] for op in ops]
-        first, count = steps[0], len(ops)
+        first: Any = self.plan.steps[ops[0]]
+        count = len(ops)
         samples, _, inner, _ = self.layouts[first.layouts][0]
         joined: Any = _Joined(ops[0], dict(zip(first.stack.names, map(torch.cat, saved))))
         cotangents = {
             0: Cotangent(torch.cat(grads).unsqueeze(0), Layout(count * samples, 0, inner))
         }
         memo: dict[str, Any] = {}
-        for place, use in enumerate(first.uses):
+        for use, own in zip(first.uses, zip(*leaves)):
             form = use.bound.form(joined, use.number, cotangents, memo)
             assert form is not None
             values = form.explicit().reshape(count, 1, samples, *form.shape)
-            yield [step.uses[place].edge.op for step in steps], values
+            yield list(own), values

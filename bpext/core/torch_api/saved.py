@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -119,7 +120,7 @@ def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
     if not _SHOWS_HOOKS:
         return bool(_unpackers) and _peek(node)[1]
     if names is not None:
-        return bool(names) and getattr(node, "_raw_saved_" + names[0]).unpack_hook is not None
+        return bool(names) and _unpack_hook_reader(names[0])(node) is not None
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
         slot = getattr(node, name)
         if type(slot) is tuple:
@@ -127,6 +128,11 @@ def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
         if slot.unpack_hook is not None:
             return True
     return False
+
+
+@functools.cache  # A name that is put together anew misses Python's cache of attributes.
+def _unpack_hook_reader(name: str) -> Callable[[Node], Any]:
+    return operator.attrgetter(f"_raw_saved_{name}.unpack_hook")
 
 
 @functools.lru_cache(maxsize=512)
