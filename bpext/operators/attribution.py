@@ -1,4 +1,4 @@
-"""Which training samples lie behind the loss on some queries."""
+"""Score which training samples lie behind the loss on some queries."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from bpext.core.forms.statistics import dense
 from bpext.core.kernels import memory
 from bpext.errors import SolveError, UsageError
 from bpext.extensions.secondorder.kfac import LARGEST_FACTOR
-from bpext.operators.base import split
+from bpext.operators.base import Solver, split
 from bpext.operators.fitting import fit
 from bpext.operators.kinds import checked_options
 from bpext.operators.matrix_free import MatrixFree, add_dots
@@ -105,7 +105,7 @@ def influence(
         waiting.clear()
         if damping is not None:
             with torch.no_grad():
-                rows = operator._solve(rows, damping, tolerance, max_iterations, "ekfac")
+                rows = operator._solve(rows, damping, Solver(tolerance, max_iterations, "ekfac"))
         vectors = {name: x.contiguous() for name, x in split(rows, training.shapes).items()}
         del rows
         scores.append(_dots(training, vectors))
@@ -137,7 +137,7 @@ def _shuffles(batches: Any) -> bool:
 def _rows(
     problem: Problem, forms: dict[str, Form], weights: Tensor, chosen: range, size: int
 ) -> Tensor:
-    """The gradients of the loss on each of the chosen samples alone, [len(chosen), P]."""
+    """Return the gradients of the loss on each of the chosen samples alone, [len(chosen), P]."""
     rows = weights.new_zeros(len(chosen), size)
     places = split(rows, problem.shapes)
     with torch_api.without_autocast():
@@ -150,7 +150,7 @@ def _rows(
 
 
 def _dots(problem: Problem, vectors: dict[str, Tensor]) -> Tensor:
-    """The inner products [K, N] of K vectors with every sample's own gradient."""
+    """Return the inner products [K, N] of K vectors with every sample's own gradient."""
     count = len(next(iter(vectors.values())))
     # One buffer, since a small tensor for each batch would keep the heap from shrinking.
     found, filled = torch.zeros(0, count, dtype=problem.dtype, device=problem.device), 0

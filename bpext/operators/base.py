@@ -5,13 +5,21 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.errors import UnsupportedError, UsageError
 from bpext.utils.arguments import not_negative
+
+
+class Solver(NamedTuple):
+    """The keywords of `CurvatureOperator.solve`."""
+
+    tolerance: float | None
+    max_iterations: int
+    preconditioner: CurvatureOperator | str | None
 
 
 class CurvatureOperator(ABC):
@@ -24,8 +32,8 @@ class CurvatureOperator(ABC):
         kind: As given to `curvature_operator`.
         shapes: The parameters' shapes by name, in the order of the vectors.
         shape: (P, P).
-        dtype: That of its arithmetic: the parameters', and at least float32.
-        device: That of the first parameter.
+        dtype: The dtype of its arithmetic: the parameters', and at least float32.
+        device: The device of the first parameter.
     """
 
     def __init__(
@@ -73,11 +81,11 @@ class CurvatureOperator(ABC):
             SolveError: The matrix is singular or indefinite, or the iteration did not converge.
         """
         shift = not_negative(damping, "damping must be")
-        options = tolerance, max_iterations, preconditioner
-        return self._applied(lambda rows: self._solve(rows, shift, *options), v)
+        solver = Solver(tolerance, max_iterations, preconditioner)
+        return self._applied(lambda rows: self._solve(rows, shift, solver), v)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`, for `eigsh` and the like."""
+        """Return a `scipy.sparse.linalg.LinearOperator`, for `eigsh` and the like."""
         import numpy
         from scipy.sparse.linalg import LinearOperator
 
@@ -91,11 +99,11 @@ class CurvatureOperator(ABC):
         return LinearOperator(self.shape, dtype=dtype, **products)
 
     def trace(self) -> Tensor:
-        """The sum of the eigenvalues, for the diagonal and factored kinds."""
+        """Return the sum of the eigenvalues, for the diagonal and factored kinds."""
         raise self._matrix_free("has no trace at hand")
 
     def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
-        """That of (operator + damping * I), for those kinds. It is differentiable in `damping`."""
+        """Return log det(operator + damping * I) for those kinds, differentiable in `damping`."""
         raise self._matrix_free("has no determinant at hand")
 
     def save(self, file: Any) -> None:
@@ -110,10 +118,10 @@ class CurvatureOperator(ABC):
 
     @abstractmethod
     def _multiply(self, rows: Tensor) -> Tensor:
-        """The products with [K, P], in fresh memory."""
+        """Multiply by each row of [K, P], into fresh memory."""
 
     @abstractmethod
-    def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor: ...
+    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor: ...
 
     def _applied(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
         size = self.shape[0]
@@ -137,6 +145,6 @@ class CurvatureOperator(ABC):
 
 
 def split(rows: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """Views [K, *shape] of [K, P], by the parameters' names."""
+    """Split [K, P] into views [K, *shape], by the parameters' names."""
     parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
     return {name: x.view(len(rows), *shape) for (name, shape), x in zip(shapes.items(), parts)}

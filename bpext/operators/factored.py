@@ -14,7 +14,7 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.kernels.matmul import matmul
 from bpext.errors import SolveError, UsageError
-from bpext.operators.base import CurvatureOperator, split
+from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.utils.arguments import not_negative
 
 FORMAT, VERSION = "bpext.curvature_operator", 1
@@ -32,14 +32,14 @@ class Matrix(NamedTuple):
     taps: int = 1
 
     def of(self, values: Tensor) -> Tensor:
-        """[K, *P] as [K, O, I]."""
+        """View [K, *P] as [K, O, I]."""
         if self.groups:
             shape = len(values), self.groups, -1, self.outputs // self.groups, self.taps
             values = values.reshape(shape).transpose(2, 3)
         return values.reshape(len(values), self.outputs, -1)
 
     def write(self, matrices: Tensor, out: Tensor) -> None:
-        """The inverse of `of`."""
+        """Copy [K, O, I] into [K, *P], as the inverse of `of`."""
         if self.groups:
             shape = len(out), self.groups, self.outputs // self.groups, -1, self.taps
             matrices = matrices.reshape(shape).transpose(2, 3)
@@ -79,12 +79,19 @@ class Block:
         left, right = ((x if x.ndim == 1 else x.diagonal()).sum() for x in self.factors)
         return left * right
 
+    def state(self) -> dict[str, object]:
+        """Return the fields to save. An eigenbasis that follows from the factors is left out."""
+        common = {"names": list(self.names), "matrix": list(self.matrix)}
+        if self.factors is None:
+            return {**common, "factors": None, "bases": list(self.bases), "values": self.values}
+        return {**common, "factors": list(self.factors)}
+
     def rotated(self, matrices: Tensor) -> Tensor:
-        """[K, O, I] in the eigenbasis."""
+        """Express [K, O, I] in the eigenbasis."""
         return _between(self.bases[0], self.bases[1], matrices)
 
     def scaled(self, matrices: Tensor, scales: Tensor) -> Tensor:
-        """The product with the matrix that has this eigenbasis, and `scales` as eigenvalues."""
+        """Multiply by the matrix that has this eigenbasis, and `scales` as eigenvalues."""
         left, right = (x if x is None else x.T for x in self.bases)
         return _between(left, right, self.rotated(matrices.to(scales)) * scales)
 
@@ -96,7 +103,7 @@ class Block:
 
 
 def _between(left: Tensor | None, right: Tensor | None, matrices: Tensor) -> Tensor:
-    """left^T M right for each M."""
+    """Return left^T M right for each M."""
     if right is not None:
         matrices = matrices * right if right.ndim == 1 else matmul(matrices, right)
     if left is not None:
@@ -148,12 +155,14 @@ class Factored(CurvatureOperator):
     def _multiply(self, rows: Tensor) -> Tensor:
         return self._by_block(rows, Block.multiply)
 
-    def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor:
+    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor:
         self._require_regular(damping)
         return self._by_block(rows, lambda b, x: b.scaled(x, 1 / (b.eigenvalues() + damping)))
 
     def _require_regular(self, damping: float) -> None:
-        for block in self.blocks if damping < torch.finfo(self.dtype).tiny else ():
+        if damping >= torch.finfo(self.dtype).tiny:
+            return
+        for block in self.blocks:
             values = block.eigenvalues()
             # A diagonal is exact, while a decomposition gives noise in place of zeros.
             side = max((len(basis) for basis in block.bases if basis is not None), default=0)
@@ -176,15 +185,7 @@ class Factored(CurvatureOperator):
         return torch.stack([term.to(self.device, self.dtype) for term in terms]).sum()
 
     def save(self, file: Any) -> None:
-        blocks = [
-            {"names": list(block.names), "matrix": list(block.matrix)}
-            | (
-                {"factors": None, "bases": list(block.bases), "values": block.values}
-                if block.factors is None
-                else {"factors": list(block.factors)}
-            )
-            for block in self.blocks
-        ]
+        blocks = [block.state() for block in self.blocks]
         content = {"kind": self.kind, "shapes": self.shapes, "blocks": blocks}
         torch.save({"format": FORMAT, "version": VERSION} | content, file)
 

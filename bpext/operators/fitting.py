@@ -24,16 +24,11 @@ from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import add_gram, matmul, mirror
 from bpext.core.kernels.moments import sum_of_squares
 from bpext.core.kernels.precision import wide_like, widen
-from bpext.errors import FlatLossWarning, UsageError, warn
+from bpext.errors import UsageError
 from bpext.extensions.secondorder.kfac import LARGEST_FACTOR, SMALL_BLOCK
 from bpext.operators.factored import Block, Factored, Matrix
 from bpext.operators.problem import Batch, Problem
 from bpext.operators.walks import FactoredCurvature, own_gradients, pieces, run_pass, weighted
-
-FLAT = (
-    "The Gauss-Newton matrix is zero, as it is for a loss that is linear in its input. If the "
-    "model computes the loss itself, let it return its logits, and pass the loss as a module."
-)
 
 
 class Options(NamedTuple):
@@ -52,16 +47,17 @@ def fit(problem: Problem, kind: str, options: Options) -> Factored:
     corrected = {block.names[0]: block for block, has_factors in blocks if has_factors}
     if kind == "ekfac" and corrected:
         _correct(problem, options, corrected)
-    operator = Factored(kind, problem.shapes, problem.dtype, problem.device, [b for b, _ in blocks])
-    for block in operator.blocks if not (trace := operator.trace()).isfinite() else ():
-        if not block.trace().isfinite():
-            raise UsageError(
-                f"The curvature of '{block.names[0]}' is not finite. Check the batches and the "
-                "model's gradients for such values, and use float32 in place of float16."
-            )
-    if not trace and options.columns != "empirical":
-        warn(FlatLossWarning, FLAT)
-    return operator
+    for block, _ in blocks:
+        _require_finite(block)
+    return Factored(kind, problem.shapes, problem.dtype, problem.device, [b for b, _ in blocks])
+
+
+def _require_finite(block: Block) -> None:
+    if not block.trace().isfinite():
+        raise UsageError(
+            f"The curvature of '{block.names[0]}' is not finite. Check the batches and the "
+            "model's gradients for such values, and use float32 in place of float16."
+        )
 
 
 class _Sums(dict[Any, Tensor]):
@@ -138,10 +134,7 @@ def _read(
             run_pass(problem, batch, FactoredCurvature(problem, draws, take_columns), names)
 
     problem.read(work, title)
-    divisor = problem.divisor()
-    if options.columns == "empirical" and problem.normalizer.averages:
-        return int(sum(problem.ranks.gather(samples)))
-    return divisor
+    return problem.divisor(samples if options.columns == "empirical" else None)
 
 
 class _Factors:

@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.curvature.jacobian import push_through
-from bpext.core.curvature.products import multiplied
+from bpext.core.curvature.jacobian import make_rereadable
+from bpext.core.curvature.products import gauss_newton_product
+from bpext.core.curvature.second_derivative import SecondDerivative
+from bpext.core.derivatives.hessians import Parts
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.forms import Form
 from bpext.core.forms.statistics import dense
-from bpext.core.graph import nodes
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.slicing import slices
-from bpext.errors import BpextError, BpextWarning, FlatLossWarning, UsageError, warn
-from bpext.extensions.secondorder.columns import MOST_COLUMNS
-from bpext.extensions.secondorder.products import MatrixProduct
+from bpext.errors import BpextError, BpextWarning, UsageError
+from bpext.extensions.secondorder.columns import columns_at_once
+from bpext.extensions.secondorder.products import GGNMP
 from bpext.hessianfree.walking import walking
-from bpext.operators.base import CurvatureOperator, split
+from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.operators.conjugate import conjugate_gradients
 from bpext.operators.factored import Factored
-from bpext.operators.fitting import FLAT, Options, fit
-from bpext.operators.hessian import WholeHessian
+from bpext.operators.fitting import Options, fit
 from bpext.operators.problem import Batch, Problem
-from bpext.operators.walks import FIELD, held_gradients, names_by_id, pieces, run_pass
+from bpext.operators.walks import FIELD, held_gradients, pieces, require_curvature, run_pass
 from bpext.study.batches import progress_bar
 
-Parts = dict[str, Tensor]
+#: A tensor [K, *shape] for each parameter, by its name.
+Vectors = dict[str, Tensor]
 #: What conjugate gradients aim at, by the size of the coarsest dtype.
 _TOLERANCES = {8: 1e-10, 4: 1e-5, 2: 1e-2}
 #: EKFAC's least damping as a preconditioner, in mean eigenvalues. Most of a true curvature's are
@@ -52,38 +50,35 @@ class MatrixFree(CurvatureOperator):
         self._problem = problem
         if ekfac is not None:
             self._ekfac = ekfac
-        self._is_curved = kind != "ggn"
-        if problem.totals is None:  # It notes which function this is, and shows faults early.
+        if problem.totals is None:  # A first reading notes the loss, and shows faults early.
             problem.read(lambda batch: None, kind, extends=False)
-        self._divisor = problem.divisor()
+        problem.divisor()  # Raises if every target is masked.
 
     def _multiply(self, rows: Tensor) -> Tensor:
-        problem, result, samples = self._problem, torch.zeros_like(rows), []
+        problem, result, samples = self._problem, torch.zeros_like(rows), 0
         if problem.ranks.size > 1:
-            ends = rows[:, :: max(rows.shape[1] // 1024, 1)].nan_to_num().tolist()
-            problem.ranks.require_same("vectors", hash(tuple(map(tuple, ends))))
+            entries = rows[:, :: max(rows.shape[1] // 1024, 1)].nan_to_num().tolist()
+            problem.ranks.require_same("vectors", hash(tuple(map(tuple, entries))))
         given, found = split(rows, self.shapes), split(result, self.shapes)
         given = {name: x.to(problem.parameters[name].device) for name, x in given.items()}
 
         def work(batch: Batch) -> None:
+            nonlocal samples
             if self.kind == "fisher":
-                samples.append(_add_fisher(problem, batch, given, found))
-            elif batch.factor and self.kind == "hessian":
-                _add_hessian(problem, batch, given, found)
+                samples += _add_fisher(problem, batch, given, found)
             elif batch.factor:
-                extension = GaussNewtonProduct(problem, batch, given, found, self._is_curved)
-                run_pass(problem, batch, extension)
-                self._is_curved = extension.is_curved
+                sums = _BatchProducts(problem, batch, given, found)
+                if self.kind == "hessian":
+                    sums.add_hessian()
+                else:
+                    run_pass(problem, batch, sums)
 
         problem.read(work, extends=self.kind != "hessian")
-        counts, curved = zip(*problem.ranks.gather((sum(samples), self._is_curved)))
-        if not any(curved):
-            warn(FlatLossWarning, FLAT)
-        by_samples = self.kind == "fisher" and problem.normalizer.averages
-        return problem.summed({0: result})[0].div_(sum(counts) if by_samples else self._divisor)
+        divisor = problem.divisor(samples if self.kind == "fisher" else None)
+        return problem.summed({0: result})[0].div_(divisor)
 
-    def _solve(self, rows: Tensor, damping: float, *options: Any) -> Tensor:
-        tolerance, most, given = options
+    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor:
+        tolerance, most, given = solver
         if not (tolerance is None or 0 < tolerance < 1) or most < 1:
             raise ValueError(
                 "tolerance must lie between 0 and 1, and max_iterations be positive, not "
@@ -94,7 +89,7 @@ class MatrixFree(CurvatureOperator):
         shift = damping if damping and inverse is given else max(damping, least)
 
         def precondition(x: Tensor) -> Tensor:
-            return inverse._solve(x, shift) if inverse and least else x
+            return inverse._solve(x, shift, solver) if inverse and least else x
 
         def multiply(x: Tensor) -> Tensor:
             advance()
@@ -106,7 +101,7 @@ class MatrixFree(CurvatureOperator):
             enough = tolerance or aim**0.5
             return conjugate_gradients(multiply, precondition, rows, aim, enough, most)
 
-    def _preconditioner(self, given: Any) -> Factored | None:
+    def _preconditioner(self, given: CurvatureOperator | str | None) -> Factored | None:
         shapes = list(self.shapes.values())
         if given is None or (isinstance(given, Factored) and list(given.shapes.values()) == shapes):
             return given
@@ -127,63 +122,50 @@ class MatrixFree(CurvatureOperator):
         return None
 
 
-def _chunks(ops: Sequence[Operation], given: Parts) -> list[slice]:
-    """As many vectors at once as keep the widest activation's within the cost model's budget."""
-    first = next(iter(given.values()))
-    if len(first) == 1:
-        return [slice(0, 1)]
-    widest = max((math.prod(x) for op in ops if not op.source for x in op.shapes), default=1)
-    budget = 4 * costs.block_numbers(first.device) // max(widest, 1)
-    return slices(len(first), min(budget, 4 * MOST_COLUMNS))
-
-
 def _add(total: Tensor, part: Tensor, factor: float = 1) -> None:
     total.add_(part.to(total.device), alpha=factor)
 
 
-class GaussNewtonProduct(MatrixProduct):
-    """Adds J^T H J v for a batch, with the loss Hessians of GGNMP. No ordinary pass is run."""
+class _BatchProducts(GGNMP):
+    """Adds a batch's products with `given` to `found`: as an extension, the Gauss-Newton ones."""
 
-    def __init__(
-        self, problem: Problem, batch: Batch, given: Parts, found: Parts, is_curved: bool
-    ) -> None:
+    def __init__(self, problem: Problem, batch: Batch, given: Vectors, found: Vectors) -> None:
         super().__init__(FIELD)
-        self.names, self.factor = names_by_id(problem), batch.factor
-        self.given, self.found, self.is_curved = given, found, is_curved
+        self.problem, self.batch, self.given, self.found = problem, batch, given, found
 
     def start(self, backward: BackwardPass) -> None:
         backward.runs_engine = False
         objective = self.objective(backward)
-        terms = [self._loss_term(loss, backward) for loss in objective.losses]
-        self.is_curved = self.is_curved or any(
-            self.closed_form(loss) or not loss.second_derivative().is_zero()
-            for loss in objective.losses
-        )
-        ops = [op for op in backward.graph.order if op in objective.below and op.leaf is None]
-        leaves = {Edge(leaf, 0): self.names[id(leaf.leaf)] for leaf in objective.leaves}
-        for op in ops:
-            if torch_api.saves_through_hooks(op.node):
-                torch_api.make_rereadable(op.node)
-        for part in _chunks(ops, self.given):
-            starts = {edge: self.given[name][part].to(edge.dtype) for edge, name in leaves.items()}
-            pushed = push_through(ops, starts, objective.edges)
-            seeds = multiplied(terms, pushed)
-            for edge, product in nodes.pull_through(ops, seeds, leaves).items():
-                _add(self.found[leaves[edge]][part], product, self.factor)
+        terms = [self.loss_term(loss, backward) for loss in objective.losses]
+        require_curvature(objective)
+        ops = backward.graph.ordered(op for op in objective.below if op.leaf is None)
+        make_rereadable(ops)
+        leaves = [Edge(leaf, 0) for leaf in objective.leaves]
+        self._add(functools.partial(gauss_newton_product, ops, terms), ops, leaves)
+
+    def add_hessian(self) -> None:
+        value, parameters = self.batch.value, list(self.problem.parameters.values())
+        with walking([value], parameters, detach=True) as jacobian:
+            seeds = {jacobian.graph.roots[0]: torch.ones_like(value)}
+            if leaves := [edge for edge in jacobian.inputs if edge]:
+                hessian = SecondDerivative(jacobian.ops, seeds, leaves)
+                self._add(hessian.multiply, jacobian.ops, leaves)
+
+    def _add(
+        self, multiply: Callable[[Parts], Parts], ops: Sequence[Operation], leaves: list[Edge]
+    ) -> None:
+        names = {edge: self.problem.names[id(edge.op.leaf)] for edge in leaves}
+        count = len(next(iter(self.given.values())))
+        activations = (op for op in ops if not op.source)
+        at_once = 1 if count == 1 else columns_at_once(activations, (edge.op for edge in leaves))
+        for part in slices(count, at_once):
+            vectors = {edge: self.given[name][part] for edge, name in names.items()}
+            for edge, product in multiply(vectors).items():
+                _add(self.found[names[edge]][part], product, self.batch.factor)
 
 
-def _add_hessian(problem: Problem, batch: Batch, given: Parts, found: Parts) -> None:
-    with walking([batch.value], list(problem.parameters.values()), detach=True) as jacobian:
-        leaves = {edge: name for edge, name in zip(jacobian.inputs, given) if edge}
-        second = WholeHessian(jacobian, batch.value)
-        for part in _chunks(jacobian.ops, given) if leaves else ():
-            vectors = {edge: given[name][part] for edge, name in leaves.items()}
-            for edge, product in second.multiply(vectors).items():
-                _add(found[leaves[edge]][part], product, batch.factor)
-
-
-def _add_fisher(problem: Problem, batch: Batch, given: Parts, found: Parts) -> int:
-    """Add the sum of g_n (g_n . v). Returns the number of samples."""
+def _add_fisher(problem: Problem, batch: Batch, given: Vectors, found: Vectors) -> int:
+    """Add the sum of g_n (g_n . v) to `found`, and return the number of samples."""
     forms, weights = held_gradients(problem, batch)
     with torch.no_grad(), torch_api.without_autocast():
         dots = weights.new_zeros(len(weights), len(next(iter(given.values()))))
@@ -203,7 +185,7 @@ def add_dots(total: Tensor, form: Form, vectors: Tensor) -> None:
 
 
 def _combinations(form: Form, shares: Tensor) -> Iterator[Tensor]:
-    """Terms that add up to the sums of shares[k, n] * g[n], as [K, *P]."""
+    """Yield terms that add up to the sums of shares[k, n] * g[n], as [K, *P]."""
     if len(shares) == 1:
         yield form.weighted_sum(shares[0])[None]
         return

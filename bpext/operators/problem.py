@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 
-from bpext.core.recording.kept import random_state
 from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import without_trace
 from bpext.errors import UnsupportedError, UsageError, listed
@@ -48,7 +47,7 @@ class Totals(NamedTuple):
 
 
 class _Function(nn.modules.loss._Loss):
-    """Only a module can be extended, which shows where the model ends and the loss begins."""
+    """A loss function as a module, which can be extended to show where the model ends."""
 
     def __init__(self, function: Callable[[Any, Any], Tensor]) -> None:
         super().__init__()
@@ -59,13 +58,14 @@ class _Function(nn.modules.loss._Loss):
 
 
 class Problem(Setting):
-    """The arguments are those of `accumulate`. `seed` stands in for the global generator.
+    """A model, a loss and batches, given as to `accumulate`. `seed` replaces the global generator.
 
     Attributes:
-        parameters: The model's trainable ones, by name.
-        dtype: That of vectors and sums: the widest of the parameters', and at least float32.
+        parameters: The model's trainable parameters, by name.
+        names: Their names, by `id`.
+        dtype: The dtype of vectors and sums: the widest of the parameters', and at least float32.
         coarsest: The dtype with fewest digits among the parameters and the outputs so far.
-        totals: Those of the first reading, over all ranks.
+        totals: The totals of the first reading, over all ranks.
         keeps_order: The samples must come in the same order in each reading.
     """
 
@@ -96,19 +96,27 @@ class Problem(Setting):
                 )
         self.loss: nn.Module = self.loss if isinstance(self.loss, nn.Module) else _Function(loss)
         self.progress, self.seed = progress and not self.ranks.rank, seed
+        self.names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
         self.ranks.require_same("parameters or losses", (self.shapes, self.normalizer.averages))
         dtypes = sorted({p.dtype for p in self.parameters.values()}, key=_rounding)
         self.dtype, self.coarsest = torch.promote_types(dtypes[0], torch.float32), dtypes[-1]
         self.device = next(iter(self.parameters.values())).device
         self._devices = {parameter.device for parameter in self.model.parameters()}
+        self._accelerators = [device for device in self._devices if device.type != "cpu"]
         self.totals: Totals | None = None
         self._readings, self._order = 0, 0
 
-    def divisor(self) -> float:
-        """What one pass over all the data would divide by. Raises if that is 0."""
+    def divisor(self, samples: int | None = None) -> float:
+        """Return what one pass over all the data would divide by, and raise if that is 0.
+
+        A mean over samples' own losses divides by their number instead: pass this rank's.
+        """
         assert self.totals is not None
-        return self.divisor_for(self.totals.count)
+        divisor = self.divisor_for(self.totals.count)
+        if samples is not None and self.normalizer.averages:
+            return int(sum(self.ranks.gather(samples)))
+        return divisor
 
     def read(self, work: Callable[[Batch], object], title: str = "", extends: bool = True) -> None:
         """Give each batch to `work`, and leave no trace. With a `title`, show the progress."""
@@ -129,7 +137,8 @@ class Problem(Setting):
                 tensors = [x for x in tensors_in((inputs, targets)) if x.ndim]
                 rows = len(tensors[0]) if tensors else 1
                 own = Totals(own.count + batch.count, own.value + terms, own.rows + rows)
-                order = hash((order, *map(_digest, tensors))) if self.keeps_order else 0
+                if self.keeps_order:
+                    order = hash((order, *map(_digest, tensors)))
                 work(batch)
                 del batch  # Its graph would live through the next forward pass.
                 advance()
@@ -148,8 +157,7 @@ class Problem(Setting):
 
     @contextmanager
     def _prepared(self, extends: bool) -> Iterator[None]:
-        now = _trainable(self.model).values()
-        if list(map(id, now)) != list(map(id, self.parameters.values())):
+        if list(map(id, _trainable(self.model).values())) != list(self.names):
             raise UsageError(
                 "Parameters were frozen, unfrozen or replaced since the operator was made. Make "
                 "a new one."
@@ -158,13 +166,15 @@ class Problem(Setting):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(without_trace(self.model, self.loss))
             stack.enter_context(eagerly())
-            for module in (self.model, self.loss) if extends else ():
-                stack.enter_context(temporarily_extended(module))
+            if extends:
+                stack.enter_context(temporarily_extended(self.model))
+                stack.enter_context(temporarily_extended(self.loss))
             # Other numbers in each reading, or else a random loader would go unnoticed.
+            # `without_trace` restores the generators.
             self._readings += 1
             seed = hash((self.seed, self._readings, self.ranks.rank)) % 2**32
             torch.default_generator.manual_seed(seed)
-            for device in (device for device in self._devices if device.type != "cpu"):
+            for device in self._accelerators:
                 state = torch.Generator(device).manual_seed(seed).get_state()
                 torch.get_device_module(device).set_rng_state(state, device)
             yield
@@ -199,7 +209,8 @@ class Problem(Setting):
         return Batch(inputs, targets, value, count, factor, any(x is value for x in outputs))
 
     def _random_state(self) -> list[Tensor]:
-        return [state for device in self._devices for _, state in random_state(device)]
+        states = [torch.get_device_module(x).get_rng_state(x) for x in self._accelerators]
+        return [torch.get_rng_state(), *states]
 
     def _compare(self, found: Totals, order: int) -> None:
         first = self.totals
@@ -257,7 +268,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _digest(tensor: Tensor) -> float:
-    """A number that changes when rows trade places."""
+    """Return a number that changes when rows trade places."""
     is_plain = tensor.layout is torch.strided and not tensor.is_nested
     if not is_plain or tensor.is_complex() or not tensor.numel():
         return 0

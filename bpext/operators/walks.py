@@ -18,6 +18,7 @@ from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Stacked, Sum, add_uses
 from bpext.core.forms.composite import Slabs
 from bpext.core.forms.statistics import dense
+from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Summary
@@ -52,21 +53,27 @@ def run_pass(
         torch.autograd.grad(batch.value, wanted, allow_unused=True)
 
 
-def names_by_id(problem: Problem) -> dict[int, str]:
-    return {id(parameter): name for name, parameter in problem.parameters.items()}
+def require_curvature(objective: Objective) -> None:
+    if all(loss.is_linear for loss in objective.losses):
+        raise UnsupportedError(
+            "The Gauss-Newton matrix is zero, because the loss is linear in its input, or between "
+            "kinks. If the model computes the loss itself, let it return its logits, and pass the "
+            'loss as a module. Else use the kind "fisher", or columns="empirical".'
+        )
 
 
 class FactoredCurvature(ColumnStatistic):
-    """Gives `take` the columns of the Gauss-Newton matrix of a batch's loss, block by block."""
+    """An extension that gives `take` the columns of a batch's Gauss-Newton matrix, in blocks."""
 
     reads_factors = True
 
     def __init__(self, problem: Problem, mc_samples: int | None, take: Take) -> None:
         super().__init__(FIELD, mc_samples)
-        self.names, self.take = names_by_id(problem), take
+        self.names, self.take = problem.names, take
 
     def start(self, backward: BackwardPass) -> None:
         super().start(backward)
+        require_curvature(self.objective(backward))
         # Only the real gradients show whether one arrives in a slice that no sample owns.
         has_gaps = any(layout.has_gaps() for layout in backward.placement.frontier.values())
         backward.runs_engine = has_gaps or self.plan(backward).has_users_rules()
@@ -87,6 +94,8 @@ class _PassOn(Reducer):
 
 
 class _Gradients(GradientStatistic):
+    """An extension that gives `take` each parameter's per-sample gradients, and their weights."""
+
     def __init__(self, problem: Problem, batch: Batch, take: TakeWeighted) -> None:
         super().__init__(FIELD)
         self.problem, self.batch, self.take = problem, batch, take
@@ -96,7 +105,7 @@ class _Gradients(GradientStatistic):
         """Not used: the usual reader would make small forms explicit, and lose their factors."""
 
     def start(self, backward: BackwardPass) -> None:
-        plan, names = backward.plan(self.rule_for, LayerRules.of(self)), names_by_id(self.problem)
+        plan = backward.plan(self.rule_for, LayerRules.of(self))
         sizes = plan.batch_sizes() or sorted({x.samples for x in plan.placement.frontier.values()})
         if len(sizes) != 1:
             raise SampleLayoutError(
@@ -110,7 +119,7 @@ class _Gradients(GradientStatistic):
 
         def sink(leaf: Operation, uses: list[Any]) -> None:
             if uses:
-                self.take(names[id(leaf.leaf)], add_uses(uses), self.weights)
+                self.take(self.problem.names[id(leaf.leaf)], add_uses(uses), self.weights)
 
         if self.batch.factor:
             walk = Walk(plan, self, sink)
@@ -130,13 +139,13 @@ def own_gradients(
 
 
 def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Tensor]:
-    """`own_gradients`, with all the forms at once."""
+    """Return all the forms of `own_gradients` at once, with their weights."""
     forms: dict[str, Form] = {}
     return forms, own_gradients(problem, batch, lambda name, form, _: forms.update({name: form}))
 
 
 def _require_batch(problem: Problem, inputs: Any, samples: int) -> None:
-    """A Linear takes one sample's features too, and its outputs would then count as samples."""
+    """Refuse one sample's features. A Linear takes them, and its outputs would count as samples."""
     is_vector = isinstance(inputs, Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
     if is_vector and (len(inputs) != samples or isinstance(problem.batches, TensorDataset)):
         raise UsageError(
@@ -146,7 +155,7 @@ def _require_batch(problem: Problem, inputs: Any, samples: int) -> None:
 
 
 def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
-    """What the loss would divide by on each sample alone."""
+    """Return what the loss would divide by on each sample alone."""
     normalizer, loss, targets = problem.normalizer, problem.loss, batch.targets
     normalizer.check_samples(batch.count, samples)
     if not normalizer.averages or normalizer.stated == "samples":
@@ -155,7 +164,7 @@ def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass
         return torch.full([samples], batch.count, dtype=torch.float64, device="cpu")
     if normalizer.stated is not None:
         return _stated_counts(problem, batch, samples, backward)
-    owners = _owners(backward, torch.device("cpu"))
+    owners = _owners(backward)
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
         labels = targets.cpu().long().flatten()
         kept = labels != loss.ignore_index
@@ -166,11 +175,12 @@ def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass
     return torch.bincount(distinct, None, samples).double() * batch.count / len(distinct)
 
 
-def _owners(backward: BackwardPass, device: torch.device) -> Tensor:
-    """The sample of each number in the loss's first argument."""
+def _owners(backward: BackwardPass) -> Tensor:
+    """Return the sample of each number in the loss's first argument."""
     objective = Objective.of(backward, "A sample's own mean loss")
-    edge = objective.losses[0].edges[0]
-    return objective.layouts[edge].owner_tensor(edge.shape, device).expand(edge.shape)
+    edge = objective.losses[0].prediction
+    layout = now(objective.planned_layouts(edge))[edge]
+    return layout.owner_tensor(edge.shape, torch.device("cpu")).expand(edge.shape)
 
 
 def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
@@ -187,7 +197,7 @@ def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: Backw
         return problem.normalizer(*map_tensors(cut, (batch.inputs, batch.targets)))
 
     for is_folded in (False, True):
-        owners = _owners(backward, torch.device("cpu")) if is_folded else None
+        owners = _owners(backward) if is_folded else None
         rows = None if owners is None else owners.as_strided(owners.shape[:1], owners.stride()[:1])
         counts = [count(sample, rows) for sample in range(samples)]
         if abs(sum(counts) - batch.count) <= 1e-5 * batch.count:
@@ -200,7 +210,7 @@ def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: Backw
 
 
 def weighted(form: Any, weights: Tensor) -> Form:
-    """The form of weights[n] * g[n], with its structure."""
+    """Return the form of weights[n] * g[n], with its structure."""
     if isinstance(form, Sum | Stacked):
         return type(form)([weighted(part, weights) for part in form.parts])
     if isinstance(form, Slabs):
@@ -215,7 +225,7 @@ def weighted(form: Any, weights: Tensor) -> Form:
 
 
 def pieces(form: Form) -> Iterator[tuple[slice, Form]]:
-    """A few samples at a time, whose explicit gradients fill a few of the cost model's blocks."""
+    """Yield as many samples at a time as fill a few of the cost model's blocks when explicit."""
     device = form.like.device
     at_once = 4 * costs.block_numbers(device) // max(form.columns * form.numel, 1)
     parts = slices(form.samples, at_once)

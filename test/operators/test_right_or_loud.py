@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bpext
 from bpext import SolveError, UsageError, curvature_operator, influence
+from test.hostile import Net
 from test.operators.dense import KINDS, close, convolutional, reference, solved, tied
 
 
@@ -172,11 +173,30 @@ def test_solves_that_cannot_succeed():
 
 
 @pytest.mark.parametrize("kind", ["ggn", "kfac"])
-def test_a_loss_without_curvature_draws_a_warning(kind):
+def test_a_loss_without_curvature_is_refused(kind):
     batches = [(torch.randn(4, 3), torch.randn(4, 2))]
-    with pytest.warns(bpext.FlatLossWarning, match="is zero"):
-        operator = curvature_operator(nn.Linear(3, 2), nn.L1Loss(), batches, kind)
-        assert not (operator @ torch.ones(8)).any()
+    with pytest.raises(bpext.UnsupportedError, match="is zero"):
+        curvature_operator(nn.Linear(3, 2), nn.L1Loss(), batches, kind) @ torch.ones(8)
+
+
+@pytest.mark.parametrize("kind", ["ggn", "hessian", "fisher", "diag_ggn"])
+def test_log_softmax_with_nll_loss_is_cross_entropy(kind):
+    layers = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 4)).double()
+    x, y = torch.randn(8, 3, 2).double(), torch.randint(4, (8, 3))
+    y[0, :2] = -100
+    logits = Net(lambda m, x: m.layers(x).mT, layers=layers)
+    case = reference(logits, nn.CrossEntropyLoss(), x, y)
+    model, v = Net(lambda m, x: m.layers(x).log_softmax(2).mT, layers=layers), vector(case)
+    operator = curvature_operator(model, nn.NLLLoss(), case.batches, kind)
+    close(operator @ v, case.matrices[kind] @ v)
+
+
+@pytest.mark.parametrize("kind", ["ggn", "hessian"])
+def test_hooks_do_not_change_a_product(kind):
+    case = solved(tied)
+    model, v = copy.deepcopy(case.model), vector(case)
+    model.gain.register_hook(torch.sign)
+    close(curvature_operator(model, case.loss, case.batches, kind) @ v, case.matrices[kind] @ v)
 
 
 def test_wrong_calls():

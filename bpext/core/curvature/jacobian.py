@@ -1,23 +1,23 @@
-"""Products with the Jacobian between tensors of a graph, node by node and without firing hooks."""
+"""Multiply by the Jacobian between tensors of a graph, node by node and without firing hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.graph import nodes
 from bpext.core.graph.operations import Edge, Graph, Operation, Scan
 
 
 class Jacobian:
-    """That of some tensors with respect to others, on a graph of its own.
+    """The Jacobian of some tensors with respect to others, on a graph of its own.
 
     Args:
-        outputs: One that needs no gradient is a constant.
-        inputs: The node and the slot of each.
-        independent: The inputs count as such, even if one was computed from another.
+        outputs: The tensors to differentiate. One that needs no gradient is a constant.
+        inputs: The node and the slot of each tensor to differentiate by.
+        independent: Treat the inputs as independent, even if one was computed from another.
 
     Attributes:
         outputs: Their edges, with `None` for a constant.
@@ -26,7 +26,10 @@ class Jacobian:
     """
 
     def __init__(
-        self, outputs: Sequence[Tensor], inputs: Sequence[tuple[Any, int]], independent: bool
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[tuple[torch_api.Node, int]],
+        independent: bool,
     ) -> None:
         graph = self.graph = Graph(Scan([output for output in outputs if output.requires_grad]))
         roots = iter(graph.roots)
@@ -34,31 +37,36 @@ class Jacobian:
         self.inputs = [graph.edge(node, slot) for node, slot in inputs]
         ends = {edge.op for edge in self.inputs if edge}
         between = graph.leading_to(reader for end in ends for reader, _ in graph.consumers[end])
-        between -= ends if independent else set()
-        self.ops = [op for op in graph.order if op in between]
+        self.ops = graph.ordered(between - ends if independent else between)
 
-    def pull(
-        self, cotangents: Sequence[Tensor | None], step: nodes.Step = nodes.pull_columns
-    ) -> list[Tensor | None]:
-        """The transposed product for each input, or `None` for zero. `step` crosses one node."""
-        targets = [edge for edge in self.inputs if edge]
-        found: Any = nodes.pull_through(self.ops, _by_edge(self.outputs, cotangents), targets, step)
-        return [found.get(edge) for edge in self.inputs]
+    def pull(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Multiply columns [V, *shape] at the outputs by the transpose. `None` stands for zero."""
+        seeds = added_by_edge(zip(self.outputs, cotangents))
+        found = nodes.pull_through(self.ops, seeds, [edge for edge in self.inputs if edge])
+        return [found.get(edge) if edge else None for edge in self.inputs]
 
     def push(self, tangents: Sequence[Tensor]) -> list[Tensor | None]:
-        """The product with columns [V, *shape] for each output, or `None` for zero."""
-        ends = {edge for edge in self.outputs if edge}
-        found: Any = push_through(self.ops, _by_edge(self.inputs, tangents), ends)
-        return [found.get(edge) for edge in self.outputs]
+        """Multiply columns [V, *shape] at the inputs by the Jacobian. `None` stands for zero."""
+        starts = added_by_edge(zip(self.inputs, tangents))
+        found = push_through(self.ops, starts, {edge for edge in self.outputs if edge})
+        return [found.get(edge) if edge else None for edge in self.outputs]
 
 
-def _by_edge(edges: Sequence[Edge | None], values: Sequence[Tensor | None]) -> dict[Edge, Tensor]:
+def added_by_edge(pairs: Iterable[tuple[Edge | None, Tensor | None]]) -> dict[Edge, Tensor]:
+    """Add up the tensors for each edge, in its dtype. Skip the pairs with a `None`."""
     found: dict[Edge, Tensor] = {}
-    for edge, value in zip(edges, values):
+    for edge, value in pairs:
         if edge is not None and value is not None:
             value = value.to(edge.dtype)
             found[edge] = found[edge] + value if edge in found else value
     return found
+
+
+def make_rereadable(ops: Iterable[Operation]) -> None:
+    """Let saved tensors be read repeatedly, although a selective checkpoint recomputes once."""
+    for op in ops:
+        if torch_api.saves_through_hooks(op.node):
+            torch_api.make_rereadable(op.node)
 
 
 def push_through(
@@ -68,10 +76,10 @@ def push_through(
     tangents = dict(starts)
     last_reader = {edge: op for op in reversed(ops) for edge in op.inputs}
     for op in reversed(ops):
-        known = {i: tangents[edge] for i, edge in enumerate(op.inputs) if edge in tangents}
-        for slot, pushed in nodes.push_columns(op, known).items() if known else ():
-            edge = Edge(op, slot)
-            tangents[edge] = pushed + starts[edge] if edge in starts else pushed
+        if known := {i: tangents[edge] for i, edge in enumerate(op.inputs) if edge in tangents}:
+            for slot, pushed in nodes.push_columns(op, known).items():
+                edge = Edge(op, slot)
+                tangents[edge] = pushed + starts[edge] if edge in starts else pushed
         for source in op.inputs:
             if source is not None and last_reader[source] is op and source not in ends:
                 tangents.pop(source, None)

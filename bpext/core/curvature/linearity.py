@@ -1,8 +1,8 @@
-"""Which inputs an operation is curved in, as far as its kind tells."""
+"""Tell from an operation's kind which inputs it may be curved in."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
@@ -17,7 +17,7 @@ _PIECEWISE_LINEAR = (
 
 
 def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
-    """The pairs of inputs with a second derivative, or `None` if it might be any."""
+    """Return the pairs of inputs with a second derivative, or `None` if it might be any."""
     kind = op.effective_kind
     if kind in ("Abs", "Sgn") and any(edge and edge.dtype.is_complex for edge in op.inputs):
         return None
@@ -36,7 +36,14 @@ def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
     return [(0, 0), (0, 1)] if kind in kinds.NORMS else None
 
 
-def may_be_curved(op: Operation, varied: Collection[int]) -> bool:
-    """Whether `op` may have a second derivative when the inputs `varied` change together."""
-    pairs = curved_pairs(op)
-    return bool(varied) if pairs is None else any(a in varied and b in varied for a, b in pairs)
+def curved_inputs(
+    ops: Iterable[Operation], varied: Container[Operation]
+) -> dict[Operation, list[int]]:
+    """Find the operations that may be curved in their inputs from `varied`, with those inputs."""
+    found = {}
+    for op in ops:
+        if indices := [i for i, edge in enumerate(op.inputs) if edge and edge.op in varied]:
+            pairs = curved_pairs(op)
+            if pairs is None or any(a in indices and b in indices for a, b in pairs):
+                found[op] = indices
+    return found

@@ -1,68 +1,87 @@
-"""Find the extended losses in a graph, and the samples in their inputs. This is planned once."""
+"""Find the extended losses in a graph, and make sure that they cover the objective."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from bpext.core.curvature.linearity import may_be_curved
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from bpext.core.curvature.linearity import curved_inputs
 from bpext.core.curvature.second_derivative import is_flat
-from bpext.core.graph.kinds import RESHAPES
+from bpext.core.engine.backward_pass import BackwardPass
+from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, Output
-from bpext.core.recording.models import Models
 from bpext.core.recording.records import is_loss_type, is_plain_container, is_stock
-from bpext.core.samples.following import follow
-from bpext.core.samples.layout import Layout
-from bpext.core.samples.sweep import Anchor, Placement, sweep
 from bpext.errors import (
     OutsideGradientWarning,
-    SampleLayoutError,
     UncoveredLossWarning,
     UnsupportedError,
     UsageError,
     listed,
 )
 
+_MOVE_NUMBERS = kinds.REARRANGEMENTS | kinds.MOVEMENTS
+
 
 @dataclass(eq=False)
-class Term:
+class PlannedLoss:
     """One output of a call of an extended loss.
 
+    A loss that is linear in the result of a log-softmax has no Hessian there. It begins at the
+    logits instead, which makes NLLLoss and KLDivLoss a cross-entropy.
+
     Attributes:
-        inputs: Its arguments that depend on a wanted parameter, by their key.
+        inputs: Where it begins, for each argument that depends on a wanted parameter.
+        prediction: The first of those arguments, with its sample axis.
         ops: Its operations, in backward order.
-        whole: The call has no other output that counts.
-        is_direct: `inputs` are the very tensors that the module was called with.
+        is_plain: It is the call's only output that counts, and begins at the very arguments.
+        is_linear: It is linear in its inputs, at least between kinks.
+        log_softmax: Its only curved operation, if that is a log-softmax of its only input.
     """
 
     call: Call
     output: Output
     inputs: dict[int | str, Edge]
+    prediction: Edge
     ops: list[Operation]
-    whole: bool
-    is_direct: bool
+    is_plain: bool
+    is_linear: bool
+    log_softmax: Operation | None
 
     @property
     def edges(self) -> list[Edge]:
         return list(dict.fromkeys(self.inputs.values()))
 
+    def is_flat_likelihood(self) -> bool:
+        """Tell whether the loss is linear in log-probabilities that no log-softmax has made."""
+        if not self.is_linear:
+            return False
+        ops = [edge.op for edge in self.edges]
+        for op in ops:
+            if op.kind in _MOVE_NUMBERS:
+                ops += [edge.op for edge in op.inputs[:1] if edge]
+        is_logarithm = any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
+        return is_logarithm or isinstance(self.call.module, nn.NLLLoss | nn.KLDivLoss)
+
 
 class Losses:
-    """The terms of the objective.
+    """The terms of the objective. They are a part of a plan.
 
     Attributes:
-        between: The operations that weigh and add them, in backward order.
-        edges: Their inputs.
-        below: What those were computed from, and `leaves` the wanted parameters in that.
+        between: The operations that weigh and add the terms, in backward order.
+        edges: The terms' inputs.
+        below: The operations that those were computed from.
+        leaves: The wanted parameters among these.
+        warning: The class and the message of a warning about the gradients that the terms miss.
     """
 
-    def __init__(
-        self, models: Models, wanted: Mapping[Operation, str], scope: set[Operation], who: str
-    ) -> None:
-        self.models, self.graph, self.wanted, self.scope = models, models.graph, wanted, scope
-        self.who = who
+    def __init__(self, backward: BackwardPass, who: str) -> None:
+        self.models, self.graph, self.who = backward.models, backward.graph, who
+        self.wanted, self.scope = backward.wanted, backward.scope
         calls = self._loss_calls()
         if not calls:
             raise UsageError(
@@ -73,28 +92,34 @@ class Losses:
                 "from `torch.nn.modules.loss._Loss`. If the forward pass calls autograd itself, "
                 "run it before the `backpack` block."
             )
-        self.terms = self._terms(calls)
+        ends = self._ends(calls)
+        around = upstream((root.op for root in self.graph.roots if root.op not in ends), stop=ends)
+        if (curved := self._first_curved(around, ends)) is not None:
+            names = listed(type(call.module).__name__ for call in calls)
+            raise UnsupportedError(
+                f"{who} needs a weighted sum of extended losses, but {curved.label} is "
+                f"applied to {names}. Put the whole loss into one module, and extend that."
+            )
+        self.between = self.graph.ordered(self.graph.leading_to(ends) & around)
+        self.terms = [term for call in calls for term in self._terms(call)]
         self.edges = list(dict.fromkeys(edge for term in self.terms for edge in term.edges))
-        self.below = upstream(edge.op for edge in self.edges) & scope
-        self.leaves = [leaf for leaf in wanted if leaf in self.below]
+        self.below = upstream(edge.op for edge in self.edges) & self.scope
+        self.leaves = [leaf for leaf in self.wanted if leaf in self.below]
         self._refuse_rescaled_lookups()
-        self.warning = self._bypass_warning()
+        self.warning = self._check_coverage(backward, around)
 
     def _outputs(self, call: Call) -> list[Output]:
-        """Those that are used outside the call, unlike the parts that it reports beside a total."""
+        """List the outputs that are used outside the call, unlike parts reported beside a total."""
         graph = self.graph
         outputs = list({output.edge: output for output in graph.calls[call].values()}.values())
         if len(outputs) == 1:
             return outputs
-        return [
-            output
-            for output in outputs
-            if call.spans(output.edge.op)
-            and (
-                output.edge in graph.roots
-                or any(not call.spans(op) for op, _ in graph.consumers[output.edge.op])
-            )
-        ]
+
+        def is_used(edge: Edge) -> bool:
+            readers = (reader for reader, _ in graph.consumers[edge.op])
+            return edge in graph.roots or not all(map(call.spans, readers))
+
+        return [output for output in outputs if call.spans(output.edge.op) and is_used(output.edge)]
 
     def _ends(self, calls: Collection[Call]) -> set[Operation]:
         return {output.edge.op for call in calls for output in self._outputs(call)}
@@ -106,7 +131,7 @@ class Losses:
         return {out.edge.op for one in origins.keys() - learnable for out in origins[one].values()}
 
     def _is_learnable_loss(self, call: Call) -> bool:
-        """Whether a call has parameters, such as a temperature, and yet only scores a model."""
+        """Tell whether a call has parameters, such as a temperature, yet only scores a model."""
         origins, module = self.models.origins, call.module
         if not call.outermost or call.origin is None or call.origin not in origins:
             return False
@@ -119,7 +144,7 @@ class Losses:
         return any(output.edge.op in earlier for outputs in others for output in outputs)
 
     def _arguments(self, call: Call) -> dict[int | str, Edge]:
-        """The tensors that a call reads, also predictions inside a list or a dictionary."""
+        """Find the tensors that a call reads, also predictions inside a list or a dictionary."""
         graph = self.graph
         edges = {argument.key: argument.edge for argument in graph.arguments(call)}
         if not is_stock(type(call.module)):
@@ -130,24 +155,21 @@ class Losses:
                     edges[f"nested {len(edges)}"] = edge
         return {key: edge for key, edge in edges.items() if edge and edge.op in self.scope}
 
-    def _inputs(self, call: Call) -> dict[int | str, Edge]:
-        return {key: _with_axes(edge)[-1] for key, edge in self._arguments(call).items()}
-
     def _is_candidate(self, call: Call) -> bool:
         module = call.module
-        if call.origin is None or not (is_loss_type(module) or not is_stock(type(module))):
+        if call.origin is None:
             return False
         if not is_loss_type(module):
+            if is_stock(type(module)) or is_plain_container(module):
+                return False
             outputs = self._outputs(call)
             may_be_unreduced = call.outermost and call.origin.declared and len(outputs) == 1
-            if is_plain_container(module) or not outputs:
-                return False
-            if not may_be_unreduced and any(output.shape for output in outputs):
+            if not outputs or (any(output.shape for output in outputs) and not may_be_unreduced):
                 return False
             trains = any(map(self.graph.leaf_of, module.parameters()))
             if trains and not self._is_learnable_loss(call):
                 return False
-        return bool(self._inputs(call))
+        return bool(self._arguments(call))
 
     def _loss_calls(self) -> list[Call]:
         candidates = [call for call in self.graph.calls if self._is_candidate(call)]
@@ -158,7 +180,7 @@ class Losses:
                 if not (inner and self._only_adds_up(call, inner)):
                     chosen.append(call)
         # A module that feeds a loss, or a model, is a part of what is being differentiated.
-        feeding = upstream(edge.op for call in chosen for edge in self._inputs(call).values())
+        feeding = upstream(edge.op for call in chosen for edge in self._arguments(call).values())
         later = upstream(self._model_outputs)
         return [
             call
@@ -168,50 +190,70 @@ class Losses:
         ]
 
     def _only_adds_up(self, outer: Call, inner: list[Call]) -> bool:
-        """Whether `outer` is a linear combination of the losses inside it, and nothing more."""
+        """Tell whether `outer` is a linear combination of the losses inside it, and no more."""
         ends = self._ends(inner)
         around = upstream(self._ends([outer]) - ends, stop=ends)
-        if any(edge.op in around for edge in self._inputs(outer).values()):
+        if any(_with_axes(edge)[-1].op in around for edge in self._arguments(outer).values()):
             return False
         return self._first_curved(around, ends) is None
 
-    def _first_curved(self, ops: Collection[Operation], ends: set[Operation]) -> Operation | None:
-        dependent = self.graph.leading_to(ends)
-        for op in self.graph.order:
-            varied = [i for i, edge in enumerate(op.inputs) if edge and edge.op in dependent]
-            if op in ops and may_be_curved(op, varied):
-                edges = {edge for edge in op.inputs if edge and edge.op in dependent}
-                if not op.observe(is_flat, tuple(edges)):
-                    return op
+    def _curved(
+        self, ops: Collection[Operation], sources: Iterable[Operation]
+    ) -> dict[Operation, list[int]]:
+        """Find those of `ops` whose kind may be curved as `sources` vary."""
+        return curved_inputs(self.graph.ordered(ops), self.graph.leading_to(sources, ops))
+
+    def _first_curved(self, ops: set[Operation], sources: set[Operation]) -> Operation | None:
+        for op, varied in self._curved(ops, sources).items():
+            if not op.observe(is_flat, tuple(dict.fromkeys(map(op.input, varied)))):
+                return op
         return None
 
-    def _terms(self, calls: list[Call]) -> list[Term]:
-        graph = self.graph
-        found = [(call, output) for call in calls for output in self._outputs(call)]
-        ends = {output.edge.op for _, output in found}
-        self._around = upstream((root.op for root in graph.roots if root.op not in ends), stop=ends)
-        if (curved := self._first_curved(self._around, ends)) is not None:
-            names = listed(type(call.module).__name__ for call in calls)
-            raise UnsupportedError(
-                f"{self.who} needs a weighted sum of extended losses, but {curved.label} is "
-                f"applied to {names}. Put the whole loss into one module, and extend that."
+    def _way_to_input(self, argument: Edge, region: set[Operation]) -> list[Edge]:
+        """List the tensors from a loss's argument back to the one where its term begins."""
+        way = _with_axes(argument)
+        further = list(way)
+        while (op := further[-1].op).kind in _MOVE_NUMBERS:
+            if len(sources := [edge for edge in op.inputs if edge]) != 1:
+                break
+            further += sources
+        after = region | {edge.op for edge in further[:-1]}
+        if op.kind == "LogSoftmax" and not self._curved(after, [op]):
+            return [*further, op.input(0)]
+        return way
+
+    def _terms(self, call: Call) -> Iterator[PlannedLoss]:
+        graph, outputs = self.graph, self._outputs(call)
+        region, arguments = graph.region(call), self._arguments(call)
+        ways = {key: self._way_to_input(edge, region) for key, edge in arguments.items()}
+        inside = region | {edge.op for way in ways.values() for edge in way[:-1]}
+        shapes = {argument.key: argument.shape for argument in graph.arguments(call)}
+        is_plain = len(outputs) == 1 and all(
+            len(way) == 1 and shapes.get(key) == way[0].shape for key, way in ways.items()
+        )
+        for output in outputs:
+            inputs = {key: way[-1] for key, way in ways.items()}
+            ops = inside & graph.leading_to((edge.op for edge in inputs.values()), inside)
+            if len(outputs) > 1:
+                ops &= upstream([output.edge.op])
+                read = {edge for op in ops for edge in op.inputs}
+                inputs = {key: edge for key, edge in inputs.items() if edge in read}
+            if not inputs:
+                continue
+            first = next(iter(inputs))
+            curved = list(self._curved(ops, (edge.op for edge in inputs.values())))
+            taken_in = [edge.op for edge in ways[first][-2:-1]]
+            is_cross_entropy = len(inputs) == 1 and len(curved) == 1 and curved == taken_in
+            yield PlannedLoss(
+                call,
+                output,
+                inputs,
+                prediction=_with_axes(arguments[first])[-1],
+                ops=graph.ordered(ops),
+                is_plain=is_plain,
+                is_linear=not curved,
+                log_softmax=curved[0] if is_cross_entropy else None,
             )
-        self.between = graph.ordered(graph.leading_to(ends) & self._around)
-        terms = []
-        for call, output in found:
-            inputs, edge = self._inputs(call), output.edge
-            picks = {e.op for one in self._arguments(call).values() for e in _with_axes(one)[:-1]}
-            inside = graph.region(call) | picks
-            ops = inside & graph.leading_to((e.op for e in inputs.values()), inside)
-            if not (whole := len(self._outputs(call)) == 1):
-                ops &= upstream([edge.op])
-                read = {source for op in ops for source in op.inputs}
-                inputs = {key: source for key, source in inputs.items() if source in read}
-            shapes = {argument.key: argument.shape for argument in graph.arguments(call)}
-            is_direct = all(shapes.get(key) == source.shape for key, source in inputs.items())
-            if inputs:
-                terms.append(Term(call, output, inputs, graph.ordered(ops), whole, is_direct))
-        return terms
 
     def _refuse_rescaled_lookups(self) -> None:
         for op in self.below:
@@ -222,83 +264,59 @@ class Losses:
                     "or freeze the table."
                 )
 
-    def _bypass_warning(self) -> tuple[type[Warning], str] | None:
-        inside = {op for loss in self.terms for op in loss.ops}
-        arguments = {edge.op for edge in self.edges}
-        hidden = [e.op for op in inside for e in op.inputs if e and e.op not in inside | arguments]
-        bypass = self._around | upstream(hidden)
-        names = [name for leaf, name in self.wanted.items() if leaf in bypass]
-        if not names:
+    def _check_coverage(
+        self, backward: BackwardPass, around: set[Operation]
+    ) -> tuple[type[Warning], str] | None:
+        """Raise if a parameter has curvature that the terms miss, other than a weight penalty's."""
+        inside = {op for term in self.terms for op in term.ops}
+        known = inside | {edge.op for edge in self.edges}
+
+        def read_beside_inputs(ops: set[Operation]) -> set[Operation]:
+            return upstream(e.op for op in ops for e in op.inputs if e and e.op not in known)
+
+        bypass = around | read_beside_inputs(inside)
+        missed = {leaf: name for leaf, name in self.wanted.items() if leaf in bypass}
+        if not missed:
             return None
-        own = {id(parameter) for loss in self.terms for parameter in loss.call.module.parameters()}
-        if all(id(leaf.leaf) in own for leaf in self.wanted if leaf in bypass):
+        own = {id(parameter) for term in self.terms for parameter in term.call.module.parameters()}
+        of_model = [leaf for leaf in missed if leaf in self.below or id(leaf.leaf) not in own]
+        if not of_model:
             return UncoveredLossWarning, (
-                f"The loss's own parameters ({listed(names)}) get `.grad`, but no curvature. To "
-                "get it, apply them in the model, ahead of the loss."
+                f"The loss's own parameters ({listed(missed.values())}) get `.grad`, but no "
+                "curvature. To get it, apply them in the model, ahead of the loss."
             )
         calls = [call for call in self.graph.calls if call.origin in self.models.origins]
-        if any(out.edge.op in bypass for call in calls for out in self.graph.calls[call].values()):
-            return UncoveredLossWarning, (
-                f"Part of the objective, such as a penalty on the outputs, reaches {listed(names)} "
-                "around the extended losses. It is in `.grad`, but the curvature leaves it out. To "
-                "include it, compute it in a module and extend that."
+        weights = self._ends([x for x in calls if isinstance(x.module, ParametrizationList)])
+        activations = self._ends(calls).union(backward.placement.packed) - upstream(weights)
+        penalised = upstream(activations & bypass)
+        if names := [missed[leaf] for leaf in of_model if leaf in penalised]:
+            raise UnsupportedError(
+                f"{self.who} needs all terms of the objective in extended losses, but one, such as "
+                f"a penalty on the outputs, reaches {listed(names)} around them. Compute that term "
+                "in a module and extend it, or backpropagate it outside the `backpack` block."
+            )
+        # A weight penalty is only added to a loss, and so passes through nothing curved there.
+        scoring = read_beside_inputs(upstream(curved_inputs(inside, self.scope)) & inside)
+        if names := [missed[leaf] for leaf in of_model if leaf in scoring]:
+            raise UnsupportedError(
+                f"{self.who} cannot reach {listed(names)} inside the loss, which combines it with "
+                "the predictions. Apply it in the model, ahead of the loss, or freeze it."
             )
         return OutsideGradientWarning, (
             f"A gradient from outside the model, such as that of a weight penalty, reaches "
-            f"{listed(names)}. It is in `.grad`, but the results leave it out."
+            f"{listed(missed.values())}. It is in `.grad`, but the results leave it out."
         )
-
-    def layouts(self, outputs: Placement) -> dict[Edge, Layout]:
-        """The samples in the losses' inputs: each row belongs to the sample that it came from."""
-        found = {edge: layout for edge in self.edges if (layout := outputs.layout(edge))}
-        if len(found) == len(self.edges):
-            return found
-        if not all(isinstance(layout, Layout) for layout in outputs.frontier.values()):
-            raise SampleLayoutError(
-                f"{self.who} needs the samples along one axis of the loss's input. Flatten that "
-                "input to rows, and give `mark_samples` one id for each row."
-            )
-        ops = [op for op in reversed(self.graph.order) if op in self.below and op not in outputs]
-        owned = follow([op for op in ops if not op.rearranged_leaf], outputs.frontier)
-        sizes = {layout.samples for layout in outputs.frontier.values()}
-        for edge in self.edges:
-            if edge in owned:
-                found.setdefault(edge, owned[edge])
-            elif edge.shape[:1] and {edge.shape[0]} == sizes and not edge.op.rearranged_leaf:
-                found.setdefault(edge, Layout(edge.shape[0], 0))
-            elif edge not in found:
-                raise SampleLayoutError(
-                    f"{self.who} cannot tell the samples in the loss's input of shape "
-                    f"{list(edge.shape)}, which comes from {edge.op.label}. Give the loss one row "
-                    "for each sample, or move that step into an extended loss module."
-                )
-        return found
-
-    def placement(self, layouts: Mapping[Edge, Layout]) -> Placement:
-        """Where the samples lie, according to the losses' inputs."""
-        anchors = {edge: Anchor(layout, False, False) for edge, layout in layouts.items()}
-        placement = sweep(self.graph, self.below, anchors, roots=self.edges)
-        for edge in self.edges:
-            if placement.layout(edge) is None:
-                raise SampleLayoutError(
-                    f"{self.who} cannot add losses that disagree about the samples in the output "
-                    f"of {edge.op.label}. Give each loss its own backward pass."
-                )
-        return placement
 
 
 def _with_axes(edge: Edge) -> list[Edge]:
-    """The way from a scalar, which has no axis for samples, to the tensor it was picked from."""
+    """List the tensors from a scalar, which has no axis for samples, to the one it came from."""
     way = [edge]
-    while not edge.shape and (edge.op.kind in RESHAPES or edge.op.kind in ("Select", "Unbind")):
-        assert edge.op.inputs[0] is not None
-        way.append(edge := edge.op.inputs[0])
+    while not edge.shape and edge.op.kind in kinds.RESHAPES | {"Select", "Unbind"}:
+        way.append(edge := edge.op.input(0))
     return way
 
 
 def _contains(outer: Call, inner: Call) -> bool:
-    if outer is inner or not (outer.start <= inner.start and inner.end <= outer.end):
+    if inner.module is outer.module or not (outer.start <= inner.start and inner.end <= outer.end):
         return False
-    return inner.module is not outer.module and any(
-        m is inner.module for m in outer.module.modules()
-    )
+    return any(module is inner.module for module in outer.module.modules())

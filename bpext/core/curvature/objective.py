@@ -1,47 +1,63 @@
-"""Read what `backward` was called on as a weighted sum of extended losses."""
+"""Read what `backward` was called on as a weighted sum of extended losses, with their samples."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from bpext.core.curvature.losses import Losses, Term
+from bpext.core.curvature.jacobian import added_by_edge
+from bpext.core.curvature.losses import Losses, PlannedLoss
 from bpext.core.curvature.second_derivative import SecondDerivative
+from bpext.core.derivatives.hessians import Categorical
 from bpext.core.engine.backward_pass import BackwardPass
-from bpext.core.graph import nodes
+from bpext.core.graph import kinds, nodes
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Edge
+from bpext.core.graph.operations import Edge, upstream
+from bpext.core.kernels.precision import widen
+from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.sweep import Placement
+from bpext.core.samples.sweep import Anchor, Placement, sweep
+from bpext.errors import SampleLayoutError
 
 
-class Loss(Term):
-    """A term, with the gradient at its output in this pass."""
+class Loss(PlannedLoss):
+    """A term of the objective in one pass. Its `weight` is the gradient at its output."""
 
-    def __init__(self, term: Term, weight: Tensor) -> None:
-        vars(self).update(vars(term))
+    def __init__(self, planned: PlannedLoss, weight: Tensor) -> None:
+        super().__init__(**vars(planned))
         self.weight = weight
+
+    def gradients(self, edges: Sequence[Edge]) -> dict[Edge, Tensor]:
+        return nodes.pull_through(self.ops, {self.output.edge: self.weight}, edges, nodes.pull)
 
     def second_derivative(self) -> SecondDerivative:
         return SecondDerivative(self.ops, {self.output.edge: self.weight}, self.edges)
+
+    def cross_entropy_hessian(self) -> Categorical | None:
+        """Return the Hessian in the logits, if the loss is a weighted sum of their log-softmax."""
+        if (op := self.log_softmax) is None:
+            return None
+        (slopes,) = self.gradients([Edge(op, 0)]).values()
+        axis = op.option("dim") % slopes.ndim
+        logits = widen(op.tensor("result")).movedim(axis, min(slopes.ndim - 1, 1))
+        hessian = Categorical(op.input(0), logits, -widen(slopes).sum(axis))
+        hessian.class_axis = axis
+        return hessian
 
 
 class Objective:
     """The extended losses of a pass, their weights, and the samples in their inputs."""
 
     def __init__(self, backward: BackwardPass, who: str) -> None:
-        self.backward, self.graph = backward, backward.graph
-        found = self._found = backward.planned(
-            Losses, lambda: Losses(backward.models, backward.wanted, backward.scope, who)
-        )
+        self.backward, self.graph, self.who = backward, backward.graph, who
+        found = backward.planned(Losses, lambda: Losses(backward, who))
         self.edges, self.below, self.leaves = found.edges, found.below, found.leaves
         if found.warning is not None:
             backward.warn(*found.warning)
-        seeds: dict[Edge, Tensor] = {}
-        for index, root in enumerate(self.graph.roots):
-            seed = backward.request.root_grad(index, root)
-            seeds[root] = seeds[root] + seed if root in seeds else seed
+        roots, root_grad = enumerate(self.graph.roots), backward.request.root_grad
+        seeds = added_by_edge((root, root_grad(index, root)) for index, root in roots)
         ends = [term.output.edge for term in found.terms]
         weights = nodes.pull_through(found.between, seeds, ends, nodes.pull)
         self.losses = [
@@ -51,32 +67,69 @@ class Objective:
 
     @classmethod
     def of(cls, backward: BackwardPass, who: str) -> Objective:
+        """Return the objective that all extensions of a pass share."""
         if cls not in backward.shared:
             backward.shared[cls] = cls(backward, who)
         objective: Objective = backward.shared[cls]
         return objective
 
     def gradients(self) -> dict[Edge, Tensor]:
-        """The gradient of the weighted losses at their inputs."""
-        found: dict[Edge, Tensor] = {}
-        for loss in self.losses:
-            seeds = {loss.output.edge: loss.weight}
-            for edge, grad in nodes.pull_through(loss.ops, seeds, loss.edges, nodes.pull).items():
-                found[edge] = found.get(edge, 0) + grad
-        return found
-
-    def _planned_layouts(self) -> dict[Edge, Layout]:
-        backward = self.backward
-        return backward.planned(Layout, lambda: self._found.layouts(backward.placement))
+        """Return the gradient of the weighted losses at their inputs."""
+        return added_by_edge(x for loss in self.losses for x in loss.gradients(loss.edges).items())
 
     @functools.cached_property
     def layouts(self) -> dict[Edge, Layout]:
         """The samples in the losses' inputs, in this step."""
-        return now(self._planned_layouts())
+        return now(self.planned_layouts(*self.edges))
 
     @property
     def placement(self) -> Placement:
         """Where the samples lie, according to the losses' inputs."""
-        return self.backward.planned(
-            Objective, lambda: self._found.placement(self._planned_layouts())
-        )
+        return self.backward.planned(Objective, self._place)
+
+    def planned_layouts(self, *edges: Edge) -> dict[Edge, Layout]:
+        """Find the samples in tensors that a loss reads: a row's is the one that it came from."""
+        return self.backward.planned((Layout, edges), lambda: self._follow_outputs(edges))
+
+    def _follow_outputs(self, edges: Sequence[Edge]) -> dict[Edge, Layout]:
+        outputs = self.backward.placement
+        found = {edge: layout for edge in edges if (layout := outputs.layout(edge))}
+        if not (remaining := [edge for edge in edges if edge not in found]):
+            return found
+        if not all(isinstance(layout, Layout) for layout in outputs.frontier.values()):
+            raise SampleLayoutError(
+                f"{self.who} needs the samples along one axis of the loss's input. Flatten that "
+                "input to rows, and give `mark_samples` one id for each row."
+            )
+        earlier = self.graph.ordered(upstream(edge.op for edge in edges) & self.backward.scope)
+        ops = [op for op in reversed(earlier) if op not in outputs and not op.rearranged_leaf]
+        owned = follow(ops, outputs.frontier)
+        # Rows that no sample owns get no columns, so only constants may be joined to the samples.
+        joins = [op for op in ops if op.kind in kinds.MOVEMENTS and Edge(op, 0) in owned]
+        strays = any(e and e not in owned and e.op in earlier for op in joins for e in op.inputs)
+        sizes = {layout.samples for layout in outputs.frontier.values()}
+        for edge in remaining:
+            has_one_row_each = edge.shape[:1] and {edge.shape[0]} == sizes
+            if edge in owned and not (strays and owned[edge].has_gaps()):
+                found[edge] = owned[edge]
+            elif edge not in owned and has_one_row_each and not edge.op.rearranged_leaf:
+                found[edge] = Layout(edge.shape[0], 0)
+            else:
+                raise SampleLayoutError(
+                    f"{self.who} cannot tell the samples in the loss's input of shape "
+                    f"{list(edge.shape)}, which comes from {edge.op.label}. Give the loss one row "
+                    "for each sample, or move that step into an extended loss module."
+                )
+        return found
+
+    def _place(self) -> Placement:
+        layouts = self.planned_layouts(*self.edges)
+        anchors = {edge: Anchor(layout, False, False) for edge, layout in layouts.items()}
+        placement = sweep(self.graph, self.below, anchors, roots=self.edges)
+        for edge in self.edges:
+            if placement.layout(edge) is None:
+                raise SampleLayoutError(
+                    f"{self.who} cannot add losses that disagree about the samples in the output "
+                    f"of {edge.op.label}. Give each loss its own backward pass."
+                )
+        return placement

@@ -1,17 +1,17 @@
-"""Products with one tensor's block of a curvature matrix, after the backward pass has ended."""
+"""Multiply by a sum of matrices J^T M J, such as the Gauss-Newton matrix, on a graph."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.curvature.jacobian import push_through
-from bpext.core.curvature.linearity import may_be_curved
+from bpext.core.curvature.jacobian import added_by_edge, make_rereadable, push_through
+from bpext.core.curvature.linearity import curved_inputs
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.derivatives.hessians import Parts
 from bpext.core.graph import functions, kinds, nodes
@@ -26,13 +26,29 @@ class Term(NamedTuple):
     multiply: Callable[[Parts], Parts]
 
 
+def gauss_newton_product(
+    ops: Sequence[Operation], terms: Sequence[Term], vectors: Parts
+) -> dict[Edge, Tensor]:
+    """Multiply columns [V, *shape] at some edges by the sum of the terms' J^T M J.
+
+    `ops` lie between those edges and the terms, in backward order. A zero product is left out.
+    """
+    starts = {edge: vector.to(edge.dtype) for edge, vector in vectors.items()}
+    pushed = push_through(ops, starts, {edge for term in terms for edge in term.edges})
+    products: list[tuple[Edge, Tensor]] = []
+    for term in terms:
+        if tangents := {edge: pushed[edge] for edge in term.edges if edge in pushed}:
+            products += term.multiply(tangents).items()
+    return nodes.pull_through(ops, added_by_edge(products), starts)
+
+
 class CurvatureGraph:
-    """Owns a graph, and multiplies by sums of J^T M J on it.
+    """A graph that outlives its backward pass, for products with one tensor's curvature block.
 
     Args:
-        graph: It must not be freed by the pass.
+        graph: A graph that the pass does not free.
         terms: The Hessians of the losses, and any others.
-        gradients: Those at the losses' inputs, to add the model's own curvature; or `None`.
+        gradients: The gradients at the losses' inputs, to add the model's own curvature; or `None`.
         state: The model's parameters and buffers. The graph is given copies of those that it has
             saved, so that an optimiser's step does not change the products.
     """
@@ -50,18 +66,19 @@ class CurvatureGraph:
         self._second: tuple[Edge, SecondDerivative] | None = None
         self._diagonals: dict[tuple[Operation, int], Term] = {}
         self._recomputed = torch_api.same_recomputation()
-        self._versions = self._own_saved_state(list(filter(torch_api.has_storage, state)))
+        self._versions = self._copy_saved_state(list(filter(torch_api.has_storage, state)))
 
-    def _own_saved_state(self, state: list[Tensor]) -> list[tuple[Tensor, int]]:
-        """Return the tensors that must not change, because a checkpoint reads them again."""
+    def _copy_saved_state(self, state: list[Tensor]) -> list[tuple[Tensor, int]]:
+        """Give the nodes copies of `state`. Return the versions that a checkpoint still needs."""
         if not state:
             return []
         below = upstream(edge.op for term in self.terms for edge in term.edges)
-        ours = set(filter(functions.is_users, below))
+        custom = set(filter(functions.is_users, below))
         # A Function may overwrite a tensor that other nodes have saved too.
-        exposed = [x for op in ours for x in functions.preserve(op, self._used_slots(op))]
-        storages, own = ({_address(x) for x in part} for part in (state + exposed, state))
-        copies: dict[int, Any] = {}
+        exposed = [x for op in custom for x in functions.preserve(op, self._used_slots(op))]
+        of_state = set(map(_address, state))
+        endangered = of_state | set(map(_address, exposed))
+        copies: dict[int, torch.UntypedStorage] = {}
         recomputes = False
 
         def copy(tensor: Tensor) -> Tensor:
@@ -72,13 +89,10 @@ class CurvatureGraph:
             return tensor.detach().new_empty(0).set_(copies[storage.data_ptr()], *geometry)
 
         for op in below:
-            wanted = own if op in ours else storages
-            recomputes |= torch_api.replace_saved(op.node, functools.partial(_is_in, wanted), copy)
+            is_wanted = functools.partial(_is_in, of_state if op in custom else endangered)
+            recomputes |= torch_api.replace_saved(op.node, is_wanted, copy)
         copies.clear()
-        # A selective checkpoint recomputes only once, so what the pass reads has to last.
-        for op in self.graph.order:
-            if torch_api.saves_through_hooks(op.node):
-                torch_api.make_rereadable(op.node)
+        make_rereadable(self.graph.order)
         return [(tensor, torch_api.version_of(tensor)) for tensor in state] if recomputes else []
 
     def _used_slots(self, op: Operation) -> set[int]:
@@ -86,7 +100,7 @@ class CurvatureGraph:
         return {edge.slot for edge in (*edges, *self.graph.roots) if edge.op is op}
 
     def multiply(self, target: Edge, vectors: Tensor) -> Tensor:
-        """The product of `target`'s block with [V, *shape]."""
+        """Multiply columns [V, *shape] by the block of `target`."""
         if any(torch_api.version_of(tensor) != version for tensor, version in self._versions):
             raise UsageError(
                 "The model has changed since the backward pass, and a checkpointed block would be "
@@ -99,12 +113,10 @@ class CurvatureGraph:
             losses = (edge.op for term in terms for edge in term.edges)
             inside = self.graph.leading_to([target.op]) & upstream(losses)
             ops = [op for op in self.graph.order if op in inside and op is not target.op]
-            curved = {} if gradients is None else _curved(ops, inside)
+            curved = {} if gradients is None else curved_inputs(ops, inside)
             if gradients is self.gradients and all(map(_is_activation, curved, curved.values())):
                 terms, curved = [*terms, *self._activation_terms(ops, curved)], {}
-            ends = {edge for term in terms for edge in term.edges}
-            pushed = push_through(ops, {target: vectors.to(target.dtype)}, ends)
-            found = nodes.pull_through(ops, multiplied(terms, pushed), [target])
+            found = gauss_newton_product(ops, terms, {target: vectors})
             result = found[target] if target in found else torch.zeros_like(vectors)
             if gradients is not None and curved:
                 residual = self._residual(target, ops, gradients)
@@ -114,7 +126,7 @@ class CurvatureGraph:
     def _activation_terms(
         self, ops: list[Operation], curved: dict[Operation, list[int]]
     ) -> list[Term]:
-        """An elementwise operation's own curvature is a diagonal, which all blocks share."""
+        """Return each activation's own curvature: a diagonal, which all blocks share."""
         keys = [(op, index) for op, (index,) in curved.items()]
         if missing := [key for key in keys if key not in self._diagonals]:
             outputs = [Edge(op, 0) for op, _ in missing]
@@ -136,7 +148,7 @@ class CurvatureGraph:
         return self._second[1]
 
     def _terms_for(self, target: Edge) -> tuple[list[Term], dict[Edge, Tensor] | None]:
-        """A user's rule stands for all that follows it, if every path goes through it."""
+        """Choose terms and gradients. A rule on every path stands for all that follows it."""
         above = self.graph.leading_to([target.op])
         for cut in reversed([cut for cut in self.cuts if cut.op in above]):
             before = upstream([cut.op])
@@ -156,12 +168,6 @@ class CurvatureGraph:
         return nodes.pull_through(ops, self.gradients, [edge], nodes.pull)
 
 
-def _curved(ops: Iterable[Operation], varied: Container[Operation]) -> dict[Operation, list[int]]:
-    """The operations that may have a second derivative, with their inputs that vary."""
-    inputs = {op: [i for i, x in enumerate(op.inputs) if x and x.op in varied] for op in ops}
-    return {op: indices for op, indices in inputs.items() if may_be_curved(op, indices)}
-
-
 def _is_activation(op: Operation, indices: list[int]) -> bool:
     if op.kind not in kinds.ELEMENTWISE or len(indices) > 1:
         return False
@@ -179,14 +185,3 @@ def _address(tensor: Tensor) -> int | None:
 
 def _is_in(addresses: Container[int | None], tensor: Tensor) -> bool:
     return (address := _address(tensor)) is not None and address in addresses
-
-
-def multiplied(terms: Iterable[Any], pushed: Mapping[Edge, Tensor]) -> dict[Edge, Tensor]:
-    """The sum of the terms' second derivatives, each times the tangents that have reached it."""
-    seeds: dict[Edge, Tensor] = {}
-    for term in terms:
-        tangents = {edge: pushed[edge] for edge in term.edges if edge in pushed}
-        for edge, product in term.multiply(tangents).items() if tangents else ():
-            product = product.to(edge.dtype)
-            seeds[edge] = seeds[edge] + product if edge in seeds else product
-    return seeds

@@ -1,4 +1,4 @@
-"""Hessians from autograd, for parts of a graph that no formula describes."""
+"""Take Hessians from autograd, for parts of a graph that no formula describes."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ _TF32_ERROR = 2**-7
 
 
 class SecondDerivative:
-    """Products with the Hessian of the sum of <seed, output>, as a function of `arguments`.
+    """The Hessian of the sum of <seed, output>, as a function of `arguments`.
 
     Args:
         ops: The operations from the outputs back to the arguments, in backward order.
         seeds: The gradient at each output.
-        arguments: They count as independent, even if one was computed from another.
+        arguments: The tensors to differentiate by. They count as independent, even if one was
+            computed from another.
     """
 
     def __init__(
@@ -58,11 +59,8 @@ class SecondDerivative:
             for edge, product in zip(self.arguments, found)
         }
 
-    def is_zero(self) -> bool:
-        return not any(part.any() for part in self.multiply(self._noise()).values())
-
     def as_elementwise(self) -> list[Elementwise] | None:
-        """The matrix as terms for single elements, if no two elements interact."""
+        """Return the matrix as terms for single elements, if no two elements interact."""
         edges = self.arguments
         if any(edge.dtype.is_complex for edge in edges):
             return None  # The real and the imaginary part of an element interact.
@@ -84,7 +82,7 @@ class SecondDerivative:
         return eigenterms(blocks, edges)
 
     def as_blocks(self, layouts: Mapping[Edge, Layout], what: str) -> Given | None:
-        """The matrix as one dense block for each sample, if no two samples interact."""
+        """Return the matrix as one dense block for each sample, if no two samples interact."""
         noise, places, width = self._noise(), {}, 0
         for edge in self.arguments:
             layout, everywhere = layouts[edge], torch.ones_like(noise[edge][0], dtype=torch.bool)
@@ -134,7 +132,7 @@ class SecondDerivative:
         return not bool(error > tolerance * scale)
 
     def _product_error(self) -> float:
-        """What a GPU's products and convolutions lose, beyond the rounding of their dtype."""
+        """Return what a GPU's products and convolutions lose beyond their dtype's rounding."""
         for op in self._jacobian.ops:
             convolution = op.kind.startswith("Convolution")
             is_product = convolution or op.kind in kinds.MATMULS
@@ -154,7 +152,7 @@ def eigenterms(blocks: Tensor, edges: Sequence[Edge]) -> list[Elementwise]:
 
 
 def is_flat(op: Operation, arguments: Sequence[Edge]) -> bool:
-    """Whether `op` has no second derivative here. Seeds of one would miss a softmax's."""
+    """Tell whether `op` has no second derivative here. Seeds of one would miss a softmax's."""
     generator = torch.Generator().manual_seed(0)
     edges = [Edge(op, slot) for slot in range(len(op.shapes))]
     seeds = {
@@ -164,7 +162,7 @@ def is_flat(op: Operation, arguments: Sequence[Edge]) -> bool:
 
 
 def _eigh(blocks: Tensor, error: float = 0.0) -> tuple[Tensor, Tensor]:
-    """Eigenvalues within rounding of zero are zero, so that a convex loss stays convex."""
+    """Decompose, and clear negative eigenvalues within rounding, so that convex stays convex."""
     values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
     largest = values.abs().amax(-1, keepdim=True)
     noise = max(100 * torch.finfo(values.dtype).eps, error) * largest.maximum(largest.mean())

@@ -12,16 +12,15 @@ from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.residuals import refuse_batch_statistics
 from bpext.core.derivatives import losses
 from bpext.core.derivatives.basederivatives import BaseLossDerivatives
-from bpext.core.derivatives.hessians import Categorical, Elementwise, Given, Hessian, fixed
+from bpext.core.derivatives.hessians import Categorical, Columns, Elementwise, Given, Hessian, fixed
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.binding import Binding, argument_keys, bound
 from bpext.core.recording.calls import Call
 from bpext.core.samples.layout import Layout
-from bpext.errors import FlatLossWarning, RuleError, SampleLayoutError, UnsupportedError
+from bpext.errors import RuleError, SampleLayoutError, UnsupportedError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
@@ -44,6 +43,9 @@ class SecondOrderBackpropExtension(BackpropExtension):
 class CurvatureExtension(SecondOrderBackpropExtension):
     """A built-in curvature: it knows stock layers and losses, and leaves the rest to autograd."""
 
+    #: Whether the model's own curvature is added to the Gauss-Newton matrix.
+    adds_residuals = False
+
     def __init__(self, savefield: str, subsampling: Sequence[int] | None = None) -> None:
         super().__init__(savefield, {}, subsampling=subsampling)
 
@@ -55,7 +57,17 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         return existing + other
 
     def objective(self, backward: BackwardPass) -> Objective:
-        return Objective.of(backward, type(self).__name__)
+        """Return the pass's losses. Refuse a likelihood whose curvature all lies in the model."""
+        objective = Objective.of(backward, type(self).__name__)
+        for loss in objective.losses:
+            if loss.is_flat_likelihood() and not (self.adds_residuals or self.rule_for(loss.call)):
+                raise UnsupportedError(
+                    f"{type(self).__name__} would be zero: {type(loss.call.module).__name__} is "
+                    "linear in its input, which does not come straight from a log-softmax. Use "
+                    "`log_softmax`, give the logits to CrossEntropyLoss or BCEWithLogitsLoss, or "
+                    "take the logarithm inside an extended loss module."
+                )
+        return objective
 
     def plan(self, backward: BackwardPass, generic: bool = True) -> Plan:
         """Plan a walk that starts at the losses' inputs."""
@@ -72,12 +84,12 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         return plan
 
     def _users_rule(self, loss: Loss) -> ModuleExtension | None:
-        """The rule for the loss, if it backpropagates a quantity of its own."""
+        """Return the rule for the loss, if it backpropagates a quantity of its own."""
         rule = self.rule_for(loss.call)
         return rule if rule is not None and not rule.gives_forms and rule.propagates else None
 
     def rule_result(self, loss: Loss) -> Any:
-        """What a user's rule for the loss backpropagates, scaled by nothing; or `None`."""
+        """Run a user's rule for the loss, if there is one, without the loss's weight."""
         if (rule := self._users_rule(loss)) is None:
             return None
         _require_plain(loss, rule)
@@ -87,14 +99,13 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             return rule.backpropagate(*arguments, None)
 
     def closed_form(self, loss: Loss) -> Hessian | None:
-        """The loss's Hessian, by the edges of its inputs, if a formula gives it."""
-        rule, call = self.rule_for(loss.call), loss.call
-        derivatives = getattr(rule, "derivatives", None)
-        if not isinstance(derivatives, losses.ClosedFormLoss) or not (
-            (stock := call.stock) or call.record.keywords
-        ):
-            return None
-        if len(loss.edges) < len(loss.inputs) or not (loss.is_direct and loss.whole):
+        """Return the loss's Hessian, by the edges of its inputs, if a formula gives it."""
+        call = loss.call
+        derivatives = getattr(self.rule_for(call), "derivatives", None)
+        if not isinstance(derivatives, losses.ClosedFormLoss) or not loss.is_plain:
+            return loss.cross_entropy_hessian()
+        stock = call.stock
+        if len(loss.edges) < len(loss.inputs) or not (stock or call.record.keywords):
             return None
         keys = argument_keys(call.record)
         varied = {keys.index(key): edge for key, edge in loss.inputs.items()}
@@ -109,7 +120,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         ]
 
     def hessians_of(self, objective: Objective, loss: Loss) -> Sequence[Hessian]:
-        """A loss's Hessian, as a sum of forms that have square roots."""
+        """Return a loss's Hessian as a sum of forms that have square roots."""
         layouts = {edge: objective.layouts[edge] for edge in loss.edges}
         if (stated := self._stated_columns(loss)) is not None:
             return [Given(stated, layouts)]
@@ -132,7 +143,6 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         second = loss.second_derivative()
         terms = second.as_elementwise()
         if terms == []:
-            self.warn_if_flat(backward, loss)
             edge = loss.edges[0]
             return [Elementwise(widen(edge.zeros()), {edge: 1.0}, {edge: edge.shape})]
         if terms is not None and len(set(layouts.values())) == 1:
@@ -146,33 +156,23 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             )
         return [blocks]
 
-    def warn_if_flat(self, backward: BackwardPass, loss: Loss) -> None:
-        """For a loss with a zero Hessian, which is a surprise after a softmax, and not for L1."""
-        if is_on_log_probabilities(loss):
-            backward.warn(
-                FlatLossWarning,
-                f"{type(loss.call.module).__name__} is linear in its input, so its Gauss-Newton "
-                "matrix is zero. Give the logits to CrossEntropyLoss, which also takes "
-                "probabilities as targets, or move log_softmax into an extended loss module.",
-            )
-
-    def _stated_columns(self, loss: Loss) -> list[Any] | None:
-        """Columns from a user's rule or derivative object for the loss."""
+    def _stated_columns(self, loss: Loss) -> list[Columns] | None:
+        """Take columns from a user's rule or derivative object for the loss, if there is one."""
         rule, found = self.rule_for(loss.call), self.rule_result(loss)
         derivatives = getattr(rule, "derivatives", None)
-        unserved = found is None and not isinstance(derivatives, losses.ClosedFormLoss)
-        if unserved and rule is not None and isinstance(derivatives, BaseLossDerivatives):
+        if rule is None or (found is None and isinstance(derivatives, losses.ClosedFormLoss)):
+            return None
+        if found is None and isinstance(derivatives, BaseLossDerivatives):
             _require_plain(loss, rule)
             with bound(Binding(loss.call.record)):
                 found = derivatives.sqrt_hessian(loss.call.module, *_unit_gradients(loss))
         if found is None:
             return None
-        assert rule is not None
         edge, weight = loss.edges[0], loss.weight.reshape(())
         found = found if isinstance(found, Mapping) else {"matrices": [found], "signs": [1.0]}
         groups = []
         for matrix, sign in zip(found["matrices"], found["signs"]):
-            if rule.gives_forms is False and (chosen := self.get_subsampling()) is not None:
+            if not rule.gives_forms and (chosen := self.get_subsampling()) is not None:
                 matrix = spread(matrix, 1, chosen, edge.shape[0])
             if not isinstance(matrix, Tensor) or matrix.shape[1:] != edge.shape:
                 raise RuleError(
@@ -184,24 +184,15 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         return groups
 
 
-def is_on_log_probabilities(loss: Loss) -> bool:
-    if isinstance(loss.call.module, (nn.NLLLoss, nn.KLDivLoss)):
-        return True
-    ops = [edge.op for edge in loss.edges]
-    for op in ops:
-        if op.kind in kinds.REARRANGEMENTS | kinds.MOVEMENTS:
-            ops += [edge.op for edge in op.inputs[:1] if edge]
-    return any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
-
-
 def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:
-    """`g_inp` and `g_out` for a loss's rule. The real weight is applied afterwards."""
+    """Make `g_inp` and `g_out` for a loss's rule. The real weight is applied afterwards."""
     return (None,) * len(loss.call.record.tensors), (torch.ones_like(loss.weight),)
 
 
 def _require_plain(loss: Loss, rule: ModuleExtension) -> None:
-    if loss.weight.numel() != 1 or len(loss.edges) != 1 or not (loss.whole and loss.is_direct):
+    if loss.weight.numel() != 1 or len(loss.edges) != 1 or not loss.is_plain:
         raise UnsupportedError(
-            f"{rule.name} can serve a scalar loss of one prediction only. Reduce the loss and "
-            "detach its target, or remove the rule, so that autograd gives the Hessian."
+            f"{rule.name} can serve a scalar loss of one prediction only, and none that is linear "
+            "in a log-softmax. Reduce the loss and detach its target, or remove the rule, so that "
+            "autograd gives the Hessian."
         )

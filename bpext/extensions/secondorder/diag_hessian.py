@@ -67,6 +67,8 @@ class DiagHessian(DiagGGN):
     It costs a backward pass for each class and for each unit of a curved activation.
     """
 
+    adds_residuals = True
+
     def __init__(self) -> None:
         super().__init__("diag_h")
 

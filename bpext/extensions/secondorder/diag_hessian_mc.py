@@ -32,6 +32,8 @@ class DiagHessianMC(CurvatureExtension):
             the global generator.
     """
 
+    adds_residuals = True
+
     def __init__(self, mc_samples: int = 1) -> None:
         super().__init__("diag_h_mc")
         self._mc_samples = checked_mc_samples(mc_samples)

@@ -147,6 +147,8 @@ class HBP(ColumnStatistic):
             )
         self.curv_type, self.loss_hessian_strategy = curv_type, loss_hessian_strategy
         self.backprop_strategy, self.ea_strategy = backprop_strategy, ea_strategy
+        is_averaged = backprop_strategy == BackpropStrategy.BATCH_AVERAGE
+        self.adds_residuals = is_averaged and curv_type != Curvature.GGN
         super().__init__(savefield)
 
     def get_curv_type(self) -> str:

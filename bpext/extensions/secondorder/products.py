@@ -22,7 +22,7 @@ from bpext.core.recording.calls import Call
 from bpext.core.recording.replay import arguments_of
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.extensions.curvature import MODIFICATIONS
-from bpext.extensions.secondorder.base import CurvatureExtension, is_on_log_probabilities
+from bpext.extensions.secondorder.base import CurvatureExtension
 
 Multiply = Callable[[Tensor], Tensor]
 
@@ -101,7 +101,8 @@ class MatrixProduct(CurvatureExtension):
     def further_terms(self, objective: Objective) -> list[Term]:
         return []
 
-    def _loss_term(self, loss: Loss, backward: BackwardPass) -> Term:
+    def loss_term(self, loss: Loss, backward: BackwardPass) -> Term:
+        """Return the product with a loss's Hessian: by a user's rule, a formula or autograd."""
         edge, stated = loss.edges[0], self.rule_result(loss)
         if stated is not None:
             backward.retained.add(loss.call.record)
@@ -109,14 +110,11 @@ class MatrixProduct(CurvatureExtension):
             return Term([edge], lambda parts: {edge: multiply(parts[edge]) * weight})
         if (closed := self.closed_form(loss)) is not None:
             return Term(loss.edges, closed.multiply)
-        second = loss.second_derivative()
-        if not self.whole_hessian and is_on_log_probabilities(loss) and second.is_zero():
-            self.warn_if_flat(backward, loss)
-        return Term(loss.edges, second.multiply)
+        return Term(loss.edges, loss.second_derivative().multiply)
 
     def start(self, backward: BackwardPass) -> None:
         objective, models = self.objective(backward), backward.models
-        terms = [self._loss_term(loss, backward) for loss in objective.losses]
+        terms = [self.loss_term(loss, backward) for loss in objective.losses]
         state = [x for root in models.roots for x in (*root.parameters(), *root.buffers())]
         gradients = objective.gradients() if self.whole_hessian else None
         curvature = CurvatureGraph(
@@ -206,7 +204,7 @@ class GGNMP(MatrixProduct):
 class HMP(MatrixProduct):
     """Writes `hmp`, the product with the parameter's block of the Hessian."""
 
-    whole_hessian = True
+    adds_residuals = whole_hessian = True
 
     def __init__(self, savefield: str = "hmp") -> None:
         super().__init__(savefield)
@@ -220,6 +218,8 @@ class PCHMP(MatrixProduct):
         modify: What happens to the negative curvature of an activation: "clip" drops it, and
             "abs" flips its sign.
     """
+
+    adds_residuals = True
 
     def __init__(self, savefield: str = "pchmp", modify: str = "clip") -> None:
         if modify not in ("clip", "abs"):

@@ -149,7 +149,28 @@ class Distillation(nn.Module):
 
 @pytest.mark.parametrize("extension", [ext.DiagGGNExact, ext.KFAC, ext.GGNMP, ext.KFRA])
 @pytest.mark.parametrize("loss", [nn.KLDivLoss(reduction="batchmean"), Distillation()])
-def test_a_flat_loss_on_log_probabilities_draws_a_warning(loss, extension):
-    model = extend(nn.Sequential(nn.Linear(3, 4), nn.LogSoftmax(1)))
-    with pytest.warns(bpext.FlatLossWarning), backpack(extension()):
+def test_a_flat_loss_on_other_log_probabilities_is_refused(loss, extension):
+    model = extend(nn.Sequential(nn.Linear(3, 4), nn.LogSigmoid()))
+    with pytest.raises(bpext.UnsupportedError, match="log_softmax"), backpack(extension()):
         extend(loss)(model(torch.randn(5, 3)), torch.rand(5, 4).softmax(1)).backward()
+
+
+def test_the_hessian_of_such_a_loss_lies_in_the_model():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.LogSigmoid()).double(), torch.randn(5, 3).double()
+    slopes = model[0](x).sigmoid().detach()
+    with backpack(ext.DiagHessian(), ext.HMP()):
+        extend(Distillation())(extend(model)(x), torch.ones(5, 4)).backward()
+    assert_close(model[0].bias.diag_h, (slopes * (1 - slopes)).sum(0))
+    assert_close(model[0].bias.hmp(torch.ones(4).double()), (slopes * (1 - slopes)).sum(0))
+
+
+def test_rows_of_no_sample_in_the_input_of_a_loss_are_refused():
+    """The slopes at the interior points are computed from the model's output, but are none."""
+    model = extend(nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, 1)))
+    interior = torch.randn(7, 2, requires_grad=True)
+    (slopes,) = torch.autograd.grad(model(interior).sum(), interior, create_graph=True)
+    (second,) = torch.autograd.grad(slopes[:, 0].sum(), interior, create_graph=True)
+    residuals = torch.cat([second[:, 0], model(torch.randn(4, 2))[:, 0]])
+    loss = extend(nn.MSELoss())(residuals, torch.zeros(11))
+    with pytest.raises(bpext.SampleLayoutError, match="Cat"), backpack(ext.DiagGGNExact()):
+        loss.backward()

@@ -112,6 +112,26 @@ OBJECTIVES = {
         lambda ls, out: ls[0]({"all": out, "first": out[:, 0]}),
     ),
     "changed_after_keywords": ([CE()], change_after_keywords),
+    "nll": (
+        [nn.NLLLoss(CLASS_WEIGHTS)],
+        lambda ls, out: ls[0](out.log_softmax(1), IGNORED),
+    ),
+    "nll_on_rows": (
+        [nn.NLLLoss()],
+        lambda ls, out: ls[0](out.mT.log_softmax(-1)[:, 1:].flatten(0, 1), LABELS[:, 1:].flatten()),
+    ),
+    "distillation": (
+        [nn.KLDivLoss(reduction="batchmean")],
+        lambda ls, out: 4 * ls[0]((out / 2).log_softmax(1), SOFT),
+    ),
+    "shared_log_softmax": (
+        [nn.NLLLoss(), nn.KLDivLoss(reduction="sum", log_target=True)],
+        lambda ls, out: ls[0](logs := out.log_softmax(1), LABELS) + ls[1](logs, SOFT.log()),
+    ),
+    "nll_and_penalty": (
+        [Wrapped(lambda m, logs, out: F.nll_loss(logs, LABELS) + out.pow(4).mean())],
+        lambda ls, out: ls[0](out.log_softmax(1), 2 * out),
+    ),
     "squared_rows": (
         [Wrapped(lambda m, out: m.inner(out, LABELS).square().sum(), CE(reduction="none"))],
         lambda ls, out: ls[0](out),
@@ -145,7 +165,7 @@ def test_exact_curvature(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["ignored", "bce", "sum", "masked", "huber", "functional", "selected"]
+    "name", ["ignored", "bce", "sum", "masked", "huber", "functional", "selected", "nll_on_rows"]
 )
 def test_sampled_curvature_converges(name):
     problem = problem_with(*OBJECTIVES[name])
@@ -237,27 +257,61 @@ def test_no_extended_loss_is_an_error():
         problem_with([], lambda ls, out: F.cross_entropy(out, LABELS)).run(ext.KFAC())
 
 
-def test_penalty_around_the_loss_draws_a_warning():
+@pytest.mark.parametrize("extension", [ext.DiagHessian, ext.DiagHessianMC, ext.HMP, ext.KFAC])
+def test_penalty_around_the_loss_is_refused(extension):
     problem = problem_with([CE()], lambda ls, out: ls[0](out, LABELS) + out.square().mean())
-    with pytest.warns(bpext.UncoveredLossWarning):
-        model = problem.run(ext.DiagHessian())
-    dense = Dense(problem_with([CE()], of(LABELS)))
-    assert_results(model, {"diag_h": dense.diagonals(dense.hessian)})
+    with pytest.raises(bpext.UnsupportedError, match=r"'a.weight'.* around them"):
+        problem.run(extension())
 
 
-def test_weight_penalty_draws_a_warning():
+def test_penalty_on_an_activation_that_no_module_returned_is_refused():
+    def body(m, x):
+        m.hidden = x @ m.first
+        return m.last(m.hidden.tanh())
+
+    model = extend(Net(body, first=nn.Parameter(randn(2, 4)), last=nn.Linear(4, C).double()))
+    value = extend(CE())(model(randn(N, 2)), LABELS[0]) + model.hidden.square().sum()
+    with pytest.raises(bpext.UnsupportedError, match="'first' around"), backpack(ext.HMP()):
+        value.backward()
+
+
+def test_weight_that_the_loss_applies_to_the_predictions_is_refused():
+    model = extend(nn.Linear(C, C).double())
+    loss = extend(Wrapped(lambda m, out: F.cross_entropy(out @ model.weight, LABELS[0])))
+    refused = pytest.raises(bpext.UnsupportedError, match="'weight' inside the loss")
+    with refused, backpack(ext.DiagGGNExact()):
+        loss(model(randn(N, C))).backward()
+
+
+@pytest.mark.parametrize("place", ["beside the loss", "in the loss", "on a parametrised weight"])
+def test_weight_penalty_draws_a_warning(place):
     problem = problem_with([CE()], of(LABELS))
-    model, dense = extend(problem.model), Dense(problem)
-    value = extend(CE())(model(problem.x), LABELS) + model.a.weight.square().sum()
-    with pytest.warns(bpext.OutsideGradientWarning, match="a.weight"), backpack(ext.DiagGGNExact()):
+    if place == "on a parametrised weight":
+        nn.utils.parametrize.register_parametrization(problem.model.a, "weight", nn.Tanh())
+    dense, model = Dense(problem), extend(problem.model)
+
+    def penalised(module, out):
+        return module.inner(out, LABELS) + model.a.weight.square().sum()
+
+    if place == "in the loss":
+        loss = extend(Wrapped(penalised, F.cross_entropy))
+    else:
+        loss = Wrapped(penalised, extend(CE()))
+    value = loss(model(problem.x))
+    with pytest.warns(bpext.OutsideGradientWarning, match="'a\\."), backpack(ext.DiagGGNExact()):
         value.backward()
     assert_results(model, {"diag_ggn_exact": dense.diagonals(dense.ggn)})
 
 
-def test_nll_loss_draws_a_warning():
-    problem = problem_with([nn.NLLLoss()], lambda ls, out: ls[0](out.log_softmax(1), LABELS))
-    with pytest.warns(bpext.FlatLossWarning, match="CrossEntropyLoss"):
-        assert not problem.run(ext.DiagGGNExact()).a.weight.diag_ggn_exact.any()
+@pytest.mark.parametrize("make", [ext.DiagGGNMC, ext.SqrtGGNExact, ext.KFAC, ext.KFRA])
+def test_log_softmax_in_the_model_with_nll_loss_is_cross_entropy(make):
+    results = []
+    for last, loss in [(nn.LogSoftmax(1), nn.NLLLoss()), (nn.Identity(), CE())]:
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, C), last)
+        model = Problem(layers, randn(N, 2), [loss], of(LABELS[0])).run(extension := make())
+        results.append(getattr(model[0].weight, extension.savefield))
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-14)
 
 
 @pytest.mark.parametrize(
