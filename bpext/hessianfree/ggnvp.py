@@ -23,4 +23,4 @@ def ggn_vector_product_from_plist(
     """Multiply `v` by J^T H J, for the Jacobian J of `output` and the Hessian H of `loss`."""
     parameters = as_tuple(plist)
     weights = hessian_vector_product(loss, output, R_op(output, parameters, v))
-    return pulled(as_tuple(output), parameters, weights, True)
+    return pulled(as_tuple(output), parameters, weights, detach=True)

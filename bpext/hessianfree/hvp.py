@@ -28,25 +28,28 @@ def hessian_vector_product(
     """
     params = as_tuple(params)
     vectors = vectors_for(params, v)
-    grads = _gradient(f, params) if grad_params is None else vectors_for(params, grad_params)
-    if grad_params is not None and isinstance(f, Tensor):
-        grads = _mended(f, params, grads)
+    if grad_params is None:
+        return pulled(_gradient(f, params), params, vectors, detach)
+    grads = _mended(f, params, vectors_for(params, grad_params))
     return pulled(grads, params, vectors, detach)
 
 
 def _gradient(f: Tensor, params: Sequence[Tensor]) -> Sequence[Tensor]:
-    return pulled([f], params, [torch.ones_like(f)], False)
+    return pulled([f], params, [torch.ones_like(f)], detach=False)
 
 
-def _mended(f: Tensor, params: Sequence[Tensor], given: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Our own gradient in place of `given`, unless that is another, such as a scaled one."""
-    if is_plain([f], True):
+def _mended(
+    f: Tensor | None, params: Sequence[Tensor], given: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Take the gradient anew if `given` may lack a derivative, unless that is another vector."""
+    if not isinstance(f, Tensor) or is_plain([f], twice=True):
         return given
-    with walking([f], params, True) as jacobian:
+    with walking([f], params, detach=True) as jacobian:
         if not any(map(needs_care, jacobian.ops)):
             return given
         dtypes = {edge.dtype for op in jacobian.ops for edge in op.inputs if edge}
     own, rounding = _gradient(f, params), max(torch.finfo(dtype).eps for dtype in dtypes)
     pairs = [[widen(x.detach().to_dense()) for x in pair] for pair in zip(own, given)]
-    error, size = (math.hypot(*x) for x in zip(*(((a - b).norm(), a.norm()) for a, b in pairs)))
+    error = math.hypot(*((ours - theirs).norm() for ours, theirs in pairs))
+    size = math.hypot(*(ours.norm() for ours, _ in pairs))
     return given if error > rounding**0.5 * size else own

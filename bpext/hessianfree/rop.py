@@ -42,14 +42,15 @@ def R_op(
     # The transposed product is linear in its vector, so its derivative is the product we want.
     with mended(outputs, inputs, _transposed if detach else differentiable_pull):
         dummies = [torch.ones_like(y, requires_grad=y.requires_grad) for y in outputs]
-        transposed = by_engine(outputs, inputs, dummies, False)
+        transposed = by_engine(outputs, inputs, dummies, detach=False)
         varying = [x for x in dummies if x.requires_grad]
-        found = iter((by_engine if detach else pulled)(transposed, varying, tangents, detach))
+        pull = by_engine if detach else pulled
+        found = iter(pull(transposed, varying, tangents, detach))
     return filled(outputs, (next(found) if y.requires_grad else None for y in outputs), detach)
 
 
 def _is_better_pushed(inputs: Sequence[Tensor]) -> bool:
-    """A walk forwards does half the arithmetic, but node by node in Python, and past any hook."""
+    """Choose a walk forwards, which does half the arithmetic, but in Python and past any hook."""
     if torch_api.inside_func_transform():  # `_Transposed` cannot run there.
         return True
     is_large = sum(map(Tensor.numel, inputs)) > _WORTH_A_WALK * len(inputs)
@@ -60,7 +61,9 @@ class _Transposed(torch.autograd.Function):
     """A node's backward step, with the product by the node's Jacobian for a derivative."""
 
     @staticmethod
-    def forward(ctx: Any, op: Operation, slots: Any, wanted: Any, *grads: Tensor) -> Any:
+    def forward(
+        ctx: Any, op: Operation, slots: list[int], wanted: Collection[int], *grads: Tensor
+    ) -> Any:
         ctx.op, ctx.slots, ctx.wanted = op, slots, wanted
         ctx.set_materialize_grads(False)
         found = nodes.pull(op, dict(zip(slots, grads)), wanted)
@@ -72,10 +75,9 @@ class _Transposed(torch.autograd.Function):
             index: x.to_dense()[None] for index, x in zip(ctx.wanted, tangents) if x is not None
         }
         found: dict[int, Tensor] = {}
-        for first in list(known.values())[:1]:
-            torch_api.unrestricted(
-                lambda: found.update(nodes.push_columns(ctx.op, known)), first.device
-            )
+        if known:
+            device = next(iter(known.values())).device
+            torch_api.unrestricted(lambda: found.update(nodes.push_columns(ctx.op, known)), device)
         return None, None, None, *(found[slot][0] if slot in found else None for slot in ctx.slots)
 
 

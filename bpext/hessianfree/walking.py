@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,15 +12,15 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from bpext.core import torch_api
 from bpext.core.curvature.differentiable import differentiable_pull, is_smooth, needs_care
-from bpext.core.curvature.jacobian import Jacobian
+from bpext.core.curvature.jacobian import Jacobian, make_rereadable
 from bpext.core.engine import dispatch
-from bpext.core.graph import functions, kinds, nodes
+from bpext.core.graph import functions, kinds
+from bpext.core.graph.nodes import Step
 from bpext.core.graph.operations import Operation, Scan, node_and_slot
 from bpext.core.recording.models import REENTRANT
 from bpext.errors import UnsupportedError, UsageError
 
 Tensors = Tensor | Iterable[Tensor]
-Step = Callable[[Operation, nodes.Grads, Collection[int]], nodes.Grads]
 
 _OTHER_LAYOUTS = "ToSparse", "SparseCoo", "SparseCompressed", "SparseMask", "ToMkldnn"
 # One for all products, since a selective checkpoint can be recomputed only once.
@@ -32,9 +32,9 @@ def as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
 
 
 def vectors_for(tensors: Sequence[Tensor], vectors: Tensors) -> list[Tensor]:
-    """One for each tensor, in its shape. As in autograd, `None` is 1 for a single number.
+    """Check that each tensor has one vector of its shape.
 
-    It also does for a constant, which no vector matters to.
+    As in autograd, `None` is 1 for a single number. It also does for a constant.
     """
     found = list(as_tuple(vectors))
     if len(tensors) != len(found):
@@ -67,18 +67,18 @@ def _setting(xs: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterator[Jacobian]:
-    """The Jacobian of `ys` with respect to `xs`, for use inside the block."""
+    """Yield the Jacobian of `ys` with respect to `xs`, for use inside the block."""
     with _setting(xs), _recomputation():
         with torch.enable_grad():
             # A sparse leaf does not show its node, and is left to autograd.
             places = [node_and_slot(x) for x in xs if x.grad_fn or not _is_sparse(x)]
             jacobian = Jacobian(ys, places, independent=False)
         # A reentrant checkpoint hides the parameters inside it.
-        for op in jacobian.graph.order if None in jacobian.inputs else jacobian.ops:
+        ops = jacobian.graph.order if None in jacobian.inputs else jacobian.ops
+        for op in ops:
             if op.kind == "Function" and torch_api.function_of(op.node) is CheckpointFunction:
                 raise UnsupportedError(REENTRANT)
-            if torch_api.saves_through_hooks(op.node):
-                torch_api.make_rereadable(op.node)
+        make_rereadable(ops)
         with torch.set_grad_enabled(not detach), ExitStack() as stack:
             if any(map(functions.may_be_users, jacobian.ops)):
                 dispatch.hold()  # It spares a graph that a Function keeps for itself.
@@ -87,7 +87,7 @@ def walking(ys: Sequence[Tensor], xs: Sequence[Tensor], detach: bool) -> Iterato
 
 
 def is_plain(ys: Sequence[Tensor], twice: bool) -> bool:
-    """Whether the engine can go through the graph again and again, and differentiate it `twice`."""
+    """Tell whether the engine can pass the graph repeatedly, and differentiate it `twice`."""
     for node in Scan([y for y in ys if y.grad_fn is not None]).nodes:
         if type(node) is torch_api.LeafNode:
             continue
@@ -102,7 +102,7 @@ def is_plain(ys: Sequence[Tensor], twice: bool) -> bool:
 
 @contextmanager
 def mended(ys: Sequence[Tensor], xs: Sequence[Tensor], step: Step | None) -> Iterator[None]:
-    """Inside, a pass of the engine from `ys` to `xs` leaves the graph as it is.
+    """Make a pass of the engine from `ys` to `xs` leave the graph as it is, inside the block.
 
     For a pass with a history, `step` crosses each node whose own result may lack a derivative.
     """
@@ -147,12 +147,12 @@ def _like(original: Any, result: Tensor) -> Tensor:
 
 
 def _copies(values: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    """A Function may write into the gradient that it is given, or return a buffer of its own."""
+    """Copy gradients: a Function may write into one that it gets, or return its own buffer."""
     return tuple(None if x is None else x.clone() for x in values)
 
 
 def is_walkable(jacobian: Jacobian, xs: Sequence[Tensor]) -> bool:
-    """A walk makes plain tensors, which nested, sparse and distributed ones do not mix with."""
+    """Rule out nested, sparse and distributed tensors, which a walk's own do not mix with."""
     if any(_is_sparse(x) or torch_api.holds_other_tensors(x) for x in xs):
         return False
     return not any(
@@ -165,7 +165,7 @@ def _is_sparse(tensor: Tensor) -> bool:
 
 
 def _unobserved(ys: Any, xs: Any, ws: Any, keep: bool, history: bool, allow_unused: bool) -> Any:
-    """`autograd.grad`, as a pass that gets no extensions inside a `backpack` block."""
+    """Run `autograd.grad` as a pass that gets no extensions inside a `backpack` block."""
     return torch_api.run_engine(ys, ws, keep, history, xs, allow_unused, accumulate_grad=False)
 
 
@@ -177,7 +177,7 @@ def by_engine(
     keep: bool = True,
     grad: Callable[..., Any] = _unobserved,
 ) -> tuple[Tensor, ...]:
-    """The transposed product."""
+    """Take the transposed product with autograd's engine."""
     with torch.set_grad_enabled(not detach):
         pairs = [(y, w.to(y.dtype)) for y, w in zip(ys, ws) if y.requires_grad]
     if not pairs or not xs:
@@ -189,13 +189,15 @@ def by_engine(
 def pulled(
     ys: Sequence[Tensor], xs: Sequence[Tensor], ws: Sequence[Tensor], detach: bool
 ) -> tuple[Tensor, ...]:
-    """The transposed product. Unless it is to `detach`, it has a right derivative."""
+    """Take the transposed product. Unless it is to `detach`, it has a right derivative."""
     with mended(ys, xs, None if detach else differentiable_pull):
         return by_engine(ys, xs, ws, detach)
 
 
-def filled(like: Sequence[Tensor], found: Iterable[Any], detach: bool) -> tuple[Tensor, ...]:
-    """Zeros stand in for `None`, and like autograd's they can be differentiated."""
+def filled(
+    like: Sequence[Tensor], found: Iterable[Tensor | None], detach: bool
+) -> tuple[Tensor, ...]:
+    """Replace `None` by zeros, which like autograd's can be differentiated."""
     results = [
         torch.zeros_like(tensor, requires_grad=tensor.requires_grad and not detach)
         if result is None

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from bpext.core import torch_api
+from bpext.core.curvature.kronecker import LARGEST_FACTOR
 from bpext.core.forms import Form
 from bpext.core.forms.statistics import dense
 from bpext.core.kernels import memory
 from bpext.errors import SolveError, UsageError
-from bpext.extensions.secondorder.kfac import LARGEST_FACTOR
 from bpext.operators.base import Solver, split
 from bpext.operators.fitting import fit
 from bpext.operators.kinds import checked_options

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from bpext.core.curvature.kronecker import LARGEST_FACTOR
 from bpext.extensions.secondorder.columns import checked_mc_samples
-from bpext.extensions.secondorder.kfac import LARGEST_FACTOR
 from bpext.operators.base import CurvatureOperator
 from bpext.operators.fitting import Options, fit
 from bpext.operators.matrix_free import MatrixFree

@@ -11,7 +11,6 @@ from bpext import extensions as ext
 from bpext.core.curvature import kronecker
 from bpext.core.kernels import costs
 from bpext.extensions.curvature import Curvature
-from bpext.extensions.secondorder import kfac
 from bpext.extensions.secondorder.hbp import (
     BackpropStrategy,
     ExpectationApproximation,
@@ -146,7 +145,7 @@ def test_other_parameters_get_their_block_or_its_diagonal(monkeypatch):
     problem = build(problems.attention)
     model = assert_exact(problem, ext.KFLR(), ["norm.weight", "norm.bias", "qkv.bias"])
     assert "exact block" in bpext.explain(model)
-    monkeypatch.setattr(kfac, "SMALL_BLOCK", 3)
+    monkeypatch.setattr(kronecker, "SMALL_BLOCK", 3)
     model = assert_exact(problem, ext.KFLR(), ["qkv.bias"])
     (diagonal,) = model.norm.weight.kflr
     assert diagonal.is_sparse

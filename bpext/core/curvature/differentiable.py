@@ -1,4 +1,4 @@
-"""One node's backward step with a history, also where PyTorch's own has none or a wrong one."""
+"""Take a node's backward step with a history, where PyTorch's has none or a wrong one too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bpext.errors import UnsupportedError
 
 
 def _margin_slopes(op: Operation) -> Tensor:
-    """The gradient of `multi_margin_loss`, whose own backward step has no derivative."""
+    """Return the gradient of `multi_margin_loss`, whose own backward step has no derivative."""
     scores, weights = op.tensor("self"), op.tensor("weight")
     rows, labels = torch.atleast_2d(scores), op.tensor("target").reshape(-1, 1)
     excess = (op.option("margin") - rows.gather(1, labels) + rows).relu().scatter(1, labels, 0)
@@ -27,7 +27,7 @@ def _margin_slopes(op: Operation) -> Tensor:
 
 
 def _stated_slopes(op: Operation) -> Tensor | None:
-    """The gradient for a seed of ones, where PyTorch cannot differentiate the backward step."""
+    """Return the gradient for a seed of ones, if PyTorch cannot differentiate its own."""
     kind = op.effective_kind
     if kind in ("Hardsigmoid", "MultilabelMarginLoss"):
         with torch.no_grad():  # The slopes are constant between the kinks.
@@ -37,14 +37,14 @@ def _stated_slopes(op: Operation) -> Tensor | None:
 
 @functools.lru_cache(maxsize=1024)
 def is_smooth(kind: str) -> bool:
-    """Whether every gradient that autograd's engine takes at this kind has a right derivative."""
+    """Tell whether every gradient that the engine takes at this kind has a right derivative."""
     known = kinds.is_light(kind) or kind in kinds.MULTILINEAR or "Softmax" in kind
     known = known or kind in kinds.ELEMENTWISE_LOSSES or "NllLoss" in kind
     return known and kind not in ("Hardsigmoid", "EmbeddingBag", "CopySlices")
 
 
 def needs_care(op: Operation) -> bool:
-    """Whether the gradient that autograd's engine takes there may lack a derivative."""
+    """Tell whether the gradient that autograd's engine takes at `op` may lack a derivative."""
     if op.kind in kinds.NORMS:
         return op.inputs[1:2] == [None] and any(op.inputs[2:])
     if op.kind == "CopySlices":
@@ -55,7 +55,7 @@ def needs_care(op: Operation) -> bool:
 def differentiable_pull(
     op: Operation, grads: nodes.Grads, wanted: Collection[int], strict: bool = True
 ) -> nodes.Grads:
-    """`nodes.pull` with a history. If there can be none, `strict` asks for an error."""
+    """Run `nodes.pull` with a history. If there can be none, `strict` asks for an error."""
     if (slopes := _stated_slopes(op)) is not None:
         # A loss has one value for each row of its input.
         return {0: (grads[0] if grads[0].ndim == slopes.ndim else grads[0][..., None]) * slopes}
@@ -63,7 +63,9 @@ def differentiable_pull(
         # Only with a gradient that needs one itself does `once_differentiable` leave its trace.
         grads = {slot: x + x.new_zeros((), requires_grad=True) for slot, x in grads.items()}
     results = nodes.pull(op, grads, wanted)
-    for result in results.values() if strict else ():
+    if not strict:
+        return results
+    for result in results.values():
         is_cut_off = is_users and not result.requires_grad and bool(result.any())
         if is_cut_off or _ends_in_refusal(result, grads):
             raise UnsupportedError(
@@ -75,7 +77,7 @@ def differentiable_pull(
 
 
 def _ends_in_refusal(result: Tensor, grads: nodes.Grads) -> bool:
-    """The refusal hangs on the result itself, or just behind a copy, a sum and a cast."""
+    """Look for PyTorch's error node: on the result, or just behind a copy, a sum and a cast."""
     node, known = result.grad_fn, [grad.grad_fn for grad in grads.values()]
     for _ in range(4):
         if node is None or node in known:

@@ -1,4 +1,4 @@
-"""Torch's functional losses as modules, whose reduction and Hessian are known."""
+"""Turn torch's functional losses into modules, whose reduction and Hessian are known."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn import functional
 
-_MODULES: tuple[tuple[Any, type[nn.Module]], ...] = (
+_MODULES: tuple[tuple[object, type[nn.Module]], ...] = (
     (functional.binary_cross_entropy, nn.BCELoss),
     (functional.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
     (functional.cross_entropy, nn.CrossEntropyLoss),
@@ -29,7 +29,7 @@ _MODULES: tuple[tuple[Any, type[nn.Module]], ...] = (
 
 
 def as_module(loss: Any) -> Any:
-    """The module that computes the same as `loss`, or `loss` itself if there is none.
+    """Return the module that computes the same as `loss`, or `loss` itself if there is none.
 
     Options may be bound by keyword with `functools.partial`.
     """

@@ -9,21 +9,27 @@ products over the positions.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from bpext.core.forms import Convolution, Form, Product, Rows, Sum
+from bpext.core.forms import Convolution, Form, Need, Product, Rows, Sum, summarize
+from bpext.core.forms.statistics import dense
 from bpext.core.kernels import costs
-from bpext.core.kernels.matmul import add_up, gram
+from bpext.core.kernels.matmul import add_gram, add_up, gram, mirror
 from bpext.core.kernels.moments import sum_of_squares
 from bpext.core.kernels.slicing import slices
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
-
-
+#: A parameter with no Kronecker structure gets its exact block up to this many entries.
+SMALL_BLOCK = 1024
+#: A factor with a longer side, such as that of a vocabulary, is replaced by its diagonal.
+LARGEST_FACTOR = 16384
 _MEAN = "_bpext_mean_of"
+
+Uses = Sequence[Product | Convolution | Rows]
 
 
 def as_mean(factor: Tensor, count: float | Tensor, approximation: str = EXPAND) -> Tensor:
@@ -36,25 +42,27 @@ def as_mean(factor: Tensor, count: float | Tensor, approximation: str = EXPAND) 
 
 
 def mean_of(factor: Tensor) -> tuple[float, str] | None:
-    """The count and the approximation that `as_mean` noted. Reading may wait for the device."""
+    """Read the count and the approximation that `as_mean` noted. It may wait for the device."""
     noted = factor.__dict__.get(_MEAN)
     return None if noted is None else (float(noted[0]), noted[1])
 
 
-def sparse_diagonal(values: Tensor) -> Tensor:
-    places = torch.arange(len(values), device=values.device).expand(2, -1)
-    size = (len(values), len(values))
-    return torch.sparse_coo_tensor(places, values, size, check_invariants=False, is_coalesced=True)
+def as_factor(sums: Tensor) -> Tensor:
+    """Return a matrix as it is, and a diagonal as a sparse matrix."""
+    if sums.ndim == 2:
+        return sums
+    places, size = torch.arange(len(sums), device=sums.device).expand(2, -1), (len(sums), len(sums))
+    return torch.sparse_coo_tensor(places, sums, size, check_invariants=False, is_coalesced=True)
 
 
 def as_matrix(rows: Tensor) -> Tensor:
-    """The rows [..., D] in the order of their memory, which needs no copy."""
+    """Flatten the rows [..., D] in the order of their memory, which needs no copy."""
     leading = sorted(range(rows.ndim - 1), key=rows.stride, reverse=True)
     return rows.permute(*leading, -1).flatten(0, -2)
 
 
 def outer_sum(rows: Tensor, largest: int) -> Tensor:
-    """The sum of the outer products of the rows [..., D]; its diagonal if D exceeds `largest`."""
+    """Add up the outer products of the rows [..., D]; their diagonals if D exceeds `largest`."""
     rows = as_matrix(rows)
     if rows.shape[1] <= largest:
         return gram(rows)
@@ -62,12 +70,12 @@ def outer_sum(rows: Tensor, largest: int) -> Tensor:
     return add_up(sum_of_squares(rows[part]) for part in parts)
 
 
-def as_factor(sums: Tensor) -> Tensor:
-    return sparse_diagonal(sums) if sums.ndim == 1 else sums
+def sum_of_squared_gradients(form: Form) -> Tensor:
+    return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
 
 
-def uses_with_factors(form: Form) -> Sequence[Product | Convolution | Rows] | None:
-    """The uses of a parameter, if they share one Kronecker structure."""
+def uses_with_factors(form: Form) -> Uses | None:
+    """Return the uses of a parameter, if they share one Kronecker structure."""
     if isinstance(form, Product | Convolution | Rows):
         return [form]
     if isinstance(form, Sum):
@@ -78,79 +86,148 @@ def uses_with_factors(form: Form) -> Sequence[Product | Convolution | Rows] | No
 
 
 def default_approximation(uses: Sequence[Form]) -> str:
-    """BackPACK's scaling where BackPACK has one."""
-    first = uses[0]
-    plain = isinstance(first, Convolution) and len(uses) == 1 and first.geometry.groups == 1
-    return SUMMED if plain and first.grads.shape[2] == 1 else EXPAND  # type: ignore[attr-defined]
+    """Choose BackPACK's scaling where BackPACK has one."""
+    use = uses[0]
+    is_plain = isinstance(use, Convolution) and use.geometry.groups == use.grads.shape[2] == 1
+    return SUMMED if is_plain and len(uses) == 1 else EXPAND
 
 
 def inputs_come_first(use: Form) -> bool:
     return isinstance(use, Rows) or (isinstance(use, Product) and use.flipped)
 
 
-def gradient_rows(uses: Sequence[Product | Convolution | Rows], approximation: str) -> list[Tensor]:
-    """The rows whose outer products add up to the output factor."""
+def gradient_rows(uses: Uses, approximation: str) -> list[Tensor]:
+    """Return the rows whose outer products add up to the output factor."""
     grads = [use.grads_by_position() if isinstance(use, Convolution) else use.grads for use in uses]
-    if approximation == EXPAND:
-        return grads
-    if len(grads) == 1 and grads[0].shape[2] == 1:
+    if approximation == EXPAND or (len(grads) == 1 and grads[0].shape[2] == 1):
         return grads
     sums = [part.sum(2, dtype=uses[0].like.dtype) for part in grads]
     return [sum(sums[1:], sums[0])]
 
 
-def input_factor(
-    uses: Sequence[Product | Convolution | Rows], approximation: str, largest: int
-) -> tuple[Tensor, float | Tensor]:
-    """The input factor, and the number of terms that it is the mean of.
+class RunningSum:
+    """A sum of outer products, or its diagonal if it would be wider than `largest`."""
 
-    Where that number depends on values, it stays on the device.
+    def __init__(self, largest: int = 0) -> None:
+        self.largest = largest
+        self._total: Tensor | None = None
+        self._lacks_lower_half = False
+
+    def add(self, fresh: Tensor, weight: float = 1) -> None:
+        """Add a finished term, whose memory the sum may take over."""
+        if self._total is None:
+            self._total = fresh if weight == 1 else fresh * weight
+        elif torch.is_grad_enabled():
+            self._total = self._total.add(fresh, alpha=weight)
+        else:
+            self._total.add_(fresh, alpha=weight)
+
+    def add_rows(self, rows: Tensor, weight: float = 1) -> None:
+        """Add the outer products of the rows [..., D]."""
+        if self._total is None or self._total.ndim == 1 or torch.is_grad_enabled():
+            self.add(outer_sum(rows, self.largest), weight)
+        else:
+            add_gram(self._total, as_matrix(rows), weight)
+            self._lacks_lower_half = True
+
+    def is_empty(self) -> bool:
+        return self._total is None
+
+    def total(self) -> Tensor:
+        assert self._total is not None
+        if self._lacks_lower_half:
+            mirror(self._total)
+        return self._total
+
+
+class FactorSums:
+    """The sums behind one parameter's factors, over blocks of columns or over batches.
+
+    Attributes:
+        outputs: The output factor, or the whole block of a parameter without factors.
+        inputs: The input factor times `terms`. A sparse one, of a single batch, is the mean itself.
+        terms: The number that the input factor is a mean of. If values decide it, it stays on the
+            device.
     """
-    first = uses[0]
-    if isinstance(first, Rows):
-        return _lookup_factor(first, approximation)
-    layers = [use for use in uses if not isinstance(use, Rows)]
-    count = first.samples
-    groups = first.geometry.groups if isinstance(first, Convolution) else 1
-    filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
-    terms: float | Tensor = count
-    if approximation == REDUCE:
-        dtype = first.like.dtype
-        totals = [torch.cat([x.sum(1, dtype=dtype) for x in input_rows(use)]) for use in layers]
-        lengths = filled.view(-1, 1, 1) if isinstance(filled, Tensor) else filled
-        sums = outer_sum(sum(totals[1:], totals[0]) / _at_least_one(lengths), largest)
-    else:
-        sums = add_up(outer_sum(block, largest) for use in layers for block in input_rows(use))
-        if approximation == EXPAND:
-            terms = filled.expand(count).sum() if isinstance(filled, Tensor) else filled * count
-    return as_factor(sums.div_(_at_least_one(terms) * groups)), terms
+
+    def __init__(self, largest: int, outputs: RunningSum | None = None) -> None:
+        self.outputs, self.inputs = outputs or RunningSum(largest), RunningSum(largest)
+        self.terms: float | Tensor = 0
+
+    def add_block(self, form: Form, is_bias: bool, weight: float = 1) -> None:
+        """Add a form without factors: exactly for a bias or a small one, or else its diagonal."""
+        if form.numel <= self.outputs.largest and (is_bias or form.numel <= SMALL_BLOCK):
+            rows = dense(form).reshape(form.columns * form.samples, form.numel)
+            self.outputs.add_rows(rows, weight)
+        else:
+            self.outputs.add(sum_of_squared_gradients(form).flatten(), weight)
+
+    def add_outputs(self, uses: Uses, approximation: str, weight: float = 1) -> None:
+        for rows in gradient_rows(uses, approximation):
+            self.outputs.add_rows(rows, weight)
+
+    def add_inputs(self, uses: Uses, approximation: str) -> None:
+        """Add a batch's inputs, which all its blocks of columns share."""
+        first = uses[0]
+        if isinstance(first, Rows):
+            counts, terms = _lookup_counts(first, approximation)
+            self.inputs.add(counts)
+            self.terms += terms
+            return
+        layers = [use for use in uses if not isinstance(use, Rows)]
+        share = 1 / first.geometry.groups if isinstance(first, Convolution) else 1
+        filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
+        if approximation == REDUCE:
+            dtype = first.like.dtype
+            sums = [torch.cat([x.sum(1, dtype=dtype) for x in _input_rows(use)]) for use in layers]
+            lengths = filled.view(-1, 1, 1) if isinstance(filled, Tensor) else filled
+            self.inputs.add_rows(sum(sums[1:], sums[0]) / _at_least_one(lengths), share)
+        else:
+            for rows in itertools.chain.from_iterable(map(_input_rows, layers)):
+                self.inputs.add_rows(rows, share)
+        if approximation != EXPAND:
+            self.terms += first.samples
+        elif isinstance(filled, Tensor):
+            self.terms += filled.expand(first.samples).sum()
+        else:
+            self.terms += filled * first.samples
+
+    def input_factor(self) -> Tensor:
+        """Turn the inputs' sum into their mean, in place."""
+        total = self.inputs.total()
+        return total if total.is_sparse else as_factor(total.div_(_at_least_one(self.terms)))
+
+
+def input_factor(uses: Uses, approximation: str, largest: int) -> tuple[Tensor, float | Tensor]:
+    """Return one batch's input factor, and the number of terms that it is the mean of."""
+    sums = FactorSums(largest)
+    sums.add_inputs(uses, approximation)
+    return sums.input_factor(), sums.terms
 
 
 def _at_least_one(count: float | Tensor) -> float | Tensor:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
-def input_rows(use: Product | Convolution) -> Iterator[Tensor]:
-    """The inputs as [samples, T, groups, I], a few samples at a time."""
+def _input_rows(use: Product | Convolution) -> Iterator[Tensor]:
+    """Yield the inputs as [samples, T, groups, I], a few samples at a time."""
     if isinstance(use, Product):
         yield use.inputs[:, :, None]
         return
     width = use.inputs.shape[2] * use.numel // (use.shape[0] * use.shape[1])
     budget = max(4 * costs.block_numbers(use.like.device), width * width)
     for part in slices(use.samples, budget // max(use.positions * width, 1)):
-        yield use.patches(use.inputs[part], innermost="samples").unflatten(
-            2, (use.geometry.groups, -1)
-        )
+        patches = use.patches(use.inputs[part], innermost="samples")
+        yield patches.unflatten(2, (use.geometry.groups, -1))
 
 
-def _lookup_factor(use: Rows, approximation: str) -> tuple[Tensor, float | Tensor]:
-    """An embedding's inputs are one-hot, so that their outer products are counts."""
+def _lookup_counts(use: Rows, approximation: str) -> tuple[Tensor, float | Tensor]:
+    """Add up the outer products of an embedding's one-hot inputs, and count the terms."""
     size, present = use.shape[0], use.real_positions(use.positions)
     real = present.to(use.like.dtype)
     if approximation == EXPAND or use.positions == 1:
-        terms = present.sum()
         counts = real.new_zeros(size).index_add_(0, use.indices.flatten(), real.flatten())
-        return sparse_diagonal(counts / _at_least_one(terms)), terms
+        return counts, present.sum()
     shares = real / real.sum(1, keepdim=True).clamp(min=1)
     pairs = torch.stack(torch.broadcast_tensors(use.indices[:, :, None], use.indices[:, None]))
     values = (shares[:, :, None] * shares[:, None]).flatten() / use.samples

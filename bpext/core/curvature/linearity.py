@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable
+import itertools
+from collections.abc import Container, Iterable
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
@@ -16,11 +17,12 @@ _PIECEWISE_LINEAR = (
 )
 
 
-def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
-    """Return the pairs of inputs with a second derivative, or `None` if it might be any."""
+def curved_pairs(op: Operation) -> Iterable[tuple[int, int]]:
+    """Return the pairs of inputs in which `op` may have a second derivative."""
     kind = op.effective_kind
+    all_pairs = itertools.combinations_with_replacement(range(len(op.inputs)), 2)
     if kind in ("Abs", "Sgn") and any(edge and edge.dtype.is_complex for edge in op.inputs):
-        return None
+        return all_pairs
     if kind in _PIECEWISE_LINEAR or kinds.spatial_axes(kind):
         return []
     if kind in kinds.MATMULS:
@@ -33,7 +35,7 @@ def curved_pairs(op: Operation) -> Collection[tuple[int, int]] | None:
         return [(0, 1), (1, 1)] if len(op.inputs) > 1 else []
     if kind in kinds.BATCH_NORMS and not op.uses_batch_statistics:
         return [(0, 1)]
-    return [(0, 0), (0, 1)] if kind in kinds.NORMS else None
+    return [(0, 0), (0, 1)] if kind in kinds.NORMS else all_pairs
 
 
 def curved_inputs(
@@ -42,8 +44,7 @@ def curved_inputs(
     """Find the operations that may be curved in their inputs from `varied`, with those inputs."""
     found = {}
     for op in ops:
-        if indices := [i for i, edge in enumerate(op.inputs) if edge and edge.op in varied]:
-            pairs = curved_pairs(op)
-            if pairs is None or any(a in indices and b in indices for a, b in pairs):
-                found[op] = indices
+        indices = [i for i, edge in enumerate(op.inputs) if edge and edge.op in varied]
+        if indices and any(a in indices and b in indices for a, b in curved_pairs(op)):
+            found[op] = indices
     return found

@@ -1,9 +1,9 @@
-"""The part of the Hessian that the Gauss-Newton matrix leaves out: the model's own curvature."""
+"""Find the model's own curvature: the part of the Hessian that Gauss-Newton leaves out."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,12 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.curvature.linearity import curved_pairs
 from bpext.core.curvature.objective import Objective
-from bpext.core.curvature.products import CurvatureGraph, Term
 from bpext.core.curvature.second_derivative import (
-    COLUMNS_AT_ONCE,
     SecondDerivative,
     eigenterms,
     is_flat,
 )
-from bpext.core.derivatives.hessians import Elementwise, Hessian
+from bpext.core.derivatives.hessians import Elementwise
 from bpext.core.engine import diagnostics
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation, upstream
@@ -47,7 +45,7 @@ class Activation(NamedTuple):
 
 
 class Residuals:
-    """Finds the curved operations below the losses.
+    """The curved operations below the losses.
 
     Only the diagonal blocks of the Hessian are wanted, so two inputs of an operation matter
     together only if one parameter reaches both.
@@ -86,10 +84,9 @@ class Residuals:
                 self._bits[op] |= self._reaching(op, index)
         self._entangled = 0
         activations = self._activations(set(skipped))
-        outputs = [
-            Edge(a.ops[0], slot) for a in activations for slot in range(len(a.ops[0].shapes))
-        ]
-        needed = self.graph.leading_to(edge.op for edge in outputs)
+        ends = [activation.ops[0] for activation in activations]
+        outputs = [Edge(op, slot) for op in ends for slot in range(len(op.shapes))]
+        needed = self.graph.leading_to(ends)
         ops = [op for op in self.ops if op in needed]
         grads = nodes.pull_through(ops, objective.gradients(), outputs, nodes.pull) if ops else {}
         self.terms = [term for one in activations for term in self._terms(one, grads)]
@@ -100,13 +97,12 @@ class Residuals:
         return 0 if edge is None else self._bits.get(edge.op, 0)
 
     def _curved_inputs(self, op: Operation) -> list[Edge]:
-        """The per-sample inputs in which `op` is curved. Shared ones entangle their parameters."""
-        count, packed = range(len(op.inputs)), self.placement.packed
-        pairs = curved_pairs(op)
+        """List the per-sample inputs in which `op` is curved. Shared ones entangle parameters."""
         if torch_api.is_opaque(op.node) and is_flat(op, list({e for e in op.inputs if e})):
             return []
         found: dict[Edge, None] = {}
-        for pair in [(a, b) for a in count for b in count if a <= b] if pairs is None else pairs:
+        packed = self.placement.packed
+        for pair in curved_pairs(op):
             if common := self._reaching(op, pair[0]) & self._reaching(op, pair[1]):
                 edges = [edge for index in pair if (edge := op.inputs[index]) is not None]
                 if op in packed and all(edge.op in packed for edge in edges):
@@ -132,7 +128,7 @@ class Residuals:
         )
 
     def _closed(self, ops: set[Operation]) -> Activation | None:
-        """`ops` as an activation, if they have one input and only their last output is read."""
+        """Return `ops` as an activation, if they have one input and one output that is read."""
         ordered = sorted(ops, key=self._position.__getitem__)
         inputs = {
             e for op in ops for e in op.inputs if e and e.op in self._bits and e.op not in ops
@@ -141,19 +137,19 @@ class Residuals:
         return Activation(ordered, list(inputs)) if len(inputs) == 1 and readers <= ops else None
 
     def _elementwise_modules(self) -> dict[Operation, Activation]:
-        """A module made of several elementwise steps is one activation, with one residual."""
+        """Take each module of several elementwise steps as one activation, with one residual."""
         found = {}
         for call in self.graph.calls:
             module = call.module
             if call.origin and not module._modules and not is_plain_container(module):
                 ops = self.graph.region(call) & self._position.keys()
-                if len(ops) > 1 and all(map(self._is_elementwise, ops)):
-                    activation = self._closed(ops)
-                    found.update(dict.fromkeys(ops, activation) if activation else {})
+                is_elementwise = len(ops) > 1 and all(map(self._is_elementwise, ops))
+                if is_elementwise and (activation := self._closed(ops)):
+                    found.update(dict.fromkeys(ops, activation))
         return found
 
     def _fused(self, last: Operation) -> Activation | None:
-        """So is an expression like x * sigmoid(x), whose branches start at one tensor."""
+        """Take an expression whose branches start at one tensor, like x * sigmoid(x), as one."""
         ops, newest = set(), last
         while self._is_elementwise(newest):
             ops.add(newest)
@@ -180,60 +176,28 @@ class Residuals:
         if binary and op.kind == "Div" and arguments[0].shape != arguments[1].shape:
             return _broadcast_quotient(op, widen(seeds[Edge(op, 0)]), arguments)
         # The kind decides, and not the values, so that a model is not refused only now and then.
-        may_pass = op.kind not in kinds.LAYERS and "Softmax" not in op.kind
-        terms = (
-            SecondDerivative(activation.ops, seeds, arguments).as_elementwise()
-            if may_pass
-            else None
-        )
+        if op.kind not in kinds.LAYERS and "Softmax" not in op.kind:
+            terms = SecondDerivative(activation.ops, seeds, arguments).as_elementwise()
+            if terms is not None:
+                return terms
         elementwise = op.effective_kind in kinds.ELEMENTWISE or torch_api.is_opaque(op.node)
-        if terms is None and self.serves_entangled and elementwise:
+        if self.serves_entangled and elementwise:
             for edge in arguments:
                 self._entangled |= self._bits[edge.op]
             return []
-        if terms is None:
-            backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
-            if op.kind in kinds.BATCH_NORMS:
-                refuse_batch_statistics(self.objective, self.who)
-            names = [name for leaf, name in backward.wanted.items() if leaf in below]
-            raise UnsupportedError(
-                f"{self.who} cannot reach {listed(names)}: {backward.models.locate(op)} is in the "
-                "way, and is neither piecewise linear nor elementwise. Freeze these parameters, or "
-                f"use {self.instead}."
-            )
-        return terms
-
-    def whole_diagonal(
-        self,
-        leaf: Operation,
-        hessians: Sequence[Hessian],
-        gradients: dict[Edge, Tensor],
-        select: Callable[[Edge, Tensor], Tensor],
-    ) -> Tensor:
-        """The diagonal of a parameter's Hessian, by one product for each entry.
-
-        `select` zeroes, in columns at a loss's input, the samples that are not to count.
-        """
-        edge = Edge(leaf, 0)
-
-        def term(hessian: Hessian) -> Term:
-            return Term(
-                hessian.keys,
-                lambda vectors: {e: select(e, x) for e, x in hessian.multiply(vectors).items()},
-            )
-
-        seeds = {end: select(end, grad[None])[0] for end, grad in gradients.items()}
-        curvature, like = CurvatureGraph(self.graph, list(map(term, hessians)), seeds), edge.zeros()
-        pieces = []
-        for places in torch.arange(like.numel(), device=like.device).split(COLUMNS_AT_ONCE):
-            units = torch.nn.functional.one_hot(places, like.numel()).to(like)
-            rows = curvature.multiply(edge, units.view(-1, *like.shape))
-            pieces.append((rows.reshape(units.shape) * units).sum(1))
-        return torch.cat(pieces).view(like.shape)
+        if op.kind in kinds.BATCH_NORMS:
+            refuse_batch_statistics(self.objective, self.who)
+        backward, below = self.objective.backward, upstream(edge.op for edge in arguments)
+        names = [name for leaf, name in backward.wanted.items() if leaf in below]
+        raise UnsupportedError(
+            f"{self.who} cannot reach {listed(names)}: {backward.models.locate(op)} is in the "
+            "way, and is neither piecewise linear nor elementwise. Freeze these parameters, or "
+            f"use {self.instead}."
+        )
 
 
 def _broadcast_quotient(op: Operation, grad: Tensor, arguments: list[Edge]) -> list[Elementwise]:
-    """The terms of a / b, one for each element of the result."""
+    """Return the terms of a / b, one for each element of the result."""
     if op.option_or("rounding_mode", None) is not None:
         return []
     above, below = widen(op.tensor("self")), widen(op.tensor("other"))

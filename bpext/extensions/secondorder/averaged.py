@@ -46,7 +46,7 @@ def warn_of_transposition(backward: BackwardPass, leaf: Operation) -> None:
 
 
 class _LayerFactors(ModuleExtension):
-    """Reads the factors of a linear layer or a convolution off the matrix at its output."""
+    """The rule that reads a Linear's or a convolution's factors off the matrix at its output."""
 
     optional = True
 
@@ -55,7 +55,7 @@ class _LayerFactors(ModuleExtension):
         self.derivatives = derivatives
 
     def _by_position(self, module: Any, matrix: Tensor) -> Tensor:
-        """The matrix as [C, T, C, T]."""
+        """View the matrix as [C, T, C, T]."""
         if isinstance(module, nn.Linear):
             size = len(matrix) // module.out_features, module.out_features
             return matrix.reshape(*size, *size).permute(1, 0, 3, 2)
@@ -87,7 +87,7 @@ class _LayerFactors(ModuleExtension):
 
 
 def _across_one_jacobian(matrix: Tensor, pull: Callable[[Tensor], Tensor], samples: int) -> Tensor:
-    """If one Jacobian serves every sample, the batch axis can carry the matrix's rows."""
+    """Return J^T M J for a J that all samples share. The batch axis carries the matrix's rows."""
     for _ in range(2):
         padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % samples)).contiguous()
         matrix = pull(padded.unflatten(0, (-1, samples))).flatten(0, 1)[: len(matrix)].T
@@ -95,7 +95,7 @@ def _across_one_jacobian(matrix: Tensor, pull: Callable[[Tensor], Tensor], sampl
 
 
 def rule_from(module: type[nn.Module], rule: Any) -> ModuleExtension | None:
-    """The rule for the batch average that goes with a rule for columns."""
+    """Return the rule for the batch average that goes with a rule for columns."""
     if rule is not None and rule.optional and issubclass(module, LAYERS):
         return _LayerFactors(rule.derivatives)
     is_loss = rule is not None and not rule.params and hasattr(rule.derivatives, "sqrt_hessian")
@@ -107,7 +107,7 @@ class _AveragedWalk(Walk):
     residuals: dict[Edge, Tensor]
 
     def places(self, edge: Edge) -> Tensor:
-        """Where each sample's features lie in the flattened tensor, [N, D]."""
+        """Return where each sample's features lie in the flattened tensor, [N, D]."""
         layout = now(self.plan.placement.packed[edge.op][edge.slot])
         numbers = torch.arange(math.prod(edge.shape), device=edge.zeros(0).device)
         return Cotangent(numbers.view(1, *edge.shape), layout).by_sample(layout.axis)[0].flatten(1)
@@ -142,7 +142,7 @@ class _AveragedWalk(Walk):
             return {index: _across_selection(matrix, _pooled_places(op, len(ins)), ins.shape[1])}
 
         def pull(rows: Tensor) -> Tensor:
-            """[V, N, D_out] to [V, N, D_in]."""
+            """Backpropagate [V, N, D_out] to [V, N, D_in]."""
             columns = rows.new_zeros(len(rows), outs.numel())
             columns[:, outs] = rows
             pulled = nodes.pull_columns(op, {slot: columns.view(-1, *output.shape)}, indices)
@@ -158,7 +158,7 @@ class _AveragedWalk(Walk):
 
 
 def _pooled_places(op: Operation, samples: int) -> Tensor:
-    """For each sample, the input feature that each output of a max pooling was taken from."""
+    """Return the input feature that each output of a max pooling took, for each sample."""
     spatial, indices = kinds.spatial_axes(op.kind), op.tensor("result1")
     planes = indices.flatten(-spatial).reshape(samples, -1, math.prod(indices.shape[-spatial:]))
     area = math.prod((op.input_shape(0) or ())[-spatial:])
@@ -169,14 +169,13 @@ def _pooled_places(op: Operation, samples: int) -> Tensor:
 def _across_selection(matrix: Tensor, places: Tensor, width: int) -> Tensor:
     total = matrix.new_zeros(width, width)
     for chosen in places:
-        total.index_add_(
-            0, chosen, matrix.new_zeros(len(matrix), width).index_add_(1, chosen, matrix)
-        )
+        half = matrix.new_zeros(len(matrix), width).index_add_(1, chosen, matrix)
+        total.index_add_(0, chosen, half)
     return total / len(places)
 
 
 def _check_chain(who: str, plan: Plan) -> None:
-    """An average cannot keep what two branches, or two uses, have in common."""
+    """Refuse branches and repeated uses: an average cannot keep what they have in common."""
     models = plan.models
     unserved = plan.unserved_leaves()
     unserved += [leaf for leaf in plan.leaves if plan.arrivals[leaf] > 1]
@@ -223,12 +222,10 @@ def start(extension: CurvatureExtension, backward: BackwardPass, curv_type: str)
 
 def _seed(extension: CurvatureExtension, objective: Objective, walk: _AveragedWalk) -> None:
     """Start from the sum of the samples' Hessians."""
+    who, (edge, *others) = type(extension).__name__, objective.edges
+    if others:
+        raise UnsupportedError(f"{who} needs losses of one prediction. Use KFLR or KFAC.")
     for loss in objective.losses:
-        edge = loss.edges[0]
-        if len(objective.edges) > 1:
-            raise UnsupportedError(
-                f"{type(extension).__name__} needs losses of one prediction. Use KFLR or KFAC."
-            )
         if (stated := extension.rule_result(loss)) is not None:
             walk.seed(edge, stated * loss.weight.reshape(()))
             continue

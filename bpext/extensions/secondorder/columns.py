@@ -12,15 +12,17 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.curvature.objective import Objective
-from bpext.core.derivatives.hessians import Columns, Given, fixed, joined
+from bpext.core.curvature.jacobian import added_by_edge
+from bpext.core.curvature.objective import Loss, Objective
+from bpext.core.derivatives.hessians import Columns, Given, Hessian, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.stacking import StackSink
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Dense, Form, add_uses, summarize
 from bpext.core.forms.batching import is_small, summaries
 from bpext.core.forms.statistics import dense
-from bpext.core.graph.operations import Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.recording.calls import Call
@@ -38,7 +40,7 @@ _BLOCKS_OF_ACTIVATIONS = 4
 
 
 class Reducer(ABC):
-    """Builds one parameter's result from the forms of successive blocks of columns.
+    """The builder of one parameter's result, from the forms of successive blocks of columns.
 
     Attributes:
         needs: What it reads off a form. With none, it gets each form in its own structure.
@@ -93,7 +95,25 @@ class ColumnStatistic(CurvatureExtension):
         """Raise before the first walk if the results cannot fit."""
 
     def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
-        hessians = self.loss_hessians(objective)
+        """Make the columns at the losses' inputs: the exact ones, or a draw."""
+        hessians, layouts = self.loss_hessians(objective), objective.layouts
+        self._require_convex(objective, hessians)
+        if self._mc_samples is None:
+            compact = self.any_root and not plan.has_users_rules()
+            return [joined([root for _, one in hessians for root in one.roots(layouts, compact)])]
+        # Draws are independent and centred, so that several losses can share the columns.
+        drawn: list[tuple[Edge, Tensor]] = []
+        for loss, hessian in hessians:
+            leading = all(layouts[edge].is_leading(edge.shape) for edge in loss.edges)
+            rows = self.get_subsampling() if leading else None
+            if self._users_rule(loss) is not None:  # It has done the sampling itself.
+                group = joined(hessian.roots(layouts, False))
+                drawn += group.make(0, group.count).items()
+            else:
+                drawn += hessian.sample(layouts, self._mc_samples, rows).items()
+        return [fixed(added_by_edge(drawn))]
+
+    def _require_convex(self, objective: Objective, hessians: list[tuple[Loss, Hessian]]) -> None:
         # Looking waits for an accelerator. Before a draw there, only a weighted loss is looked at,
         # and only in a plan's first step. Any other negative weight makes the draws NaN.
         convex: set[Call] = objective.backward.planned(ColumnStatistic, set)
@@ -103,27 +123,11 @@ class ColumnStatistic(CurvatureExtension):
             if (is_free or not trusted or self._mc_samples is None) and not hessian.is_convex():
                 raise UnsupportedError(
                     f"{type(self).__name__} needs a square root of the Hessian of "
-                    f"{plan.models.describe(loss.call.module)}, but that loss is not convex, or "
-                    "has a negative weight. Use GGNMP, HMP or DiagHessian, or an operator of the "
-                    'kind "ggn" or "hessian", which need none.'
+                    f"{objective.backward.models.describe(loss.call.module)}, but that loss is not "
+                    "convex, or has a negative weight. Use GGNMP, HMP or DiagHessian, or an "
+                    'operator of the kind "ggn" or "hessian", which need none.'
                 )
         convex.update([loss.call for loss, _ in hessians])
-        layouts = objective.layouts
-        if self._mc_samples is None:
-            compact = self.any_root and not plan.has_users_rules()
-            return [joined([root for _, one in hessians for root in one.roots(layouts, compact)])]
-        # Draws are independent and centred, so that several losses can share the columns.
-        drawn: dict[Any, Tensor] = {}
-        for loss, hessian in hessians:
-            leading = all(layouts[edge].is_leading(edge.shape) for edge in loss.edges)
-            rows = self.get_subsampling() if leading else None
-            if self._users_rule(loss) is not None:  # It has done the sampling itself.
-                parts = (group := joined(hessian.roots(layouts, False))).make(0, group.count)
-            else:
-                parts = hessian.sample(layouts, self._mc_samples, rows)
-            for edge, part in parts.items():
-                drawn[edge] = drawn[edge] + part if edge in drawn else part
-        return [fixed(drawn)]
 
     def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
         walk = Walk(plan, self, sink)
@@ -136,12 +140,12 @@ class ColumnStatistic(CurvatureExtension):
         ColumnPass(self, backward, plan, self.column_groups(self.objective(backward), plan)).start()
 
 
-def checked_mc_samples(mc_samples: Any) -> int:
+def checked_mc_samples(mc_samples: object) -> int:
     return positive_integer(mc_samples, "mc_samples must be")
 
 
 def columns_at_once(ops: Iterable[Operation], leaves: Iterable[Operation]) -> int:
-    """As many as keep the widest activation's columns within the cost model's budget."""
+    """Count the columns that keep the widest activation within the cost model's budget."""
     widest = max((math.prod(shape) for op in ops for shape in op.shapes), default=1)
     device = next((leaf.leaf.device for leaf in leaves if leaf.leaf is not None), None)
     budget = _BLOCKS_OF_ACTIVATIONS * costs.block_numbers(device or torch.device("cpu"))
@@ -149,10 +153,10 @@ def columns_at_once(ops: Iterable[Operation], leaves: Iterable[Operation]) -> in
 
 
 class ColumnPass:
-    """All blocks but the last are walked ahead. The last one accompanies the real pass.
+    """The walks of one extension in one pass, one for each block of columns.
 
-    A user's rule is promised one call, with all columns and the real gradients. So with such a
-    rule there is only that last block.
+    The last block accompanies the real pass, and the others are walked ahead. A user's rule is
+    promised one call, with all columns and the real gradients, so with one there is a single block.
     """
 
     def __init__(
@@ -200,7 +204,7 @@ class ColumnPass:
         backward.batch.flush()
 
     def _may_run_ahead(self) -> bool:
-        """A checkpoint, and a hook that deletes results, save memory only beside the real pass."""
+        """Tell whether the walk may come first. Checkpoints and hooks need the real pass."""
         extension, backward = self.extension, self.backward
         stock = type(extension).backpropagate_operation is BackpropExtension.backpropagate_operation
         if self.plan.calls or backward.extension_hook or backward.request.create_graph or not stock:
@@ -223,7 +227,7 @@ class ColumnPass:
         return walk
 
     def _collect(
-        self, signs: Signs, last: bool, stacked: Any, leaf: Operation, uses: list[Any]
+        self, signs: Signs, last: bool, stacked: StackSink, leaf: Operation, uses: list[Any]
     ) -> None:
         forms = [use for use in uses if isinstance(use, Form)]
         results = [use for use in uses if not isinstance(use, Form)]
@@ -288,12 +292,12 @@ class Signs(list[float]):
 def padded_columns(columns: Tensor, count: int) -> Tensor:
     """Add zero columns up to `count`."""
     missing = count - len(columns)
-    return (
-        torch.cat([columns, columns.new_zeros(missing, *columns.shape[1:])]) if missing else columns
-    )
+    if not missing:
+        return columns
+    return torch.cat([columns, columns.new_zeros(missing, *columns.shape[1:])])
 
 
 def _equally_wide(forms: list[Form]) -> list[Form]:
-    """A user's rule may add columns, which the uses behind it then have and the others lack."""
+    """Pad the forms with zeros: the uses behind a user's rule may have columns that it added."""
     count = max(form.columns for form in forms)
     return [f if f.columns == count else Dense(padded_columns(dense(f), count)) for f in forms]

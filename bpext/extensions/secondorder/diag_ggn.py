@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from bpext.core.curvature.kronecker import RunningSum
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Form, Need
@@ -17,32 +18,24 @@ from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, check
 
 
 class Squares(Reducer):
-    """Adds up the squared columns, and with `Need.SUM_OF_SQUARES` the samples too."""
+    """The sum of the squared columns, and with `Need.SUM_OF_SQUARES` of the samples too."""
 
     adds_up = True
 
     def __init__(self, need: Need, dtype: torch.dtype) -> None:
         self.need, self.needs, self.dtype = need, frozenset([need]), dtype
-        self.total: Tensor | None = None
+        self.sum = RunningSum()
 
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         if isinstance(sign, Tensor):
             squares = torch.tensordot(sign, dense(form).square(), 1)
-            self.include(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
+            self.sum.add(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
         else:
-            self.include(summary[self.need], sign)
-
-    def include(self, values: Tensor, sign: float = 1.0) -> None:
-        if self.total is None:
-            self.total = values if sign > 0 else -values
-        elif torch.is_grad_enabled():
-            self.total = self.total.add(values, alpha=sign)
-        else:
-            self.total.add_(values, alpha=sign)
+            self.sum.add(summary[self.need], sign)
 
     def result(self) -> Tensor:
-        assert self.total is not None
-        return self.total if self.total.dtype is self.dtype else self.total.to(self.dtype)
+        total = self.sum.total()
+        return total if total.dtype is self.dtype else total.to(self.dtype)
 
 
 class DiagGGN(ColumnStatistic):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bpext.core.curvature.objective import Objective
+from bpext.core.curvature.products import CurvatureGraph, Term
 from bpext.core.curvature.residuals import Residuals
-from bpext.core.derivatives.hessians import Hessian
+from bpext.core.curvature.second_derivative import COLUMNS_AT_ONCE
+from bpext.core.derivatives.hessians import Hessian, Parts
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan, RuledCall
 from bpext.core.engine.walk import Sink, Walk
@@ -26,7 +29,7 @@ from bpext.extensions.secondorder.diag_ggn import DiagGGN
 
 
 class _SignedWalk(Walk):
-    """Shows users' rules `{"matrices": [...], "signs": [...]}`, and takes in those they add."""
+    """A walk that gives users' rules `{"matrices": [...], "signs": [...]}`, and takes it back."""
 
     signs: Signs
 
@@ -86,10 +89,7 @@ class DiagHessian(DiagGGN):
         residuals = Residuals(objective, type(self).__name__, instead, skipped)
         hessians = [hessian for _, hessian in self.loss_hessians(objective)]
         groups = [root for one in hessians for root in one.roots(objective.layouts, True)]
-        entangled = {
-            leaf: self._by_products(objective, residuals, hessians, leaf)
-            for leaf in residuals.entangled
-        }
+        entangled = residuals.entangled
         if entangled:
             backward.warn(
                 SlowPathWarning,
@@ -102,26 +102,39 @@ class DiagHessian(DiagGGN):
             layouts = {
                 edge: now(objective.placement.packed[edge.op][edge.slot]) for edge in term.shapes
             }
-            groups += term.roots(layouts, True) if term.scale.any() else []
+            if term.scale.any():
+                groups += term.roots(layouts, True)
         walks = ColumnPass(self, backward, plan, groups)
-        walks.reducers |= {leaf: _Known(value) for leaf, value in entangled.items()}
+        for leaf in entangled:
+            samples: Iterable[int | None]
+            samples = [None] if is_summed else range(objective.placement.batch_size(leaf))
+            rows = [_diagonal_by_products(objective, hessians, leaf, n) for n in samples]
+            walks.reducers[leaf] = _Known(rows[0] if is_summed else torch.stack(rows))
         walks.start()
 
-    def _by_products(
-        self, objective: Objective, residuals: Residuals, hessians: list[Hessian], leaf: Operation
-    ) -> Tensor:
-        """The diagonal of a parameter with curvature of its own, entry by entry."""
-        gradients, layouts = objective.gradients(), objective.layouts
-        if self.need is Need.SUM_OF_SQUARES:
-            return residuals.whole_diagonal(leaf, hessians, gradients, lambda edge, values: values)
-        rows = []
-        for sample in range(objective.placement.batch_size(leaf)):
 
-            def only(edge: Edge, values: Tensor, sample: int = sample) -> Tensor:
-                return Cotangent(values, layouts[edge]).only(sample)
+def _diagonal_by_products(
+    objective: Objective, hessians: list[Hessian], leaf: Operation, sample: int | None
+) -> Tensor:
+    """Take a parameter's diagonal with one product for each entry, for one sample or for all."""
 
-            rows.append(residuals.whole_diagonal(leaf, hessians, gradients, only))
-        return torch.stack(rows)
+    def selected(parts: Parts) -> Parts:
+        if sample is None:
+            return parts
+        return {e: Cotangent(x, objective.layouts[e]).only(sample) for e, x in parts.items()}
+
+    def multiply(hessian: Hessian, vectors: Parts) -> Parts:
+        return selected(hessian.multiply(vectors))
+
+    terms = [Term(hessian.keys, functools.partial(multiply, hessian)) for hessian in hessians]
+    columns = selected({edge: grad[None] for edge, grad in objective.gradients().items()})
+    curvature = CurvatureGraph(objective.graph, terms, {e: x[0] for e, x in columns.items()})
+    like, pieces = leaf.leaf, []
+    for places in torch.arange(like.numel(), device=like.device).split(COLUMNS_AT_ONCE):
+        units = torch.nn.functional.one_hot(places, like.numel()).to(like.dtype)
+        rows = curvature.multiply(Edge(leaf, 0), units.view(-1, *like.shape))
+        pieces.append((rows.reshape(units.shape) * units).sum(1))
+    return torch.cat(pieces).view(like.shape)
 
 
 class _Known(Reducer):
@@ -129,7 +142,7 @@ class _Known(Reducer):
         self.value = value
 
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        """The columns hold only a part of this parameter's curvature."""
+        """Ignore the columns, which hold only a part of this parameter's curvature."""
 
     def result(self) -> Tensor:
         return self.value

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from torch import Tensor, nn
+from torch import nn
 
+from bpext.core.curvature.kronecker import RunningSum
 from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.graph.operations import Edge
@@ -54,20 +55,22 @@ class DiagHessianMC(CurvatureExtension):
 
     def start(self, backward: BackwardPass) -> None:
         objective = self.objective(backward)
+        if not objective.leaves:
+            return
         with suppress(SampleLayoutError):  # Only merging needs to know the samples.
             backward.report.batch_sizes.update(x.samples for x in objective.layouts.values())
         ops = backward.graph.ordered(objective.below.union(*(x.ops for x in objective.losses)))
         edges = [Edge(leaf, 0) for leaf in objective.leaves]
         seeds = {loss.output.edge: loss.weight for loss in objective.losses}
         hessian = SecondDerivative(ops, seeds, edges)
-        totals: dict[Edge, Tensor] = {}
+        totals = {edge: RunningSum() for edge in edges}
         numbers = sum(leaf.leaf.numel() for leaf in objective.leaves)
         at_once = min(columns_at_once(ops, objective.leaves), _MOST_SIGNS // max(numbers, 1))
-        for part in slices(self._mc_samples, at_once) if edges else ():
+        for part in slices(self._mc_samples, at_once):
             signs = {e: e.zeros(part.stop - part.start).random_(2).mul_(2).sub_(1) for e in edges}
             for edge, product in hessian.multiply(signs).items():
-                total = (product * signs[edge]).sum(0)
-                totals[edge] = totals[edge] + total if edge in totals else total
+                totals[edge].add((product * signs[edge]).sum(0))
         for (leaf, _), total in totals.items():
             backward.note(leaf, "products with the Hessian")
-            backward.publish(self, leaf, (total / self._mc_samples).to(result_dtype(leaf.leaf)))
+            mean = total.total() / self._mc_samples
+            backward.publish(self, leaf, mean.to(result_dtype(leaf.leaf)))

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from bpext.core.curvature import kronecker
-from bpext.core.curvature.kronecker import EXPAND, REDUCE
+from bpext.core.curvature.kronecker import EXPAND, LARGEST_FACTOR, REDUCE
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.forms import Convolution, Form, Need, summarize
-from bpext.core.forms.statistics import dense
+from bpext.core.forms import Convolution, Form
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
@@ -27,65 +24,55 @@ from bpext.extensions.secondorder import averaged
 from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import FactorByFactor
 
-#: A parameter with no Kronecker structure gets its exact block up to this many entries.
-SMALL_BLOCK = 1024
-#: A factor with a longer side, such as that of a vocabulary, is replaced by its diagonal.
-LARGEST_FACTOR = 16384
+
+class _SharedSum(kronecker.RunningSum):
+    """A sum that multiplies rows once if a layer's weight and its bias both have them."""
+
+    def __init__(self, backward: BackwardPass, extension: HBP) -> None:
+        super().__init__(LARGEST_FACTOR)
+        self._shared, self._key = backward.shared, (_SharedSum, extension)
+
+    def add_rows(self, rows: Tensor, weight: float = 1) -> None:
+        rows = rows.flatten(0, -2)
+        place = rows.data_ptr(), rows.shape, rows.stride()
+        last_place, product, _ = self._shared.pop(self._key, (None, None, None))
+        if place == last_place:
+            product = product.clone()
+        else:
+            product = kronecker.outer_sum(rows, self.largest)
+            # The rows are kept, so that no others can come to lie in their place.
+            self._shared[self._key] = place, product, rows
+        self.add(product, weight)
 
 
-class _FactorSums(Reducer):
+class _Factors(Reducer):
     def __init__(
         self, extension: HBP, backward: BackwardPass, leaf: Operation, is_bias: bool
     ) -> None:
-        self.extension, self.backward, self.leaf = extension, backward, leaf
-        self.exact_up_to = LARGEST_FACTOR if is_bias else SMALL_BLOCK
-        self.sums: Tensor | None = None
-        self.inputs: tuple[Tensor, float | Tensor] | None = None
+        self.extension, self.backward, self.leaf, self.is_bias = extension, backward, leaf, is_bias
+        self.sums = kronecker.FactorSums(LARGEST_FACTOR, _SharedSum(backward, extension))
         self.inputs_first, self.kind = False, ""
 
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        uses = kronecker.uses_with_factors(form)
-        if uses is not None:
+        if (uses := kronecker.uses_with_factors(form)) is None:
+            self.sums.add_block(form, self.is_bias)
+            return
+        if not self.kind:
             self.kind = self.extension.approximation or kronecker.default_approximation(uses)
-            if self.inputs is None:
-                self.inputs = kronecker.input_factor(uses, self.kind, LARGEST_FACTOR)
-                self.inputs_first = kronecker.inputs_come_first(uses[0])
-                if isinstance(uses[0], Convolution) and uses[0].geometry.transposed:
-                    averaged.warn_of_transposition(self.backward, self.leaf)
-            for rows in kronecker.gradient_rows(uses, self.kind):
-                self._include(self._outer_sum(rows))
-        elif form.numel <= self.exact_up_to:
-            self._include(
-                self._outer_sum(dense(form).reshape(form.columns * form.samples, form.numel))
-            )
-        else:
-            self._include(summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES].flatten())
-
-    def _outer_sum(self, rows: Tensor) -> Tensor:
-        """A layer's weight and bias often have the same rows, whose product is then taken once."""
-        rows, key = rows.flatten(0, -2), (_FactorSums, self.extension)
-        place = rows.data_ptr(), rows.shape, rows.stride()
-        # The rows are kept, so that no others can come to lie in their place.
-        last_place, product, _ = self.backward.shared.get(key, (None, None, None))
-        if place == last_place:
-            del self.backward.shared[key]
-            return product.clone()
-        product = kronecker.outer_sum(rows, LARGEST_FACTOR)
-        self.backward.shared[key] = place, product, rows
-        return product
-
-    def _include(self, part: Tensor) -> None:
-        self.sums = part if self.sums is None else self.sums + part
+            self.inputs_first = kronecker.inputs_come_first(uses[0])
+            self.sums.add_inputs(uses, self.kind)
+            if isinstance(uses[0], Convolution) and uses[0].geometry.transposed:
+                averaged.warn_of_transposition(self.backward, self.leaf)
+        self.sums.add_outputs(uses, self.kind)
 
     def result(self) -> list[Tensor]:
-        assert self.sums is not None
         dtype = result_dtype(self.leaf.leaf)
-        outputs = kronecker.as_factor(self.sums).to(dtype)
-        if self.inputs is None:
+        outputs = kronecker.as_factor(self.sums.outputs.total()).to(dtype)
+        if not self.kind:
             factors, text = [outputs], "diagonal" if outputs.is_sparse else "exact block"
         else:
-            inputs, count = self.inputs[0].to(dtype), self.inputs[1]
-            kronecker.as_mean(inputs, count, self.kind)
+            inputs = self.sums.input_factor().to(dtype)
+            kronecker.as_mean(inputs, self.sums.terms, self.kind)
             factors = [inputs, outputs] if self.inputs_first else [outputs, inputs]
             sides = " x ".join(f"{len(f)}{' (sparse)' * f.is_sparse}" for f in factors)
             text = f"Kronecker factors {sides}, {self.kind}"
@@ -93,8 +80,8 @@ class _FactorSums(Reducer):
         return factors
 
 
-def _is_bias(plan: Plan) -> set[Operation]:
-    """The biases of linear layers and convolutions, whose blocks are exact at any size."""
+def _biases(plan: Plan) -> set[Operation]:
+    """Find the biases of linear layers and convolutions, whose blocks are exact at any size."""
     uses = (use for uses in plan.uses.values() for use in uses)
     found = {use.edge.op for use in uses if use.bound and use.bound.is_bias}
     for ruled in plan.calls:
@@ -170,8 +157,8 @@ class HBP(ColumnStatistic):
         return averaged.rule_from(module, rule)
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        biases = backward.planned((_is_bias, plan), lambda: _is_bias(plan))
-        return _FactorSums(self, backward, leaf, leaf in biases)
+        biases = backward.planned((_biases, plan), lambda: _biases(plan))
+        return _Factors(self, backward, leaf, leaf in biases)
 
     def merge_rule(self) -> MergeRule:
         rule = FactorByFactor()
@@ -189,7 +176,7 @@ class HBP(ColumnStatistic):
             averaged.start(self, backward, self.curv_type)
 
 
-def _checked_approximation(approximation: Any) -> str | None:
+def _checked_approximation(approximation: str | None) -> str | None:
     if approximation not in (None, EXPAND, REDUCE):
         raise ValueError(
             f'approximation must be "expand", "reduce" or None, not {approximation!r}.'

@@ -34,12 +34,15 @@ Factors = Sequence[Tensor]
 
 
 def _like(old: Factors, factors: Iterable[Tensor]) -> list[Tensor]:
+    """Mark the new factors as means where the old ones are."""
     pairs = zip(factors, map(mean_of, old))
     return [factor if mean is None else as_mean(factor, *mean) for factor, mean in pairs]
 
 
-def _structure(factors: Factors) -> list[tuple[int, Any]]:
-    return [(len(factor), (mean := mean_of(factor)) and mean[1]) for factor in factors]
+def _structure(factors: Factors) -> list[tuple[int, str | None]]:
+    """List each factor's size, with the approximation if it is a mean."""
+    means = map(mean_of, factors)
+    return [(len(factor), mean[1] if mean else None) for factor, mean in zip(factors, means)]
 
 
 class FactorByFactor(MergeRule):

@@ -20,7 +20,7 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.binding import Binding, bound
 from bpext.core.recording.calls import Call
 from bpext.core.recording.replay import arguments_of
-from bpext.errors import UnsupportedError, UsageError, listed
+from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.secondorder.base import CurvatureExtension
 
@@ -47,8 +47,8 @@ class BlockProduct:
             )
         return self._multiply(vectors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A graph cannot be pickled, but the model that this hangs on must be."""
+    def __reduce__(self) -> tuple[type[BlockProduct], tuple[()]]:
+        """Pickle an empty product: a graph cannot be stored, but the model must be."""
         return BlockProduct, ()
 
 
@@ -57,7 +57,7 @@ def _block(curvature: CurvatureGraph, edge: Edge, name: str) -> BlockProduct:
 
 
 def _rebound(call: Call, multiply: Multiply) -> Multiply:
-    """A rule's function may read `module.input0` when it is called, long after the pass."""
+    """Let a rule's function read `module.input0` when it is called, long after the pass."""
     record = call.record
     with suppress(LookupError):
         arguments_of(record)
@@ -70,7 +70,7 @@ def _rebound(call: Call, multiply: Multiply) -> Multiply:
 
 
 class _RuleWalk(Walk):
-    """Visits only the modules with a user's rule, and gives each the product at its output."""
+    """A walk over the modules with a user's rule, which gives each the product at its output."""
 
     curvature: CurvatureGraph
 
@@ -124,9 +124,8 @@ class MatrixProduct(CurvatureExtension):
         served = self._follow_rules(backward, curvature) if self._module_exts else []
         for leaf in objective.leaves:
             if leaf not in served:
-                backward.publish(
-                    self, leaf, _block(curvature, Edge(leaf, 0), f"'{backward.wanted[leaf]}'")
-                )
+                block = _block(curvature, Edge(leaf, 0), f"'{backward.wanted[leaf]}'")
+                backward.publish(self, leaf, block)
         for module in models.module_names:
             if module._parameters:
                 _discard_with(module, self.savefield)
@@ -134,7 +133,6 @@ class MatrixProduct(CurvatureExtension):
     def _follow_rules(self, backward: BackwardPass, curvature: CurvatureGraph) -> list[Operation]:
         objective = self.objective(backward)
         loss_calls = {loss.call for loss in objective.losses}
-
         plan = backward.plan(
             lambda call: self._module_exts.get(type(call.module)),
             operations=None,
@@ -144,29 +142,23 @@ class MatrixProduct(CurvatureExtension):
             checked=False,
         )
         calls = {leaf: ruled for ruled in plan.calls for leaf in ruled.leaves}
-        reused = [
-            leaf for leaf in calls if plan.arrivals[leaf] > 1 or leaf in plan.unserved_leaves()
-        ]
-        moved = [
-            s
-            for s in plan.calls
-            if (s.layout and s.layout.axis) or s.output.shape != s.output.edge.shape
-        ]
-        if reused or moved:
-            what = listed(backward.wanted[leaf] for leaf in reused) or backward.models.describe(
-                moved[0].call.module
-            )
+        unserved = plan.unserved_leaves()
+        unfit = [f"'{backward.wanted[x]}'" for x in calls if plan.arrivals[x] > 1 or x in unserved]
+        for ruled in plan.calls:
+            layout, output = ruled.layout, ruled.output
+            if (layout and layout.axis) or output.shape != output.edge.shape:
+                unfit.append(backward.models.describe(ruled.call.module))
+        if unfit:
             raise UnsupportedError(
                 f"A rule of {type(self).__name__} can serve one batch-first use only, and not "
-                f"{what}. Remove the rule, so that autograd serves the module."
+                f"{unfit[0]}. Remove the rule, so that autograd serves the module."
             )
 
         def publish(leaf: Operation, uses: list[Any]) -> None:
             for multiply in uses:
                 product = _rebound(calls[leaf].call, multiply)
-                backward.publish(
-                    self, leaf, BlockProduct(product, leaf.shapes[0], backward.wanted[leaf])
-                )
+                block = BlockProduct(product, leaf.shapes[0], backward.wanted[leaf])
+                backward.publish(self, leaf, block)
             backward.settle(leaf)
 
         walk = _RuleWalk(plan, self, publish)
@@ -181,7 +173,7 @@ _watched: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictio
 
 
 def _discard_with(owner: nn.Module, savefield: str) -> None:
-    """A product's graph refers to its parameter, a cycle that the collector cannot see into."""
+    """Delete products with their module. Their graphs close a cycle that no collector sees."""
     if savefield not in _watched.setdefault(owner, set()):
         _watched[owner].add(savefield)
         parameters = list(map(weakref.ref, owner.parameters(recurse=False)))
@@ -237,4 +229,4 @@ class PCHMP(MatrixProduct):
 
 
 class _UnknownModification(ValueError, KeyError):
-    """BackPACK raises `KeyError` for this."""
+    """A wrong `modify`, for which BackPACK raises a `KeyError`."""

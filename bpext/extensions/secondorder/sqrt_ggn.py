@@ -41,7 +41,7 @@ class _Stack(Reducer):
 
 
 class SqrtGGN(ColumnStatistic):
-    """Entry [v, n] is J_n^T s_vn.
+    """Base class of the square roots, whose entry [v, n] is J_n^T s_vn.
 
     All parameters share the columns. Flattened and put side by side, they form R with R^T R the
     whole matrix, the blocks between parameters included.
