@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.forms.batching import unstack
 from bpext.core.kernels.precision import result_dtype
 from bpext.errors import RuleError, UnsupportedError
 
@@ -112,7 +113,7 @@ class BulkRule(MergeRule):
 
     def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
         """The results [L, ...] of L parameters merge like one. This takes them apart."""
-        return torch_api.pieces(stack)
+        return unstack(stack)
 
     @abstractmethod
     def over_ranks(

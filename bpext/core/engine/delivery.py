@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
 from bpext.core.engine.request import assigning
+from bpext.core.forms.batching import unstack
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.recording.calls import CallGraph
@@ -165,12 +166,12 @@ class Delivery:
         """Take those that are awaited of the totals [L, *P]."""
         routes = list(map(self.awaited.get, leaves))
         if routes.count([]) < len(leaves):
-            for leaf, route, total in zip(leaves, routes, torch_api.pieces(totals)):
+            for leaf, route, total in zip(leaves, routes, unstack(totals)):
                 if route is not None:
                     self.supply(leaf, total)
             return
         self._bytes += totals.nbytes
-        self._totals += torch_api.pieces(totals)
+        self._totals += unstack(totals)
         for leaf in leaves:
             self._leaves.append(leaf.leaf)
             del self.awaited[leaf]

@@ -7,17 +7,17 @@ queue, those of equal shape are stacked, and each statistic takes one call for a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from bpext.core import torch_api
 from bpext.core.forms.base import Form
 from bpext.core.kernels import costs
 from bpext.core.kernels.moments import squared_norms
 from bpext.core.kernels.needs import Need, Summary
-from bpext.core.torch_api import pieces
 
 K = TypeVar("K")
 
@@ -79,18 +79,31 @@ class Batch:
         self.sources.clear()
 
 
+def unstack(stack: Tensor) -> Sequence[Tensor]:
+    """Copy each of the results [L, ...] into memory of its own.
+
+    A view would keep all the others alive, and `torch.save` would write them with it.
+    """
+    if stack.is_cpu:
+        return torch.unbind_copy(stack)
+    # `unbind_copy` would launch a kernel for each.
+    copies: Sequence[Tensor] = torch_api.each("mul")(stack.contiguous().unbind(), 1)
+    return copies
+
+
 def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
-    """The statistics of each of the forms [L, V, N, *P]."""
-    results = [pieces(read_stack(stack, need)) for need in needs]
-    return [dict(zip(needs, own)) for _, *own in zip(range(len(stack)), *results)]
+    """Return the statistics of each of the forms [L, V, N, *P]. `needs` may be empty."""
+    found: list[Summary] = [{} for _ in range(len(stack))]
+    for need in needs:
+        for summary, value in zip(found, unstack(read_stack(stack, need))):
+            summary[need] = value
+    return found
 
 
 def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
-    """A statistic of each of the forms [L, V, N, *P]. `overwrite` is for their last reader."""
+    """Return a statistic of all the forms [L, V, N, *P]. Their last reader may `overwrite` them."""
     if need is Need.DENSE:
-        return (
-            stack.contiguous() if overwrite else stack.clone(memory_format=torch.contiguous_format)
-        )
+        return stack
     if need is Need.SUM_OF_SQUARES:
         return (stack.square_() if overwrite else stack.square()).sum((1, 2))
     if need is Need.SAMPLE_SQUARES:

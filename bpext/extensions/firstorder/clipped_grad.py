@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form, Need
-from bpext.core.forms.batching import read_stack, weighted_sums
+from bpext.core.forms.batching import read_stack, unstack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
-from bpext.core.torch_api import pieces
 from bpext.errors import OutsideGradientWarning, RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
@@ -144,7 +143,7 @@ class ClippedGrad(GradientStatistic):
             elif self.replace_grad:
                 backward.delivery.supply_all(leaves, weighted_sums(gradients, factors))
             else:
-                for leaf, total in zip(leaves, pieces(weighted_sums(gradients, factors))):
+                for leaf, total in zip(leaves, unstack(weighted_sums(gradients, factors))):
                     setattr(leaf.leaf, self.savefield, total)
             for leaf in leaves if backward.extension_hook or shards else ():
                 backward.settle(leaf)

@@ -15,8 +15,9 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
+from bpext.core.forms.batching import unstack
 from bpext.core.graph.operations import Operation
-from bpext.core.torch_api import local_part, pieces
+from bpext.core.torch_api import local_part
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
 from bpext.extensions.firstorder.statistic import (
     GradientStatistic,
@@ -149,7 +150,7 @@ class Variance(GradientStatistic):
         if self.stacks is not None:
             with_mean(self.stacks[-1][1], stack.mean((1, 2)))
         elif Need.TOTAL in self.needs:
-            for leaf, mean in zip(leaves, pieces(stack.mean((1, 2)))):
+            for leaf, mean in zip(leaves, unstack(stack.mean((1, 2)))):
                 with_mean(getattr(leaf.leaf, self.savefield), mean)
 
 

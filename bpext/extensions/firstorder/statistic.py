@@ -12,11 +12,11 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Need, add_uses, summarize
-from bpext.core.forms.batching import is_small, read_stack, summaries
+from bpext.core.forms.batching import is_small, read_stack, summaries, unstack
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
-from bpext.core.torch_api import owner_of, pieces
+from bpext.core.torch_api import owner_of
 from bpext.extensions.affine import READERS, AffineShortcut
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
@@ -145,7 +145,7 @@ def publish_stack(
     if statistic.stacks is not None:
         statistic.stacks.append(([leaf.leaf for leaf in leaves], results))
         return
-    for leaf, result in zip(leaves, pieces(results[:, 0] if need is Need.DENSE else results)):
+    for leaf, result in zip(leaves, unstack(results[:, 0] if need is Need.DENSE else results)):
         setattr(leaf.leaf, statistic.savefield, result)
 
 
@@ -228,7 +228,7 @@ class _Reader:
         checked = leaves if len(backward.graph.survey.dtypes) > 1 else leaves[:1]
         is_rounded = {x.leaf.dtype for x in checked} != {stack.dtype}
         if not self.takes_stacks or backward.debug or is_rounded:
-            forms = [Dense(values) for values in pieces(stack)]
+            forms = [Dense(values) for values in stack.unbind()]
             needs = self._needs_of(forms[0])
             for leaf, form, summary in zip(
                 leaves, forms, summaries(stack, needs | _TOTAL if supplies else needs)
