@@ -8,6 +8,7 @@ import torch
 
 from bpext.core.forms import Dense, Form, Product, Stacked
 from bpext.core.forms.composite import Slabs
+from bpext.core.forms.ragged import Ragged
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.kinds import COPIES, PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Edge, Operation
@@ -25,7 +26,8 @@ def carry(op: Operation, forms: Mapping[int, Form]) -> Form | None:
         order = op.permutation
         inverse = [order.index(axis) for axis in range(len(order))]
         return form.permuted(inverse) or Dense(dense(form)).permuted(inverse)
-    if op.kind == "Select" and op.option("dim") % len(shape) == 0 and isinstance(form, Product):
+    is_product = isinstance(form, Product | Ragged)
+    if op.kind == "Select" and op.option("dim") % len(shape) == 0 and is_product:
         return Slabs({op.option("index") % shape[0]: form}, shape[0])
     if op.kind in SPLITS:
         pieces = [

@@ -14,18 +14,18 @@ from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import widen
-from bpext.core.kernels.slicing import ALL, ranges
-from bpext.core.kernels.slicing import slices as slices
+from bpext.core.kernels.slicing import ALL, ranges, slices
 
 
 def stack(columns: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, with no copy of a single column."""
+    """Stack columns, with no copy of a single one."""
     return columns[0][None] if len(columns) == 1 else torch.stack(list(columns))
 
 
-def named(methods: Iterable[str]) -> str:
-    """The method of a form whose parts have these."""
-    return " and ".join(dict.fromkeys(one for method in methods for one in method.split(" and ")))
+def methods_of(parts: Iterable[Form]) -> str:
+    """Name each algorithm that the parts of a form have last used, once."""
+    names = (name for part in parts for name in part.last_method.split(" and "))
+    return " and ".join(dict.fromkeys(names))
 
 
 class Form(ABC):
@@ -34,13 +34,11 @@ class Form(ABC):
     Attributes:
         like: Any tensor with the device of the results, and their dtype: at least float32.
         splits_rows: Whether `block` can compute a range of the first axis alone.
-        last_method: The `method` that `summarize` has last used, which outlives the tensors.
+        last_method: The name of the algorithm that `summarize` has last used, for `explain`.
     """
 
     splits_rows = False
     last_method = "explicit gradients"
-    #: For forms with positions: which of them, [N, T], are more than padding. `None` means all.
-    real: Tensor | None = None
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples, self.like = columns, samples, like
@@ -64,12 +62,12 @@ class Form(ABC):
         return stack([self.block(column, ALL) for column in range(self.columns)])
 
     def tile_size(self) -> tuple[int, int]:
-        """How many samples are best made at once, and how many numbers at most."""
+        """Return how many samples are best made at once, and how many numbers at most."""
         budget = costs.block_numbers(self.like.device)
         return max(budget // self.numel, 1), budget
 
     def places(self, at_once: int) -> list[tuple[int, slice]]:
-        """The column and samples of each tile: every column of one range, then the next range."""
+        """List each tile's column and samples: every column of one range, then the next range."""
         return [(c, part) for part in ranges(self.samples, at_once) for c in range(self.columns)]
 
     def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -107,22 +105,13 @@ class Form(ABC):
         for part in slices(self.samples, max(self.tile_size()[0], least)):
             yield self.block(0, part).reshape(-1, self.numel)
 
-    def method(self, needs: Set[Need]) -> str:
-        """Name the algorithm that `summarize` would now use for `needs`."""
-        return self.last_method
-
     def shortcuts(self, needs: Set[Need]) -> Summary:
         """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
         return {}
 
     def is_worth_expanding(self) -> bool:
-        """Whether a later `weighted_sum` is better taken of the explicit gradients."""
+        """Tell whether a later `weighted_sum` is better taken of the explicit gradients."""
         return False
-
-    def real_positions(self, positions: int) -> Tensor:
-        """`real`, spelled out."""
-        every = self.like.new_ones(self.samples, positions, dtype=torch.bool)
-        return every if self.real is None else self.real
 
     def reshaped(self, shape: Sequence[int]) -> Form | None:
         """Return the same numbers in another shape, if the structure survives that."""
@@ -132,6 +121,40 @@ class Form(ABC):
         """Return the form with its axes in `order`, if the structure survives that."""
         moved = [axis for axis in order if self.shape[axis] != 1]
         return self.reshaped([self.shape[a] for a in order]) if moved == sorted(moved) else None
+
+
+class LayerForm(Form):
+    """A form that holds a layer's output gradients [V, N, T, ...] and inputs [N, T, ...].
+
+    Attributes:
+        real: [N, positions], false where there is only padding. `None` if there is none.
+    """
+
+    grads: Tensor
+    inputs: Tensor
+    positions: int
+    real: Tensor | None
+
+    @abstractmethod
+    def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> LayerForm:
+        """Return the form of the same layer for other samples or positions."""
+
+    @abstractmethod
+    def layer(self) -> costs.Layer:
+        """Return the sizes that the cost model goes by."""
+
+    @abstractmethod
+    def method(self, needs: Set[Need]) -> str:
+        """Name the algorithm that `summarize` would use for `needs`."""
+
+    def select(self, samples: Tensor) -> LayerForm:
+        return self.with_factors(self.grads[:, samples], self.inputs[samples])
+
+    def real_positions(self, positions: int) -> Tensor:
+        """Return `real` as a tensor, also if there is no padding."""
+        if self.real is not None:
+            return self.real
+        return self.like.new_ones(self.samples, positions, dtype=torch.bool)
 
 
 class Dense(Form):

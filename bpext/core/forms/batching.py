@@ -85,7 +85,7 @@ def unstack(stack: Tensor) -> Sequence[Tensor]:
     A view would keep all the others alive, and `torch.save` would write them with it.
     """
     if stack.is_cpu:
-        return torch.unbind_copy(stack)
+        return torch.unbind_copy(stack)  # type: ignore[func-returns-value, return-value]
     # `unbind_copy` would launch a kernel for each.
     copies: Sequence[Tensor] = torch_api.each("mul")(stack.contiguous().unbind(), 1)
     return copies

@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack
+from bpext.core.forms.base import LayerForm, stack
 from bpext.core.forms.product import PLAIN, Product
 from bpext.core.forms.statistics import summarize, with_lost_norms
 from bpext.core.forms.windowed import Windowed
 from bpext.core.kernels import costs, fused, grams
 from bpext.core.kernels.matmul import add_up
+from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
-from bpext.core.kernels.slicing import Axis
+from bpext.core.kernels.slicing import ALL, Axis, slices
 
 #: The methods beside the fused kernel. The first is followed by what is done with the patches.
 PATCHES, GROUPED = "patches, ", "grouped convolution"
@@ -47,7 +48,7 @@ class Geometry:
     def weight_gradient(
         self, grads: Tensor, inputs: Tensor, shape: Sequence[int], copies: int = 1
     ) -> Tensor:
-        """The gradients of `copies` kernels of `shape`, whose channels lie side by side."""
+        """Return the gradients of `copies` kernels of `shape`, whose channels lie side by side."""
         weight = grads.new_empty(copies * shape[0], *shape[1:])
         if 1 in inputs.shape[2:] or 1 in grads.shape[2:]:
             # Their strides could pass for channels last, which the float64 kernel then trips over.
@@ -63,7 +64,7 @@ class Geometry:
         return backward(grads, inputs, weight, None, *options, groups, mask)[wanted]
 
 
-class Convolution(Form):
+class Convolution(LayerForm):
     """A kernel's gradients, from grads [V, N, K, O, *space] and inputs [N, K, C, *space].
 
     K counts the images of one sample: it exceeds one where frames or views were folded into
@@ -102,7 +103,7 @@ class Convolution(Form):
         return stack([self._by_sample(grads, inputs) for grads in widen(self.grads).unbind()])
 
     def _by_sample(self, grads: Tensor, inputs: Tensor) -> Tensor:
-        """One group for each sample keeps the samples apart in the library's own kernel."""
+        """Call the library's own kernel, with one group for each sample to keep them apart."""
         count = inputs.shape[0]
         if not (count and self.positions and self.numel):
             return grads.new_zeros(count, *self.shape)
@@ -110,8 +111,8 @@ class Convolution(Form):
         kernels = self.geometry.weight_gradient(grads, inputs, self.shape, count)
         return kernels.reshape(count, *self.shape)
 
-    def select(self, samples: Tensor) -> Form:
-        return Convolution(self.grads[:, samples], self.inputs[samples], self.shape, self.geometry)
+    def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> LayerForm:
+        return Convolution(grads, inputs, self.shape, self.geometry, real)
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         narrow = costs.may_round(self.grads.dtype, self.samples * self.positions * self.numel)
@@ -132,7 +133,7 @@ class Convolution(Form):
         return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
 
     def dots_with(self, queries: Tensor) -> Tensor:
-        positions = self._layer().positions
+        positions = self.layer().positions
         if not costs.queries_go_through_layer(positions, len(queries), self.grads):
             return super().dots_with(queries)
         found = []
@@ -158,7 +159,7 @@ class Convolution(Form):
         return torch.cat(found).mT
 
     def _wide_parts(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The first column's gradients and the inputs, for a few blocks' worth of samples."""
+        """Yield the first column's gradients and the inputs, a few blocks' worth at a time."""
         each = self.grads[0, 0].numel() + self.inputs[0].numel()
         for part in slices(self.samples, 4 * costs.block_numbers(self.like.device) // each):
             yield widen(self.grads[0, part]), widen(self.inputs[part])
@@ -168,8 +169,8 @@ class Convolution(Form):
         at_once = costs.convolution_tile(self.numel, factors // max(self.samples, 1), device)
         return at_once, costs.block_numbers(device)
 
-    def _layer(self) -> costs.Layer:
-        """A transposed convolution is a direct one with its inputs and gradients swapped."""
+    def layer(self) -> costs.Layer:
+        """Describe a transposed convolution as a direct one with inputs and gradients swapped."""
         height, channels = self.shape[:2]
         positions, taps = self.positions, math.prod(self.shape[2:])
         if self.geometry.transposed:
@@ -177,7 +178,7 @@ class Convolution(Form):
         return costs.Layer(self.columns, self.samples, positions, height, channels, taps, True)
 
     def is_worth_expanding(self) -> bool:
-        return costs.explicit_is_worth_keeping(self._layer(), self.grads, self.inputs)
+        return costs.explicit_is_worth_keeping(self.layer(), self.grads, self.inputs)
 
     def _fuses(self, needs: Set[Need]) -> bool:
         if self.geometry.groups != 1 or not fused.takes(self.grads):
@@ -185,8 +186,8 @@ class Convolution(Form):
         grads, inputs = self.grads, self.inputs
         if max(self._pixels(), self.positions) >= fused.MOST_COUNTED:
             return False
-        copied = grads.numel() * (grads.stride(3) != 1) + inputs.numel() * (inputs.stride(2) != 1)
-        return fused.choose(self._layer(), needs, grads, copied) == costs.FUSED
+        copied = sum(x.numel() for x, axis in [(grads, 3), (inputs, 2)] if x.stride(axis) != 1)
+        return fused.choose(self.layer(), needs, grads, copied) == costs.FUSED
 
     def _axes(self) -> list[Axis]:
         geometry, spaces = self.geometry, (self.grads.shape[4:], self.inputs.shape[3:])
@@ -198,7 +199,7 @@ class Convolution(Form):
     def _fused(self, needs: Set[Need]) -> Summary | None:
         grads, inputs = self.grads.movedim(3, -1), self.inputs.movedim(2, -1)[None]
         left, right = (inputs, grads) if self.geometry.transposed else (grads, inputs)
-        return fused.reduce_product(self._layer(), needs, left, right, self.shape, self._axes())
+        return fused.reduce_product(self.layer(), needs, left, right, self.shape, self._axes())
 
     def _gram_norms(self) -> Tensor:
         grads, pixels = self.grads_by_position()[0], self.inputs.movedim(2, -1).flatten(1, -2)
@@ -214,15 +215,18 @@ class Convolution(Form):
         return self.numel == self.shape[0] * self.shape[1] > 0 and self._is_plain()
 
     def _pointwise(self) -> Product:
-        """With a kernel of one entry, the patches are the input."""
+        """Return the product for a kernel of one entry, whose patches are the input."""
         return Product(self.grads_by_position(), self.patches(self.inputs), shape=self.shape)
 
     def method(self, needs: Set[Need]) -> str:
         route = self._route(needs)
-        return route + self._with_patches(needs).method(needs) if route == PATCHES else route
+        if route != PATCHES:
+            return route
+        form = self._with_patches(needs)
+        return route + (form.method(needs) if isinstance(form, Product) else form.last_method)
 
     def _route(self, needs: Set[Need]) -> str:
-        if len(needs) == (Need.TOTAL in needs):
+        if needs <= {Need.TOTAL}:
             return PLAIN
         if self._fuses(needs):
             return costs.FUSED
@@ -233,7 +237,7 @@ class Convolution(Form):
             needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
             and not self._is_pointwise()
             and costs.may_look_at_values(device)
-            and costs.pixel_gram_is_cheaper(self._layer(), self._pixels())
+            and costs.pixel_gram_is_cheaper(self.layer(), self._pixels())
         ):
             return costs.GRAM
         if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device):
@@ -256,8 +260,8 @@ class Convolution(Form):
                 found[need] = _channels_first(found[need])
         return found
 
-    def _with_patches(self, needs: Set[Need]) -> Form:
-        """Patches copy fastest with their channels last, and a sum is put in order only once."""
+    def _with_patches(self, needs: Set[Need]) -> Product | Windowed:
+        """Return the product with the patches. Those copy fastest with their channels last."""
         if self._is_pointwise():
             return self._pointwise()
         grads, by_sample = self.grads_by_position(), bool(needs & _BY_SAMPLE)
@@ -269,7 +273,7 @@ class Convolution(Form):
         return form.product() if at_once else form
 
     def _gathered_patches(self) -> Tensor:
-        """`patches` for a small feature map, whose rows are too short to be copied in runs."""
+        """Gather `patches` of a small feature map, whose rows are too short to copy in runs."""
         count, images, channels, *space = self.inputs.shape
         area = math.prod(space)
         if images != 1:
@@ -281,11 +285,11 @@ class Convolution(Form):
         return planes.gather(1, places.expand(len(planes), -1)).view(count, -1, self.positions).mT
 
     def grads_by_position(self) -> Tensor:
-        """The output gradients as [V, N, T, O]."""
+        """Return the output gradients as [V, N, T, O]."""
         return self.grads.movedim(3, -1).flatten(2, -2)
 
     def patches(self, images: Tensor, innermost: str = "positions") -> Tensor:
-        """What of `images` [N, K, C, *space] feeds each output position, as [N, T, C * kernel].
+        """Copy what feeds each output position from `images` [N, K, C, *space], as [N, T, I].
 
         Copying is fast along what is `innermost` in memory: "positions" or "samples".
         """
@@ -300,7 +304,7 @@ class Convolution(Form):
         return by_feature.reshape(count, width, self.positions).mT
 
     def _windows(self, images: Tensor, last: int | None) -> Tensor:
-        """The patches as a view [N * K, C, *positions, *kernel], with axis `last` contiguous."""
+        """View the patches as [N * K, C, *positions, *kernel], with axis `last` contiguous."""
         kernel = self.shape[2:]
         images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
         windows = _padded(images, pads, last)
@@ -334,9 +338,8 @@ def _padded(images: Tensor, pads: list[tuple[int, int]], last: int | None) -> Te
         moved = moved.contiguous()
         return (F.pad(moved, [0, 0, *flat_pads]) if any(flat_pads) else moved).movedim(-1, last)
     space = list(zip(images.shape[2:], pads))
-    padded = moved.new_zeros(
-        len(moved), *(size + sum(pair) for size, pair in space), moved.shape[-1]
-    )
+    sizes = [size + sum(pair) for size, pair in space]
+    padded = moved.new_zeros(len(moved), *sizes, moved.shape[-1])
     padded[(ALL, *(slice(before, before + size) for size, (before, _) in space))] = moved
     return padded.movedim(-1, last)
 

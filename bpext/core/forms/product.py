@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices
+from bpext.core.forms.base import Form, LayerForm
 from bpext.core.forms.statistics import dense, summarize_in_blocks, with_lost_norms
 from bpext.core.kernels import costs, fused, grams, memory
 from bpext.core.kernels.matmul import (
@@ -24,15 +24,17 @@ from bpext.core.kernels.matmul import (
     suits_onednn,
 )
 from bpext.core.kernels.moments import balanced_squares, outer_norms, subtract_squared_mean
+from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import alike, scaled, wide_like, widen
+from bpext.core.kernels.slicing import ALL, slices
 
 #: The methods beside those of the cost model: for one position, and for the total alone.
 OUTER, PLAIN = "outer products", "one product"
 _NORMS = frozenset({Need.SQUARED_NORMS})
 
 
-class Product(Form):
-    """g[v, n] is the sum over t of the outer product of grads[v, n, t] and inputs[n, t].
+class Product(LayerForm):
+    """A form in which g[v, n] is the sum of the outer products of grads[v, n, t] and inputs[n, t].
 
     Args:
         grads: [V, N, T, O].
@@ -61,7 +63,7 @@ class Product(Form):
         self.splits_rows = self.shape[:1] == self.matrix[:1]
 
     def sides(self, column: int = 0) -> tuple[Tensor, Tensor]:
-        """The factors [N, T, .] along the matrix's rows and along its columns."""
+        """Return the factors [N, T, .] along the matrix's rows and along its columns."""
         grads = self.grads[column]
         return (self.inputs, grads) if self.flipped else (grads, self.inputs)
 
@@ -106,8 +108,8 @@ class Product(Form):
             tile = multiply(left, right, out=place)
             yield out if tile is place else tile
 
-    def select(self, samples: Tensor) -> Form:
-        return Product(self.grads[:, samples], self.inputs[samples], self.flipped, self.shape)
+    def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> Product:
+        return Product(grads, inputs, self.flipped, self.shape, real)
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         left, right = self.sides()
@@ -125,7 +127,7 @@ class Product(Form):
         return contract(left.flatten(0, 1), right.flatten(0, 1)).reshape(self.shape)
 
     def _weights_blocks(self) -> bool:
-        """Float16 factors are too narrow to be weighted, but their float32 products are not."""
+        """Tell whether to weight float32 blocks, since float16 factors are too narrow for that."""
         is_native = self.grads.dtype is torch.float16 and torch_api.has_wide_product(self.grads)
         return is_native and self.samples > 0 and costs.blocks_beat_widening(self.positions)
 
@@ -159,7 +161,7 @@ class Product(Form):
         return costs.Layer(self.columns, self.samples, self.positions, *self.matrix)
 
     def method(self, needs: Set[Need]) -> str:
-        if len(needs) == (Need.TOTAL in needs):
+        if needs <= {Need.TOTAL}:
             return PLAIN
         if self.positions == 1:
             return OUTER
@@ -200,7 +202,7 @@ class Product(Form):
         return grams.squared_norms(left, right, double=True)[0].to(self.like.dtype).clamp(min=0)
 
     def _dots(self) -> Summary:
-        """The inner products and the squared norms, or nothing if they have lost their digits."""
+        """Return the inner products and squared norms, or nothing if they have lost digits."""
         cancels, looks = self.positions > 1, costs.may_look_at_values(self.like.device)
         dots, lost = grams.dots(*self.sides(), double=cancels and not looks)
         if looks and lost.any():
@@ -211,7 +213,7 @@ class Product(Form):
     def _of_one_position(self, needs: Set[Need]) -> Summary:
         found: Summary = {}
         if needs & {Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.VARIANCE}:
-            wide = Product(widen(self.grads), widen(self.inputs), self.flipped, self.shape)
+            wide = self.with_factors(widen(self.grads), widen(self.inputs))
             found = wide._single_position_squares(needs)
         if Need.DENSE in needs and not torch.is_grad_enabled():
             found[Need.DENSE] = self._outer_products()
@@ -220,17 +222,17 @@ class Product(Form):
         return found
 
     def _outer_products(self) -> Tensor:
-        """With one position nothing else reads the gradients, so tiles would only add calls."""
+        """Write all gradients at once. With one position, tiles would only add calls."""
         result = memory.allocate((self.columns, self.samples, *self.shape), self.like)
         for column, out in enumerate(result):
             self.block(column, ALL, out=out)
         return result
 
     def _single_position_squares(self, needs: Set[Need]) -> Summary:
-        """With one position, the square of an outer product is an outer product of squares."""
+        """Read the squares of one position's outer product off the squares of its factors."""
         grads, inputs = balanced_squares(self.grads, self.inputs)
         grads = grads if self.columns == 1 else grads.sum(0, keepdim=True)
-        squares = Product(grads, inputs, self.flipped, self.shape)
+        squares = self.with_factors(grads, inputs)
         found: Summary = {}
         if Need.SAMPLE_SQUARES in needs:
             found[Need.SAMPLE_SQUARES] = dense(squares)[0]
@@ -242,7 +244,7 @@ class Product(Form):
         return found
 
     def _variance(self, total: Tensor, squares: Product, summed: Tensor | None) -> Tensor:
-        """For one position. `summed` is the sum of `squares`, if that is at hand."""
+        """Return the variance for one position. `summed` is the sum of `squares`, if at hand."""
         count, device = self.samples, total.device
         left, right = (side[:, 0] for side in self.sides())
         if count == 1:
@@ -251,10 +253,8 @@ class Product(Form):
             if not costs.has_float64(device):
                 return summarize_in_blocks(self, {Need.VARIANCE})[Need.VARIANCE]
             left, right = left.double(), right.double()
-            mean_squares, mean = (
-                (left.square() / count).T @ right.square(),
-                (left / count).T @ right,
-            )
+            mean_squares = (left.square() / count).T @ right.square()
+            mean = (left / count).T @ right
             exact = torch.addcmul(mean_squares, mean, mean, value=-1)
             is_noise = exact < mean_squares * (4 * count * torch.finfo(exact.dtype).eps)
             return exact.to(total.dtype).masked_fill(is_noise, 0).view(self.shape)
@@ -270,7 +270,7 @@ class Product(Form):
         return variance
 
     def reshaped(self, shape: Sequence[int]) -> Form:
-        return self._viewed(self.flipped, shape)
+        return Product(self.grads, self.inputs, self.flipped, shape, self.real)
 
     def permuted(self, order: Sequence[int]) -> Form | None:
         if (same_order := super().permuted(order)) is not None:
@@ -281,7 +281,5 @@ class Product(Form):
         rows = math.prod(self.shape[axis] for axis in axes[:cut])
         if moved != axes[cut:] + axes[:cut] or rows != self.matrix[0]:
             return None
-        return self._viewed(not self.flipped, [self.shape[axis] for axis in order])
-
-    def _viewed(self, flipped: bool, shape: Sequence[int]) -> Form:
-        return Product(self.grads, self.inputs, flipped, shape, self.real)
+        shape = [self.shape[axis] for axis in order]
+        return Product(self.grads, self.inputs, not self.flipped, shape, self.real)

@@ -7,14 +7,19 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, Need, Summary, slices, stack, widen
+from bpext.core.forms.base import LayerForm, stack
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import signed_sums
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
+from bpext.core.kernels.needs import Need, Summary
+from bpext.core.kernels.precision import widen
+from bpext.core.kernels.slicing import ALL, slices
+
+ROWS = "rows of a table"
 
 
-class Rows(Form):
-    """g[v, n] is zero, except that grads[v, n, t] is added to its row indices[n, t].
+class Rows(LayerForm):
+    """A form in which g[v, n] is zero, except that grads[v, n, t] is added to row indices[n, t].
 
     Args:
         grads: [V, N, T, D], where D is the size of a row.
@@ -24,13 +29,13 @@ class Rows(Form):
     """
 
     splits_rows = True
-    last_method = "rows of a table"
+    last_method = ROWS
 
     def __init__(
         self, grads: Tensor, indices: Tensor, shape: Sequence[int], real: Tensor | None = None
     ) -> None:
-        self.real = real
-        self.grads, self.indices = widen(grads), indices.long()
+        self.grads, self.real = widen(grads), real
+        self.inputs = self.indices = indices.long()
         columns, samples, self.positions, self.width = grads.shape
         super().__init__(columns, samples, shape, self.grads)
 
@@ -45,9 +50,7 @@ class Rows(Form):
         grads = self.grads
         table = grads.new_zeros(self.columns, self.samples, self.shape[0], self.width)
         table.scatter_add_(2, self.indices.unsqueeze(2).expand(grads.shape), grads)
-        return (
-            table if len(self.shape) == 2 else table.view(self.columns, self.samples, *self.shape)
-        )
+        return table.view(self.columns, self.samples, *self.shape)
 
     def add_block(self, tile: Tensor, column: int, samples: slice, rows: slice) -> Tensor:
         """Add g[column, samples, rows] to the contiguous `tile`, in place."""
@@ -65,8 +68,14 @@ class Rows(Form):
         tile.view(count * height, self.width).index_add_(0, places, grads)
         return tile
 
-    def select(self, samples: Tensor) -> Form:
-        return Rows(self.grads[:, samples], self.indices[samples], self.shape)
+    def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> Rows:
+        return Rows(grads, inputs, self.shape, real)
+
+    def layer(self) -> costs.Layer:
+        return costs.Layer(self.columns, self.samples, 1, self.width, self.width)
+
+    def method(self, needs: Set[Need]) -> str:
+        return ROWS
 
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         grads = self.grads[0]
@@ -123,7 +132,7 @@ class Rows(Form):
         return found
 
     def _variance(self, merged: Tensor, is_first: Tensor, total: Tensor) -> Tensor:
-        """Centred squares of the samples that use a row, plus those of the zeros that do not."""
+        """Add the centred squares of the samples that use a row to those of the others' zeros."""
         count, present = self.samples, is_first[..., None].to(merged.dtype)
         means = total[self.indices] / count
         users = self._into_table(self.indices, present)[self.indices].clamp(min=1)
@@ -131,7 +140,7 @@ class Rows(Form):
         return self._into_table(self.indices, squares * (present / count))
 
     def _dots(self) -> Tensor:
-        """Each sample in turn fills one table, which all samples then look their rows up in."""
+        """Fill one table with each sample in turn, and let all samples look their rows up."""
         grads = self.grads[0]
         table = grads.new_zeros(self.shape[0], self.width)
         at_once = costs.block_numbers(grads.device) // max(self.positions * self.width, 1)

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Set
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Dense, Form, Need, Summary
+from bpext.core.forms.base import Dense, Form
+from bpext.core.forms.stream import Stream
 from bpext.core.kernels import costs, memory
-from bpext.core.kernels.stream import Stream
+from bpext.core.kernels.needs import Need, Summary
+from bpext.core.kernels.slicing import ALL
 
 
 def summarize(form: Form, needs: Iterable[Need]) -> Summary:
@@ -19,7 +21,7 @@ def summarize(form: Form, needs: Iterable[Need]) -> Summary:
         return Dense(form.like.new_zeros(form.columns, form.samples, *form.shape)).shortcuts(wanted)
     found = form.shortcuts(wanted)
     missing = wanted - found.keys()
-    if len(missing) == 1 and Need.TOTAL in missing:  # No block is made that it could come from.
+    if missing == {Need.TOTAL}:  # No block is made that it could come from.
         return found | {Need.TOTAL: form.weighted_sum()}
     return found | summarize_in_blocks(form, missing) if missing else found
 

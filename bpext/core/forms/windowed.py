@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import ALL, Form, ranges
+from bpext.core.forms.base import Form
 from bpext.core.forms.product import Product
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import batched_matmul
 from bpext.core.kernels.precision import wide_like
+from bpext.core.kernels.slicing import ALL, ranges
 
 
 class Windowed(Form):
@@ -38,7 +39,7 @@ class Windowed(Form):
         self.width = self.numel // d_out
 
     def product(self, samples: slice = ALL) -> Product:
-        """The same gradients, channels last, with their patches copied."""
+        """Return the same gradients, channels last, with their patches copied."""
         patches = self.windows[samples].reshape(-1, self.positions, self.width)
         return Product(self.grads[:, samples], patches, shape=self.made)
 

@@ -45,7 +45,7 @@ class Runs:
         return self._order[self.gaps : -1]
 
     def places(self, samples: Samples = ()) -> Tensor:
-        """The rows of these samples or of all, padded to their longest by one past the last row."""
+        """List the rows of these samples or of all. One past the last row pads the shorter."""
         if samples not in self._places:
             own = samples or range(self.samples)
             with torch.inference_mode(False):
@@ -56,11 +56,11 @@ class Runs:
         return self._places[samples]
 
     def bands(self, least_saving: int) -> list[Samples]:
-        """The samples that have rows, in bands of like length.
+        """Sort the samples that have rows into bands of like length.
 
         A band is cut in two wherever that spares about so many rows of padding.
         """
-        least = 1 << least_saving.bit_length() >> 1
+        least = 2 ** least_saving.bit_length() // 2  # A power of two, so that layers share bands.
         if least not in self._bands:
             ranked = sorted(range(self.samples), key=self._lengths.__getitem__, reverse=True)
             ranked = [sample for sample in ranked if self._lengths[sample]] or ranked
@@ -72,7 +72,7 @@ class Runs:
 
 
 def _cut(lengths: list[int], steps: list[int], least: int) -> list[tuple[int, int]]:
-    """Ranges of the falling `lengths`, from the first of `steps` to the last."""
+    """Cut the falling `lengths` into ranges, from the first of `steps` to the last."""
     start, *inner, stop = steps
     savings = [(lengths[start] - lengths[step]) * (stop - step) for step in inner]
     if max(savings, default=-1) < least:
@@ -82,13 +82,13 @@ def _cut(lengths: list[int], steps: list[int], least: int) -> list[tuple[int, in
 
 
 def beside(like: Tensor, indices: Tensor) -> Tensor:
-    """The host's `indices` as a vector on the device of `like`."""
+    """Copy the host's `indices` to a vector on the device of `like`."""
     flat = indices.flatten()
     return flat if like.is_cpu else constant(flat.tolist(), like.device)
 
 
 def with_zero_row(tensor: Tensor, axis: int) -> Tensor:
-    """`axis` first, and one longer. To fill in padding afterwards would take longer."""
+    """Put `axis` first, and append zeros to it. Filling in padding afterwards is slower."""
     rows = tensor.movedim(axis, 0)  # Whole rows are copied several times as fast as slices.
     return torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
 

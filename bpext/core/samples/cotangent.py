@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import widen
-from bpext.core.forms.product import Product
-from bpext.core.forms.ragged import RaggedProduct
+from bpext.core.forms import Form, Product
+from bpext.core.forms.ragged import Ragged
 from bpext.core.kernels import costs, memory
+from bpext.core.kernels.precision import widen
 from bpext.core.kernels.runs import Runs
 from bpext.core.samples.layout import Groups, Layout
 
@@ -36,6 +36,13 @@ class Cotangent(NamedTuple):
     def samples(self) -> int:
         return self.tensor.shape[1] if self.layout is None else self.layout.samples
 
+    def is_in_order(self) -> bool:
+        """Tell whether the samples follow each other along axis 0, with equally many rows."""
+        tensor, layout = self
+        if layout is None or layout.axis or layout.owners:
+            return False
+        return bool(layout.samples * layout.inner == tensor.shape[1])
+
     def by_sample(self, axis: int = 0) -> Tensor:
         """Return [V, N, K, *other axes], where K counts a sample's slices along `axis`.
 
@@ -55,29 +62,29 @@ class Cotangent(NamedTuple):
         return split.movedim((axis, axis + 1), (0, 1)) if axis else split
 
     def real(self, each: int = 1) -> Tensor | None:
-        """Which of `by_sample`'s slices are no padding, as [N, K * each]; `None` if all."""
+        """Mark the slices of `by_sample` that are no padding, as [N, K * each]; `None` if all."""
         if self.layout is None or self.layout.owners is None:
             return None
         present = self.tensor.new_ones(len(self.layout.owners), dtype=torch.bool)
         return self.layout.by_sample(present, 0).repeat_interleave(each, 1)
 
-    def product(self, inputs: Tensor, flipped: bool, axis: int = 0) -> Product:
-        """The form of a weight that made our matrix of `inputs`. Both have rows along `axis`."""
+    def product(self, inputs: Tensor, flipped: bool, axis: int = 0) -> Form:
+        """Return the form of the weight that multiplied `inputs`. Both have rows along `axis`."""
         if (runs := self.uneven_runs()) is None:
             return Product(self.by_sample(axis), self.matching(inputs, axis), flipped)
         grads, inputs = (self.tensor.mT, inputs.T) if axis else (self.tensor, inputs)
-        return RaggedProduct(grads, inputs, runs, flipped)
+        return Ragged((Product(grads[:, None], inputs[None], flipped), runs))
 
     def uneven_runs(self) -> Runs | None:
-        """Those of the layout, if `by_sample` would have to pad."""
+        """Return the layout's runs, if `by_sample` would have to pad."""
         runs = None if self.layout is None or self.layout.owners is None else self.layout.runs()
         return None if runs is None or runs.is_even else runs
 
-    def times(self, factor: Tensor) -> Cotangent:
+    def times(self, factor: Tensor | float) -> Cotangent:
         return Cotangent(widen(self.tensor) * factor, self.layout)
 
     def summed_to(self, shape: Sequence[int]) -> Tensor:
-        """Each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours.
+        """Return each sample's gradient [V, N, *shape] of a tensor that was broadcast to ours.
 
         A small one may wait in a queue, and so is in fresh memory. A large one, like the factors
         of a product, may be a view of autograd's gradient.
@@ -87,19 +94,13 @@ class Cotangent(NamedTuple):
         dtype = torch.float32 if tensor.element_size() < 4 else None
         if layout and layout.owners and (sums := self._summed_by_owner(shape)) is not None:
             return sums
-        if (
-            layout
-            and not layout.axis
-            and not layout.owners
-            and layout.samples * layout.inner == full[0]
-        ):
-            kept = len(full) - len(shape)
-            if kept > 0 and full[kept:] == list(shape):  # Only leading axes are summed.
-                rows = layout.inner * math.prod(full[1:kept])
-                if rows == 1:
-                    own = widen(tensor).reshape(columns, layout.samples, *shape)
-                    return own.clone() if costs.is_small(own.numel(), own.device) else own
+        kept = len(full) - len(shape)
+        if kept > 0 and full[kept:] == list(shape) and self.is_in_order():
+            rows = layout.inner * math.prod(full[1:kept])  # Only leading axes are summed.
+            if rows != 1:
                 return tensor.reshape(columns, layout.samples, rows, *shape).sum(2, dtype=dtype)
+            own = widen(tensor).reshape(columns, layout.samples, *shape)
+            return own.clone() if costs.is_small(own.numel(), own.device) else own
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
         lead = tensor.ndim - len(full)
         axes = [
@@ -117,7 +118,7 @@ class Cotangent(NamedTuple):
         return tensor.reshape(columns, self.samples, *shape)
 
     def _summed_by_owner(self, shape: Sequence[int]) -> Tensor | None:
-        """`summed_to` for scattered rows, which need no padding to be added up."""
+        """Add up scattered rows for `summed_to`, without any padding."""
         (tensor, layout), full = self, self.shape
         aligned = (1,) * (len(full) - len(shape)) + tuple(shape)
         lead, size = layout.axis + 1, (len(tensor), self.samples)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence, Set
-from typing import Protocol
+from collections.abc import Set
 
 import torch
 from torch import Tensor
 
+from bpext.core.forms.base import Form
 from bpext.core.kernels import costs, memory
 from bpext.core.kernels.moments import Moments, Reductions, norms_of_pieces, subtract_squared_mean
 from bpext.core.kernels.needs import Need, Summary
@@ -18,29 +18,14 @@ from bpext.core.kernels.slicing import ALL, slices
 _LEAST_SPREAD = 1 / 32
 
 
-class Tiled(Protocol):
-    """Gradients that can be made tile by tile. `Form` explains the members."""
-
-    columns: int
-    samples: int
-    shape: tuple[int, ...]
-    numel: int
-    like: Tensor
-    splits_rows: bool
-
-    def tile_size(self) -> tuple[int, int]: ...
-    def places(self, at_once: int) -> list[tuple[int, slice]]: ...
-    def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]: ...
-
-
 class Stream:
-    """Cuts the gradients into tiles of samples and rows, each small enough to stay in cache.
+    """A pass over tiles of samples and rows, each small enough to stay in cache.
 
     With `centred`, the variance comes from squares around the running mean, at one more sweep.
     Otherwise it comes from plain squares, and is computed again if those have lost its digits.
     """
 
-    def __init__(self, form: Tiled, needs: Set[Need], centred: bool) -> None:
+    def __init__(self, form: Form, needs: Set[Need], centred: bool) -> None:
         self.form, self.needs = form, needs
         self.shape = form.shape or (1,)
         like, count = form.like, form.samples
@@ -61,7 +46,7 @@ class Stream:
             self.squares = like.new_empty(self.shape)
 
     def _tiling(self) -> tuple[int, list[slice]]:
-        """The number of samples in a tile, and the ranges of rows."""
+        """Return the number of samples in a tile, and the ranges of rows."""
         form = self.form
         at_once, budget = form.tile_size()
         if self.dots is not None:
