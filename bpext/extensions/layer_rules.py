@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from bpext.core.derivatives import normalization
-from bpext.core.derivatives.basederivatives import BaseDerivatives, FormDerivatives
+from bpext.core.derivatives.basederivatives import BaseDerivatives
 from bpext.core.derivatives.broadcast import BroadcastDerivatives
 from bpext.core.derivatives.convnd import ConvNDDerivatives
 from bpext.core.derivatives.embedding import EmbeddingBagDerivatives, EmbeddingDerivatives
-from bpext.core.derivatives.families import Bound, Layouts, OperationDerivatives
+from bpext.core.derivatives.families import Layouts, OperationDerivatives
 from bpext.core.derivatives.linear import BilinearDerivatives, LinearDerivatives
 from bpext.core.derivatives.recurrent import CellDerivatives, CudnnRNNDerivatives, LSTMDerivatives
 from bpext.core.forms import Dense
-from bpext.core.graph.nodes import InputProduct
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.precision import widen
 from bpext.core.recording import demand
@@ -26,16 +25,17 @@ from bpext.errors import RuleError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.mat_to_mat_jac_base import MatToJacMat
 from bpext.extensions.module_extension import ModuleExtension
+from bpext.utils.overriding import overrides
 
 ModuleTypes = type[nn.Module] | Sequence[type[nn.Module]]
 Sampler = TypeVar("Sampler", bound=Callable[..., Mapping[Any, Tensor]])
 
 
 class DerivativeRule(MatToJacMat):
-    """Serves any built-in extension with the forms that a derivative object gives.
+    """A rule that serves any built-in extension with the forms of a derivative object.
 
     That of a stock layer is bound to the layer's operations, wherever they were called from. So is
-    that of a subclass, unless it overrides a method that takes a module.
+    that of a subclass, unless its `needs_module` says otherwise.
     """
 
     gives_forms = True
@@ -45,7 +45,8 @@ class DerivativeRule(MatToJacMat):
     ) -> None:
         super().__init__(derivatives)
         self.params, self.optional = list(params), optional
-        self._layers = derivatives.layers if _needs_no_module(derivatives) else ()
+        is_bound = isinstance(derivatives, OperationDerivatives) and not derivatives.needs_module()
+        self._layers = derivatives.layers if is_bound else ()
 
     @property
     def name(self) -> str:
@@ -58,16 +59,6 @@ class DerivativeRule(MatToJacMat):
     def serves_operations_of(self, module: type[nn.Module]) -> bool:
         return module in self._layers
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        """The way to the per-sample gradients of an input of `op`."""
-        bound: Bound | None = self.derivatives.bind(op, index, layouts)
-        return bound
-
-    def bind_input(self, op: Operation, wanted: Collection[int]) -> InputProduct | None:
-        """The way to backpropagate through `op`, if its node is not to."""
-        product: InputProduct | None = self.derivatives.bind_input(op, wanted)
-        return product
-
     def parameter_result(
         self, name: str, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
     ) -> Any:
@@ -78,19 +69,8 @@ class DerivativeRule(MatToJacMat):
             raise RuleError(f"{self.name}, for the parameter '{name}': {error}") from None
 
 
-def _needs_no_module(derivatives: Any) -> bool:
-    if not isinstance(derivatives, OperationDerivatives):
-        return False
-    users = [
-        one for one in type(derivatives).__mro__[:-1] if not one.__module__.startswith("bpext.")
-    ]
-    changed = {name for one in (derivatives, *users) for name in vars(one) if name[:2] != "__"}
-    of_modules = {"scaled", "summed", *dir(FormDerivatives)} - {*dir(OperationDerivatives)}
-    return changed.isdisjoint(of_modules)
-
-
 class GradSamplerRule(ModuleExtension):
-    """Serves the first-order extensions with a function in the style of Opacus."""
+    """A rule that serves the first-order extensions with a function in the style of Opacus."""
 
     gives_forms = True
     reads_input_grads = False
@@ -103,7 +83,7 @@ class GradSamplerRule(ModuleExtension):
         return f"the grad sampler `{getattr(self.sampler, '__name__', self.sampler)}`"
 
     def parameters_of(self, module: nn.Module) -> list[Tensor]:
-        """Those of descendants too, if the module has none of its own."""
+        """List the module's own parameters, or if it has none, those of its descendants."""
         return list(module.parameters(recurse=False)) or list(module.parameters())
 
     def __call__(self, extension: Any, module: nn.Module, g_inp: Any, g_out: Any) -> None:
@@ -204,60 +184,50 @@ _FAMILIES: tuple[OperationDerivatives, ...] = (
     normalization.PReLUDerivatives(),
     BroadcastDerivatives(),
 )
-STOCK_RULES: dict[type[nn.Module], ModuleExtension] = {
-    layer: DerivativeRule(family, ["weight", "bias"] * isinstance(family, FormDerivatives), True)
+STOCK_RULES = {
+    layer: DerivativeRule(family, family.params, optional=True)
     for family in _FAMILIES
     for layer in family.layers
 }
 DERIVATIVE_RULES.update(STOCK_RULES)
-_FAMILIES_BY_KIND = {
-    kind: [family for family in _FAMILIES if kind in family.kinds]
-    for one in _FAMILIES
-    for kind in one.kinds
-}
 
 
 class LayerRules:
     """An extension's rule for each stock layer, as the engine binds them to operations.
 
-    A user's rule that needs a module cannot serve a functional call, so the stock rule does.
+    Args:
+        rules: The extension's rule for each of `STOCK_RULES`.
+        sees_modules: The extension expects a call for each module that it has a rule for.
     """
 
-    def __init__(self, extension: BackpropExtension) -> None:
-        self._rules: dict[Any, Any] = {}
+    def __init__(self, rules: Sequence[ModuleExtension | None], sees_modules: bool) -> None:
+        self._derivatives: dict[type[nn.Module], OperationDerivatives] = {}
         self._replaced = set()
-        # An extension that overrides `__call__` expects to see each module that it has a rule for.
-        watches = type(extension).__call__ is not BackpropExtension.__call__
-        for layer, stock in STOCK_RULES.items():
-            rule = extension.get_module_extension(layer)
-            if rule is stock or (rule is not None and rule.serves_operations_of(layer)):
-                self._rules[layer] = rule
-                if not watches:
+        for (layer, stock), rule in zip(STOCK_RULES.items(), rules):
+            if isinstance(rule, DerivativeRule) and rule.serves_operations_of(layer):
+                self._derivatives[layer] = rule.derivatives
+                if not sees_modules:
                     self._replaced.add(layer)
-            else:
-                self._rules[layer] = rule and stock
-        self.key: Hashable = tuple([rule and rule.derivatives for rule in self._rules.values()])
+            elif rule is not None:  # It needs a module, which a functional call does not have.
+                self._derivatives[layer] = stock.derivatives
+        self.key: Hashable = tuple(map(self._derivatives.get, STOCK_RULES))
 
     @staticmethod
     def of(extension: BackpropExtension) -> LayerRules:
-        """Those of a built-in extension without rules of its own depend on the registries alone."""
-        kind = type(extension)
-        is_plain = not extension._module_exts and "get_module_extension" not in vars(extension)
-        if not is_plain or not kind.__module__.startswith("bpext."):
-            return LayerRules(extension)
-        registries, rules = _LAST_RULES.get(kind, (None, None))
-        if rules is None or registries != (DERIVATIVE_RULES, GRAD_SAMPLERS):
-            rules = LayerRules(extension)
-            _LAST_RULES[kind] = (dict(DERIVATIVE_RULES), dict(GRAD_SAMPLERS)), rules
-        return rules
+        rules = list(map(extension.get_module_extension, STOCK_RULES))
+        sees_modules = overrides(extension, BackpropExtension, "__call__")
+        if not sees_modules and rules == list(STOCK_RULES.values()):
+            return _STOCK_LAYER_RULES
+        return LayerRules(rules, sees_modules)
 
-    def rule_for(self, op: Operation, layouts: Layouts) -> ModuleExtension | None:
-        layers = (family.layer_of(op, layouts) for family in _FAMILIES_BY_KIND.get(op.kind, ()))
-        rule: ModuleExtension | None = self._rules.get(next(filter(None, layers), None))
-        return rule
+    def derivatives_for(self, op: Operation, layouts: Layouts) -> OperationDerivatives | None:
+        for family in _FAMILIES:
+            if op.kind in family.kinds and (layer := family.layer_of(op, layouts)):
+                return self._derivatives.get(layer)
+        return None
 
     def replace_rule_for(self, call: Call) -> bool:
         return type(call.module) in self._replaced
 
 
-_LAST_RULES: dict[type, tuple[Any, LayerRules]] = {}
+_STOCK_LAYER_RULES = LayerRules(list(STOCK_RULES.values()), sees_modules=False)

@@ -15,6 +15,7 @@ from bpext.core import torch_api
 from bpext.core.forms.batching import unstack
 from bpext.core.kernels.precision import result_dtype
 from bpext.errors import RuleError, UnsupportedError
+from bpext.utils.overriding import defining_class, overrides
 
 #: Takes one rank's tensors, and returns their sums over all ranks.
 AddUp = Callable[[list[Tensor]], list[Tensor]]
@@ -100,9 +101,8 @@ class BulkRule(MergeRule):
     """A rule with shortcuts for `merge`, on many parameters' dense float tensors at once."""
 
     def has_shortcuts(self) -> bool:
-        """They do not stand for the `merge` of a subclass."""
-        home: Any = next(kind for kind in type(self).__mro__ if "over_ranks" in vars(kind))
-        return type(self).merge is home.merge
+        """Tell whether the shortcuts stand for `merge`, which a subclass may have replaced."""
+        return not overrides(self, defining_class(self, "over_ranks"), "merge")
 
     def merge_each(self, earlier: Part, later: Part, in_place: bool) -> Sequence[Any]:
         """Merge two lists of results, if the rule does not grow.

@@ -13,7 +13,7 @@ from bpext.errors import UsageError
 
 
 class ModuleExtension:
-    """Computes a module's parameter quantities, and backpropagates the extension's information.
+    """A rule that computes a module's results, and backpropagates the extension's information.
 
     For each name in `params`, a subclass has a method of that name. It is called, as
     `backpropagate` is, with `(ext, module, g_inp, g_out, bpQuantities)`, and what it returns
@@ -51,14 +51,11 @@ class ModuleExtension:
         return type(self).backpropagate is not ModuleExtension.backpropagate
 
     def serves_operations_of(self, module: type[nn.Module]) -> bool:
-        """Whether the rule is bound to such a layer's operations, and needs no module.
-
-        It then has `bind` and `bind_input`, as `DerivativeRule` does.
-        """
+        """Tell whether the rule is bound to such a layer's operations, and needs no module."""
         return False
 
     def parameters_of(self, module: nn.Module) -> list[Any]:
-        """The parameters that the rule computes. Any others are served through autograd."""
+        """List the parameters that the rule computes. Any others are served through autograd."""
         return [getattr(module, name, None) for name in self.params]
 
     def parameter_result(

@@ -3,7 +3,7 @@
 They hold no tensors, and read `module.input0` and `module.output`. In every product `mat` has a
 leading axis V of columns, which may be left out; the result then lacks it too. A subclass
 implements the methods whose names start with an underscore. Whatever it leaves out is done by
-autograd, on a replay of the module's forward pass.
+autograd.
 """
 
 from __future__ import annotations
@@ -15,13 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.derivatives.families import OperationDerivatives
 from bpext.core.derivatives.replay import pulled, pushed, replay
-from bpext.core.forms import Dense, Form, Need, summarize
+from bpext.core.forms import Dense, Form
 from bpext.core.recording.binding import binding_of
-from bpext.core.samples.cotangent import Cotangent
-from bpext.core.samples.layout import Layout
 from bpext.errors import RuleError, warn
+from bpext.utils.overriding import overrides
 from bpext.utils.subsampling import spread, subsample
 
 Grads = Sequence[Any]
@@ -50,7 +48,7 @@ def _reduced(shape: Sequence[int], subsampling: Subsampling) -> tuple[int, ...]:
 
 
 def _output_shape(module: Any, g_out: Grads | None) -> Sequence[int]:
-    """`module.output` is the last resort, since reading it may run the module again."""
+    """Find the output's shape. `module.output` is the last resort, since it may be gone."""
     binding = binding_of(module)
     if g_out and g_out[0] is not None:
         return tuple(g_out[0].shape)
@@ -92,12 +90,11 @@ class BaseDerivatives:
         return subsample(full, 1, subsampling)
 
     def has_own_jacobian(self) -> bool:
-        """Whether the transposed Jacobian is written out. If not, the graph's nodes serve."""
-        names = "jac_t_mat_prod", "_jac_t_mat_prod"
-        return any(getattr(type(self), n) is not getattr(BaseDerivatives, n) for n in names)
+        """Tell whether the transposed Jacobian is written out. If not, the graph's nodes serve."""
+        return overrides(self, BaseDerivatives, "jac_t_mat_prod", "_jac_t_mat_prod")
 
     def ea_jac_t_mat_jac_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        """One step of KFRA: the mean over samples of J^T mat J, from [D_out]^2 to [D_in]^2."""
+        """Take a step of KFRA: the samples' mean of J^T mat J, from [D_out]^2 to [D_in]^2."""
         count, *features = _output_shape(module, g_out)
         rows = mat.reshape(len(mat), 1, *features).expand(-1, count, *features)
         half = self.jac_t_mat_prod(module, g_inp, g_out, rows).flatten(2)
@@ -117,7 +114,7 @@ class BaseDerivatives:
         return pulled(varied, grad, mat) if grad.requires_grad else mat * 0
 
     def hessian_diagonal(self, module: Any, g_inp: Grads, g_out: Grads) -> Tensor:
-        """The diagonal of that matrix, shaped like the input. It includes `g_out[0]`."""
+        """Return the residual's diagonal, shaped like the input. It includes `g_out[0]`."""
         if not self.hessian_is_diagonal(module):
             raise NotImplementedError(f"The Hessian of {type(module).__name__} is not diagonal.")
         return self.residual_mat_prod(module, g_inp, g_out, torch.ones_like(module.input0))
@@ -181,11 +178,11 @@ class BaseParameterDerivatives(BaseDerivatives):
     def param_form(
         self, param_str: str, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor
     ) -> Form:
-        """What `param_mjp` gives for each sample, as a form that every extension can read."""
+        """Return `param_mjp` for each sample, as a form that every extension can read."""
         return Dense(self.param_mjp(param_str, module, g_inp, g_out, mat, sum_batch=False))
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
-        """Whether the module treats the slices along axis 0 of such an input as samples."""
+        """Tell whether the module treats the slices along axis 0 of such an input as samples."""
         return True
 
     def weight_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
@@ -206,57 +203,13 @@ class BaseParameterDerivatives(BaseDerivatives):
         return pushed(*replay(module, "bias"), mat)
 
 
-def _product_from_form(param_str: str) -> Callable[..., Tensor]:
-    """The method `_<name>_jac_t_mat_prod` of a derivative object that has `form`."""
-
-    def product(
-        self: FormDerivatives,
-        module: Any,
-        g_inp: Grads,
-        g_out: Grads,
-        mat: Tensor,
-        sum_batch: bool = True,
-        subsampling: Subsampling = None,
-    ) -> Tensor:
-        inputs, layout = subsample(module.input0, 0, subsampling), Layout(mat.shape[1], 0)
-        if sum_batch:
-            forms = (self.form(param_str, module, inputs, Cotangent(m[None], layout)) for m in mat)
-            return torch.stack([form.weighted_sum() for form in forms]).to(mat.dtype)
-        form = self.form(param_str, module, inputs, Cotangent(mat, layout))
-        return summarize(form, [Need.DENSE])[Need.DENSE].to(mat.dtype)
-
-    return product
-
-
-class FormDerivatives(OperationDerivatives, BaseParameterDerivatives):
-    """Derivatives of a layer with `weight` and `bias`, as structured forms.
-
-    A pass binds them to the layer's operations. `form` serves callers that have a module instead.
-    """
-
-    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        """The per-sample gradients of a parameter, for the input and the output's cotangent."""
-        raise NotImplementedError
-
-    def param_form(
-        self, param_str: str, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor
-    ) -> Form:
-        name = f"_{param_str}_jac_t_mat_prod"
-        if getattr(type(self), name, None) is not getattr(FormDerivatives, name, self):
-            return super().param_form(param_str, module, g_inp, g_out, mat)
-        return self.form(param_str, module, module.input0, Cotangent(mat, Layout(mat.shape[1], 0)))
-
-    _weight_jac_t_mat_prod = _product_from_form("weight")
-    _bias_jac_t_mat_prod = _product_from_form("bias")
-
-
 class BaseLossDerivatives(BaseDerivatives):
     """The Hessian of a scalar loss with respect to its first input."""
 
     def sqrt_hessian(
         self, module: Any, g_inp: Grads, g_out: Grads, subsampling: Subsampling = None
     ) -> Tensor:
-        """Columns s [V, N, *in] such that the sum of s s^T over V is each sample's Hessian."""
+        """Return columns s [V, N, *in] whose sum of s s^T over V is each sample's Hessian."""
         self._check_root(module, g_out)
         return self._sqrt_hessian(module, g_inp, g_out, subsampling=subsampling)
 
@@ -273,7 +226,7 @@ class BaseLossDerivatives(BaseDerivatives):
         mc_samples: int = 1,
         subsampling: Subsampling = None,
     ) -> Tensor:
-        """Random columns [M, N, *in] for which that holds in expectation."""
+        """Draw columns [M, N, *in] that are a square root of the Hessian in expectation."""
         self._check_root(module, g_out)
         sample = self._sqrt_hessian_sampled
         return sample(module, g_inp, g_out, mc_samples=mc_samples, subsampling=subsampling)
@@ -287,13 +240,11 @@ class BaseLossDerivatives(BaseDerivatives):
         subsampling: Subsampling = None,
     ) -> Tensor:
         columns = self._sqrt_hessian(module, g_inp, g_out, subsampling=subsampling)
-        noise = torch.randn(
-            mc_samples, *columns.shape[:2], dtype=columns.dtype, device=columns.device
-        )
+        noise = columns.new_empty(mc_samples, *columns.shape[:2]).normal_()
         return torch.einsum("mvn,vn...->mn...", noise, columns) / math.sqrt(mc_samples)
 
     def sum_hessian(self, module: Any, g_inp: Grads, g_out: Grads) -> Tensor:
-        """The samples' Hessians added up, [*in, *in] without the batch axis."""
+        """Add up the samples' Hessians, to [*in, *in] without the batch axis."""
         self._check_root(module, g_out)
         return self._sum_hessian(module, g_inp, g_out)
 
@@ -304,7 +255,7 @@ class BaseLossDerivatives(BaseDerivatives):
     def make_hessian_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads
     ) -> Callable[[Tensor], Tensor]:
-        """A function that multiplies [V, N, *in] by the Hessian."""
+        """Return a function that multiplies [V, N, *in] by the Hessian."""
         self._check_root(module, g_out)
         product, shape = self._make_hessian_mat_prod(module, g_inp, g_out), module.input0.shape
         return lambda mat: _with_columns(product, mat, shape, shape)

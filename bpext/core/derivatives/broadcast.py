@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
     Layouts,
+    Memo,
     OperationDerivatives,
     may_view_parameter,
     sample_axis,
@@ -24,7 +24,7 @@ from bpext.core.samples.layout import reshaped
 
 
 class BroadcastDerivatives(OperationDerivatives):
-    """Such a parameter belongs to no layer in particular, so its rule is that of `nn.Module`."""
+    """The derivatives of a parameter of no layer in particular. Its rule is `nn.Module`'s."""
 
     layers: tuple[type[nn.Module], ...] = (nn.Module,)
     kinds = kinds.ELEMENTWISE | {"Expand", "Repeat"}
@@ -39,27 +39,27 @@ def bind_broadcast(op: Operation, index: int, layouts: Layouts) -> Bound | None:
     if op.kind == "Repeat":
         return Bound(_repeated)
     if op.kind == "Mul" and len(op.inputs) == 2:
-        same_rows = op.input_shape(1 - index) == op.shapes[0] and not may_view_parameter(
-            op.inputs[1 - index]
-        )
-        return Bound(_multiplied, True, rows=("self" if index else "other",) if same_rows else None)
-    return (
-        Bound(_added, True, rows=()) if op.kind == "Expand" or op.is_plain_sum else Bound(_by_node)
-    )
+        is_by_row = op.input_shape(1 - index) == op.shapes[0]
+        if is_by_row and not may_view_parameter(op.inputs[1 - index]):
+            return Bound(_multiplied, True, rows=("self" if index else "other",))
+        return Bound(_multiplied, True)
+    if op.kind == "Expand" or op.is_plain_sum:
+        return Bound(_added, True, rows=())
+    return Bound(_by_node)
 
 
-def _added(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _added(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     return Dense(cotangents[0].summed_to(op.input(index).shape))
 
 
-def _multiplied(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _multiplied(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     other = op.tensor("self" if index else "other")
     other = other if other.layout is torch.strided else other.to_dense()
     return Dense(cotangents[0].times(other).summed_to(op.input(index).shape))
 
 
-def _by_node(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
-    """An elementwise node returns a gradient of its output's shape, which is summed by sample."""
+def _by_node(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
+    """Sum by sample the gradient of its output's shape that an elementwise node returns."""
     tensor, layout = cotangents[0]
     columns = [nodes.unreduced(op, {0: column})[index] for column in tensor]
     full = [column for column in columns if column is not None and column.shape == op.shapes[0]]
@@ -68,7 +68,7 @@ def _by_node(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Fo
     return Dense(Cotangent(torch.stack(full), layout).summed_to(op.input(index).shape))
 
 
-def _repeated(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _repeated(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     cotangent, shape = cotangents[0], op.input(index).shape
     assert cotangent.layout is not None
     full = cotangent.shape

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.basederivatives import FormDerivatives
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
     Layouts,
+    Memo,
     OperationDerivatives,
     sample_axis,
 )
+from bpext.core.derivatives.stock import StockDerivatives
 from bpext.core.forms import Form, Rows
-from bpext.core.forms.ragged import RaggedRows
+from bpext.core.forms.ragged import Ragged
 from bpext.core.graph.fused import bag_entries
 from bpext.core.graph.operations import Operation
-from bpext.core.kernels.precision import widen
+from bpext.core.kernels.precision import wide_like
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Groups, from_owners
 
@@ -31,50 +32,47 @@ def lookup_form(
     cotangent: Cotangent,
     indices: Tensor,
     shape: Sequence[int],
-    padding_idx: int | None = None,
+    padding_idx: int = -1,
     scale_by_frequency: bool = False,
 ) -> Form:
-    """The form of a table of `shape`, whose rows at `indices` received `cotangent`."""
+    """Return the form of a table of `shape`, whose rows at `indices` received `cotangent`."""
     if isinstance(groups := cotangent.layout, Groups):
         owners = groups.owner_tensor(indices.shape, torch.device("cpu")).expand(indices.shape)
         layout = from_owners(groups.samples, 0, owners.flatten().tolist())
         cotangent = Cotangent(cotangent.tensor.flatten(1, indices.ndim), layout)
         indices = indices.flatten()
-    row, padding_idx = (1,) * (len(shape) - 1), -1 if padding_idx is None else padding_idx
-    is_ragged = cotangent.layout is not None and cotangent.layout.owners is not None
-    real = indices != padding_idx if padding_idx >= 0 or is_ragged else None
-    if real is not None and padding_idx >= 0:
-        cotangent = cotangent.times(real.view(*indices.shape, *row))
-    if scale_by_frequency:
-        dtype = torch.promote_types(cotangent.tensor.dtype, torch.float32)
-        cotangent = cotangent.times(
-            1 / _counts(indices, shape[0]).view(*indices.shape, *row).to(dtype)
-        )
     if not indices.ndim:
         cotangent, indices = Cotangent(cotangent.tensor[:, :, None], None), indices[None]
-        real = None if real is None else real[None]
+    by_row, width = (*indices.shape, *[1] * (len(shape) - 1)), math.prod(shape[1:])
+    layout, real = cotangent.layout, None
+    if padding_idx >= 0:
+        real = indices != padding_idx
+        cotangent = cotangent.times(real.view(by_row))
+    elif layout is not None and layout.owners is not None:
+        real = torch.ones_like(indices, dtype=torch.bool)
+    if scale_by_frequency:
+        counts = _counts(indices, shape[0]).to(wide_like(cotangent.tensor).dtype)
+        cotangent = cotangent.times(1 / counts.view(by_row))
+    columns = len(cotangent.tensor)
     if indices.ndim == 1 and (runs := cotangent.uneven_runs()) is not None:
-        rows = widen(cotangent.tensor).reshape(*cotangent.tensor.shape[:2], math.prod(shape[1:]))
-        return RaggedRows(rows, indices.long(), runs, shape, real)
-    axis = 0 if cotangent.layout is None else cotangent.layout.axis
+        grads = cotangent.tensor.reshape(columns, 1, len(indices), width)
+        rows = Rows(grads, indices[None], shape, None if real is None else real[None])
+        return Ragged((rows, runs))
+    axis = 0 if layout is None else layout.axis
     places = cotangent.matching(indices, axis).flatten(1)
-    size = (len(cotangent.tensor), *places.shape, math.prod(shape[1:]))
-    return Rows(
-        cotangent.by_sample(axis).reshape(size),
-        places,
-        shape,
-        None if real is None else cotangent.matching(real, axis).flatten(1),
-    )
+    real = None if real is None else cotangent.matching(real, axis).flatten(1)
+    grads = cotangent.by_sample(axis).reshape(columns, *places.shape, width)
+    return Rows(grads, places, shape, real)
 
 
 def _counts(indices: Tensor, rows: int) -> Tensor:
-    """How often each index occurs in the whole batch, as in the gradient that samples add up to."""
+    """Count each index in the whole batch, as the gradient does that the samples add up to."""
     flat = indices.flatten().long()
     return flat.new_zeros(rows).index_add_(0, flat, torch.ones_like(flat))[indices]
 
 
-class EmbeddingDerivatives(FormDerivatives):
-    """For `nn.Embedding`, with all its options, and for `table[indices]`."""
+class EmbeddingDerivatives(StockDerivatives):
+    """The derivatives of `nn.Embedding`, with all its options, and of `table[indices]`."""
 
     layers = (nn.Embedding,)
     kinds = ("Embedding", "Index", "IndexSelect")
@@ -90,13 +88,8 @@ class EmbeddingDerivatives(FormDerivatives):
         options = op.option("padding_idx"), op.option("scale_grad_by_freq")
         return Bound(functools.partial(_embedded, *options), not op.option("sparse"))
 
-    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        shape = module.weight.shape
-        padding_idx = None if module.padding_idx is None else module.padding_idx % shape[0]
-        return lookup_form(cotangent, inputs, shape, padding_idx, module.scale_grad_by_freq)
-
     def _weight_jac_mat_prod(self, module: Any, g_inp: Any, g_out: Any, mat: Tensor) -> Tensor:
-        """The transpose of what is backpropagated. Autograd's own leaves out the frequencies."""
+        """Divide autograd's product by the frequencies, which it leaves out."""
         pushed = super()._weight_jac_mat_prod(module, g_inp, g_out, mat)
         if not module.scale_grad_by_freq:
             return pushed
@@ -110,7 +103,7 @@ class EmbeddingDerivatives(FormDerivatives):
 
 
 def _embedded(
-    padding_idx: int, rescaled: bool, op: Operation, index: int, cotangents: Cotangents, memo: Any
+    padding_idx: int, rescaled: bool, op: Operation, index: int, cotangents: Cotangents, memo: Memo
 ) -> Form:
     shape = op.input(index).shape
     return lookup_form(cotangents[0], op.tensor("indices"), shape, padding_idx, rescaled)
@@ -124,18 +117,18 @@ def _indices_of(op: Operation) -> Sequence[Tensor]:
 
 
 def _takes_rows(op: Operation, axis: int) -> bool:
-    """Whether the operation is `table[indices]`, with the samples in the indices."""
+    """Tell whether the operation is `table[indices]`, with the samples in the indices."""
     found = _indices_of(op)
     return len(found) == 1 and found[0].dtype in (torch.int64, torch.int32) and found[0].ndim > axis
 
 
-def _indexed(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _indexed(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     shape, (indices,) = op.input(index).shape, _indices_of(op)
     return lookup_form(cotangents[0], indices.to(cotangents[0].tensor.device) % shape[0], shape)
 
 
 class EmbeddingBagDerivatives(OperationDerivatives):
-    """For the modes "sum" and "mean"."""
+    """The derivatives of `nn.EmbeddingBag` in the modes "sum" and "mean"."""
 
     layers = (nn.EmbeddingBag,)
     kinds = ("EmbeddingBag",)
@@ -145,7 +138,7 @@ class EmbeddingBagDerivatives(OperationDerivatives):
         return Bound(_bagged) if is_linear and sample_axis(layouts) == 0 and not index else None
 
 
-def _bagged(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _bagged(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     (grads, layout), indices = cotangents[0], op.tensor("indices")
     assert layout is not None
     count, dtype = grads.shape[1], torch.promote_types(grads.dtype, torch.float32)

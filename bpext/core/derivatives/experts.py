@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, sample_axis
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, Memo, sample_axis
 from bpext.core.forms import Form
 from bpext.core.forms.composite import Slabs
 from bpext.core.graph.operations import Operation
@@ -21,7 +20,7 @@ def bind_experts(op: Operation, index: int, layouts: Layouts) -> Bound | None:
     return Bound(_experts, True) if suits else None
 
 
-def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     (grads, layout), inputs = cotangents[0], op.tensor("self")
     assert layout is not None
     owners, parts = layout.owner_tensor([len(inputs)], torch.device("cpu")), {}

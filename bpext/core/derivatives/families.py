@@ -7,19 +7,22 @@ so these add speed only.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from bpext.core.forms import Form
 from bpext.core.graph import kinds
 from bpext.core.graph.nodes import InputProduct, layer_input_product
 from bpext.core.graph.operations import Edge, Operation
+from bpext.core.kernels.needs import Need
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 
 Cotangents = Mapping[int, Cotangent]
+#: What the inputs of one operation have computed for each other, in this step.
+Memo = dict[str, Any]
 #: The layout of each output, by slot; `None` if each sample has a whole gradient of its own.
 Layouts = Mapping[int, Layout] | None
 
@@ -28,20 +31,36 @@ class Bound(NamedTuple):
     """A way to the per-sample gradients of one input of an operation. It holds no tensor or size.
 
     Attributes:
-        form: Takes the operation, the input's index, the cotangents, and a dict that the inputs of
-            one operation share. If it returns `None`, the node serves the input.
+        form: Takes the operation, the input's index, the cotangents and the memo. If it returns
+            `None`, the node serves the input.
         replaces_autograd: The form's total is the input's gradient, and costs no more.
         edge: The tensor that the form is for, if that lies beyond the input.
         is_bias: The input is the bias of a linear layer or a convolution.
         rows: If `form` treats the rows of the output alike, and reads no saved tensor but those
-            that have the same rows, their names. Operations can then be laid end to end.
+            that have the same rows, their names. Operations whose `form`s compare equal can then
+            be laid end to end.
     """
 
-    form: Callable[[Operation, int, Cotangents, dict[str, Any]], Form | None]
+    form: Callable[[Operation, int, Cotangents, Memo], Form | None]
     replaces_autograd: bool = False
     edge: Edge | None = None
     is_bias: bool = False
     rows: tuple[str, ...] | None = None
+
+
+class DirectStatistic(Protocol):
+    """A way to one statistic of an operation's shared inputs that makes no form.
+
+    Attributes:
+        method: What `explain` calls it.
+    """
+
+    method: str
+
+    def read(
+        self, op: Operation, grad: Tensor, wants_total: Sequence[bool]
+    ) -> list[tuple[Tensor, Tensor | None]] | None:
+        """Return each input's value, and its gradient if wanted; `None` if forms must serve."""
 
 
 class OperationDerivatives:
@@ -49,27 +68,39 @@ class OperationDerivatives:
 
     Attributes:
         layers: The classes of module in the family.
-        kinds: Those of its operations.
+        kinds: Those of its operations. A class that lists them starts a family of its own.
+        params: The parameters that it can also serve for a caller with a module.
     """
 
     layers: tuple[type[nn.Module], ...] = ()
     kinds: Collection[str] = ()
+    params: Sequence[str] = ()
+
+    def needs_module(self) -> bool:
+        """Tell whether a module's calls must be served through the module, and not by `bind`."""
+        return False
 
     def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
-        """The class whose rule is to serve an operation of one of `kinds`; `None` for another's."""
+        """Return the class whose rule is to serve `op`; `None` if it is another family's."""
         return self.layers[0]
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
-        """The way to the form of input `index`, if there is a fast one."""
+        """Return the way to the form of input `index`, if there is a fast one."""
         return None
 
     def bind_input(self, op: Operation, wanted: Collection[int]) -> InputProduct | None:
-        """The way to carry columns to the layer's input, if it beats calling the node."""
+        """Return the way to carry columns to the layer's input, if it beats calling the node."""
         return layer_input_product(op, wanted)
+
+    def bind_statistic(
+        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: Layouts, need: Need
+    ) -> DirectStatistic | None:
+        """Return a way to `need` alone that beats the forms of `bounds`, if there is one."""
+        return None
 
 
 def sample_axis(layouts: Layouts, or_groups: bool = False) -> int | None:
-    """That of an operation's only output: `None` if it is shared, and -1 if there are others.
+    """Return the samples' axis in an operation's only output; `None` if shared, -1 for others.
 
     Owners along several axes count as others, unless `or_groups` asks for the last of those axes.
     """
@@ -96,10 +127,10 @@ def past_copies(edge: Edge, transposes: bool = False) -> tuple[Edge, bool]:
 
 
 def may_view_parameter(edge: Edge | None) -> bool:
-    """Whether an optimiser that steps during the pass may change this tensor under a form."""
+    """Tell whether an optimiser that steps during the pass may change this tensor."""
     while edge is not None and edge.op.kind in _VIEWS:
         edge = edge.op.inputs[0]
-    return edge is not None and edge.op.leaf is not None and isinstance(edge.op.leaf, nn.Parameter)
+    return edge is not None and isinstance(edge.op.leaf, nn.Parameter)
 
 
 _VIEWS = (kinds.REARRANGEMENTS - {"Clone", "ToCopy"}) | {

@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.basederivatives import FormDerivatives, Grads, Subsampling
+from bpext.core.derivatives.basederivatives import Grads, Subsampling
 from bpext.core.derivatives.experts import bind_experts
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
+    DirectStatistic,
     Layouts,
+    Memo,
     OperationDerivatives,
     may_view_parameter,
     past_copies,
     sample_axis,
 )
-from bpext.core.forms import Dense, Form, Product
+from bpext.core.derivatives.stock import StockDerivatives
+from bpext.core.forms import Dense, Form, Need, Product
+from bpext.core.forms.product import OUTER
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.kernels.matmul import matmul
+from bpext.core.kernels.matmul import contract, matmul
+from bpext.core.kernels.moments import balanced_squares, factor_norms
 from bpext.core.kernels.precision import widen
-from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.transfer import is_bilinear_layer
 
 
-class LinearDerivatives(FormDerivatives):
-    """For inputs [N, *, in]. The middle axes are positions that share the weight."""
+class LinearDerivatives(StockDerivatives):
+    """The derivatives of a linear map of [N, *, in], whose middle axes share the weight."""
 
     layers = (nn.Linear,)
     kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add", "GroupedMm")
@@ -46,9 +49,7 @@ class LinearDerivatives(FormDerivatives):
         if axis == -1:
             return None
         if op.kind == "Add":
-            return (
-                Bound(functools.partial(_bias, 1), True, is_bias=True, rows=()) if index else None
-            )
+            return Bound(_Bias(1), True, is_bias=True, rows=()) if index else None
         if op.kind == "Mv":
             return Bound(_matrix_vector) if not axis and index == 1 else None
         left, names, scale = nodes.matmul_factors(op)
@@ -57,22 +58,29 @@ class LinearDerivatives(FormDerivatives):
         if edge.op.leaf is None and Edge(op, 0).dtype.is_complex:
             return None
         if index < left:
-            return Bound(functools.partial(_bias, op.option("beta")), True, is_bias=True, rows=())
+            return Bound(_Bias(op.option("beta")), True, is_bias=True, rows=())
         if axis is not None and len(op.shapes[0]) - axis != 1 + index - left:
             return None
         copy = may_view_parameter(op.inputs[left if is_right else left + 1])
-        options = names[0 if is_right else 1], is_right, transposed, scale, copy
-        rows = options[:1] if is_right and not copy and op.kind in ("Mm", "Addmm") else None
-        return Bound(functools.partial(_weight, *options), True, edge, rows=rows)
+        form = _Weight(names[0 if is_right else 1], is_right, transposed, scale, copy)
+        is_by_row = is_right and not copy and op.kind in ("Mm", "Addmm")
+        return Bound(form, True, edge, rows=(form.saved,) if is_by_row else None)
 
-    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        if param_str == "bias":
-            return Dense(cotangent.summed_to(module.bias.shape))
-        grads, size = cotangent.tensor, (len(inputs), math.prod(inputs.shape[1:-1]))
-        return Product(
-            grads.reshape(len(grads), *size, grads.shape[-1]),
-            inputs.reshape(*size, inputs.shape[-1]),
-        )
+    def bind_statistic(
+        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: Layouts, need: Need
+    ) -> DirectStatistic | None:
+        if need not in (Need.SQUARED_NORMS, Need.SUM_OF_SQUARES) or not (bounds and layouts):
+            return None
+        *biases, (_, last) = bounds.items()
+        weight = last.form if last and last.rows else None
+        if not isinstance(weight, _Weight) or weight.scale != 1:
+            return None
+        for index, bias in biases:
+            if not bias or bias.form != _Bias(1) or op.input_shape(index) != op.shapes[0][1:]:
+                return None
+        if not layouts[0].is_leading(op.shapes[0]) or not layouts[0].samples:
+            return None
+        return _OneRowEach(weight.saved, weight.is_right != weight.transposed, need)
 
     def _jac_t_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
@@ -88,7 +96,7 @@ class LinearDerivatives(FormDerivatives):
 
 
 def _adds_a_bias(op: Operation) -> bool:
-    """`linear` adds its bias in a step of its own if the input is not contiguous."""
+    """Recognise the step in which `linear` adds its bias to an input that is not contiguous."""
     product, bias = (*op.inputs, None)[:2]
     if product is None or bias is None or not bias.op.rearranged_leaf or not op.is_plain_sum:
         return False
@@ -98,59 +106,85 @@ def _adds_a_bias(op: Operation) -> bool:
     return product.op.kind in ("Mm", "Bmm") and is_vector and not Edge(op, 0).dtype.is_complex
 
 
-def _weight(
-    name: str,
-    is_right: bool,
-    transposed: bool,
-    scale: float,
-    copy: bool,
-    op: Operation,
-    index: int,
-    cotangents: Cotangents,
-    memo: Any,
-) -> Form:
-    cotangent, other = cotangents[0], op.tensor(name)
-    if scale != 1:
-        cotangent = Cotangent(widen(cotangent.tensor) * scale, cotangent.layout)
-    if other.layout is not torch.strided:
-        other = other.to_dense()
-    elif copy:
-        other = other.clone()
-    rank = other.ndim
-    axis = rank - (2 if is_right else 1)
-    if rank == 2:
-        return cotangent.product(other, is_right != transposed, axis)
-    grads, inputs = cotangent.by_sample(axis), cotangent.matching(other, axis)
-    if len(other) == 1:
-        shape = op.input_shape(index)
-        return Product(grads[:, :, :, 0], inputs[:, :, 0], is_right, shape, cotangent.real())
-    grads = widen(grads)
-    values = torch.einsum("vntbo,ntbi->vnboi", grads, inputs.to(grads.dtype))
-    return Dense(values.mT if is_right else values)
+@dataclass(frozen=True)
+class _Weight:
+    """The form of one factor of a matrix product, whose other factor was `saved`."""
+
+    saved: str
+    is_right: bool
+    transposed: bool
+    scale: float
+    copy: bool
+
+    def __call__(self, op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+        cotangent, other, is_right = cotangents[0], op.tensor(self.saved), self.is_right
+        if self.scale != 1:
+            cotangent = cotangent.times(self.scale)
+        if other.layout is not torch.strided:
+            other = other.to_dense()
+        elif self.copy:
+            other = other.clone()
+        axis = other.ndim - (2 if is_right else 1)
+        if other.ndim == 2:
+            return cotangent.product(other, is_right != self.transposed, axis)
+        grads, inputs = cotangent.by_sample(axis), cotangent.matching(other, axis)
+        if len(other) == 1:
+            shape = op.input_shape(index)
+            return Product(grads[:, :, :, 0], inputs[:, :, 0], is_right, shape, cotangent.real())
+        grads = widen(grads)
+        values = torch.einsum("vntbo,ntbi->vnboi", grads, inputs.to(grads.dtype))
+        return Dense(values.mT if is_right else values)
 
 
-def _bias(scale: float, op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
-    edge = op.input(index)
-    values = cotangents[0].summed_to(edge.shape if edge.op.leaf is None else edge.op.leaf.shape)
-    return Dense(values if scale == 1 else values * scale)
+@dataclass(frozen=True)
+class _Bias:
+    scale: float
+
+    def __call__(self, op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+        edge = op.input(index)
+        values = cotangents[0].summed_to(edge.shape if edge.op.leaf is None else edge.op.leaf.shape)
+        return Dense(values if self.scale == 1 else values * self.scale)
 
 
-def outer_factor(bound: Bound | None) -> tuple[str, bool] | None:
-    """If the form is the product of the gradient and a saved matrix: its name, and `flipped`."""
-    form: Any = bound and bound.rows and bound.form
-    if getattr(form, "func", None) is not _weight:
-        return None
-    name, is_right, transposed, scale, _ = form.args
-    return (name, is_right != transposed) if scale == 1 else None
+@dataclass
+class _OneRowEach:
+    """Norms or sums of squares of a layer that sees one row of each sample.
+
+    Either takes two sweeps over the rows. Making and reading forms would take three times as long.
+    """
+
+    saved: str
+    flipped: bool
+    need: Need
+    method: str = OUTER
+
+    def read(
+        self, op: Operation, grad: Tensor, wants_total: Sequence[bool]
+    ) -> list[tuple[Tensor, Tensor | None]] | None:
+        inputs, dtype = op.tensor(self.saved), grad.dtype
+        if dtype not in (torch.float32, torch.float64) or inputs.dtype is not dtype:
+            return None
+        if not (grad.layout is inputs.layout is torch.strided and grad.numel() and inputs.numel()):
+            return None
+        has_bias = len(wants_total) == 2
+        if self.need is Need.SQUARED_NORMS:
+            of_grad, of_inputs = factor_norms(grad, inputs)
+            of_weight = of_inputs.mul_(of_grad).mul_(of_inputs).to(dtype)
+            of_bias = of_grad.mul_(of_grad).to(dtype) if has_bias else None
+        else:
+            squares = grad * grad
+            of_bias = squares.sum(0) if has_bias else None
+            of_weight = self._product(*balanced_squares(grad, inputs, squares))
+        weight = of_weight, self._product(grad, inputs) if wants_total[-1] else None
+        if of_bias is None:
+            return [weight]
+        return [(of_bias, grad.sum(0) if wants_total[0] else None), weight]
+
+    def _product(self, grad: Tensor, inputs: Tensor) -> Tensor:
+        return contract(inputs, grad) if self.flipped else contract(grad, inputs)
 
 
-def is_plain_bias(bound: Bound | None) -> bool:
-    """Whether the form is the gradient itself, summed to the input's shape."""
-    form: Any = bound and bound.form
-    return getattr(form, "func", None) is _bias and form.args == (1,)
-
-
-def _matrix_vector(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _matrix_vector(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     cotangent, matrix = cotangents[0], op.tensor("self")
     if matrix.is_complex() or matrix.layout is not torch.strided:
         return None
@@ -167,7 +201,7 @@ class BilinearDerivatives(OperationDerivatives):
         return Bound(_bilinear) if suits else None
 
 
-def _bilinear(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _bilinear(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     cotangent = cotangents[0]
     pairs = (widen(op.tensor("i1"))[:, :, None] * op.tensor("i3")[:, None]).flatten(1)
     return cotangent.product(pairs, False).reshaped(op.input(index).shape)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bpext.core.derivatives.basederivatives import FormDerivatives
 from bpext.core.derivatives.broadcast import bind_broadcast
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, past_copies, sample_axis
+from bpext.core.derivatives.families import (
+    Bound,
+    Cotangents,
+    Layouts,
+    Memo,
+    past_copies,
+    sample_axis,
+)
+from bpext.core.derivatives.stock import StockDerivatives
 from bpext.core.forms import Dense, Form
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import fused
 from bpext.core.kernels.precision import widen
 from bpext.core.samples.cotangent import Cotangent
@@ -27,12 +33,12 @@ _STATISTICS = ("input", "result1", "result2")
 
 
 def per_channel(cotangent: Cotangent) -> Form:
-    """The form of a vector that was broadcast along axis 1."""
+    """Return the form of a vector that was broadcast along axis 1."""
     channels, *space = cotangent.shape[1:]
     return Dense(cotangent.summed_to([channels, *[1] * len(space)]).flatten(2))
 
 
-def channel_bias(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def channel_bias(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     return per_channel(cotangents[0])
 
 
@@ -49,14 +55,6 @@ def standardized(inputs: Tensor, mean: Tensor | None, rstd: Tensor) -> Tensor:
     return (runs * rstd.reshape(-1, 1)).view(inputs.shape)
 
 
-def by_batch(inputs: Tensor, mean: Tensor | None, variance: Tensor | None, eps: float) -> Tensor:
-    """Normalise each channel by the given statistics, or without any by the batch's own."""
-    inputs = widen(inputs)
-    if mean is None or variance is None:
-        return F.batch_norm(inputs, None, None, training=True, eps=eps)
-    return F.batch_norm(inputs, mean.to(inputs.dtype), variance.to(inputs.dtype), eps=eps)
-
-
 def _suits_one_sweep(cotangent: Cotangent, inputs: Tensor) -> bool:
     grads, layout = cotangent
     alike = grads.dtype is inputs.dtype and grads.is_contiguous() and inputs.is_contiguous()
@@ -65,7 +63,7 @@ def _suits_one_sweep(cotangent: Cotangent, inputs: Tensor) -> bool:
 
 
 def _weight_in_one_sweep(cotangent: Cotangent, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Form:
-    """The weight's form, for inputs [R, C, *space] and statistics that broadcast to [R, C].
+    """Return the weight's form, for inputs [R, C, *space] and statistics that fit [R, C].
 
     BatchNorm's kernel gives it without any temporary, if each (row, channel) is a channel.
     """
@@ -79,62 +77,39 @@ def _weight_in_one_sweep(cotangent: Cotangent, inputs: Tensor, mean: Tensor, rst
     return Dense(rows.summed_to(size[1:]))
 
 
-class _ChannelwiseDerivatives(FormDerivatives):
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        """What the weight multiplies."""
-        raise NotImplementedError
-
-    def summed(self, module: Any, cotangent: Cotangent) -> Form:
-        return per_channel(cotangent)
-
-    def form(self, param_str: str, module: Any, inputs: Tensor, cotangent: Cotangent) -> Form:
-        if param_str == "weight":
-            cotangent = cotangent.times(self.scaled(module, widen(inputs)))
-        return self.summed(module, cotangent)
-
+class _ChannelwiseDerivatives(StockDerivatives):
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > 1
 
 
-class LayerNormDerivatives(_ChannelwiseDerivatives):
+class LayerNormDerivatives(StockDerivatives):
     layers: tuple[type[nn.Module], ...] = (nn.LayerNorm,)
-    kinds = ("NativeLayerNorm",)
+    kinds: Collection[str] = ("NativeLayerNorm",)
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
         axis, shape = sample_axis(layouts, or_groups=True), op.option("normalized_shape")
         if not index or not (axis is None or 0 <= axis < len(op.shapes[0]) - len(shape)):
             return None
         saved = _STATISTICS[: 2 if op.kind == "FusedRmsNorm" else 3] if index == 1 else ()
-        return Bound(functools.partial(_layer_norm, shape), True, rows=saved)
-
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        return F.layer_norm(inputs, module.normalized_shape, eps=module.eps)
-
-    def summed(self, module: Any, cotangent: Cotangent) -> Form:
-        return Dense(cotangent.summed_to(module.normalized_shape))
+        return Bound(_layer_norm, True, rows=saved)
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return len(input_shape) > len(module.normalized_shape)
 
 
-def _layer_norm(
-    shape: Sequence[int], op: Operation, index: int, cotangents: Cotangents, memo: Any
-) -> Form:
-    cotangent = grads, layout = cotangents[0]
+def _layer_norm(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+    if index == 2 and memo:
+        return Dense(memo["bias"])
+    cotangent, shape = cotangents[0], op.input(index).shape
     if index == 2:
-        return Dense(memo["bias"] if memo else cotangent.summed_to(shape))
+        return Dense(cotangent.summed_to(shape))
     inputs, rstd = op.tensor("input"), op.tensor("result1")
     mean, rstd = (None, rstd) if op.kind == "FusedRmsNorm" else (rstd, op.tensor("result2"))
-    in_order = (
-        layout
-        and not (layout.axis or layout.owners)
-        and layout.samples * layout.inner == inputs.shape[0]
-    )
-    if not layout or not in_order or torch.is_grad_enabled() or not inputs.numel():
+    if not cotangent.is_in_order() or torch.is_grad_enabled() or not inputs.numel():
         return Dense(cotangent.times(standardized(inputs, mean, rstd)).summed_to(shape))
-    columns, samples, width = grads.shape[0], layout.samples, math.prod(shape)
+    grads, samples, width = cotangent.tensor, cotangent.layout.samples, math.prod(shape)
     weight, bias = fused.layer_norm_sums(
-        grads.reshape(columns, samples, -1, width),
+        grads.reshape(grads.shape[0], samples, -1, width),
         inputs.reshape(samples, -1, width),
         None if mean is None else mean.reshape(samples, -1),
         rstd.reshape(samples, -1),
@@ -146,13 +121,16 @@ def _layer_norm(
 
 
 class RMSNormDerivatives(LayerNormDerivatives):
-    """Where PyTorch has no fused kernel, the weight is an ordinary factor of a product."""
+    """The derivatives of `nn.RMSNorm`. Without a fused kernel, its weight is a plain factor."""
 
     layers = (nn.RMSNorm,)
-    kinds = ("FusedRmsNorm",)
+    kinds = ("FusedRmsNorm", "Mul")
 
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        return F.rms_norm(inputs, module.normalized_shape, eps=module.eps)
+    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+        return None if op.kind == "Mul" else nn.RMSNorm  # A product does not tell its layer.
+
+    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+        return (bind_broadcast if op.kind == "Mul" else super().bind)(op, index, layouts)
 
 
 class GroupNormDerivatives(_ChannelwiseDerivatives):
@@ -166,11 +144,8 @@ class GroupNormDerivatives(_ChannelwiseDerivatives):
             return Bound(_group_norm_weight, True, rows=_STATISTICS)
         return Bound(channel_bias, True, rows=())
 
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        return torch.group_norm(inputs, module.num_groups, eps=module.eps)
 
-
-def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     cotangent, inputs, mean, rstd = cotangents[0], *map(op.tensor, _STATISTICS)
     if not _suits_one_sweep(cotangent, inputs):
         return per_channel(cotangent.times(standardized(inputs, mean, rstd)))
@@ -180,7 +155,7 @@ def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: 
 
 
 class BatchNormNdDerivatives(_ChannelwiseDerivatives):
-    """With batch statistics, the per-sample gradients are each sample's share of the total."""
+    """The derivatives of BatchNorm. With batch statistics, samples get shares of the total."""
 
     layers = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     kinds = kinds.BATCH_NORMS
@@ -193,10 +168,6 @@ class BatchNormNdDerivatives(_ChannelwiseDerivatives):
             return None
         return Bound(_batch_norm_weight if index == 1 else channel_bias, True)
 
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        mean = None if module.training else module.running_mean
-        return by_batch(inputs, mean, module.running_var, module.eps)
-
     def hessian_is_zero(self, module: Any) -> bool:
         return not module.training and module.running_mean is not None
 
@@ -205,7 +176,7 @@ def _by_rank(layers: Sequence[type[nn.Module]], op: Operation) -> type[nn.Module
     return layers[min(max(len(op.shapes[0]) - 3, 0), 2)]
 
 
-def _batch_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _batch_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     cotangent, inputs = cotangents[0], op.tensor("input")
     if op.uses_batch_statistics or not _suits_one_sweep(cotangent, inputs):
         return per_channel(cotangent.times(_batch_normalized(op)))
@@ -219,52 +190,44 @@ def _epsilon(op: Operation) -> float:
 
 
 def _batch_normalized(op: Operation) -> Tensor:
-    """The layer's output before its weight and bias."""
+    """Return the layer's output before its weight and bias."""
+    inputs = widen(op.tensor("input"))
     if op.uses_batch_statistics:
-        return by_batch(op.tensor("input"), None, None, _epsilon(op))
-    inputs, mean, variance = map(op.tensor, ("input", "running_mean", "running_var"))
-    return by_batch(inputs, mean, variance, _epsilon(op))
+        return F.batch_norm(inputs, None, None, training=True, eps=_epsilon(op))
+    mean, variance = (op.tensor(name).to(inputs.dtype) for name in ("running_mean", "running_var"))
+    return F.batch_norm(inputs, mean, variance, eps=_epsilon(op))
 
 
-class InstanceNormDerivatives(_ChannelwiseDerivatives):
-    """It is a BatchNorm of one image, with a channel for each row and channel of the input."""
+class InstanceNormDerivatives(StockDerivatives):
+    """The derivatives of InstanceNorm: a BatchNorm of one image, with all samples' channels."""
 
     layers = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
     kinds = kinds.BATCH_NORMS
+    samples_axis = 1
 
     def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
         if layouts is None or sample_axis(layouts) != 1 or op.shapes[0][0] != 1:
             return None
-        repeats = [past_copies(edge)[0].op for edge in op.inputs[1:] if edge is not None]
-        for repeat in repeats:
+        for repeat in [past_copies(edge)[0].op for edge in op.inputs[1:] if edge is not None]:
             if repeat.kind != "Repeat" or layouts[0].owners is not None:
                 return None
-            shape = repeat.input(0).shape
-            if (
-                len(shape) != 1
-                or not repeat.input(0).op.rearranged_leaf
-                or layouts[0].inner % shape[0]
-            ):
+            source, shape = repeat.input(0).op, repeat.input(0).shape
+            if len(shape) != 1 or not source.rearranged_leaf or layouts[0].inner % shape[0]:
                 return None
         return _by_rank(self.layers, op)
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
         return Bound(_instance_norm, edge=_repeated(op, index)) if index else None
 
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        if module.track_running_stats and not module.training:
-            return by_batch(inputs, module.running_mean, module.running_var, module.eps)
-        return F.instance_norm(inputs, eps=module.eps)
-
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
         return bool(len(input_shape) > module._get_no_batch_dim())
 
 
-def _repeated(op: Operation, index: int) -> Any:
+def _repeated(op: Operation, index: int) -> Edge:
     return past_copies(op.input(index))[0].op.input(0)
 
 
-def _instance_norm(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _instance_norm(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     grads, layout = cotangents[0].times(_batch_normalized(op)) if index == 1 else cotangents[0]
     assert layout is not None
     (channels,) = _repeated(op, index).shape
@@ -278,13 +241,6 @@ class PReLUDerivatives(_ChannelwiseDerivatives):
 
     def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
         return bind_broadcast(op, index, layouts)
-
-    def scaled(self, module: Any, inputs: Tensor) -> Tensor:
-        return inputs.clamp(max=0)
-
-    def summed(self, module: Any, cotangent: Cotangent) -> Form:
-        shared = module.weight.numel() == 1
-        return Dense(cotangent.summed_to(module.weight.shape)) if shared else per_channel(cotangent)
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True

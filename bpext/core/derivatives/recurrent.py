@@ -6,12 +6,11 @@ The others are chains of ordinary matmuls.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, OperationDerivatives
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, Memo, OperationDerivatives
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
@@ -37,7 +36,7 @@ class LSTMDerivatives(OperationDerivatives):
         return Bound(_lstm_form) if by_sample and is_plain else None
 
 
-def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
+def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
     if not memo:
         layout = next(iter(cotangents.values())).layout
@@ -110,7 +109,7 @@ class CudnnRNNDerivatives(OperationDerivatives):
         return Bound(_cudnn_form) if by_sample and all(x == first for x in others) else None
 
 
-def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     if torch.is_grad_enabled():
         return None  # The factors have no history, and the node's own gradients do.
     if "factors" not in memo:
@@ -142,7 +141,7 @@ class CellDerivatives(OperationDerivatives):
         return Bound(_cell_bias, is_bias=True) if by_sample else None
 
 
-def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     """A bias has the gradient of the product that it is added to."""
     if not memo:
         columns = zip(*(cotangent.tensor for cotangent in cotangents.values()))

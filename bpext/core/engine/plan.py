@@ -298,11 +298,11 @@ class Plan:
         if op.source:
             return Use(index, op.input(index))
         layouts = self.layouts(op)
-        rule = operations.rule_for(op, layouts)
-        bound = None if rule is None else rule.bind(op, index, layouts)
+        derivatives = operations.derivatives_for(op, layouts)
+        bound = None if derivatives is None else derivatives.bind(op, index, layouts)
         edge, _ = past_copies((bound and bound.edge) or op.input(index))
         handed = None if layouts is None else self.placement.handed[op][index]
-        return Use(index, edge, bound, rule.name if bound else "", handed)
+        return Use(index, edge, bound, type(derivatives).__name__ if bound else "", handed)
 
     def _crossing(
         self, op: Operation, wanted: list[int], operations: OperationRules | None
@@ -310,8 +310,8 @@ class Plan:
         targets = [Address(0, op.input(index)) for index in wanted]
         if operations is None:
             return Crossing(wanted, targets, None, False)
-        rule = operations.rule_for(op, self.layouts(op))
-        product = None if rule is None else rule.bind_input(op, wanted)
+        derivatives = operations.derivatives_for(op, self.layouts(op))
+        product = None if derivatives is None else derivatives.bind_input(op, wanted)
         return Crossing(wanted, targets, product, nodes.answers_exactly(op, wanted))
 
     def _owner(self, op: Operation) -> tuple[int, int] | None:
@@ -376,21 +376,17 @@ class Plan:
         names: dict[str, None] = {}
         uses = []
         for number, edge, bound, *_ in step.uses:
-            if (
-                not bound
-                or bound.rows is None
-                or edge.op.leaf is None
-                or self.arrivals[edge.op] > 1
-            ):
+            if not bound or bound.rows is None or not self.is_used_once(edge.op):
                 return None
             if self.placement.handed[op][number] is not None:
-                return (
-                    None  # It has a row for each of the output's, and is not broadcast over them.
-                )
+                return None  # It has a row for each of the output's, and is not broadcast.
             names |= dict.fromkeys(bound.rows)
-            form = getattr(bound.form, "func", bound.form), getattr(bound.form, "args", ())
-            uses.append((number, form, edge.shape, edge.dtype))
+            uses.append((number, bound.form, edge.shape, edge.dtype))
         return tuple(names), op.kind, step.layouts, shape, Edge(op, 0).dtype, *uses
+
+    def is_used_once(self, op: Operation) -> bool:
+        """Tell whether `op` is a leaf that waits for one contribution alone."""
+        return op.leaf is not None and self.arrivals[op] == 1
 
     def batch_sizes(self) -> list[int]:
         """The numbers of samples that the parameters meet in this step, in order."""

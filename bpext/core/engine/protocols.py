@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from bpext.core.derivatives.families import Layouts, OperationDerivatives
 from bpext.core.graph.operations import Operation, types_of
 from bpext.core.recording.calls import Call
-from bpext.core.samples.layout import Layout
 
 
 class Traits(NamedTuple):
@@ -35,11 +35,11 @@ class OperationRules(Protocol):
     #: Equal for two of these if they bind the same rules.
     key: Hashable
 
-    def rule_for(self, op: Operation, layouts: Mapping[int, Layout] | None) -> Any:
-        """The `ModuleExtension` for the layer that `op` stands for, if there is one."""
+    def derivatives_for(self, op: Operation, layouts: Layouts) -> OperationDerivatives | None:
+        """Return the derivative object of the layer that `op` stands for, if there is one."""
 
     def replace_rule_for(self, call: Call) -> bool:
-        """Whether they serve this module, so that its rule need not be run for the call."""
+        """Tell whether they serve this module, so that its rule need not run for the call."""
 
 
 class Extension(Protocol):

@@ -19,8 +19,8 @@ from bpext.core.engine.ruled_calls import RuleRun
 from bpext.core.engine.stacking import Sink, Stacker, StackSink
 from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.batching import Batch
-from bpext.core.forms.lone import Lone, side_by_side
 from bpext.core.forms.statistics import dense
+from bpext.core.forms.uses import Lone, side_by_side
 from bpext.core.graph import nodes
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Address, Edge, Operation
@@ -47,12 +47,12 @@ class _Copying:
 
 
 class Shortcut(Protocol):
-    """Serves some operations without forms. It wants no totals withheld for some leaves."""
+    """A way to serve the operations in `ways` without forms. `extensions.shortcut` has it."""
 
+    ways: dict[Operation, Any]
     left_to_autograd: frozenset[Operation]
 
-    def __call__(self, op: Operation, grad: Tensor | None) -> bool:
-        """Whether it has done all the work for the uses at `op`."""
+    def serve(self, op: Operation, grad: Tensor | None) -> bool: ...
 
 
 class Walk:
@@ -106,14 +106,12 @@ class Walk:
         Most nodes can then be called just as autograd calls them.
         """
         save, take = self.store.save_quantity, self.store.retrieve_quantity
-        stacker, shortcut = self.stacker, self.shortcut
         for edge, seed in seeds.items():
             self.seed(edge, seed)
         with torch_api.own_recomputation():
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
-                waits = step.stack and stacker and stacker.offer(op, step, grads[0])
-                if step.uses and not (waits or (shortcut and shortcut(op, grads[0]))):
+                if step.uses and not self._serves_without_forms(op, step, grads[0]):
                     self._serve(op, step, _as_columns(grads))
                 if step.crossing is None or all([grad is None for grad in grads]):
                     continue
@@ -131,10 +129,8 @@ class Walk:
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
-        step, stacker = self.plan.steps[op], self.stacker
-        if step.stack and stacker and stacker.offer(op, step, grads[0], self.copies):
-            return
-        if self.shortcut and self.shortcut(op, grads[0]):
+        step = self.plan.steps[op]
+        if self._serves_without_forms(op, step, grads[0]):
             return
         if self.copies and (step.calls or (step.uses and not self.plan.propagates)):
             grads = [grad if grad is None else grad.clone() for grad in grads]
@@ -146,6 +142,13 @@ class Walk:
         if step.crossing and quantities:
             for index, quantity in self.cross(op, quantities, grads).items():
                 self.seed(op.input(index), quantity)
+
+    def _serves_without_forms(self, op: Operation, step: Step, grad: Tensor | None) -> bool:
+        """Leave the uses at `op` to the stacker or the shortcut, if either takes them."""
+        stacker, shortcut = self.stacker, self.shortcut
+        if step.stack and stacker and stacker.offer(op, step, grad, self.copies):
+            return True
+        return shortcut is not None and op in shortcut.ways and shortcut.serve(op, grad)
 
     def _serve(self, op: Operation, step: Step, quantities: dict[int, Any]) -> None:
         layouts = self._layouts[step.layouts]

@@ -19,30 +19,23 @@ from bpext.core.forms.batching import unstack
 from bpext.core.graph.operations import Operation
 from bpext.core.torch_api import local_part
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
-from bpext.extensions.firstorder.statistic import (
-    GradientStatistic,
-    PerSampleGradients,
-    publish_stack,
-)
+from bpext.extensions.firstorder.statistic import NeedStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule, Summed, Unmergeable
 
 
-class BatchGrad(GradientStatistic):
+class BatchGrad(NeedStatistic):
     """Writes `grad_batch`, [N, *P]: the gradients g_n, which add up to `.grad`.
 
     Args:
         subsampling: The indices of the samples to keep, in this order and with repeats.
     """
 
-    needs = (Need.DENSE,)
+    need = Need.DENSE
+    needs = (need,)
     is_gradient = True
-    receive_stack = publish_stack
 
     def __init__(self, subsampling: Sequence[int] | None = None) -> None:
         super().__init__("grad_batch", subsampling)
-
-    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        return gradients.dense()
 
     def add_uses(self, existing: Any, other: Any) -> Any:
         return existing + other
@@ -55,17 +48,14 @@ class BatchGrad(GradientStatistic):
         backward.require_memory(self, plan, copies=1)
 
 
-class BatchL2Grad(GradientStatistic):
+class BatchL2Grad(NeedStatistic):
     """Writes `batch_l2`, [N]: the squared norm of each g_n, parameter by parameter."""
 
-    needs = (Need.SQUARED_NORMS,)
-    receive_stack = publish_stack
+    need = Need.SQUARED_NORMS
+    needs = (need,)
 
     def __init__(self) -> None:
         super().__init__("batch_l2")
-
-    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        return gradients[Need.SQUARED_NORMS]
 
     def merge_rule(self) -> MergeRule:
         return Concatenated(power=2)
@@ -87,34 +77,29 @@ class BatchL2Grad(GradientStatistic):
             backward.at_end(lambda: norms.note_gradients(backward.models.parameters))
 
 
-class SumGradSquared(GradientStatistic):
+class SumGradSquared(NeedStatistic):
     """Writes `sum_grad_squared`, shaped like the parameter: the sum of g_n squared elementwise."""
 
-    needs = (Need.SUM_OF_SQUARES,)
-    receive_stack = publish_stack
+    need = Need.SUM_OF_SQUARES
+    needs = (need,)
 
     def __init__(self) -> None:
         super().__init__("sum_grad_squared")
-
-    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        return gradients[Need.SUM_OF_SQUARES]
 
     def merge_rule(self) -> MergeRule:
         return Summed(power=2)
 
 
-class Variance(GradientStatistic):
+class Variance(NeedStatistic):
     """Writes `variance`, shaped like the parameter: that of g_n, without Bessel's correction."""
 
-    needs: Collection[Need] = (Need.VARIANCE,)
+    need = Need.VARIANCE
+    needs: Collection[Need] = (need,)
     #: No other extension of the pass keeps a tensor that this one reads.
     is_among_stock = False
 
     def __init__(self) -> None:
         super().__init__("variance")
-
-    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        return gradients[Need.VARIANCE]
 
     def merge_rule(self) -> MergeRule:
         return Pooled()
@@ -146,7 +131,7 @@ class Variance(GradientStatistic):
                 with_mean(result, total.detach() / samples)
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
-        publish_stack(self, backward, leaves, stack)
+        super().receive_stack(backward, leaves, stack)
         if self.stacks is not None:
             with_mean(self.stacks[-1][1], stack.mean((1, 2)))
         elif Need.TOTAL in self.needs:
@@ -154,17 +139,14 @@ class Variance(GradientStatistic):
                 with_mean(getattr(leaf.leaf, self.savefield), mean)
 
 
-class BatchDotGrad(GradientStatistic):
+class BatchDotGrad(NeedStatistic):
     """Writes `batch_dot`, [N, N]: the inner products of the g_n, parameter by parameter."""
 
-    needs = (Need.DOTS,)
-    receive_stack = publish_stack
+    need = Need.DOTS
+    needs = (need,)
 
     def __init__(self) -> None:
         super().__init__("batch_dot")
-
-    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
-        return gradients[Need.DOTS]
 
     def merge_rule(self) -> MergeRule:
         return Unmergeable(

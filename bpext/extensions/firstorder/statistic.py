@@ -17,11 +17,12 @@ from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
 from bpext.core.torch_api import owner_of
-from bpext.extensions.affine import READERS, AffineShortcut
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, GRAD_SAMPLERS, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.shortcut import Shortcut
 from bpext.utils.constants import constant
+from bpext.utils.overriding import defining_class, overrides
 
 
 class PerSampleGradients:
@@ -51,7 +52,7 @@ class PerSampleGradients:
         return self.form.samples
 
     def dense(self) -> Tensor:
-        """The gradients themselves, [N, *P]."""
+        """Return the gradients themselves, [N, *P]."""
         return self[Need.DENSE][0]
 
 
@@ -69,11 +70,6 @@ class GradientStatistic(FirstOrderBackpropExtension):
     needs: Collection[Need] = ()
     #: The result can stand in for `.grad`, and so is in float16 if the parameter is.
     is_gradient = False
-    #: What does the work of `receive` for many small parameters at once, if anything does. It takes
-    #: the pass, their leaves and their gradients [L, 1, N, *P], which have their dtype.
-    receive_stack: Any = None
-    #: If this is a list, it gets such parameters with their results [L, ...] in one piece.
-    stacks: list[tuple[list[Tensor], Tensor]] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,7 +85,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
         """Return one parameter's result. A float tensor gets its dtype, or float32 for float16."""
 
     def needs_of(self, form: Form) -> Collection[Need]:
-        """`needs`, for a statistic that chooses by the parameter."""
+        """Return `needs`, which a subclass may choose by the parameter's form."""
         return self.needs
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
@@ -128,28 +124,57 @@ class GradientStatistic(FirstOrderBackpropExtension):
         self.prepare(backward, plan)
         reader.join(self)
         is_alone = len(backward.extensions) == 1 and backward.batch.waits and not backward.debug
-        if (
-            is_alone
-            and reader.publishes_one_need()
-            and (need := next(iter(reader.needs))) in READERS
-        ):
-            walk.shortcut = AffineShortcut(backward, plan, need, self.savefield)
+        if is_alone and reader.takes_stacks and (need := self.sole_need()) is not None:
+            walk.shortcut = Shortcut(backward, plan, self, need)
+
+    def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
+        """Do the work of `receive` for many small parameters, with gradients [L, 1, N, *P].
+
+        A statistic that defines this must keep no tensor of its `needs` but its result.
+        """
+        raise NotImplementedError
+
+    def takes_stacks(self) -> bool:
+        """Tell whether `receive_stack` is defined, and still stands for the other methods."""
+        home = defining_class(self, "receive_stack")
+        if home is GradientStatistic or self.get_subsampling() is not None:
+            return False
+        return not overrides(self, home, "evaluate", "receive", "needs_of")
+
+    def sole_need(self) -> Need | None:
+        """Return the need whose value is the result, if nothing else is read."""
+        return None
 
 
-def publish_stack(
-    statistic: GradientStatistic, backward: BackwardPass, leaves: list[Operation], stack: Tensor
-) -> None:
-    """`receive_stack` for a statistic whose result is the value of its first need."""
-    need, *others = statistic.needs
-    results = read_stack(stack, need, overwrite=not others and len(backward.extensions) == 1)
-    if statistic.stacks is not None:
-        statistic.stacks.append(([leaf.leaf for leaf in leaves], results))
-        return
-    for leaf, result in zip(leaves, unstack(results[:, 0] if need is Need.DENSE else results)):
-        setattr(leaf.leaf, statistic.savefield, result)
+class NeedStatistic(GradientStatistic):
+    """A statistic whose result is the value of one `need`.
+
+    Attributes:
+        stacks: If this is a list, it gets small parameters and their results [L, ...] together.
+    """
+
+    need: Need
+    stacks: list[tuple[list[Tensor], Tensor]] | None = None
+
+    def evaluate(self, gradients: PerSampleGradients) -> Tensor:
+        return gradients.dense() if self.need is Need.DENSE else gradients[self.need]
+
+    def sole_need(self) -> Need | None:
+        return self.need if set(self.needs) == {self.need} else None
+
+    def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
+        is_last_reader = len(self.needs) == 1 and len(backward.extensions) == 1
+        results = read_stack(stack, self.need, overwrite=is_last_reader)
+        if self.stacks is not None:
+            self.stacks.append(([leaf.leaf for leaf in leaves], results))
+            return
+        results = results[:, 0] if self.need is Need.DENSE else results
+        for leaf, result in zip(leaves, unstack(results)):
+            setattr(leaf.leaf, self.savefield, result)
 
 
 def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
+    """Cast a float tensor to the dtype that the parameter's results have."""
     if not isinstance(value, Tensor) or value.dtype is leaf.leaf.dtype:
         return value
     parameter = owner_of(leaf.leaf)  # FSDP may compute with a narrower copy.
@@ -157,23 +182,8 @@ def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
     return value.to(dtype) if value.is_floating_point() else value
 
 
-def _takes_stacks(statistic: GradientStatistic) -> bool:
-    """Whether `receive_stack` still stands for the methods that it was written for."""
-    kind, names = type(statistic), ("evaluate", "receive", "needs_of")
-    home: Any = next(one for one in kind.__mro__ if "receive_stack" in vars(one))
-    if statistic.receive_stack is None or not vars(statistic).keys().isdisjoint(names):
-        return False
-    methods = [getattr(kind, name) for name in names]
-    if any(
-        getattr(method, "__globals__", {}).get("__package__") != __package__ for method in methods
-    ):
-        return False
-    has_needs = tuple(statistic.needs)[:1] == tuple(home.needs)[:1]
-    return has_needs and methods == [getattr(home, x) for x in names]
-
-
 class _Reader:
-    """Reads all that some statistics need off each parameter's form, and `.grad` with it."""
+    """The reader of all that some statistics need of each parameter's form, and of `.grad`."""
 
     def __init__(self, backward: BackwardPass) -> None:
         self.backward = backward
@@ -185,19 +195,13 @@ class _Reader:
 
     def join(self, member: GradientStatistic) -> None:
         self.members.append((member, member.get_subsampling()))
-        self.takes_stacks &= _takes_stacks(member)
+        self.takes_stacks = self.takes_stacks and member.takes_stacks()
         if member.get_subsampling() is not None:
-            self.takes_stacks = False
             return
-        if type(member).needs_of is GradientStatistic.needs_of:
-            self.needs |= frozenset(member.needs)
-        else:
+        if overrides(member, GradientStatistic, "needs_of"):
             self.choosy.append(member)
-
-    def publishes_one_need(self) -> bool:
-        """Whether the first statistic's result is just the value of its only need."""
-        is_stock = self.takes_stacks and type(self.members[0][0]).receive_stack is publish_stack
-        return is_stock and len(self.needs) == 1
+        else:
+            self.needs |= frozenset(member.needs)
 
     def take(self, leaf: Operation, uses: list[Any]) -> None:
         if len(uses) == 1 and isinstance(uses[0], Form):
@@ -230,9 +234,8 @@ class _Reader:
         if not self.takes_stacks or backward.debug or is_rounded:
             forms = [Dense(values) for values in stack.unbind()]
             needs = self._needs_of(forms[0])
-            for leaf, form, summary in zip(
-                leaves, forms, summaries(stack, needs | _TOTAL if supplies else needs)
-            ):
+            found = summaries(stack, needs | _TOTAL if supplies else needs)
+            for leaf, form, summary in zip(leaves, forms, found):
                 self._finish(leaf, [], needs, form, summary)
             return
         if supplies:
@@ -257,7 +260,9 @@ class _Reader:
                 # `.grad` takes the tensor over, and later passes add to it.
                 if Need.TOTAL not in needs:
                     backward.delivery.supply(leaf, summary.pop(Need.TOTAL))
-                elif not (is_lent := self.takes_stacks):  # No stock statistic keeps it.
+                elif self.takes_stacks:  # Then no statistic keeps it.
+                    is_lent = True
+                else:
                     backward.delivery.supply(leaf, summary[Need.TOTAL].clone())
             whole = PerSampleGradients(form, (), leaf.leaf, backward.wanted[leaf])
             whole._found = summary
