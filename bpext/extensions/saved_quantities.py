@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from bpext.core.graph.operations import Address
+from bpext.core.engine.address import Address
 
 
 class SavedQuantities:
-    """Quantities by the tensor that they belong to. It is empty between passes.
+    """The quantities by the tensor that they belong to. It is empty between passes.
 
     A key is a tensor's `data_ptr()`. A pass uses an `Address`, which adds what tells apart the
     tensors that share one; a bare `data_ptr()` finds such an entry while it is the only match.

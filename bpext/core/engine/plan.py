@@ -11,9 +11,10 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.derivatives.families import Bound, Layouts, past_copies
+from bpext.core.engine.address import Address
 from bpext.core.engine.protocols import OperationRules, Traits
 from bpext.core.graph import functions, kinds, nodes
-from bpext.core.graph.operations import Address, Edge, Graph, Operation, upstream
+from bpext.core.graph.operations import Edge, Graph, Operation, upstream
 from bpext.core.recording.binding import argument_keys
 from bpext.core.recording.calls import Call, Output
 from bpext.core.recording.kept import is_ordinary
@@ -73,7 +74,7 @@ class Use(NamedTuple):
 
 
 class Crossing(NamedTuple):
-    """How a quantity passes through an operation to some of its inputs.
+    """The way of a quantity through an operation to some of its inputs.
 
     Attributes:
         product: The layer's own way to its one input, if it has one.
@@ -190,12 +191,8 @@ class Plan:
         owned = set(map(graph.leaf_of, rule.parameters_of(call.module))) - {None}
         if any(one.edge and one.edge.op.rearranged_leaf in owned for one in arguments):
             return None  # As the module's input, a parameter has a use that its rule does not know.
-        uses = [
-            (op, leaf)
-            for op, leaf in reads
-            if leaf is not None and leaf in self.wanted and leaf in owned and not op.source
-        ]
-        uses = [use for use in uses if use not in self._served]
+        uses = [(op, leaf) for op, leaf in reads if leaf and leaf in owned and not op.source]
+        uses = [use for use in uses if use[1] in self.wanted and use not in self._served]
         ruled.leaves = list(dict.fromkeys(leaf for _, leaf in uses))
         if ruled.leaves and not rule.optional and not self._suits_users_rule(ruled):
             return None
@@ -212,7 +209,7 @@ class Plan:
         return ruled
 
     def _suits_stock_rule(self, ruled: RuledCall, rule: Any) -> bool:
-        """Whether the call is the ordinary, batch-first one that a built-in rule describes."""
+        """Tell whether the call is the ordinary, batch-first one that a built-in rule describes."""
         call, arguments = ruled.call, self.graph.arguments(ruled.call)
         if not (rule.params and arguments and call.module._parameters):
             return False
@@ -266,11 +263,11 @@ class Plan:
                         self.arrivals[use.edge.op] += 1
 
     def _leads_on(self, edge: Edge, live: Container[Operation]) -> bool:
-        """Without autograd's help, a rule backpropagates to whatever needs a gradient."""
+        """Tell whether a rule backpropagates to `edge`. Without autograd's help it always does."""
         return edge.op in live or (not self.generic and edge.op in self.placement)
 
     def _live(self) -> dict[Operation, list[tuple[int, Edge]]]:
-        """The operations from which something wanted is reached, with the inputs that lead on."""
+        """Find the operations that reach something wanted, with the inputs that lead there."""
         shared = self.placement.shared
         at: dict[Operation, list[RuledCall]] = {}
         for ruled in self.calls:
@@ -307,7 +304,7 @@ class Plan:
     def _crossing(
         self, op: Operation, wanted: list[int], operations: OperationRules | None
     ) -> Crossing:
-        targets = [Address(0, op.input(index)) for index in wanted]
+        targets = [Address(self.graph, op.input(index)) for index in wanted]
         if operations is None:
             return Crossing(wanted, targets, None, False)
         derivatives = operations.derivatives_for(op, self.layouts(op))
@@ -315,7 +312,7 @@ class Plan:
         return Crossing(wanted, targets, product, nodes.answers_exactly(op, wanted))
 
     def _owner(self, op: Operation) -> tuple[int, int] | None:
-        """In a loop over the batch, each sample is served as a batch of one."""
+        """Return the one sample that `op` serves in a loop over the batch, and the batch size."""
         layouts = list(self.placement.packed.get(op, {}).values())
         if not layouts or layouts[0].owners is None or op.kind in _SERVED_AS_BATCH:
             return None
@@ -323,7 +320,7 @@ class Plan:
         return None if others or owner is None else (owner, int(layouts[0].samples))
 
     def layouts(self, op: Operation) -> Layouts:
-        """The layouts of `op`'s outputs. A batch of one counts as shared: all rules suit that."""
+        """Return the layouts of `op`'s outputs. A batch of one is shared, which suits all rules."""
         layouts = self.placement.packed.get(op)
         if layouts is None or next(iter(layouts.values())).samples == 1 or self._owner(op):
             return None
@@ -347,7 +344,7 @@ class Plan:
             if place == len(self.layout_table):
                 self.layout_table.append(layouts)
             slots = range(len(op.shapes)) if self.propagates else ()
-            outputs = [Address(0, Edge(op, slot)) for slot in slots]
+            outputs = [Address(self.graph, Edge(op, slot)) for slot in slots]
             owner = self._owner(op) if uses else None
             steps[op] = Step(calls.get(op, []), uses, place, owner, self.crossings.get(op), outputs)
         return steps
@@ -357,15 +354,16 @@ class Plan:
         for op, step in self.steps.items():
             if (key := self._stack_key(op, step)) is not None:
                 alike.setdefault(key, []).append(op)
-        for number, ((names, *_), ops) in enumerate(alike.items()):
+        groups = [(key[0], ops) for key, ops in alike.items() if len(ops) > 1]
+        for number, (names, ops) in enumerate(groups):
             readers = list(map(torch_api.option_reader, names))
-            for op in ops if len(ops) > 1 else ():
+            for op in ops:
                 leaves = tuple(use.edge.op for use in self.steps[op].uses)
                 stack = Stack(number, names, readers, _owns_gradient(self.graph, op), leaves)
                 self.steps[op] = self.steps[op]._replace(stack=stack)
 
-    def _stack_key(self, op: Operation, step: Step) -> Any:
-        """Equal for operations that differ in their values alone, each with its own parameters."""
+    def _stack_key(self, op: Operation, step: Step) -> tuple[Any, ...] | None:
+        """Return a key for the operations that differ in their values and parameters alone."""
         layouts = self.layout_table[step.layouts]
         if step.calls or not layouts or list(layouts) != [0] or layouts[0].owners is not None:
             return None
@@ -389,11 +387,11 @@ class Plan:
         return op.leaf is not None and self.arrivals[op] == 1
 
     def batch_sizes(self) -> list[int]:
-        """The numbers of samples that the parameters meet in this step, in order."""
+        """List the numbers of samples that the parameters meet in this step, in order."""
         return sorted(set(map(self.placement.batch_size, self.representatives)))
 
     def unserved_leaves(self) -> list[Operation]:
-        """The wanted parameters with a use inside the model that no call's rule serves."""
+        """List the wanted parameters with a use inside the model that no call's rule serves."""
         used = {
             edge.op.rearranged_leaf
             for op in (*self.placement.packed, *self.placement.shared)
@@ -406,18 +404,19 @@ class Plan:
         return any(not ruled.rule.optional for ruled in self.calls)
 
     def needs_autograd(self) -> set[Operation]:
-        """The leaves whose gradient autograd has to compute, because no form's total equals it."""
+        """Find the leaves whose gradient autograd must compute, since no form's total equals it."""
         found = {e.op for e in self.placement.left_out} | {entry.edge.op for entry in self.entries}
         for op, uses in self.uses.items():
-            for use in () if op.source else uses:
-                if not (use.bound and use.bound.replaces_autograd and op in self.placement.packed):
+            for use in uses:
+                is_replaced = use.bound and use.bound.replaces_autograd
+                if not op.source and not (is_replaced and op in self.placement.packed):
                     found.add(use.edge.op)
         found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
 
 
 def _lone_sample(call: Call, shape: tuple[int, ...], layout: Layout, rule: Any) -> Layout | None:
-    """A batch of one is placed on axis 0, wherever it lies. A user's rule needs the true axis.
+    """Find the true axis of a batch of one for a user's rule. The sweep puts it on axis 0.
 
     Without one that is certain, autograd serves in place of a rule that could take folded rows.
     """
@@ -432,13 +431,13 @@ def _lone_sample(call: Call, shape: tuple[int, ...], layout: Layout, rule: Any) 
 
 
 def _owns_gradient(graph: Graph, op: Operation) -> bool:
-    """Whether the gradient was freshly computed, and reaches `op` by views alone."""
+    """Tell whether the gradient was freshly computed, and reaches `op` by views alone."""
     if op.kind == "Addmm" and op.inputs[0] and not op.inputs[0].op.rearranged_leaf:
         return False
     if op.kind in kinds.ELEMENTWISE_LINEAR or op.kind == "Expand":  # They too pass it on as it is.
         return False
     while readers := graph.consumers[op]:
-        if readers[1:] or readers[0][0].kind not in kinds.RESHAPES | kinds.PERMUTATIONS:
+        if len(readers) > 1 or readers[0][0].kind not in kinds.RESHAPES | kinds.PERMUTATIONS:
             break
         op = readers[0][0]
     # Only the first input of an Addmm may be handed the gradient as it is.

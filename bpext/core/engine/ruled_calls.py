@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from bpext.core.engine.address import Address
 from bpext.core.engine.plan import RuledCall
 from bpext.core.forms import Dense, Form
 from bpext.core.forms.batching import is_small
 from bpext.core.forms.statistics import dense
 from bpext.core.graph import nodes
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Address, Edge
-from bpext.core.recording.binding import Binding, bound, surviving
-from bpext.core.recording.kept import is_ordinary
+from bpext.core.graph.operations import Edge
+from bpext.core.recording.binding import Binding, bound
 from bpext.core.recording.records import is_loss_type
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
@@ -35,7 +35,7 @@ def map_columns(quantity: Any, shape: Sequence[int], change: Callable[[Tensor], 
 
 
 class RuleRun:
-    """Translates between the graph's tensors and those that a rule sees."""
+    """One run of a rule, which translates between the graph's tensors and those that it sees."""
 
     def __init__(self, walk: Any, ruled: RuledCall) -> None:
         self.walk, self.ruled = walk, ruled
@@ -47,39 +47,40 @@ class RuleRun:
         self.delivered: set[int] = set()
 
     def run(self, grads: dict[int, Tensor | None], quantity: Any) -> None:
-        walk, ruled = self.walk, self.ruled
-        propagates, call = walk.plan.propagates, ruled.call
-        starts = propagates and quantity is None and walk.plan.from_losses
-        has_gradient = not propagates and any(grad is not None for grad in grads.values())
-        if starts or quantity is not None or has_gradient:
-            binding = Binding(call.record, (walk.plan.graph, call))
-            binding.starts = starts and (is_loss_type(call.module) or not ruled.leaves)
-            if 0 in ruled.outputs:
-                shape, axis = ruled.output.shape, self.axis
-                binding.output_shape = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
-            binding.wants = lambda parameter: id(parameter) in self.leaves
-            binding.deliver, binding.arrange = self._deliver, self._arrange
-            binding.output_key = self._address(None)
-            binding.input_keys = [self._address(key) for key, _ in ruled.inputs]
-            if propagates and quantity is not None:
-                given = map_columns(quantity, ruled.output.edge.shape, self._columns_for_rule)
-                walk.store.save_quantity(
-                    binding.output_key, walk.for_rule(ruled, given), walk.accumulate
-                )
-            with bound(binding):
-                walk.extension(call.module, self._input_grads(grads), self._output_grads(grads))
-            walk.store.retrieve_quantity(binding.output_key, True)
-            for address, (key, edge) in zip(binding.input_keys, ruled.inputs):
-                if (result := walk.store.retrieve_quantity(address, True)) is not None:
-                    walk.seed(edge, self._from_rule(result, key, edge))
+        """Run the rule if anything has reached the call, and count each of its parameters' uses."""
+        plan = self.walk.plan
+        if plan.propagates:
+            is_reached = quantity is not None or plan.from_losses
+        else:
+            is_reached = any(grad is not None for grad in grads.values())
+        if is_reached:
+            self._call_rule(grads, quantity)
         for identity, leaf in self.leaves.items():
             if identity not in self.delivered:
-                walk.arrive(Edge(leaf, 0), None)
+                self.walk.arrive(Edge(leaf, 0), None)
 
-    def _address(self, key: int | str | None) -> Address:
-        """Where the rule finds or leaves the quantity of an argument, or of the output."""
-        tensor = surviving(self.ruled.call.record, key)
-        return Address(tensor.data_ptr() if tensor is not None and is_ordinary(tensor) else 0, key)
+    def _call_rule(self, grads: dict[int, Tensor | None], quantity: Any) -> None:
+        walk, ruled, call, graph = self.walk, self.ruled, self.ruled.call, self.walk.plan.graph
+        binding = Binding(call.record, (graph, call))
+        binding.wants = lambda parameter: id(parameter) in self.leaves
+        binding.deliver, binding.arrange = self._deliver, self._arrange
+        binding.output_key = Address(graph, ruled.output.edge, "output")
+        binding.input_keys = [Address(graph, edge, ("input", key)) for key, edge in ruled.inputs]
+        if 0 in ruled.outputs:
+            shape, axis = ruled.output.shape, self.axis
+            binding.output_shape = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+        if walk.plan.propagates and quantity is None:
+            binding.starts = is_loss_type(call.module) or not ruled.leaves
+        elif walk.plan.propagates:
+            given = map_columns(quantity, ruled.output.edge.shape, self._columns_for_rule)
+            given = walk.for_rule(ruled, given)
+            walk.store.save_quantity(binding.output_key, given, walk.accumulate)
+        with bound(binding):
+            walk.extension(call.module, self._input_grads(grads), self._output_grads(grads))
+        walk.store.retrieve_quantity(binding.output_key, True)
+        for address, (key, edge) in zip(binding.input_keys, ruled.inputs):
+            if (result := walk.store.retrieve_quantity(address, True)) is not None:
+                walk.seed(edge, self._from_rule(result, key, edge))
 
     def _deliver(self, parameter: Tensor, result: Any) -> None:
         ruled, leaf = self.ruled, self.leaves[id(parameter)]
@@ -93,10 +94,8 @@ class RuleRun:
                 )
             if not layout.is_plain(shape):  # The rule took each row for a sample.
                 result = Dense(Cotangent(dense(result), layout.on_axis(0)).by_sample().sum(2))
-            elif type(result) is Dense and is_small(
-                result
-            ):  # It may be autograd's gradient itself.
-                result = Dense(result.values.clone())
+            elif type(result) is Dense and is_small(result):
+                result = Dense(result.values.clone())  # It may be autograd's gradient itself.
         self.delivered.add(id(parameter))
         self.walk.arrive(Edge(leaf, 0), result)
 
@@ -107,7 +106,7 @@ class RuleRun:
         return layout
 
     def _axis_of(self, key: int | str | None, shape: Sequence[int]) -> int:
-        """The axis that holds the samples of an argument, or of the output."""
+        """Return the axis that holds the samples of an argument, or of the output."""
         if key is None or self.ruled.rule.optional:
             return self.axis
         if (layout := self._layout_of(key)) is not None and layout.samples > 1:
@@ -137,12 +136,9 @@ class RuleRun:
                 lambda columns: spread(columns, 1, self.subsampling, size).movedim(1, axis + 1),
             )
         quantity = self.walk.from_rule(self.ruled, quantity)
-        if self.walk.plan.generic and not (
-            isinstance(quantity, Tensor) and quantity.shape[1:] == edge.shape
-        ):
-            found = (
-                list(quantity.shape) if isinstance(quantity, Tensor) else type(quantity).__name__
-            )
+        is_tensor = isinstance(quantity, Tensor)
+        if self.walk.plan.generic and not (is_tensor and quantity.shape[1:] == edge.shape):
+            found = list(quantity.shape) if is_tensor else type(quantity).__name__
             raise RuleError(
                 f"{self.ruled.rule.name}.backpropagate returned {found}, where a tensor "
                 f"[V, *{list(edge.shape)}] is right: columns shaped like the module's input."
@@ -161,17 +157,13 @@ class RuleRun:
         return tuple(found)
 
     def _input_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
-        """The real gradients at the positional inputs, found ahead of autograd."""
+        """Compute the real gradients at the positional inputs, ahead of autograd."""
         ruled, graph = self.ruled, self.walk.plan.graph
         arguments = graph.arguments(ruled.call)
         arguments = [one for one in arguments if isinstance(one.key, int)] or arguments
         grad = grads[min(grads)]
-        if (
-            ruled.rule.optional
-            or not ruled.rule.reads_input_grads
-            or len(grads) > 1
-            or grad is None
-        ):
+        is_read = ruled.rule.reads_input_grads and not ruled.rule.optional
+        if not is_read or len(grads) > 1 or grad is None:
             return (None,) * len(arguments)
         edges = [argument.edge for argument in arguments]
         targets = [edge for edge in edges if edge is not None]

@@ -28,9 +28,8 @@ StackSink = Callable[[list[Operation], Tensor], None]
 
 
 class _Group(NamedTuple):
-    """Operations of one shape. `numbers` is the size of each, or 0 if they are not small."""
+    """Operations of one shape. Each takes a `share` of the queue; 0 if they are not small."""
 
-    numbers: int
     share: float
     members: list[Any]
 
@@ -38,14 +37,14 @@ class _Group(NamedTuple):
 _Place = tuple[_Group, tuple[Operation, ...], list[Tensor]]
 
 
-class _Joined:
-    """Acts as the first of some operations, with the saved tensors of all."""
+class StandIn:
+    """An operation whose saved tensors are those that `tensor` gives for each name."""
 
-    def __init__(self, first: Operation, tensors: dict[str, Tensor]) -> None:
-        self._first, self.tensor = first, tensors.__getitem__
+    def __init__(self, op: Operation, tensor: Callable[[str], Any]) -> None:
+        self._op, self.tensor = op, tensor
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._first, name)
+        return getattr(self._op, name)
 
 
 class Stacker:
@@ -72,7 +71,8 @@ class Stacker:
         if grad is None or found is None:
             return False
         if copies:
-            found = found[0], found[1], [tensor.clone() for tensor in found[2]]
+            group, leaves, saved = found
+            found = group, leaves, [tensor.clone() for tensor in saved]
         self.expected[op] = found
         self.arrived[op] = grad if step.stack.owns_gradient and not copies else grad.clone()
         self._admit()
@@ -97,7 +97,7 @@ class Stacker:
         last = saved[-1] if saved else torch_api.output_metadata(node)[0]
         key = stack.group, last.device, last.shape if saved else None
         group = self._groups.get(key) or self._open(key, op, step, saved)
-        if not group.numbers or (saved and saved[0].layout is not torch.strided):
+        if not group.share or (saved and saved[0].layout is not torch.strided):
             return None
         return group, stack.leaves, saved
 
@@ -105,12 +105,12 @@ class Stacker:
         samples, device = self.layouts[step.layouts][0].samples, key[1]
         sizes = [math.prod(op.shapes[0]), *map(Tensor.numel, saved)]
         sizes += [samples * use.edge.op.leaf.numel() for use in step.uses]
-        numbers = sum(sizes) if min(sizes) and costs.is_small(max(sizes), device) else 0
-        group = self._groups[key] = _Group(numbers, Batch.share(numbers, device), [])
+        is_small = min(sizes) > 0 and costs.is_small(max(sizes), device)
+        group = self._groups[key] = _Group(Batch.share(sum(sizes), device) if is_small else 0, [])
         return group
 
     def _admit(self) -> None:
-        taken = 0.0
+        """Move the operations whose gradients have arrived into their groups."""
         for op in list(self.arrived):
             grad, (group, leaves, saved) = self.arrived.pop(op), self.expected.pop(op)
             if grad is None:
@@ -118,8 +118,7 @@ class Stacker:
                     self.single(leaf, [])
                 continue
             group.members.append((op, leaves, grad.to_dense() if grad.is_sparse else grad, *saved))
-            taken += group.share
-        self.batch.room -= taken
+            self.batch.room -= group.share
 
     def flush(self) -> None:
         self._admit()
@@ -143,16 +142,12 @@ class Stacker:
     def _served(
         self, ops: tuple[Operation, ...], leaves: Any, grads: Any, *saved: Any
     ) -> Iterator[tuple[list[Operation], Tensor]]:
+        """Yield the leaves and the gradients of each use, from one call of its rule."""
         first: Any = self.plan.steps[ops[0]]
-        count = len(ops)
-        samples, _, inner, _ = self.layouts[first.layouts][0]
-        joined: Any = _Joined(ops[0], dict(zip(first.stack.names, map(torch.cat, saved))))
-        cotangents = {
-            0: Cotangent(torch.cat(grads).unsqueeze(0), Layout(count * samples, 0, inner))
-        }
+        count, (samples, _, inner, _) = len(ops), self.layouts[first.layouts][0]
+        joined = StandIn(ops[0], dict(zip(first.stack.names, map(torch.cat, saved))).__getitem__)
+        cotangents = {0: Cotangent(torch.cat(grads)[None], Layout(count * samples, 0, inner))}
         memo: dict[str, Any] = {}
         for use, own in zip(first.uses, zip(*leaves)):
             form = use.bound.form(joined, use.number, cotangents, memo)
-            assert form is not None
-            values = form.explicit().reshape(count, 1, samples, *form.shape)
-            yield list(own), values
+            yield list(own), form.explicit().reshape(count, 1, samples, *form.shape)

@@ -13,37 +13,24 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.derivatives.carry import carry
 from bpext.core.derivatives.families import Layouts
+from bpext.core.engine.address import Address
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.ruled_calls import RuleRun
-from bpext.core.engine.stacking import Sink, Stacker, StackSink
+from bpext.core.engine.stacking import Sink, Stacker, StackSink, StandIn
 from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.batching import Batch
 from bpext.core.forms.statistics import dense
 from bpext.core.forms.uses import Lone, side_by_side
 from bpext.core.graph import nodes
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Address, Edge, Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent, separated
 from bpext.core.samples.sweep import Entry
 
 Grads = Sequence[Tensor | None]
-
-
-class _Copying:
-    """Acts as an operation, but gives out copies of its saved tensors."""
-
-    def __init__(self, op: Operation) -> None:
-        self._op = op
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._op, name)
-
-    def tensor(self, name: str) -> Any:
-        saved = self._op.tensor(name)
-        return saved.clone() if isinstance(saved, Tensor) else saved
 
 
 class Shortcut(Protocol):
@@ -56,7 +43,7 @@ class Shortcut(Protocol):
 
 
 class Walk:
-    """Follows a `Plan`, driven by the real backward pass or ahead of it.
+    """The work of a `Plan` in one step, driven by the real backward pass or ahead of it.
 
     A first-order walk reads the real gradients. Any other starts from seeds, and carries its
     quantity from tensor to tensor in the extension's `saved_quantities`.
@@ -90,7 +77,7 @@ class Walk:
     def seed(self, edge: Edge, quantity: Any) -> None:
         """Add `quantity` to what has reached `edge`."""
         if edge.op in self.plan.steps:
-            self.store.save_quantity(Address(0, edge), quantity, self.accumulate)
+            self.store.save_quantity(Address(self.plan.graph, edge), quantity, self.accumulate)
 
     def accumulate(self, existing: Any, other: Any) -> Any:
         return self.extension.accumulate_backpropagated_quantities(existing, other)
@@ -101,7 +88,7 @@ class Walk:
             self.visit(op, [None] * len(step.outputs))
 
     def run_one_column(self, seeds: Mapping[Edge, Tensor]) -> None:
-        """`run_ahead` for one column and no ruled call, with no axis of columns on the way.
+        """Run ahead for one column and no ruled call, with no axis of columns on the way.
 
         Most nodes can then be called just as autograd calls them.
         """
@@ -133,7 +120,7 @@ class Walk:
         if self._serves_without_forms(op, step, grads[0]):
             return
         if self.copies and (step.calls or (step.uses and not self.plan.propagates)):
-            grads = [grad if grad is None else grad.clone() for grad in grads]
+            grads = list(map(_copy, grads))
         quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
         for ruled in step.calls:
             self._reach_call(ruled, op, grads, quantities)
@@ -152,20 +139,17 @@ class Walk:
 
     def _serve(self, op: Operation, step: Step, quantities: dict[int, Any]) -> None:
         layouts = self._layouts[step.layouts]
-        if layouts is None:
-            placed = self.plan.placement.packed[op]
-            cotangents = {
-                s: Cotangent(q[:, None], None) for s, q in quantities.items() if s in placed
-            }
-        else:
-            cotangents = {
-                s: Cotangent(q, layouts[s]) for s, q in quantities.items() if s in layouts
-            }
+        cotangents = {
+            slot: Cotangent(one, layouts[slot]) if layouts else Cotangent(one[:, None], None)
+            for slot, one in quantities.items()
+            if slot in (layouts or self.plan.placement.packed[op])
+        }
         for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
 
     def _reading(self, op: Operation) -> Any:
-        return _Copying(op) if self.copies else op
+        """Return `op`, with copies of its saved tensors if users' code may write into them."""
+        return StandIn(op, lambda name: _copy(op.tensor(name))) if self.copies else op
 
     def quantities(self, op: Operation, grads: Grads) -> dict[int, Any]:
         """Take what has reached the outputs of `op`."""
@@ -184,6 +168,7 @@ class Walk:
         return quantity
 
     def from_rule(self, ruled: RuledCall, quantity: Any) -> Any:
+        """Undo `for_rule`."""
         return quantity
 
     def _reach_call(
@@ -232,6 +217,10 @@ class Walk:
                 work += zip([use.edge for use in onward], passed)
 
 
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def _as_columns(grads: Grads) -> dict[int, Tensor]:
     return {
         slot: (grad if grad.layout is torch.strided else grad.to_dense()).unsqueeze(0)
@@ -241,7 +230,7 @@ def _as_columns(grads: Grads) -> dict[int, Tensor]:
 
 
 def _beside(parameter: Tensor, use: Any) -> Any:
-    """A parameter may be copied to another device, or be a CPU scalar among tensors on a GPU."""
+    """Move a form to its parameter, which may be used on another device than its own."""
     if isinstance(use, Form) and use.like.device != parameter.device:
         return Dense(dense(use).to(parameter.device))
     return use
@@ -254,7 +243,7 @@ def _pass_shared(op: Operation, uses: list[Use], forms: dict[int, Form]) -> Sequ
 
 
 def _forms(op: Operation, uses: list[Use], cotangents: dict[int, Cotangent]) -> list[Form | None]:
-    """The form of each shared input: by its rule, or else from the node itself."""
+    """Make the form of each shared input: by its rule, or else from the node itself."""
     if not cotangents:
         return [None] * len(uses)
     memo: dict[str, Any] = {}
