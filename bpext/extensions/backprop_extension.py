@@ -85,11 +85,8 @@ class BackpropExtension(ABC):
             )
         existing = self.get_module_extension(module)
         # A stock rule that only knows operations leaves the module itself without one.
-        if (
-            not overwrite
-            and existing is not None
-            and (existing.params or not existing.serves_operations_of(module))
-        ):
+        is_taken = existing and (existing.params or not existing.serves_operations_of(module))
+        if is_taken and not overwrite:
             raise ValueError(
                 f"{type(self).__name__} already has a rule for {module.__name__}. "
                 "Pass overwrite=True to replace it."
@@ -99,7 +96,7 @@ class BackpropExtension(ABC):
             demand.ask(module, self)
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
-        """The rule for a class of module, if there is one."""
+        """Return the rule for a class of module, if there is one."""
         return self._module_exts.get(module)
 
     def get_subsampling(self) -> list[int] | None:
@@ -107,7 +104,7 @@ class BackpropExtension(ABC):
 
     @abstractmethod
     def expects_backpropagation_quantities(self) -> bool:
-        """Whether the rules pass information on from the loss towards the input."""
+        """Tell whether the rules pass information on from the loss towards the input."""
 
     def accumulate_backpropagated_quantities(self, existing: Any, other: Any) -> Any:
         """Merge two quantities that reach one tensor."""
@@ -121,7 +118,7 @@ class BackpropExtension(ABC):
         raise NotImplementedError
 
     def merge_rule(self) -> MergeRule | None:
-        """How results of several batches or ranks are merged; `None` if they cannot be."""
+        """Return the rule that merges several batches' or ranks' results, if there is one."""
         return None
 
     def backpropagate_operation(
@@ -131,9 +128,8 @@ class BackpropExtension(ABC):
 
         Columns [V, *shape], or lists of them, are multiplied by the transposed Jacobian.
         """
-        if all(
-            isinstance(q, Tensor) and q.shape[1:] == op.shapes[s] for s, q in quantities.items()
-        ):
+        slots = quantities.items()
+        if all(isinstance(one, Tensor) and one.shape[1:] == op.shapes[i] for i, one in slots):
             return nodes.pull_columns(op, quantities, wanted)
         if all(isinstance(quantity, list) for quantity in quantities.values()):
             items = (dict(zip(quantities, parts)) for parts in zip(*quantities.values()))
@@ -170,7 +166,7 @@ class BackpropExtension(ABC):
         backward.follow(Walk(plan, self, backward.publisher(self, plan)))
 
     def merged(self, name: str, results: Sequence[Any]) -> Any:
-        """One result from those of all uses of the parameter `name`."""
+        """Make one result from those of all uses of the parameter `name`."""
         try:
             return functools.reduce(self.add_uses, results)
         except NotImplementedError:
@@ -182,15 +178,17 @@ class BackpropExtension(ABC):
             ) from None
 
     def check_subsampling(self, plan: Plan) -> None:
-        for size in plan.batch_sizes() if self._subsampling is not None else ():
-            if bad := [i for i in self._subsampling or () if not -size <= i < size]:
+        if self._subsampling is None:
+            return
+        for size in plan.batch_sizes():
+            if bad := [i for i in self._subsampling if not -size <= i < size]:
                 raise SubsamplingError(
                     f"subsampling has the index {bad[0]}, but the batch has {size} samples. "
                     f"Use indices from 0 to {size - 1}."
                 )
 
     def _apply_fail_mode(self, backward: BackwardPass, plan: Plan) -> None:
-        """Containers need no rule, but every use of a parameter does, and every other module."""
+        """Raise or warn if a parameter's use, or a module that is no container, has no rule."""
         unserved = plan.unserved_leaves()
         names = [backward.wanted[leaf] for leaf in unserved]
         partly = [backward.wanted[leaf] for leaf in unserved if leaf in plan.arrivals]

@@ -9,7 +9,7 @@ from bpext.extensions.module_extension import ModuleExtension
 
 
 class MatToJacMat(ModuleExtension):
-    """Multiplies a tensor [V, N, *out], or each of a list, by the module's transposed Jacobian."""
+    """A rule that multiplies [V, N, *out], or each of a list, by the transposed Jacobian."""
 
     def __init__(self, derivatives: Any, params: Sequence[str] | None = None) -> None:
         self.derivatives = derivatives

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 class MergeRule(ABC):
-    """What `BackpropExtension.merge_rule` returns. No method may change its arguments.
+    """The way in which an extension's results are merged. No method may change its arguments.
 
     A subclass defines `merge`. The other methods suit tensors and numbers, also in lists, tuples
     and dicts.
@@ -52,30 +52,30 @@ class MergeRule(ABC):
         self.power = power
 
     def of_gradients(self) -> MergeRule:
-        """This rule, for a result that stays in float16 if its parameter is."""
+        """Mark this rule as one for a result that stays in float16 if its parameter is."""
         self.is_gradient = True
         return self
 
     def made_with(self, options: Any) -> MergeRule:
-        """This rule, for results that fit together only if they have the same `options`."""
+        """Mark this rule as one for results that fit together only under the same `options`."""
         self.options = options
         return self
 
     @abstractmethod
     def merge(self, parts: Sequence[Part]) -> Any:
-        """The result of the sum of the parts' losses. A part may itself come from `merge`."""
+        """Return the result of the sum of the parts' losses. A part may come from `merge`."""
 
     def rescale(self, result: Any, factor: float) -> Any:
-        """The result for `factor` times the loss, in at least float32."""
+        """Return the result for `factor` times the loss, in at least float32."""
         by = factor if self.power is None else factor**self.power
         return self._each(result, by, "rescale")
 
     def absent(self, like: Any, samples: int) -> Any:
-        """The result for samples that never reached the parameter. `like` is that of others."""
+        """Return the result for samples that missed the parameter. `like` is that of others."""
         return self._each(like, 0, "absent")
 
     def finish(self, result: Any, parameter: Tensor) -> Any:
-        """The merged result as it is handed out: in the dtype that one pass gives it."""
+        """Return the merged result as it is handed out: in the dtype of one pass's."""
         dtype = parameter.dtype if self.is_gradient else result_dtype(parameter)
         is_float = isinstance(result, Tensor) and result.is_floating_point()
         return result.to(dtype) if is_float and result.dtype is not dtype else result
@@ -112,7 +112,7 @@ class BulkRule(MergeRule):
         raise NotImplementedError
 
     def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
-        """The results [L, ...] of L parameters merge like one. This takes them apart."""
+        """Take apart the results [L, ...] of L parameters, which have merged like one."""
         return unstack(stack)
 
     @abstractmethod
@@ -185,13 +185,13 @@ _WIDE = {(torch.strided, torch.float32), (torch.strided, torch.float64)}
 
 
 def are_wide(results: Iterable[Any]) -> bool:
-    """Whether all are dense tensors in at least float32. This takes no step of Python for each."""
+    """Tell whether all are dense tensors in at least float32, with no Python step for each."""
     results = list(results)
     return set(map(type, results)) <= {Tensor} and set(map(_KIND, results)) <= _WIDE
 
 
 def added(first: Any, second: Any) -> Any:
-    """The sum of two results. Tensors may be sparse, and in lists, tuples or dicts."""
+    """Add two results. Tensors may be sparse, and in lists, tuples or dicts."""
     if type(first) is dict:
         return {key: added(item, second[key]) for key, item in first.items()}
     if type(first) in (list, tuple):
@@ -204,7 +204,7 @@ def added(first: Any, second: Any) -> Any:
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
-    """`factor * tensor` in fresh memory and at least float32. Zero times NaN is zero here."""
+    """Return `factor * tensor` in fresh memory and at least float32. Zero times NaN is zero."""
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
     if factor == 0:  # The mean over a wholly masked batch is 0/0, and has no weight.

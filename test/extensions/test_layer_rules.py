@@ -8,8 +8,15 @@ from torch import nn
 import bpext
 from bpext import backpack, extend
 from bpext.core.derivatives.linear import LinearDerivatives
-from bpext.extensions import BatchGrad, DiagGGNExact, DiagGGNMC, ModuleExtension, layer_rules
-from test.reference import assert_first_order, per_sample_gradients
+from bpext.extensions import (
+    BatchGrad,
+    BatchL2Grad,
+    DiagGGNExact,
+    DiagGGNMC,
+    ModuleExtension,
+    layer_rules,
+)
+from test.reference import assert_first_order, assert_results, per_sample_gradients
 
 
 class Functional(nn.Linear):
@@ -55,7 +62,12 @@ class Tripling(LinearDerivatives):
 @pytest.mark.parametrize("layer", [nn.Linear, Functional])
 @pytest.mark.parametrize(
     ("derivatives", "make", "factor"),
-    [(Tripling, BatchGrad, 3), (Doubling, DiagGGNExact, 4), (Doubling, DiagGGNMC, 4)],
+    [
+        (Tripling, BatchGrad, 3),
+        (Tripling, BatchL2Grad, 9),
+        (Doubling, DiagGGNExact, 4),
+        (Doubling, DiagGGNMC, 4),
+    ],
 )
 def test_replaced_derivatives_serve_every_call(layer, autocast, derivatives, make, factor):
     model = nn.Sequential(layer(3, 3), layer(3, 3))
@@ -117,3 +129,37 @@ def test_a_layer_whose_stock_rule_knows_no_module_takes_one_without_overwrite(la
     extension = BatchGrad()
     extension.set_module_extension(layer, rule := Rule(["weight"]))
     assert extension.get_module_extension(layer) is rule
+
+
+def test_a_derivative_object_may_decline_the_way_without_forms():
+    class Declining(LinearDerivatives):
+        def bind_statistic(self, op, bounds, layouts, need):
+            offered.append(super().bind_statistic(op, bounds, layouts, need))
+
+    offered, model, x = [], nn.Linear(3, 2).double(), torch.randn(4, 3).double()
+    output = model(x)
+    gradients = per_sample_gradients(model, output, output.sin().sum())
+    bpext.register_derivatives(nn.Linear, Declining(), ["weight", "bias"])
+    with backpack(BatchL2Grad()):
+        extend(model)(x).sin().sum().backward()
+    assert len(offered) == 1 and offered[0] is not None
+    assert_first_order(model, gradients, ["batch_l2"])
+
+
+def test_a_statistic_of_a_user_may_take_small_parameters_in_stacks():
+    class Largest(bpext.extensions.GradientStatistic):
+        def evaluate(self, gradients):
+            return gradients.dense().amax(0)
+
+        def receive_stack(self, backward, leaves, stack):
+            sizes.append(len(leaves))
+            for leaf, values in zip(leaves, stack):
+                backward.publish(self, leaf, values[0].amax(0))
+
+    sizes, model = [], nn.Sequential(*(nn.Linear(3, 3) for _ in range(4))).double()
+    output = model(x := torch.randn(5, 3).double())
+    gradients = per_sample_gradients(model, output, output.sin().sum())
+    with backpack(Largest("largest")):
+        extend(model)(x).sin().sum().backward()
+    assert sizes == [4, 4]
+    assert_results(model, {"largest": {name: g.amax(0) for name, g in gradients.items()}})

@@ -58,7 +58,7 @@ def _output_shape(module: Any, g_out: Grads | None) -> Sequence[int]:
 
 
 class BaseDerivatives:
-    """Derivatives of a module's output with respect to its first input."""
+    """The derivatives of a module's output with respect to its first input."""
 
     def jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
         """Multiply by the Jacobian: [V, N, *in] to [V, N, *out]."""
@@ -140,7 +140,7 @@ class BaseDerivatives:
 
 
 class BaseParameterDerivatives(BaseDerivatives):
-    """Adds the derivatives with respect to the module's parameters.
+    """The derivatives of a module's output with respect to its input and its parameters.
 
     A subclass supplies `_<name>_jac_t_mat_prod(module, g_inp, g_out, mat, sum_batch, subsampling)`
     for each parameter.

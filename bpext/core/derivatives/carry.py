@@ -15,7 +15,7 @@ from bpext.core.graph.operations import Edge, Operation
 
 
 def carry(op: Operation, forms: Mapping[int, Form]) -> Form | None:
-    """The form at `op`'s input, as structured as it can stay; `None` for other operations."""
+    """Return the form at `op`'s input, with what structure survives; `None` for other kinds."""
     form, shape = next(iter(forms.values())), op.input_shape(0) or ()
     if op.kind in COPIES and (source := op.inputs[0]) is not None:
         same_device = source.zeros(0).device == form.like.device

@@ -23,7 +23,7 @@ Parts = Mapping[Any, Tensor]
 
 
 class Columns(NamedTuple):
-    """`count` columns s of a matrix that is `sign` times the sum of s s^T.
+    """A square root: `count` columns s of a matrix that is `sign` times the sum of s s^T.
 
     `make(start, stop)` gives some of them, as [V, *shape] for each argument.
     """
@@ -39,7 +39,7 @@ def fixed(parts: Parts, sign: float = 1.0) -> Columns:
 
 
 def joined(groups: Sequence[Columns]) -> Columns:
-    """The groups' columns one after another. Each is zero at the arguments of the others."""
+    """Put the groups' columns one after another. Each is zero at the others' arguments."""
     if len(groups) == 1:
         return groups[0]
     total = sum(group.count for group in groups)
@@ -74,13 +74,13 @@ def ranks(layout: Layout, active: Tensor) -> tuple[Tensor, int]:
 
 
 def safe_sqrt(values: Tensor) -> Tensor:
-    """The root of the positive part, with a finite derivative at zero."""
+    """Take the root of the positive part, with a finite derivative at zero."""
     positive = ~(values <= 0)
     return values.where(positive, 1).sqrt().where(positive, 0)
 
 
 def _root_or_nan(values: Tensor) -> Tensor:
-    """`safe_sqrt` for values that must not be negative."""
+    """Take the root with a finite derivative at zero, and give NaN for a negative value."""
     if not values.requires_grad:
         return values.sqrt()
     nonzero = values != 0
@@ -95,11 +95,11 @@ class Hessian(ABC):
 
     @abstractmethod
     def multiply(self, vectors: Parts) -> Parts:
-        """The product with [V, *shape] for each argument; missing arguments are zero."""
+        """Multiply by [V, *shape] for each argument; missing arguments are zero."""
 
     @abstractmethod
     def roots(self, layouts: Mapping[Any, Layout], compact: bool) -> list[Columns]:
-        """Square roots of the positive part and, if there is one, the negative part.
+        """Return square roots of the positive part and, if there is one, the negative part.
 
         With `compact` any root will do, and columns that are known to vanish are dropped.
         """
@@ -108,7 +108,7 @@ class Hessian(ABC):
     def sample(
         self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
     ) -> Parts:
-        """Random columns whose outer products add up to the matrix in expectation.
+        """Draw columns whose outer products add up to the matrix in expectation.
 
         With `rows`, only those samples of a batch-first tensor are drawn for.
         """
@@ -192,7 +192,7 @@ class Elementwise(Hessian):
 
 
 class Bernoulli(Elementwise):
-    """`weights` times p (1 - p), which is sampled by drawing labels."""
+    """The Hessian `weights` times p (1 - p), which is sampled by drawing labels."""
 
     def __init__(self, key: Hashable, logits: Tensor, weights: Tensor) -> None:
         self.probabilities, self.weights = logits.sigmoid(), weights
@@ -211,7 +211,7 @@ class Bernoulli(Elementwise):
 
 
 class Categorical(Hessian):
-    """`weights` times diag(p) - p p^T at each position of logits [R, C, *positions] or [C]."""
+    """The Hessian `weights` (diag(p) - p p^T) at each position of logits [R, C, *T] or [C]."""
 
     def __init__(self, key: Hashable, logits: Tensor, weights: Tensor) -> None:
         self.key, self.class_axis = key, min(logits.ndim - 1, 1)

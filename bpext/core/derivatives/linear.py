@@ -148,7 +148,7 @@ class _Bias:
 
 @dataclass
 class _OneRowEach:
-    """Norms or sums of squares of a layer that sees one row of each sample.
+    """The norms or sums of squares of a layer that sees one row of each sample.
 
     Either takes two sweeps over the rows. Making and reading forms would take three times as long.
     """

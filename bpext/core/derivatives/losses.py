@@ -19,9 +19,9 @@ class ClosedFormLoss(BaseLossDerivatives):
     """A loss whose Hessian is stated once, and from which all the loss methods follow."""
 
     def hessian(self, module: Any, weight: Tensor, varied: Mapping[int, Any]) -> Hessian | None:
-        """The Hessian of <weight, loss> in the inputs that `varied` maps to their keys.
+        """Return the Hessian of <weight, loss> in the inputs that `varied` maps to their keys.
 
-        Returns `None` where the closed form does not apply.
+        It is `None` where the closed form does not apply.
         """
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class BCEWithLogitsLossDerivatives(ClosedFormLoss):
 
 
 class CrossEntropyLossDerivatives(ClosedFormLoss):
-    """Each position's loss is a weighted sum of -log p, so its Hessian scales with the weights."""
+    """The Hessian of a weighted sum of -log p, which at each position scales with the weights."""
 
     def hessian(self, module: Any, weight: Tensor, varied: Mapping[int, Any]) -> Hessian | None:
         if list(varied) != [0]:

@@ -37,7 +37,7 @@ class LSTMDerivatives(OperationDerivatives):
 
 
 def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
-    """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
+    """Return the form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
     if not memo:
         layout = next(iter(cotangents.values())).layout
         assert layout is not None
@@ -128,7 +128,7 @@ def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -
 
 
 class CellDerivatives(OperationDerivatives):
-    """For the biases. The weights are those of ordinary products."""
+    """The derivatives of a fused cell's biases. Its weights are those of ordinary products."""
 
     layers = (nn.RNNCellBase,)
     kinds = kinds.FUSED_CELLS
@@ -142,7 +142,7 @@ class CellDerivatives(OperationDerivatives):
 
 
 def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
-    """A bias has the gradient of the product that it is added to."""
+    """Give a bias the gradient of the product that it is added to."""
     if not memo:
         columns = zip(*(cotangent.tensor for cotangent in cotangents.values()))
         memo["results"] = [nodes.unreduced(op, dict(zip(cotangents, one))) for one in columns]

@@ -28,7 +28,7 @@ BUCKETS_AMONG_RANKS = 8
 
 
 class Withheld:
-    """Which gradients autograd is spared. It is a part of a plan.
+    """The gradients that autograd is spared, as a part of a plan.
 
     Args:
         graph: The graph.
@@ -56,7 +56,7 @@ class Withheld:
         for op in graph.order:
             read = [edge.op.rearranged_leaf for edge in op.inputs if edge and not op.source]
             own = [leaf for leaf in read if leaf is not None and leaf in self.routes]
-            if op in visited if visited else own:
+            if op in visited or (own and not visited):
                 self.readers[op] = own
         sinks = targets or [op for op in graph.order if not any(op.inputs)]
         needed = [*(op for op in sinks if op not in self.routes), *self.readers]
@@ -79,16 +79,16 @@ def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
     unseen = [op]
     while unseen:
         views = [reader for reader, _ in graph.consumers[unseen.pop()] if reader.source]
-        if any(_is_visible(graph, view) for view in views):
+        if any(is_visible(graph, view) for view in views):
             return None
         unseen += views
-    while chain and chain[-1].kind != "ToCopy" and not _is_visible(graph, chain[-1]):
+    while chain and chain[-1].kind != "ToCopy" and not is_visible(graph, chain[-1]):
         chain.pop()
     return chain
 
 
-def _is_visible(graph: CallGraph, op: Operation) -> bool:
-    """Whether the result of `op` may have passed through a user's code."""
+def is_visible(graph: CallGraph, op: Operation) -> bool:
+    """Tell whether the result of `op` may have passed through a user's code."""
     call = graph.enclosing_call(op)
     if call is None or not is_stock(type(call.module)):
         return True
@@ -96,7 +96,7 @@ def _is_visible(graph: CallGraph, op: Operation) -> bool:
 
 
 class _HandOver(torch.autograd.Function):
-    """Hands finished gradients to their leaves, which can then take them over without a copy."""
+    """A node that hands finished gradients to their leaves, which take them without a copy."""
 
     @staticmethod
     def forward(ctx: Any, totals: list[Tensor], *leaves: Tensor) -> Tensor:
@@ -191,7 +191,7 @@ class Delivery:
         return roots, grads
 
     def _assign(self) -> None:
-        """Where no hook waits and there is nothing to add to, a leaf's node would do just this."""
+        """Set each `.grad` that is empty, as its node would, which no hook is watching."""
         with assigning:
             if torch_api.accumulating_threads() > 1:  # Only the node has a lock that they heed.
                 return
@@ -210,22 +210,21 @@ class Delivery:
 
 
 class Replacements(Delivery):
-    """What `autograd.grad` is to return for some leaves, in place of their gradients."""
+    """The totals that `autograd.grad` returns for some leaves, in place of their gradients."""
 
     def __init__(self, leaves: Iterable[Operation]) -> None:
         super().__init__()
         self.awaited = {leaf: [] for leaf in leaves}
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
-        """It keeps its history, for `create_graph`."""
+        """Take a total with its history, for `create_graph`."""
         del self.awaited[leaf]
         self._leaves.append(leaf.leaf)
         self._totals.append(total)
 
     def put_into(self, results: Sequence[Tensor | None], inputs: Sequence[Any]) -> tuple[Any, ...]:
         totals = {id(leaf.leaf): torch.zeros_like(leaf.leaf) for leaf in self.awaited}
-        totals |= {
-            id(leaf): total.to(leaf.dtype) for leaf, total in zip(self._leaves, self._totals)
-        }
+        for leaf, total in zip(self._leaves, self._totals):
+            totals[id(leaf)] = total.to(leaf.dtype)
         leaves = [getattr(node_and_slot(target)[0], "variable", None) for target in inputs]
         return tuple(map(totals.get, map(id, leaves), results))

@@ -13,7 +13,7 @@ from bpext.core.recording.calls import Call
 
 
 class Traits(NamedTuple):
-    """All that a plan knows of a module's rule. The rule itself is looked up when it is to run."""
+    """The facts that a plan knows of a module's rule, which is looked up when it is to run."""
 
     kind: Hashable
     name: str

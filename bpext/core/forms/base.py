@@ -158,7 +158,7 @@ class LayerForm(Form):
 
 
 class Dense(Form):
-    """Gradients held as one tensor [V, N, *P]: biases, norms and whatever has no structure."""
+    """A form that is one tensor [V, N, *P]: for biases, norms and whatever has no structure."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = widen(values)
@@ -183,28 +183,35 @@ class Dense(Form):
         return values.sum(0) if weights is None else torch.tensordot(weights.to(values), values, 1)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        return {need: self._read(need) for need in needs}
-
-    def _read(self, need: Need) -> Tensor:
-        values = self.values
-        if need is Need.DENSE:
-            # A copy, because the values may be autograd's own gradient or another result.
-            return values.clone(memory_format=torch.contiguous_format)
-        if need is Need.TOTAL or (need is Need.VARIANCE and not self.samples):
-            return self.weighted_sum()
-        if need is Need.SUM_OF_SQUARES:
-            return sum_of_squares(values.flatten(0, 1))
-        if need is Need.SAMPLE_SQUARES:
-            return values.square().sum(0)
-        if need is Need.VARIANCE and values.is_cuda and values.numel():
-            return values[0].var(0, correction=0)  # A CPU's kernel for this is not vectorised.
-        if need is Need.VARIANCE:
-            return (values[0] - values[0].mean(0)).square_().mean(0)
-        flat = values.reshape(self.samples, self.numel)
-        return flat @ flat.T if need is Need.DOTS else squared_norms(flat)
+        found = {need: read_stack(self.values[None], need)[0] for need in needs}
+        if Need.DENSE in needs:  # The values may be autograd's own gradient, or another result.
+            found[Need.DENSE] = self.values.clone(memory_format=torch.contiguous_format)
+        return found
 
     def reshaped(self, shape: Sequence[int]) -> Form:
         return Dense(self.values.reshape(self.columns, self.samples, *shape))
 
     def permuted(self, order: Sequence[int]) -> Form:
         return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))
+
+
+def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
+    """Return a statistic of L forms [L, V, N, *P] at once. Their last reader may `overwrite`."""
+    count, _, samples, *shape = stack.shape
+    if need is Need.DENSE:
+        return stack
+    if need is Need.TOTAL or (need is Need.VARIANCE and not samples):
+        return stack.sum((1, 2))
+    if need is Need.SUM_OF_SQUARES:
+        return stack.square_().sum((1, 2)) if overwrite else sum_of_squares(stack, (1, 2))
+    if need is Need.SAMPLE_SQUARES:
+        return stack.square().sum(1)
+    if need is Need.VARIANCE and stack.is_cuda and stack.numel():
+        return stack.var((1, 2), correction=0)  # A CPU's kernel for this is not vectorised.
+    if need is Need.VARIANCE:
+        mean = stack.mean(2, keepdim=True)
+        return (stack.sub_(mean) if overwrite else stack - mean).square_().mean((1, 2))
+    if need is Need.SQUARED_NORMS:
+        return squared_norms(stack.reshape(count * samples, math.prod(shape))).view(count, samples)
+    rows = stack.reshape(count, samples, math.prod(shape))
+    return rows @ rows.mT

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.forms.base import Form
+from bpext.core.forms.base import Form, read_stack
 from bpext.core.kernels import costs
-from bpext.core.kernels.moments import squared_norms
 from bpext.core.kernels.needs import Need, Summary
 
 K = TypeVar("K")
@@ -52,18 +51,17 @@ class Batch:
         A receiver gets a stack that is its own.
         """
         device = stack.device
-        waiting = self._groups.setdefault(
-            (stack.shape[1:], stack.dtype, device, receiver), ([], [])
-        )
-        waiting[0].extend(keys)
-        waiting[1].append(stack)
+        kind = stack.shape[1:], stack.dtype, device, receiver
+        waiting_keys, stacks = self._groups.setdefault(kind, ([], []))
+        waiting_keys.extend(keys)
+        stacks.append(stack)
         self.room -= self.share(stack.numel(), device)
         if self.room < 0:
             self.flush()
 
     @staticmethod
     def share(numbers: int, device: torch.device) -> float:
-        """The room that so many numbers take. The queue holds a few of the cost model's blocks."""
+        """Return the room that so many numbers take. The queue holds a few blocks."""
         return numbers / (4 * costs.block_numbers(device))
 
     def flush(self) -> None:
@@ -100,27 +98,7 @@ def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
     return found
 
 
-def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
-    """Return a statistic of all the forms [L, V, N, *P]. Their last reader may `overwrite` them."""
-    if need is Need.DENSE:
-        return stack
-    if need is Need.SUM_OF_SQUARES:
-        return (stack.square_() if overwrite else stack.square()).sum((1, 2))
-    if need is Need.SAMPLE_SQUARES:
-        return stack.square().sum(1)
-    if need is Need.TOTAL:
-        return stack.sum((1, 2))
-    count, _, samples = stack.shape[:3]
-    if need is Need.VARIANCE:
-        mean = stack.mean(2, keepdim=True)
-        return (stack.sub_(mean) if overwrite else stack - mean).square_().mean((1, 2))
-    if need is Need.SQUARED_NORMS:
-        return squared_norms(stack.reshape(count * samples, -1)).view(count, samples)
-    rows = stack.reshape(count, samples, -1)
-    return rows @ rows.mT
-
-
 def weighted_sums(stack: Tensor, weights: Tensor) -> Tensor:
-    """`weighted_sum` of each of the forms [L, 1, N, *P]."""
+    """Return the `weighted_sum` of each of the forms [L, 1, N, *P]."""
     count, _, samples, *shape = stack.shape
     return (weights.to(stack) @ stack.reshape(count, samples, -1)).view(count, *shape)

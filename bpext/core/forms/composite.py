@@ -20,7 +20,7 @@ from bpext.core.kernels.slicing import ALL
 
 
 class Sum(Form):
-    """Uses of different kinds, such as an embedding that is tied to an output layer."""
+    """The sum of uses of different kinds, such as an embedding and the head tied to it."""
 
     def __init__(self, parts: Sequence[Form]) -> None:
         # Rows come last: they are added into a block that another part has filled.
@@ -113,7 +113,7 @@ class _Pieces(Form):
 
 
 class Stacked(_Pieces):
-    """Forms of consecutive ranges of the first axis, as after `weight.chunk(3)`."""
+    """The forms of consecutive ranges of the first axis, as after `weight.chunk(3)`."""
 
     def __init__(self, parts: Sequence[Form]) -> None:
         self.parts = list(parts)
@@ -139,7 +139,7 @@ class Stacked(_Pieces):
 
 
 class Slabs(_Pieces):
-    """Forms of some of the `count` entries of the first axis, such as experts. The rest is zero."""
+    """The forms of some of `count` entries of the first axis, as of experts. The rest is zero."""
 
     def __init__(self, parts: Mapping[int, Form], count: int) -> None:
         self.parts, pieces = dict(parts), list(parts.values())

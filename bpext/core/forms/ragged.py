@@ -28,7 +28,7 @@ _WITHOUT_TOTAL = {costs.GRAM, OUTER, ROWS}
 
 
 class Ragged(Form):
-    """Samples that have different numbers of rows.
+    """The form of samples that have different numbers of rows.
 
     They are read in bands of like length, so that one long sample pads no short ones.
 

@@ -31,18 +31,18 @@ def block_numbers(device: torch.device) -> int:
 
 
 def is_small(numbers: int, device: torch.device) -> bool:
-    """Whether explicit gradients of so many numbers cost less than the calls that avoid them."""
+    """Tell whether so many explicit numbers cost less than the calls that avoid them."""
     return numbers <= (2**16 if device.type == "cpu" else 2**20)
 
 
 @functools.cache  # A device spells out its type each time.
 def may_look_at_values(device: torch.device) -> bool:
-    """Whether branching on values is free; on an accelerator it would stall the stream."""
+    """Tell whether branching on values is free. On an accelerator it would stall the stream."""
     return device.type == "cpu"
 
 
 def blas_lags(device: torch.device) -> bool:
-    """Whether PyTorch's own matrix product is behind oneDNN's kernels.
+    """Tell whether PyTorch's own matrix product is behind oneDNN's kernels.
 
     It calls MKL, which is the faster of the two on Intel's processors and not on AMD's.
     """
@@ -50,7 +50,7 @@ def blas_lags(device: torch.device) -> bool:
 
 
 def blas_is_slow(device: torch.device) -> bool:
-    """Whether it is so far behind, at half the speed, that oneDNN repays a transposed copy.
+    """Tell whether PyTorch's product is so slow that oneDNN repays a transposed copy.
 
     MKL leaves AMD's AVX-512 unused. That is twice as wide as AVX2 only from Zen 5 on, which is
     also the first to have this instruction.
@@ -69,7 +69,7 @@ def threads(device: torch.device) -> int:
 
 
 def product_tile(numbers: int, device: torch.device, inputs: int = 1) -> tuple[int, int]:
-    """The samples and the most numbers in a tile that one batched product makes.
+    """Return the samples and the most numbers in a tile that one batched product makes.
 
     Each thread gets whole samples, and on a CPU few enough numbers for its own cache. `inputs` is
     how many numbers have to be copied for a sample first. A gradient may take twice its share
@@ -83,14 +83,14 @@ def product_tile(numbers: int, device: torch.device, inputs: int = 1) -> tuple[i
 
 
 def convolution_tile(numbers: int, factors: int, device: torch.device) -> int:
-    """The samples for one call of the library's kernel, which on a CPU copies all it is given."""
+    """Count the samples for one call of the library's kernel, which on a CPU copies them all."""
     count, block = threads(device), block_numbers(device)
     fitting = 3 * block // (4 * (numbers + factors)) if device.type == "cpu" else block // numbers
     return max(fitting // count, 1) * count
 
 
 def lanes_are_affordable(tile: int, device: torch.device) -> bool:
-    """Keep running sums for each sample of a tile, against one that they take turns at."""
+    """Tell whether each sample of a tile can have running sums of its own."""
     return tile <= block_numbers(device) * (threads(device) // 8 + 1)
 
 
@@ -100,7 +100,7 @@ def plain_squares_are_likely_to_do(samples: int, device: torch.device) -> bool:
 
 
 def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
-    """Norms from two T x T Gram matrices, against writing and sweeping explicit gradients.
+    """Compare norms from two T x T Gram matrices with sweeping explicit gradients.
 
     The product that makes the explicit gradients is not counted: it also yields `.grad`.
     """
@@ -108,14 +108,14 @@ def gram_is_cheaper(positions: int, d_in: int, d_out: int) -> bool:
 
 
 def pixel_gram_is_cheaper(layer: Layer, pixels: int) -> bool:
-    """As `gram_is_cheaper`, with the patches' Gram matrix added up from that of the pixels."""
+    """Compare as `gram_is_cheaper` does, for patches whose products come from the pixels'."""
     _, _, positions, height, channels, taps, _ = layer
     grams = pixels * pixels * (channels + 6 * SWEEP) + positions * positions * height
     return grams < 3 * SWEEP * height * channels * taps
 
 
 def pairwise_gram_is_cheaper(layer: Layer, device: torch.device) -> bool:
-    """All inner products from NT x NT Gram matrices, against explicit gradients."""
+    """Compare all inner products from NT x NT Gram matrices with explicit gradients."""
     _, samples, positions, height, width, *_ = layer
     grams = samples * positions * positions * (height + width)
     card = card_of(device)
@@ -126,7 +126,7 @@ def pairwise_gram_is_cheaper(layer: Layer, device: torch.device) -> bool:
 
 
 def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bool:
-    """Keep the explicit gradients for later, against their factors and a second product."""
+    """Compare keeping the explicit gradients with keeping their factors and a second product."""
     columns, samples, positions, height, channels, taps, _ = layer
     size, card = grads.element_size(), card_of(grads.device)
     explicit = columns * samples * height * channels * taps * max(size, 4)
@@ -135,7 +135,7 @@ def explicit_is_worth_keeping(layer: Layer, grads: Tensor, inputs: Tensor) -> bo
 
 
 def rows_worth_a_band(layer: Layer, numbers: int, device: torch.device) -> int:
-    """How many rows of padding cost as much as one more band, with its result of `numbers`."""
+    """Count the rows of padding that cost as much as one more band, with `numbers` results."""
     edges = layer.height + layer.channels
     product = min(layer.height * layer.channels, layer.positions * edges)
     calls, copy = (2**26, 4 * SWEEP) if device.type == "cpu" else (16 * LAUNCH, 8 * BYTE)
@@ -143,7 +143,7 @@ def rows_worth_a_band(layer: Layer, numbers: int, device: torch.device) -> int:
 
 
 def queries_go_through_layer(positions: int, queries: int, factor: Tensor) -> bool:
-    """Run the layer with each query as its weight, against one product for explicit gradients.
+    """Compare running the layer with each query as its weight with making explicit gradients.
 
     The queries are never rounded, so only the latter multiplies in half precision.
     """
@@ -162,7 +162,7 @@ def may_round(dtype: torch.dtype, work: int) -> bool:
 
 
 def patches_are_cheaper(positions: int, d_in: int, d_out: int, device: torch.device) -> bool:
-    """Copy a convolution's patches and multiply, against the library's own kernel.
+    """Compare copying and multiplying a convolution's patches with the library's own kernel.
 
     The kernel, given one group for each sample, needs no copy of the input but rearranges its
     result. It wins if there is little to do with a copied number, or if one sample's patches
@@ -182,12 +182,12 @@ def all_patches_at_once(positions: int, d_out: int) -> bool:
 
 
 def is_worth_a_kernel(rows: int, inner: int, columns: int) -> bool:
-    """Whether a matrix product repays oneDNN's set-up and its copy of one operand."""
+    """Tell whether a matrix product repays oneDNN's set-up and its copy of one operand."""
     return rows * inner * columns >= 2**21 and min(rows, inner, columns) >= 2 * SWEEP
 
 
 def symmetric_strips(rows: int, width: int, device: torch.device) -> int:
-    """Into how many strips to cut a Gram matrix. Mirroring a number costs a slow, strided sweep."""
+    """Count the strips to cut a Gram matrix into. Mirroring costs a slow, strided sweep."""
     enough = 2**25 * threads(device) if device.type == "cpu" else 8 * LAUNCH
     if rows < 16 * SWEEP or width < 256 or rows * width * width < enough:
         return 1
@@ -244,7 +244,7 @@ class FusedPlan(NamedTuple):
 
 @functools.cache
 def card_of(device: torch.device) -> Card | None:
-    """`None` for a CPU."""
+    """Describe an accelerator; `None` for a CPU."""
     if device.type != "cuda" or torch.version.hip is not None:
         return None if device.type == "cpu" else Card()
     found = torch.cuda.get_device_properties(device)
@@ -256,14 +256,14 @@ def has_float64(device: torch.device) -> bool:
 
 
 def rate(card: Card, itemsize: int, tf32: bool) -> float:
-    """The cost of one multiply-add in a dtype of so many bytes."""
+    """Return the cost of one multiply-add in a dtype of so many bytes."""
     if itemsize > 4:
         return 16 if card.is_for_servers else 256
     return 1 if itemsize < 4 else 2 if tf32 else 16
 
 
 def blocks_beat_widening(positions: int) -> bool:
-    """Weight explicit float16 gradients, against one product of factors widened to float32."""
+    """Compare weighting explicit float16 gradients with one product of widened factors."""
     return 15 * positions > 8 * BYTE
 
 
@@ -271,7 +271,7 @@ def blocks_beat_widening(positions: int) -> bool:
 def cheapest(
     card: Card, layer: Layer, needs: frozenset[Need], itemsize: int, copied: int, *rates: float
 ) -> str:
-    """The least of `estimates`, which a steady step looks up."""
+    """Name the least of `estimates`. A steady step looks the answer up."""
     found = estimates(card, layer, needs, itemsize, copied, *rates)
     return min(found, key=found.__getitem__)
 
@@ -279,7 +279,7 @@ def cheapest(
 def estimates(
     card: Card, layer: Layer, needs: frozenset[Need], itemsize: int, copied: int, *rates: float
 ) -> dict[str, float]:
-    """The cost of each algorithm, given the `rates` of BMM, GRAM and FUSED; infinite if closed."""
+    """Estimate each algorithm's cost from the `rates` of BMM, GRAM and FUSED, inf if closed."""
     columns, samples, positions, height, channels, taps, _ = layer
     (bmm_rate, gram_rate, fused_rate), centred = rates, Need.VARIANCE in needs
     gradients, numel = columns * samples, height * channels * taps
@@ -288,32 +288,40 @@ def estimates(
     product = max(gradients * positions * numel * bmm_rate, reading)
 
     # Explicit gradients are written once in float32, and read for each statistic.
-    sweeps = 1 + len(needs - {Need.DENSE}) - (centred and Need.TOTAL in needs) / 2
+    sweeps: float = 1 + len(needs - {Need.DENSE})
+    if centred and Need.TOTAL in needs:
+        sweeps -= 0.5
     bmm = product + sweeps * (gradients * numel * 4 * BYTE + 1.5 * LAUNCH)
     if taps > 1:
         bmm += samples * positions * channels * taps * copying + 6 * LAUNCH
 
     # cuBLAS leaves its fast half-precision kernels if the result's rows are not aligned.
     multiplying = features * positions * gram_rate * (8 if gram_rate == 1 and positions % 8 else 1)
-    gram = product * (Need.TOTAL in needs) + multiplying + samples * positions**2 * 14 * BYTE
-    gram += reading + 12 * LAUNCH + (gram_rate > bmm_rate) * features * 16 * BYTE
+    gram = multiplying + samples * positions**2 * 14 * BYTE + reading + 12 * LAUNCH
+    if Need.TOTAL in needs:
+        gram += product
+    if gram_rate > bmm_rate:  # The factors are widened first.
+        gram += features * 16 * BYTE
 
     fused = math.inf
     if fused_rate < math.inf:
         plan = fused_plan(card, layer, itemsize, needs)
         fused_rate *= 1 if itemsize < 4 else 2  # Tensor cores transpose only half precision.
         one = _fused_gradient(card, layer, plan.high * plan.wide, plan.deep, centred, fused_rate)
-        merges = plan.parts > 1 or taps > 1
-        fused = max(plan.turns * one, reading) + merges * _merging(plan.parts, numel, centred)
-        fused += (Need.DENSE in needs) * gradients * numel * 4 * BYTE + copied * copying
-        fused += (2 + merges * (4 if centred else 1) + bool(copied)) * LAUNCH
+        fused = max(plan.turns * one, reading) + 2 * LAUNCH
+        if plan.parts > 1 or taps > 1:
+            fused += _merging(plan.parts, numel, centred) + (4 if centred else 1) * LAUNCH
+        if Need.DENSE in needs:
+            fused += gradients * numel * 4 * BYTE
+        if copied:
+            fused += copied * copying + LAUNCH
     return {BMM: bmm, GRAM: gram if gram_rate < math.inf else math.inf, FUSED: fused}
 
 
 def _fused_gradient(
     card: Card, layer: Layer, area: int, deep: int, centred: bool, rate: float = 1
 ) -> float:
-    """One gradient's tile on every processor. The pipeline starts anew for each gradient."""
+    """Estimate one gradient's tile on every processor. The pipeline restarts for each."""
     slope, restart = (1.37, 400) if centred else (1.22, 240)
     padded = math.ceil(layer.positions / deep) * deep
     return card.processors * area * (slope * rate * padded + restart)
@@ -325,7 +333,7 @@ def _merging(parts: int, numel: int, centred: bool) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def fused_plan(card: Card, layer: Layer, itemsize: int, needs: frozenset[Need]) -> FusedPlan:
-    """What is compiled depends on the weight alone. Only the parts follow the batch."""
+    """Plan a launch. What is compiled depends on the weight, and only the parts on the batch."""
     columns, samples, _, height, channels, taps, _ = layer
     mixes_taps, centred = taps > 1 and channels < 32, Need.VARIANCE in needs
     width, windows = (taps * channels, 1) if mixes_taps else (channels, taps)
@@ -343,11 +351,11 @@ def fused_plan(card: Card, layer: Layer, itemsize: int, needs: frozenset[Need]) 
         per_part = math.ceil(columns * samples / 2**power)
         parts = math.ceil(columns * samples / per_part)
         turns = math.ceil(tiles * parts / card.processors) * per_part
-        cost = turns * one + (parts > 1) * _merging(parts, height * channels * taps, centred)
-        plans.append((cost, parts, per_part, turns))
+        merging = _merging(parts, height * channels * taps, centred) if parts > 1 else 0
+        plans.append((turns * one + merging, parts, per_part, turns))
     return FusedPlan(high, wide, deep, mixes_taps, warps, stages, tiles, *min(plans)[1:])
 
 
 def _side(size: int, most: int) -> int:
-    """The power of two that covers `size`, between what tensor cores need and `most`."""
+    """Round `size` up to a power of two, between what tensor cores need and `most`."""
     return min(max(1 << (size - 1).bit_length(), 16), most)

@@ -43,7 +43,7 @@ def _is_installed() -> bool:
 
 
 def takes(factor: Tensor) -> bool:
-    """Whether the Triton kernels can be given this factor now. They have no derivative."""
+    """Tell whether the Triton kernels take this factor. They have no derivative."""
     card = costs.card_of(factor.device)
     return (
         card is not None
@@ -58,12 +58,12 @@ def takes(factor: Tensor) -> bool:
 def choose(
     layer: costs.Layer, needs: Set[Need], factor: Tensor, copied: int = 0, fusable: bool = True
 ) -> str:
-    """The cheapest way to `needs` that is open to factors of this dtype and device.
+    """Name the cheapest way to `needs` that is open to factors of this dtype and device.
 
     `copied` counts the numbers in factors whose features are not innermost in memory.
     """
     device, size = factor.device, factor.element_size()
-    has_grams = Need.SQUARED_NORMS in needs and len(needs) == 1 + (Need.TOTAL in needs)
+    has_grams = needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
     card = costs.card_of(device)
     if card is None:
         cheaper = has_grams and costs.gram_is_cheaper(layer.positions, layer.channels, layer.height)
@@ -195,7 +195,7 @@ def _launch(
 
 
 def _operand(factor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """As [V, N, T, features], and its width and strides in a unit of up to 16 bytes."""
+    """Return [V, N, T, features], and its width and strides in a unit of up to 16 bytes."""
     # Loads along any other axis would be aligned for some lengths only, and never under a window.
     factor = (factor if factor.stride(-1) == 1 else factor.contiguous()).resolve_neg()
     factor = factor.flatten(2, -2) if factor.ndim > 4 else factor
@@ -218,7 +218,7 @@ def _added(parts: Tensor, shape: tuple[int, ...]) -> Tensor:
 def layer_norm_sums(
     grads: Tensor, inputs: Tensor, mean: Tensor | None, rstd: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The per-sample gradients [V, N, D] of a layer norm's weight and bias, in at least float32.
+    """Return the gradients [V, N, D] of a layer norm's weight and bias, in at least float32.
 
     Args:
         grads: [V, N, T, D].

@@ -39,7 +39,7 @@ def squared_norms(
     count, positions, height = left.shape
     as_they_are = not double and (left.element_size() >= 4 or torch_api.has_wide_product(left))
     longest = max(positions, right.shape[1]) + (0 if table is None else table[0].shape[1])
-    each = longest * (longest + (not as_they_are) * (height + right.shape[2]))
+    each = longest * (longest if as_they_are else longest + height + right.shape[2])
     pieces = []
     for part in slices(count, costs.block_numbers(left.device) // max(each, 1)):
         a, b = (left, right) if part.stop - part.start == count else (left[part], right[part])
@@ -59,7 +59,7 @@ def squared_norms(
 
 
 def _is_lost(norms: Tensor, terms: Tensor) -> Tensor:
-    """One factor's Gram matrix can also overflow where the gradient does not. Then this is NaN."""
+    """Mark the norms that have cancelled, or are NaN since one factor's matrix overflowed."""
     return torch.add(norms, terms, alpha=-CANCELLED).ge(0).logical_not_()
 
 
@@ -68,7 +68,7 @@ def _pairs(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _of_patches(pairs: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """The inner product of two patches is the sum of those of their pixels, tap by tap."""
+    """Add up the patches' inner products from those of their pixels, tap by tap."""
     if not axes:
         return pairs
     image, between = (-1, *(axis.size for axis in axes)), (ALL,) * len(axes)

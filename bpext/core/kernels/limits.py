@@ -26,7 +26,7 @@ def free_on_host() -> float:
 
 
 def free_addresses() -> float:
-    """Under `ulimit -v` and `ulimit -d`."""
+    """Return what is left under `ulimit -v` and `ulimit -d`."""
     free = math.inf
     for limit, used in (("Max address space", "VmSize"), ("Max data size", "VmData")):
         with suppress(OSError, IndexError):
@@ -36,7 +36,7 @@ def free_addresses() -> float:
 
 
 def free_in_container() -> float:
-    """Under the limits of this process's control group and its ancestors, of version 1 or 2."""
+    """Return what is left in this process's control group and its ancestors, v1 or v2."""
     free, lines = math.inf, ["0::/"]
     with suppress(OSError):
         lines = (PROC / "self/cgroup").read_text().splitlines()

@@ -14,7 +14,7 @@ from bpext.core.kernels.slicing import ranges, slices
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """Whether the product of the last two axes should go to oneDNN."""
+    """Tell whether the product of the last two axes should go to oneDNN."""
     # Where the two are close, only many rows repay oneDNN's copy of the other factor.
     is_ready = left.ndim == 2 and left.shape[0] >= 64 * costs.SWEEP and left.is_contiguous()
     return (
@@ -85,7 +85,7 @@ def batched_matmul(
 
 
 def stays_narrow(factor: Tensor, work: int) -> bool:
-    """Whether `contract` multiplies this half-precision factor as it is."""
+    """Tell whether `contract` multiplies this half-precision factor as it is."""
     return torch_api.has_wide_product(factor) or costs.may_round(factor.dtype, work)
 
 
@@ -108,14 +108,14 @@ def signed_sums(factor: Tensor, signs: Tensor) -> Tensor:
 
 
 def _tiles(left: Tensor, right: Tensor) -> list[slice]:
-    """Rows to widen at a time: a few blocks, or as many numbers as their product has."""
+    """Cut the rows into tiles to widen: a few blocks, or as many numbers as their product."""
     (count, height), width = left.shape, right.shape[1]
     budget = max(4 * costs.block_numbers(left.device), height * width)
     return slices(max(count, 1), budget // max(height + width, 1))
 
 
 def add_up(parts: Iterable[Tensor]) -> Tensor:
-    """The sum of fresh tensors, of which only two are alive at a time."""
+    """Add up fresh tensors, of which only two are alive at a time."""
     remaining = iter(parts)
     total = next(remaining)
     for part in remaining:

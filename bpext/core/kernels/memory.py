@@ -26,7 +26,7 @@ _WORTH_HUGE_PAGES = 2**22
 
 
 def free_bytes(device: torch.device) -> float:
-    """The memory that is still available on `device`; infinite where that is unknown."""
+    """Return the memory that is still available on `device`; infinite where that is unknown."""
     if device.type == "cuda":
         unclaimed, total = torch.cuda.mem_get_info(device)
         reachable = unclaimed + torch.cuda.memory_reserved(device)
@@ -106,13 +106,13 @@ def _take_back(pages: mmap.mmap) -> None:
 
 
 def start_recycling() -> set[int]:
-    """Before a pass. Returns what is idle, for `give_up`."""
+    """Note the start of a pass, and return what is idle, for `give_up`."""
     _reused.clear()
     return {id(pages) for group in list(_idle.values()) for pages in group}
 
 
 def give_up(idle: set[int]) -> None:
-    """After a pass: unmap the memory that was idle before, and has stayed so."""
+    """Unmap the memory that was idle before a pass, and has stayed so."""
     if unused := idle - _reused:
         with _lock:
             for size in list(_idle):

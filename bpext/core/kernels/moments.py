@@ -19,7 +19,7 @@ _USUAL = 1e4
 
 
 def squared_norms(rows: Tensor) -> Tensor:
-    """Those of a matrix's rows, in at least float32."""
+    """Return the squared norms of a matrix's rows, in at least float32."""
     count, length = rows.shape
     dtype = wide_like(rows).dtype
     is_short = length <= _LONGEST_NORM or rows.is_cuda  # CUDA adds up in a tree.
@@ -34,7 +34,7 @@ def squared_norms(rows: Tensor) -> Tensor:
 
 
 def outer_norms(left: Tensor, right: Tensor) -> Tensor:
-    """The squared norms of the rows' outer products."""
+    """Return the squared norms of the rows' outer products."""
     dtype = torch.promote_types(wide_like(left).dtype, right.dtype)
     if torch.is_grad_enabled():  # A norm has no derivative at 0.
         wide = torch.float64 if costs.has_float64(left.device) else dtype
@@ -44,7 +44,7 @@ def outer_norms(left: Tensor, right: Tensor) -> Tensor:
 
 
 def factor_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """The norms of the rows of two matrices of one dtype, in a dtype that holds their squares.
+    """Return the row norms of two matrices of one dtype, in a dtype that holds their squares.
 
     One's alone may leave float32, although its product with the other does not.
     """
@@ -72,7 +72,7 @@ def _norms(rows: Tensor) -> Tensor:
 def balanced_squares(
     grads: Tensor, inputs: Tensor, squares: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The squares of the factors of outer products. One's alone may leave float32.
+    """Square the factors of outer products, although one's squares alone may leave float32.
 
     So a sample's inputs hand a factor to its gradients, unless both are of a usual size.
     `squares` are the plain ones of `grads`, if they are at hand.
@@ -87,15 +87,15 @@ def balanced_squares(
     return (grads * factor).square_(), (inputs / factor).square_()
 
 
-def sum_of_squares(values: Tensor) -> Tensor:
-    """Over the first axis, in at least float32."""
+def sum_of_squares(values: Tensor, axes: int | tuple[int, ...] = 0) -> Tensor:
+    """Add up the squares along `axes`, in at least float32."""
     if costs.card_of(values.device) is None or torch.is_grad_enabled():
-        return widen(values).square().sum(0)
-    return torch.linalg.vector_norm(values, dim=0, dtype=wide_like(values).dtype).square_()
+        return widen(values).square().sum(axes)
+    return torch.linalg.vector_norm(values, dim=axes, dtype=wide_like(values).dtype).square_()
 
 
 def norms_of_pieces(tile: Tensor) -> Tensor:
-    """[samples, pieces], for a caller that squares and adds those of many tiles at once."""
+    """Return norms [samples, pieces], for a caller that squares and adds many at once."""
     count = tile.shape[0]
     piece = math.gcd(tile.numel() // count, _LONGEST_NORM)
     if tile.is_cuda:
@@ -106,7 +106,7 @@ def norms_of_pieces(tile: Tensor) -> Tensor:
 
 
 class Moments:
-    """Sums and sums of squares of the tiles [lanes, ...] that are added to it.
+    """The sums and sums of squares of the tiles [lanes, ...] that are added to it.
 
     Each lane has sums of its own until the end. A tile's sample was made by one thread, and this
     way it is read by that thread too, from its cache.
@@ -178,7 +178,7 @@ class Moments:
 
 
 class Reductions:
-    """`Moments` for an accelerator, which reduces each tile as a whole and has no cache to heed."""
+    """The `Moments` of an accelerator, which has no cache to heed and reduces whole tiles."""
 
     def __init__(self, sums: bool, squares: bool, centred: bool) -> None:
         self.wanted, self.centred, self.seen = (sums, squares), centred, 0

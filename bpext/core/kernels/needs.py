@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Need(enum.Enum):
-    """What can be read off the gradients g[v, n] of a parameter of shape P.
+    """A statistic of the gradients g[v, n] of a parameter of shape P.
 
     Those that speak of g[n] are for forms with one column.
     """

@@ -14,12 +14,12 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def result_dtype(parameter: Tensor) -> torch.dtype:
-    """That of a result made of squares. Float16 can square only from 2e-4 to 256."""
+    """Return the dtype of a result made of squares. Float16 squares only 2e-4 to 256."""
     return torch.float32 if parameter.dtype is torch.float16 else parameter.dtype
 
 
 def wide_like(tensor: Tensor) -> Tensor:
-    """Any tensor with the dtype and device of `widen(tensor)`."""
+    """Return any tensor with the dtype and device of `widen(tensor)`."""
     return _no_floats(tensor.device) if tensor.element_size() < 4 else tensor
 
 

@@ -14,7 +14,7 @@ Samples = tuple[int, ...]
 
 
 class Runs:
-    """Which rows each sample has. All layers that see the same rows share one of these.
+    """The rows of each sample. All layers that see the same rows share one of these.
 
     Args:
         owners: The sample of each row, or -1, on the host.

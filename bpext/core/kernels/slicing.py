@@ -20,7 +20,7 @@ def ranges(length: int, step: int) -> list[slice]:
 
 
 class Axis(NamedTuple):
-    """How a convolution's window moves along one axis of an image."""
+    """The steps of a convolution's window along one axis of an image."""
 
     outputs: int = 1
     size: int = 1
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
     padding: int = 0
 
     def taps(self) -> list[slice]:
-        """What each entry of the kernel reads of the padded axis."""
+        """List what each entry of the kernel reads of the padded axis."""
         span = (self.outputs - 1) * self.stride + 1
         starts = range(0, self.kernel * self.dilation, self.dilation)
         return [slice(start, start + span, self.stride) for start in starts]

@@ -197,7 +197,7 @@ def layer_norm_sums(
     inputs_n: tl.tensor, inputs_t: tl.tensor, INPUTS_UNIT: tl.constexpr,
     HIGH: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The weight's and the bias's gradients from each chunk of positions: [V, N, chunks, 2, D]."""
+    """Sum the weight's and the bias's gradients in chunks of positions: [V, N, chunks, 2, D]."""
     width *= GRADS_UNIT
     across = tl.cdiv(width, WIDE)
     chunks = tl.cdiv(positions, HIGH)

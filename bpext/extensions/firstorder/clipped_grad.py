@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form, Need
-from bpext.core.forms.batching import read_stack, unstack, weighted_sums
+from bpext.core.forms.base import read_stack
+from bpext.core.forms.batching import unstack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.errors import OutsideGradientWarning, RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
 from bpext.utils.arguments import not_negative
+
+_GAMMA = 0.01
 
 
 class ClippedGrad(GradientStatistic):
@@ -40,26 +43,25 @@ class ClippedGrad(GradientStatistic):
     """
 
     needs = (Need.SQUARED_NORMS,)
-    normalize, gamma = False, 0.01
 
     def __init__(
         self,
         max_norm: float | Iterable[Mapping[str, Any]],
         *,
         normalize: bool = False,
-        gamma: float = 0.01,
+        gamma: float = _GAMMA,
         replace_grad: bool = False,
     ) -> None:
         super().__init__("clipped_grad")
         is_list = isinstance(max_norm, Iterable) and not isinstance(max_norm, Tensor | str)
         self.max_norm: Any = _groups(max_norm) if is_list else _positive(max_norm)
         gamma = not_negative(gamma, "gamma must be")
-        if gamma != ClippedGrad.gamma and not normalize:
+        if gamma != _GAMMA and not normalize:
             raise ValueError("gamma has no effect on clipping. Pass normalize=True as well.")
         self.normalize, self.gamma, self.replace_grad = normalize, gamma, replace_grad
 
     def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
-        """No sample can be clipped before its last parameter is in, so keep the form until then."""
+        """Keep the form, since no sample can be clipped before its last parameter is in."""
         explicit = Need.DENSE in self.needs_of(gradients.form)
         form = Dense(gradients[Need.DENSE]) if explicit else gradients.form
         return form, gradients[Need.SQUARED_NORMS]
@@ -145,11 +147,12 @@ class ClippedGrad(GradientStatistic):
             else:
                 for leaf, total in zip(leaves, unstack(weighted_sums(gradients, factors))):
                     setattr(leaf.leaf, self.savefield, total)
-            for leaf in leaves if backward.extension_hook or shards else ():
-                backward.settle(leaf)
+            if backward.extension_hook or shards:
+                for leaf in leaves:
+                    backward.settle(leaf)
 
     def _factors(self, parts: Sequence[Tensor], max_norm: float) -> Tensor:
-        """Those of the samples, from their squared norms. The derivative is finite at zero."""
+        """Compute the samples' factors from squared norms, with a finite derivative at zero."""
         device = parts[0].device
         stacked = torch.stack([x if x.device == device else x.to(device) for x in parts])
         # The sum may overflow float32 where no parameter's part does.
@@ -168,7 +171,7 @@ class ClippedGrad(GradientStatistic):
 
 @dataclass
 class _Group:
-    """Parameters that share a norm, in one pass.
+    """The parameters that share a norm, in one pass.
 
     Attributes:
         missing: How many have gradients that are still to come.
@@ -208,7 +211,7 @@ def _positive(max_norm: Any) -> float:
 
 
 def _groups(given: Any) -> list[dict[str, Any]]:
-    """Checked copies, whose generators are read. Other keys, such as `lr`, are ignored."""
+    """Check and copy the groups, and read their generators. Keys such as `lr` are ignored."""
     groups: list[dict[str, Any]] = []
     homes: dict[int, int] = {}
     for number, group in enumerate([given] if isinstance(given, Mapping) else given):

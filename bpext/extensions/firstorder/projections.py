@@ -69,8 +69,8 @@ class GradDot(GradientStatistic):
                 "No key of GradDot's queries is a parameter of the model in this backward pass. "
                 f"They may be those of a copy of it, or have been replaced since. {_HOW}"
             )
-        for root in list(recorder.roots) if absent else ():
-            absent.difference_update(map(id, root.parameters()))
+        if absent:
+            absent -= {id(p) for root in list(recorder.roots) for p in root.parameters()}
         if absent:
             shapes = (str(list(key.shape)) for key in self.queries if id(key) in absent)
             backward.warn(
@@ -155,7 +155,7 @@ class ProjectedGrad(GradientStatistic):
         right = _signs(f"{label} right", width, rank, form.like.device)
         if not samples:
             return form.like.new_zeros(0, left.shape[1] * right.shape[1])
-        reduced_sides = (height > rank) + (width > rank)
+        reduced_sides = len([side for side in (height, width) if side > rank])
         return form.projected(left, right).flatten(1) / rank ** (reduced_sides / 2)
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
@@ -180,7 +180,7 @@ class ProjectedGrad(GradientStatistic):
 
 @functools.lru_cache(maxsize=4096)
 def _signs(label: str, size: int, rank: int, device: torch.device) -> Tensor:
-    """A matrix [size, rank] of 1 and -1, or a diagonal one if that is no larger."""
+    """Return a matrix [size, rank] of 1 and -1, or a diagonal one if that is no larger."""
     columns = rank if size > rank else 1
     # A hash, since torch's generators differ between devices and may between versions.
     data = hashlib.shake_128(label.encode()).digest(size * columns + 1)  # A buffer is never empty.

@@ -12,7 +12,8 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Need, add_uses, summarize
-from bpext.core.forms.batching import is_small, read_stack, summaries, unstack
+from bpext.core.forms.base import read_stack
+from bpext.core.forms.batching import is_small, summaries, unstack
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype

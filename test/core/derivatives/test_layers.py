@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from bpext import backpack, extend
+from bpext import UnsupportedError, backpack, extend
 from bpext.core.kernels import costs
 from bpext.extensions import BatchGrad, BatchL2Grad, SumGradSquared, Variance
 from bpext.extensions.layer_rules import DERIVATIVE_RULES
@@ -288,3 +288,65 @@ def test_second_order_products_of_a_derivative_object_match_autograd(device):
     assert_close(derivatives.ea_jac_t_mat_jac_prod(*call, matrix), expected)
     with pytest.raises(RuntimeError, match="shape"):
         derivatives.jac_t_mat_prod(*call, matrix)
+
+
+def called(layer, x):
+    """Prepare a module as BackPACK's forward hook does. Returns the arguments of a product."""
+    layer.input0, layer.output = x, layer(x)
+    return layer, None, (torch.randn_like(layer.output),)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_batch_norms_shares_use_the_whole_batch_and_leave_its_statistics(name):
+    layer = nn.BatchNorm1d(3).double()
+    call = called(layer, torch.randn(5, 3).double())
+    grad, state = call[2][0], copy.deepcopy(layer.state_dict())
+    expected = per_sample_gradients(layer, layer.output, (layer.output * grad).sum())[name]
+    derivatives = DERIVATIVE_RULES[nn.BatchNorm1d].derivatives
+    assert_close(derivatives.param_mjp(name, *call, grad[[3, 1]], False, [3, 1]), expected[[3, 1]])
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stock", [nn.Linear, nn.Conv1d])
+def test_a_derivative_object_runs_no_code_of_a_subclass(stock):
+    class Counting(stock):
+        def forward(self, x):
+            calls.append(x)
+            return super().forward(x)
+
+    calls, layer = [], Counting(*[3] * (2 if stock is nn.Linear else 3)).double()
+    layer.register_forward_hook(lambda *_: calls.append(None))
+    call = called(layer, torch.randn(4, 3, 3).double().requires_grad_())
+    grad, derivatives = call[2][0], DERIVATIVE_RULES[stock].derivatives
+    expected = per_sample_gradients(layer, layer.output, (layer.output * grad).sum())
+    assert_close(derivatives.param_mjp("weight", *call, grad, False), expected["weight"])
+    pulled = pull(layer.output, layer.input0, [grad])[0]
+    assert_close(derivatives.jac_t_mat_prod(*call, grad), pulled)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(3, 2), lambda: nn.Conv1d(3, 2, 2), lambda: nn.LayerNorm(3)]
+)
+def test_the_products_of_a_derivative_object_are_differentiable(make):
+    layer, x = make().double(), torch.randn(4, 3, 3).double().requires_grad_()
+    call, derivatives = called(layer, x.tanh()), DERIVATIVE_RULES[type(layer)].derivatives
+    grad, inputs = call[2][0], [layer.weight, layer.input0]
+    expected = torch.autograd.grad(layer.output, inputs, grad, create_graph=True)
+    found = derivatives.param_mjp("weight", *call, grad), derivatives.jac_t_mat_prod(*call, grad)
+    for ours, theirs, source in zip(found, expected, [x, layer.weight]):
+        if source is x or not isinstance(layer, nn.LayerNorm):  # Autograd's default has no history.
+            slopes = [pull(one.square().sum(), source, [None]) for one in (ours, theirs)]
+            assert_close(*slopes)
+
+
+def test_a_derivative_object_takes_an_empty_batch():
+    call = called(nn.Linear(3, 2), torch.randn(0, 3))
+    derivatives = DERIVATIVE_RULES[nn.Linear].derivatives
+    assert derivatives.param_mjp("weight", *call, call[2][0], False).shape == (0, 2, 3)
+
+
+def test_a_derivative_object_refuses_an_input_without_samples():
+    call = called(nn.LayerNorm(3), torch.randn(3))
+    with pytest.raises(UnsupportedError, match="axis of samples"):
+        DERIVATIVE_RULES[nn.LayerNorm].derivatives.param_mjp("weight", *call, call[2][0], False)
