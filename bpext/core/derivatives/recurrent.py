@@ -6,12 +6,11 @@ The others are chains of ordinary matmuls.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, OperationDerivatives
+from bpext.core.derivatives.families import Bound, Cotangents, Layouts, Memo, OperationDerivatives
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
@@ -37,8 +36,8 @@ class LSTMDerivatives(OperationDerivatives):
         return Bound(_lstm_form) if by_sample and is_plain else None
 
 
-def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form:
-    """The form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
+def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+    """Return the form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
     if not memo:
         layout = next(iter(cotangents.values())).layout
         assert layout is not None
@@ -110,7 +109,7 @@ class CudnnRNNDerivatives(OperationDerivatives):
         return Bound(_cudnn_form) if by_sample and all(x == first for x in others) else None
 
 
-def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
+def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
     if torch.is_grad_enabled():
         return None  # The factors have no history, and the node's own gradients do.
     if "factors" not in memo:
@@ -129,7 +128,7 @@ def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Any) ->
 
 
 class CellDerivatives(OperationDerivatives):
-    """For the biases. The weights are those of ordinary products."""
+    """The derivatives of a fused cell's biases. Its weights are those of ordinary products."""
 
     layers = (nn.RNNCellBase,)
     kinds = kinds.FUSED_CELLS
@@ -142,8 +141,8 @@ class CellDerivatives(OperationDerivatives):
         return Bound(_cell_bias, is_bias=True) if by_sample else None
 
 
-def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Any) -> Form | None:
-    """A bias has the gradient of the product that it is added to."""
+def _cell_bias(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form | None:
+    """Give a bias the gradient of the product that it is added to."""
     if not memo:
         columns = zip(*(cotangent.tensor for cotangent in cotangents.values()))
         memo["results"] = [nodes.unreduced(op, dict(zip(cotangents, one))) for one in columns]

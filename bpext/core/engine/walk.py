@@ -13,17 +13,18 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.derivatives.carry import carry
 from bpext.core.derivatives.families import Layouts
+from bpext.core.engine.address import Address
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.ruled_calls import RuleRun
-from bpext.core.engine.stacking import Sink, Stacker, StackSink
+from bpext.core.engine.stacking import Sink, Stacker, StackSink, StandIn
 from bpext.core.forms import Dense, Form, add_uses
 from bpext.core.forms.batching import Batch
-from bpext.core.forms.lone import Lone, side_by_side
 from bpext.core.forms.statistics import dense
+from bpext.core.forms.uses import Lone, side_by_side
 from bpext.core.graph import nodes
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Address, Edge, Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
 from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent, separated
@@ -32,31 +33,17 @@ from bpext.core.samples.sweep import Entry
 Grads = Sequence[Tensor | None]
 
 
-class _Copying:
-    """Acts as an operation, but gives out copies of its saved tensors."""
-
-    def __init__(self, op: Operation) -> None:
-        self._op = op
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._op, name)
-
-    def tensor(self, name: str) -> Any:
-        saved = self._op.tensor(name)
-        return saved.clone() if isinstance(saved, Tensor) else saved
-
-
 class Shortcut(Protocol):
-    """Serves some operations without forms. It wants no totals withheld for some leaves."""
+    """A way to serve the operations in `ways` without forms. `extensions.shortcut` has it."""
 
+    ways: dict[Operation, Any]
     left_to_autograd: frozenset[Operation]
 
-    def __call__(self, op: Operation, grad: Tensor | None) -> bool:
-        """Whether it has done all the work for the uses at `op`."""
+    def serve(self, op: Operation, grad: Tensor | None) -> bool: ...
 
 
 class Walk:
-    """Follows a `Plan`, driven by the real backward pass or ahead of it.
+    """The work of a `Plan` in one step, driven by the real backward pass or ahead of it.
 
     A first-order walk reads the real gradients. Any other starts from seeds, and carries its
     quantity from tensor to tensor in the extension's `saved_quantities`.
@@ -90,7 +77,7 @@ class Walk:
     def seed(self, edge: Edge, quantity: Any) -> None:
         """Add `quantity` to what has reached `edge`."""
         if edge.op in self.plan.steps:
-            self.store.save_quantity(Address(0, edge), quantity, self.accumulate)
+            self.store.save_quantity(Address(self.plan.graph, edge), quantity, self.accumulate)
 
     def accumulate(self, existing: Any, other: Any) -> Any:
         return self.extension.accumulate_backpropagated_quantities(existing, other)
@@ -101,19 +88,17 @@ class Walk:
             self.visit(op, [None] * len(step.outputs))
 
     def run_one_column(self, seeds: Mapping[Edge, Tensor]) -> None:
-        """`run_ahead` for one column and no ruled call, with no axis of columns on the way.
+        """Run ahead for one column and no ruled call, with no axis of columns on the way.
 
         Most nodes can then be called just as autograd calls them.
         """
         save, take = self.store.save_quantity, self.store.retrieve_quantity
-        stacker, shortcut = self.stacker, self.shortcut
         for edge, seed in seeds.items():
             self.seed(edge, seed)
         with torch_api.own_recomputation():
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
-                waits = step.stack and stacker and stacker.offer(op, step, grads[0])
-                if step.uses and not (waits or (shortcut and shortcut(op, grads[0]))):
+                if step.uses and not self._serves_without_forms(op, step, grads[0]):
                     self._serve(op, step, _as_columns(grads))
                 if step.crossing is None or all([grad is None for grad in grads]):
                     continue
@@ -131,13 +116,11 @@ class Walk:
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
-        step, stacker = self.plan.steps[op], self.stacker
-        if step.stack and stacker and stacker.offer(op, step, grads[0], self.copies):
-            return
-        if self.shortcut and self.shortcut(op, grads[0]):
+        step = self.plan.steps[op]
+        if self._serves_without_forms(op, step, grads[0]):
             return
         if self.copies and (step.calls or (step.uses and not self.plan.propagates)):
-            grads = [grad if grad is None else grad.clone() for grad in grads]
+            grads = list(map(_copy, grads))
         quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
         for ruled in step.calls:
             self._reach_call(ruled, op, grads, quantities)
@@ -147,22 +130,26 @@ class Walk:
             for index, quantity in self.cross(op, quantities, grads).items():
                 self.seed(op.input(index), quantity)
 
+    def _serves_without_forms(self, op: Operation, step: Step, grad: Tensor | None) -> bool:
+        """Leave the uses at `op` to the stacker or the shortcut, if either takes them."""
+        stacker, shortcut = self.stacker, self.shortcut
+        if step.stack and stacker and stacker.offer(op, step, grad, self.copies):
+            return True
+        return shortcut is not None and op in shortcut.ways and shortcut.serve(op, grad)
+
     def _serve(self, op: Operation, step: Step, quantities: dict[int, Any]) -> None:
         layouts = self._layouts[step.layouts]
-        if layouts is None:
-            placed = self.plan.placement.packed[op]
-            cotangents = {
-                s: Cotangent(q[:, None], None) for s, q in quantities.items() if s in placed
-            }
-        else:
-            cotangents = {
-                s: Cotangent(q, layouts[s]) for s, q in quantities.items() if s in layouts
-            }
+        cotangents = {
+            slot: Cotangent(one, layouts[slot]) if layouts else Cotangent(one[:, None], None)
+            for slot, one in quantities.items()
+            if slot in (layouts or self.plan.placement.packed[op])
+        }
         for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
 
     def _reading(self, op: Operation) -> Any:
-        return _Copying(op) if self.copies else op
+        """Return `op`, with copies of its saved tensors if users' code may write into them."""
+        return StandIn(op, lambda name: _copy(op.tensor(name))) if self.copies else op
 
     def quantities(self, op: Operation, grads: Grads) -> dict[int, Any]:
         """Take what has reached the outputs of `op`."""
@@ -181,6 +168,7 @@ class Walk:
         return quantity
 
     def from_rule(self, ruled: RuledCall, quantity: Any) -> Any:
+        """Undo `for_rule`."""
         return quantity
 
     def _reach_call(
@@ -229,6 +217,10 @@ class Walk:
                 work += zip([use.edge for use in onward], passed)
 
 
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def _as_columns(grads: Grads) -> dict[int, Tensor]:
     return {
         slot: (grad if grad.layout is torch.strided else grad.to_dense()).unsqueeze(0)
@@ -238,7 +230,7 @@ def _as_columns(grads: Grads) -> dict[int, Tensor]:
 
 
 def _beside(parameter: Tensor, use: Any) -> Any:
-    """A parameter may be copied to another device, or be a CPU scalar among tensors on a GPU."""
+    """Move a form to its parameter, which may be used on another device than its own."""
     if isinstance(use, Form) and use.like.device != parameter.device:
         return Dense(dense(use).to(parameter.device))
     return use
@@ -251,7 +243,7 @@ def _pass_shared(op: Operation, uses: list[Use], forms: dict[int, Form]) -> Sequ
 
 
 def _forms(op: Operation, uses: list[Use], cotangents: dict[int, Cotangent]) -> list[Form | None]:
-    """The form of each shared input: by its rule, or else from the node itself."""
+    """Make the form of each shared input: by its rule, or else from the node itself."""
     if not cotangents:
         return [None] * len(uses)
     memo: dict[str, Any] = {}

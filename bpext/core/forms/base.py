@@ -14,18 +14,18 @@ from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.precision import widen
-from bpext.core.kernels.slicing import ALL, ranges
-from bpext.core.kernels.slicing import slices as slices
+from bpext.core.kernels.slicing import ALL, ranges, slices
 
 
 def stack(columns: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, with no copy of a single column."""
+    """Stack columns, with no copy of a single one."""
     return columns[0][None] if len(columns) == 1 else torch.stack(list(columns))
 
 
-def named(methods: Iterable[str]) -> str:
-    """The method of a form whose parts have these."""
-    return " and ".join(dict.fromkeys(one for method in methods for one in method.split(" and ")))
+def methods_of(parts: Iterable[Form]) -> str:
+    """Name each algorithm that the parts of a form have last used, once."""
+    names = (name for part in parts for name in part.last_method.split(" and "))
+    return " and ".join(dict.fromkeys(names))
 
 
 class Form(ABC):
@@ -34,13 +34,11 @@ class Form(ABC):
     Attributes:
         like: Any tensor with the device of the results, and their dtype: at least float32.
         splits_rows: Whether `block` can compute a range of the first axis alone.
-        last_method: The `method` that `summarize` has last used, which outlives the tensors.
+        last_method: The name of the algorithm that `summarize` has last used, for `explain`.
     """
 
     splits_rows = False
     last_method = "explicit gradients"
-    #: For forms with positions: which of them, [N, T], are more than padding. `None` means all.
-    real: Tensor | None = None
 
     def __init__(self, columns: int, samples: int, shape: Sequence[int], like: Tensor) -> None:
         self.columns, self.samples, self.like = columns, samples, like
@@ -64,12 +62,12 @@ class Form(ABC):
         return stack([self.block(column, ALL) for column in range(self.columns)])
 
     def tile_size(self) -> tuple[int, int]:
-        """How many samples are best made at once, and how many numbers at most."""
+        """Return how many samples are best made at once, and how many numbers at most."""
         budget = costs.block_numbers(self.like.device)
         return max(budget // self.numel, 1), budget
 
     def places(self, at_once: int) -> list[tuple[int, slice]]:
-        """The column and samples of each tile: every column of one range, then the next range."""
+        """List each tile's column and samples: every column of one range, then the next range."""
         return [(c, part) for part in ranges(self.samples, at_once) for c in range(self.columns)]
 
     def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -107,22 +105,13 @@ class Form(ABC):
         for part in slices(self.samples, max(self.tile_size()[0], least)):
             yield self.block(0, part).reshape(-1, self.numel)
 
-    def method(self, needs: Set[Need]) -> str:
-        """Name the algorithm that `summarize` would now use for `needs`."""
-        return self.last_method
-
     def shortcuts(self, needs: Set[Need]) -> Summary:
         """Return those of `needs` that this form has a cheaper way to than explicit blocks."""
         return {}
 
     def is_worth_expanding(self) -> bool:
-        """Whether a later `weighted_sum` is better taken of the explicit gradients."""
+        """Tell whether a later `weighted_sum` is better taken of the explicit gradients."""
         return False
-
-    def real_positions(self, positions: int) -> Tensor:
-        """`real`, spelled out."""
-        every = self.like.new_ones(self.samples, positions, dtype=torch.bool)
-        return every if self.real is None else self.real
 
     def reshaped(self, shape: Sequence[int]) -> Form | None:
         """Return the same numbers in another shape, if the structure survives that."""
@@ -134,8 +123,42 @@ class Form(ABC):
         return self.reshaped([self.shape[a] for a in order]) if moved == sorted(moved) else None
 
 
+class LayerForm(Form):
+    """A form that holds a layer's output gradients [V, N, T, ...] and inputs [N, T, ...].
+
+    Attributes:
+        real: [N, positions], false where there is only padding. `None` if there is none.
+    """
+
+    grads: Tensor
+    inputs: Tensor
+    positions: int
+    real: Tensor | None
+
+    @abstractmethod
+    def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> LayerForm:
+        """Return the form of the same layer for other samples or positions."""
+
+    @abstractmethod
+    def layer(self) -> costs.Layer:
+        """Return the sizes that the cost model goes by."""
+
+    @abstractmethod
+    def method(self, needs: Set[Need]) -> str:
+        """Name the algorithm that `summarize` would use for `needs`."""
+
+    def select(self, samples: Tensor) -> LayerForm:
+        return self.with_factors(self.grads[:, samples], self.inputs[samples])
+
+    def real_positions(self, positions: int) -> Tensor:
+        """Return `real` as a tensor, also if there is no padding."""
+        if self.real is not None:
+            return self.real
+        return self.like.new_ones(self.samples, positions, dtype=torch.bool)
+
+
 class Dense(Form):
-    """Gradients held as one tensor [V, N, *P]: biases, norms and whatever has no structure."""
+    """A form that is one tensor [V, N, *P]: for biases, norms and whatever has no structure."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = widen(values)
@@ -160,28 +183,35 @@ class Dense(Form):
         return values.sum(0) if weights is None else torch.tensordot(weights.to(values), values, 1)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
-        return {need: self._read(need) for need in needs}
-
-    def _read(self, need: Need) -> Tensor:
-        values = self.values
-        if need is Need.DENSE:
-            # A copy, because the values may be autograd's own gradient or another result.
-            return values.clone(memory_format=torch.contiguous_format)
-        if need is Need.TOTAL or (need is Need.VARIANCE and not self.samples):
-            return self.weighted_sum()
-        if need is Need.SUM_OF_SQUARES:
-            return sum_of_squares(values.flatten(0, 1))
-        if need is Need.SAMPLE_SQUARES:
-            return values.square().sum(0)
-        if need is Need.VARIANCE and values.is_cuda and values.numel():
-            return values[0].var(0, correction=0)  # A CPU's kernel for this is not vectorised.
-        if need is Need.VARIANCE:
-            return (values[0] - values[0].mean(0)).square_().mean(0)
-        flat = values.reshape(self.samples, self.numel)
-        return flat @ flat.T if need is Need.DOTS else squared_norms(flat)
+        found = {need: read_stack(self.values[None], need)[0] for need in needs}
+        if Need.DENSE in needs:  # The values may be autograd's own gradient, or another result.
+            found[Need.DENSE] = self.values.clone(memory_format=torch.contiguous_format)
+        return found
 
     def reshaped(self, shape: Sequence[int]) -> Form:
         return Dense(self.values.reshape(self.columns, self.samples, *shape))
 
     def permuted(self, order: Sequence[int]) -> Form:
         return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))
+
+
+def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
+    """Return a statistic of L forms [L, V, N, *P] at once. Their last reader may `overwrite`."""
+    count, _, samples, *shape = stack.shape
+    if need is Need.DENSE:
+        return stack
+    if need is Need.TOTAL or (need is Need.VARIANCE and not samples):
+        return stack.sum((1, 2))
+    if need is Need.SUM_OF_SQUARES:
+        return stack.square_().sum((1, 2)) if overwrite else sum_of_squares(stack, (1, 2))
+    if need is Need.SAMPLE_SQUARES:
+        return stack.square().sum(1)
+    if need is Need.VARIANCE and stack.is_cuda and stack.numel():
+        return stack.var((1, 2), correction=0)  # A CPU's kernel for this is not vectorised.
+    if need is Need.VARIANCE:
+        mean = stack.mean(2, keepdim=True)
+        return (stack.sub_(mean) if overwrite else stack - mean).square_().mean((1, 2))
+    if need is Need.SQUARED_NORMS:
+        return squared_norms(stack.reshape(count * samples, math.prod(shape))).view(count, samples)
+    rows = stack.reshape(count, samples, math.prod(shape))
+    return rows @ rows.mT

@@ -7,17 +7,16 @@ queue, those of equal shape are stacked, and each statistic takes one call for a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from bpext.core.forms.base import Form
+from bpext.core import torch_api
+from bpext.core.forms.base import Form, read_stack
 from bpext.core.kernels import costs
-from bpext.core.kernels.moments import squared_norms
 from bpext.core.kernels.needs import Need, Summary
-from bpext.core.torch_api import pieces
 
 K = TypeVar("K")
 
@@ -52,18 +51,17 @@ class Batch:
         A receiver gets a stack that is its own.
         """
         device = stack.device
-        waiting = self._groups.setdefault(
-            (stack.shape[1:], stack.dtype, device, receiver), ([], [])
-        )
-        waiting[0].extend(keys)
-        waiting[1].append(stack)
+        kind = stack.shape[1:], stack.dtype, device, receiver
+        waiting_keys, stacks = self._groups.setdefault(kind, ([], []))
+        waiting_keys.extend(keys)
+        stacks.append(stack)
         self.room -= self.share(stack.numel(), device)
         if self.room < 0:
             self.flush()
 
     @staticmethod
     def share(numbers: int, device: torch.device) -> float:
-        """The room that so many numbers take. The queue holds a few of the cost model's blocks."""
+        """Return the room that so many numbers take. The queue holds a few blocks."""
         return numbers / (4 * costs.block_numbers(device))
 
     def flush(self) -> None:
@@ -79,35 +77,28 @@ class Batch:
         self.sources.clear()
 
 
+def unstack(stack: Tensor) -> Sequence[Tensor]:
+    """Copy each of the results [L, ...] into memory of its own.
+
+    A view would keep all the others alive, and `torch.save` would write them with it.
+    """
+    if stack.is_cpu:
+        return torch.unbind_copy(stack)  # type: ignore[func-returns-value, return-value]
+    # `unbind_copy` would launch a kernel for each.
+    copies: Sequence[Tensor] = torch_api.each("mul")(stack.contiguous().unbind(), 1)
+    return copies
+
+
 def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
-    """The statistics of each of the forms [L, V, N, *P]."""
-    results = [pieces(read_stack(stack, need)) for need in needs]
-    return [dict(zip(needs, own)) for _, *own in zip(range(len(stack)), *results)]
-
-
-def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:
-    """A statistic of each of the forms [L, V, N, *P]. `overwrite` is for their last reader."""
-    if need is Need.DENSE:
-        return (
-            stack.contiguous() if overwrite else stack.clone(memory_format=torch.contiguous_format)
-        )
-    if need is Need.SUM_OF_SQUARES:
-        return (stack.square_() if overwrite else stack.square()).sum((1, 2))
-    if need is Need.SAMPLE_SQUARES:
-        return stack.square().sum(1)
-    if need is Need.TOTAL:
-        return stack.sum((1, 2))
-    count, _, samples = stack.shape[:3]
-    if need is Need.VARIANCE:
-        mean = stack.mean(2, keepdim=True)
-        return (stack.sub_(mean) if overwrite else stack - mean).square_().mean((1, 2))
-    if need is Need.SQUARED_NORMS:
-        return squared_norms(stack.reshape(count * samples, -1)).view(count, samples)
-    rows = stack.reshape(count, samples, -1)
-    return rows @ rows.mT
+    """Return the statistics of each of the forms [L, V, N, *P]. `needs` may be empty."""
+    found: list[Summary] = [{} for _ in range(len(stack))]
+    for need in needs:
+        for summary, value in zip(found, unstack(read_stack(stack, need))):
+            summary[need] = value
+    return found
 
 
 def weighted_sums(stack: Tensor, weights: Tensor) -> Tensor:
-    """`weighted_sum` of each of the forms [L, 1, N, *P]."""
+    """Return the `weighted_sum` of each of the forms [L, 1, N, *P]."""
     count, _, samples, *shape = stack.shape
     return (weights.to(stack) @ stack.reshape(count, samples, -1)).view(count, *shape)
