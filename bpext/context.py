@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 
 from torch import nn
 
 from bpext.core.engine import dispatch
 from bpext.core.recording import recorder, records
-from bpext.errors import SavefieldWarning, UsageError, listed, warn
+from bpext.errors import UsageError, listed
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.instrument import unextend
+
+
+def distinct(extensions: Iterable[BackpropExtension]) -> list[BackpropExtension]:
+    """Drop repeats of an instance, and raise if two different extensions write one attribute."""
+    unique = list({id(extension): extension for extension in extensions}.values())
+    fields = [extension.savefield for extension in unique if not extension.replace_grad]
+    if clashing := [name for name in fields if fields.count(name) > 1]:
+        raise UsageError(
+            f"Several extensions write {listed(clashing)}, so only one result would be left. Give "
+            "each its own pass, or set `savefield` on one of them."
+        )
+    return unique
 
 
 class backpack:
@@ -48,14 +60,7 @@ class backpack:
         self._open: list[dispatch.Settings] = []
 
     def __enter__(self) -> None:
-        extensions = tuple({id(extension): extension for extension in self.exts}.values())
-        fields = [extension.savefield for extension in extensions]
-        if clashing := [name for name in fields if fields.count(name) > 1]:
-            warn(
-                SavefieldWarning,
-                f"Several extensions write {listed(clashing)}, so only one result is left. Give "
-                "each its own pass, or set `savefield` on one of them.",
-            )
+        extensions = distinct(self.exts)
         settings = dispatch.Settings(extensions, self.extension_hook, self.debug, self._watcher)
         self._open.append(settings)
         dispatch.blocks.append(settings)
@@ -92,7 +97,7 @@ class disable:
 
     @staticmethod
     def should_store_io() -> bool:
-        """Whether forward passes are being recorded."""
+        """Tell whether forward passes are being recorded."""
         return not records.disabled
 
 

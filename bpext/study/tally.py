@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bpext.context import distinct
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.extensions.merging import BulkRule, Concatenated, MergeRule, Part, are_wide
@@ -20,12 +21,8 @@ def merge_rules(extensions: Sequence[BackpropExtension], caller: str) -> dict[st
     """The rule for each extension's attribute. Raise if one has none."""
     check_extensions(extensions, caller)
     rules = {}
-    for extension in {id(extension): extension for extension in extensions}.values():
+    for extension in distinct(extensions):
         who, rule = type(extension).__name__, extension.merge_rule()
-        if extension.savefield in rules:
-            raise UsageError(
-                f"Two of the extensions write `{extension.savefield}`. Give {caller} one of them."
-            )
         if extension.get_subsampling() is not None:
             raise UnsupportedError(
                 f"{caller} cannot merge {who} with `subsampling`, whose indices refer to one "

@@ -479,7 +479,7 @@ class Doubled(nn.CrossEntropyLoss):
         ([BatchDotGrad()], "BatchDotGrad.*different batches"),
         ([BatchGrad(subsampling=[0])], "subsampling"),
         ([Norms()], "Norms has no merge rule"),
-        ([ClippedGrad(1), ClippedGrad(2)], "Two of the extensions"),
+        ([ClippedGrad(1), ClippedGrad(2)], "Several extensions write"),
         ([Variance], "parentheses"),
         ([ClippedGrad(1)], "read twice.*iterator"),
     ],

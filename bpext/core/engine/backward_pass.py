@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -35,13 +35,33 @@ from bpext.core.recording.records import CallRecord
 from bpext.core.samples import empty
 from bpext.core.samples.anchors import place_samples
 from bpext.core.samples.sweep import Placement
-from bpext.errors import SampleLayoutError, UnsupportedError, UsageError, warn
+from bpext.errors import (
+    BpextError,
+    GradientHookWarning,
+    SampleLayoutError,
+    UnsupportedError,
+    UsageError,
+    listed,
+    warn,
+)
 
 T = TypeVar("T")
+_HOOK_HELP = "Hook an activation, or put the change into an autograd Function, to have it count."
+
+
+class _DeliveryAtEnd(Delivery):
+    """A delivery that leaves `.grad` alone for as long as a hook can still fail the pass."""
+
+    def __init__(self, awaited: dict[Operation, list[Operation]]) -> None:
+        super().__init__()
+        self.awaited = awaited
+
+    def is_due(self, leaves: list[Operation]) -> bool:
+        return False
 
 
 class BackwardPass:
-    """What an extension's `start` is given.
+    """One run of autograd's engine with extensions. An extension's `start` is given it.
 
     Attributes:
         wanted: The leaves of the parameters that are to get results, with their names.
@@ -53,9 +73,12 @@ class BackwardPass:
         shards: FSDP's groups, if the graph passes through any.
         runs_engine: A caller that wants no gradient lets its extension clear this. The walks, which
             must not read the real gradients, are then run ahead, and the gradients are `None`.
+        lost_term_error: The class of the error for a term that `replace_grad` cannot serve.
+        changed_by_hooks: The tensors without a sample axis whose gradient a hook has changed.
     """
 
     runs_engine = True
+    lost_term_error: type[BpextError] = UnsupportedError
 
     def __init__(
         self,
@@ -77,12 +100,14 @@ class BackwardPass:
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
         self.report = Report(request.accumulate)
+        self.changed_by_hooks: list[Operation] = []
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Walk | None = None
         self._endings: list[Callable[[], object]] = []
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
+        self._warned: set[type[Warning]] = set()
         self._keep_graph = request.keep_graph
         self._module_hook: ModuleHook | None = None
         self._driver: Driver | None = None
@@ -97,7 +122,7 @@ class BackwardPass:
     # For extensions
 
     def planned(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Work that depends on the graph's structure and the request alone, and is done once."""
+        """Do work once that depends on the graph's structure and the request alone."""
         return self.graph.planned((self._scope, key), make)
 
     @property
@@ -159,7 +184,8 @@ class BackwardPass:
             self.warn(category, message)
         self.report.planned_uses.append(findings.uses)
         self.report.batch_sizes.update(plan.batch_sizes())
-        self._plans += [plan] * checked
+        if checked:
+            self._plans.append(plan)
         return plan
 
     def follow(self, walk: Walk, gives_totals: bool = False) -> bool:
@@ -181,6 +207,7 @@ class BackwardPass:
             self.shards.expect(leaves)
 
     def settle(self, leaf: Operation) -> None:
+        """Declare one of the results that were announced for a parameter final."""
         if self.extension_hook is not None:
             self._unsettled[leaf] -= 1
             if not self._unsettled[leaf] and self._module_hook is not None:
@@ -189,12 +216,13 @@ class BackwardPass:
             self.shards.settle(leaf)
 
     def publish(self, extension: Extension, leaf: Operation, result: Any) -> None:
+        """Put an extension's result on a parameter."""
         if self.debug:
             print(f"[bpext] {type(extension).__name__} has finished '{self.wanted[leaf]}'")
         setattr(leaf.leaf, extension.savefield, result)
 
     def publisher(self, extension: Extension, plan: Plan) -> Sink:
-        """The sink for a walk whose rules return finished results."""
+        """Make the sink for a walk whose rules return finished results."""
 
         def finish(leaf: Operation, uses: list[Any]) -> None:
             if uses:
@@ -222,9 +250,11 @@ class BackwardPass:
         self.report.notes.setdefault(id(leaf.leaf), []).append(text)
 
     def warn(self, category: type[Warning], message: str) -> None:
+        """Queue a warning. A pass gives only the first of each category."""
         self._warnings.setdefault(category, message)
 
     def at_end(self, action: Callable[[], object]) -> None:
+        """Call `action` once the engine has returned without an error."""
         self._endings.append(action)
 
     def keep_graph(self) -> None:
@@ -251,10 +281,11 @@ class BackwardPass:
         request, scope, hooks = self.request, self._scope, self._hooks
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
-        for extension in self.extensions if self.wanted else ():
-            if (self._is_empty or self.shards) and extension.expects_backpropagation_quantities():
-                self._refuse_curvature(type(extension).__name__)
-            extension.start(self)
+        if self.wanted:
+            self._start_extensions()
+        replaces = self._supplier is not None and bool(self._replacers)
+        if replaces:
+            self._refuse_lost_terms()
         self._give_warnings()
         if not self.runs_engine:
             for walk in self._walks:
@@ -270,22 +301,69 @@ class BackwardPass:
             request, self.graph, self._walks, self.batch, self._module_hook, hooks, self.delivery
         )
         if hooks.inside or hooks.editors:
-            for plan in [plan for plan in self._plans if not plan.propagates][:1]:
-                self.at_end(driver.watch(plan, self.warn, not self._replacers).finish)
+            self._watch_hooks(driver, replaces)
         if self._plans:
             driver.guard(self.models, self.placement)
         inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
         # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
         withholds = request.accumulate and not request.create_graph and not hooks.inside
-        if self._supplier is not None and self._replacers:
+        if replaces:
             inputs = self._replace_gradients(driver) or inputs
         elif self._supplier is not None and withholds:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
-        keeps_more = self._keep_graph and not request.keep_graph
-        with torch_api.despite_donation(self.graph.scan.nodes) if keeps_more else nullcontext():
+        with ExitStack() as stack:
+            if self._keep_graph and not request.keep_graph:
+                stack.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
             results = self._drive(driver, inputs)
         return results[: len(request.inputs)] if scope.extra_inputs else results
+
+    def _start_extensions(self) -> None:
+        for extension in self.extensions:
+            name, is_curvature = (
+                type(extension).__name__,
+                extension.expects_backpropagation_quantities(),
+            )
+            if is_curvature and self._is_empty:
+                raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
+            if is_curvature and self.shards is not None:
+                raise UnsupportedError(
+                    f"{name} is not first-order: it reads weights that `fully_shard` has freed. "
+                    "Use it on a model that is whole on each rank, as under DDP."
+                )
+            extension.start(self)
+
+    def _watch_hooks(self, driver: Driver, replaces: bool) -> None:
+        """Report a hook whose change the results miss: an error if `.grad` would miss it too."""
+        plan = next((plan for plan in self._plans if not plan.propagates), None)
+        if plan is None:
+            return
+
+        def cause(ops: list[Operation]) -> str:
+            names = listed(diagnostics.names_below(plan, ops))
+            return (
+                f"A hook has changed the gradient of {names}, or of a tensor on the way that has "
+                "no sample axis."
+            )
+
+        def note_change(op: Operation) -> None:
+            if not diagnostics.names_below(plan, [op]):
+                return
+            if replaces:
+                raise self.lost_term_error(
+                    f"{cause([op])} `replace_grad` would drop the change from `.grad`. {_HOOK_HELP}"
+                )
+            self.changed_by_hooks.append(op)
+
+        def finish() -> None:
+            watch.finish()
+            if self.changed_by_hooks:
+                message = f"{cause(self.changed_by_hooks)} The results leave the change out."
+                self.warn(GradientHookWarning, f"{message} {_HOOK_HELP}")
+
+        # The hooks of a leaf act on what replaces its gradient.
+        watch = driver.watch(plan, note_change, not replaces)
+        self.at_end(finish)
 
     def _drive(self, driver: Driver, inputs: tuple[Any, ...]) -> Any:
         request = self.request
@@ -308,17 +386,34 @@ class BackwardPass:
             demand.trusted.update(origin.module for origin in self.models.origins)
         return results
 
-    def _refuse_curvature(self, name: str) -> None:
-        if self._is_empty:
-            raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
-        raise UnsupportedError(
-            f"{name} is not first-order: it reads weights that `fully_shard` has freed. Use it on "
-            "a model that is whole on each rank, as under DistributedDataParallel."
-        )
-
     @property
     def _replacers(self) -> list[Extension]:
         return [extension for extension in self.extensions if extension.replace_grad]
+
+    def _refuse_lost_terms(self) -> None:
+        """Raise for a part of the gradient that `replace_grad` would drop or leave unclipped."""
+        for plan in self._plans:
+            if plan.propagates or not plan.placement.left_out:
+                continue
+            if names := diagnostics.names_below(plan, [x.op for x in plan.placement.left_out]):
+                raise self.lost_term_error(
+                    "A gradient that belongs to no sample, such as that of a weight penalty, "
+                    f"reaches {listed(names)}, and `replace_grad` would drop it from `.grad`. "
+                    "Backpropagate that term outside the block, or use the optimiser's "
+                    "`weight_decay`."
+                )
+        leaves, asked = self.graph.scan.leaves, self._scope.targets
+        if len(leaves) == len(self.models.names):
+            return
+        for place, leaf in leaves.items():
+            op = self.graph.operations[place]
+            is_stranger = isinstance(leaf, nn.Parameter) and op not in self.models.names
+            if is_stranger and (op in asked or not self.request.inputs):
+                raise self.lost_term_error(
+                    f"A parameter of shape {list(leaf.shape)} belongs to no extended model, so its "
+                    "gradient cannot be clipped and replaced. Make it a part of the model, freeze "
+                    "it, or leave it out with `backward(inputs=...)`."
+                )
 
     def _replace_gradients(self, driver: Driver) -> tuple[Any, ...]:
         """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""
@@ -334,12 +429,14 @@ class BackwardPass:
                 "call `torch.autograd.grad`, which returns the sums."
             )
         self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
+        if self._hooks.inside:
+            self.delivery = driver.delivery = _DeliveryAtEnd(self.delivery.awaited)
         return inputs
 
     def _give_warnings(self) -> None:
         for category, message in self._warnings.items():
-            if message:
-                self._warnings[category] = ""
+            if category not in self._warned:
+                self._warned.add(category)
                 warn(category, message)
 
     def _release(self) -> None:

@@ -1,4 +1,4 @@
-"""Notice users' gradient hooks, and warn of one whose change does not reach the results.
+"""Notice users' gradient hooks, and those whose change does not reach the results.
 
 A hook on a tensor with a sample axis changes the gradient that the forms are made of. One on a
 parameter, or on any other tensor that the samples share, changes only their sum.
@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from bpext.core import torch_api
-from bpext.core.engine.diagnostics import names_below
 from bpext.core.engine.plan import Plan
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.calls import CallGraph
-from bpext.errors import GradientHookWarning, listed
 
 Grads = Sequence[Tensor | None]
+#: For so many copies of a model, which share one graph, the hooks on the leaves are remembered.
 _MOST_COPIES = 16
 
 
@@ -30,8 +30,8 @@ class _LastLook:
 
     def __init__(self) -> None:
         self.count = 0
-        #: By the `id` of all leaves, since copies of a model share a graph: those with a hook
-        #: before their node, and whether any has one after it.
+        #: By the `id` of all leaves: those with a hook before their node, and whether any has one
+        #: after it.
         self.on_nodes: dict[tuple[int, ...], tuple[list[Operation], bool]] = {}
         self.has_older_nodes = False
 
@@ -49,41 +49,45 @@ class UsersHooks:
     def __init__(self, graph: CallGraph) -> None:
         survey, count = graph.survey, torch_api.users_hook_count()
         leaves, last = graph.scan.leaves, graph.planned(_LastLook, _LastLook)
-        self.inside = any([origin.hook_count != count for origin in survey.origins])
         if last.count != count:
             last.count, last.on_nodes = count, {}
             # What was computed before the first call has no count from its own time.
-            first = survey.first_number
-            last.has_older_nodes = any(first < origin.start for origin in survey.origins[:1])
-        self.inside |= last.has_older_nodes
+            origins = survey.origins
+            last.has_older_nodes = bool(origins) and survey.first_number < origins[0].start
+        has_new_hooks = any([origin.hook_count != count for origin in survey.origins])
+        self.inside = has_new_hooks or last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())
-        if (seen := last.on_nodes.get(identities := tuple(survey.leaf_places))) is None:
-            ops = list(map(graph.operations.__getitem__, leaves))
+        identities = tuple(survey.leaf_places)
+        on_nodes = last.on_nodes.get(identities)
+        if on_nodes is None:
+            ops = [graph.operations[place] for place in leaves]
             prehooked = [op for op in ops if torch_api.has_prehooks(op.node)]
-            seen = prehooked, any(torch_api.has_posthooks(op.node) for op in ops)
-            last.on_nodes = dict([*last.on_nodes.items(), (identities, seen)][-_MOST_COPIES:])
-        self.editors = set(seen[0])
-        self.await_gradients = self.on_leaves or any(seen)
-        for place, leaf in leaves.items() if self.on_leaves else ():
-            if torch_api.has_tensor_hooks(leaf):
-                self.editors.add(graph.operations[place])
+            on_nodes = prehooked, any(torch_api.has_posthooks(op.node) for op in ops)
+            if len(last.on_nodes) == _MOST_COPIES:
+                last.on_nodes.clear()
+            last.on_nodes[identities] = on_nodes
+        prehooked, has_posthooks = on_nodes
+        self.await_gradients = self.on_leaves or bool(prehooked) or has_posthooks
+        self.editors = set(prehooked)
+        if self.on_leaves:
+            hooked = [place for place, leaf in leaves.items() if torch_api.has_tensor_hooks(leaf)]
+            self.editors.update(graph.operations[place] for place in hooked)
 
 
 class HookWatch:
-    """Compares what a shared tensor's readers hand it with what is left after the hooks.
+    """A comparison of what a shared tensor's readers hand it with what the hooks leave.
 
     Args:
         plan: A plan that reads the real gradients.
         ops: The tensors to watch, if they are shared. Autograd must compute their gradients.
-        warn: Takes a category and a message.
+        on_change: Called at once with each tensor whose gradient a hook has changed.
     """
 
     def __init__(
-        self, plan: Plan, ops: Collection[Operation], warn: Callable[[type[Warning], str], None]
+        self, plan: Plan, ops: Collection[Operation], on_change: Callable[[Operation], None]
     ) -> None:
-        self.plan, self.warn = plan, warn
-        self.handles: list[Any] = []
-        self._changed: list[Operation] = []
+        self.plan, self.on_change = plan, on_change
+        self.handles: list[RemovableHandle] = []
         #: The sum so far, and a bound on its rounding error.
         self._sent: dict[Edge, tuple[Tensor, Tensor]] = {}
         graph = plan.graph
@@ -93,11 +97,9 @@ class HookWatch:
         for op in watched:
             for reader, index in graph.consumers[op]:
                 readers.setdefault(reader, []).append(index)
-            compare = functools.partial(self._compare, op)
-            self.handles.append(op.node.register_prehook(functools.partial(compare, True)))
+            self.handles.append(op.node.register_prehook(functools.partial(self._at_node, op)))
             if op.leaf is not None:  # `autograd.grad` does not run a leaf's node.
-                hook = functools.partial(lambda compare, grad: compare(False, [grad]), compare)
-                self.handles.append(op.leaf.register_hook(hook))
+                self.handles.append(op.leaf.register_hook(functools.partial(self._at_leaf, op)))
         for reader, indices in readers.items():
             handle = reader.node.register_hook(functools.partial(self._note, reader, indices))
             torch_api.put_first(handle)
@@ -111,23 +113,24 @@ class HookWatch:
                 total, slack = self._sent.get(edge, (0, 0))
                 self._sent[edge] = total + part, slack + share * part.abs()
 
-    def _compare(self, op: Operation, is_last: bool, grads: Grads) -> None:
+    def _at_leaf(self, op: Operation, grad: Tensor | None) -> None:
+        if _differs(grad, self._sent.get(Edge(op, 0))):
+            self.on_change(op)
+
+    def _at_node(self, op: Operation, grads: Grads) -> None:
         for slot, grad in enumerate(grads):
-            sent = (self._sent.pop if is_last else self._sent.get)(Edge(op, slot), None)
-            if sent is not None and grad is not None:
-                (total, slack), found = sent, grad.detach().to_dense()
-                slack = slack + torch.finfo(grad.dtype).tiny
-                mended = total.isfinite().logical_not() & found.isfinite()
-                if (((found - total).abs() > slack) & found.isfinite() | mended).any():
-                    self._changed.append(op)
+            if _differs(grad, self._sent.pop(Edge(op, slot), None)):
+                self.on_change(op)
 
     def finish(self) -> None:
         self._sent.clear()
-        if names := names_below(self.plan, self._changed):
-            self.warn(
-                GradientHookWarning,
-                f"A hook has changed the gradient of {listed(names)}, or of a tensor on the way "
-                "that has no sample axis. The results leave the change out, and so does `.grad` "
-                "with `replace_grad`. Hook an activation, or put the change into an autograd "
-                "Function, to have it count.",
-            )
+
+
+def _differs(grad: Tensor | None, sent: tuple[Tensor, Tensor] | None) -> bool:
+    """Tell whether `grad` is further from the sum that was sent than rounding explains."""
+    if grad is None or sent is None:
+        return False
+    (total, slack), found = sent, grad.detach().to_dense()
+    is_far = (found - total).abs() > slack + torch.finfo(grad.dtype).tiny
+    # A gradient that has overflowed proves nothing, unless a hook has made it finite.
+    return bool((found.isfinite() & (is_far | ~total.isfinite())).any())

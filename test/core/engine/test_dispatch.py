@@ -94,10 +94,16 @@ def test_a_refused_pass_leaves_no_earlier_result(refused):
     assert not vars(model.weight) and not vars(model.bias)
 
 
-def test_two_extensions_with_one_attribute_draw_a_warning():
+def test_two_extensions_with_one_attribute_are_refused():
     block = backpack(ext.BatchGrad(), ext.BatchGrad([0]))
-    with pytest.warns(bpext.SavefieldWarning, match="grad_batch"), block:
+    with pytest.raises(bpext.UsageError, match=r"'grad_batch'.*savefield"), block:
         pass
+    assert results_of_a_step() == set()
+    block.exts[1].savefield = "first"
+    with block:
+        assert results_of_a_step() == {"grad_batch", "first"}
+    with backpack(ext.ClippedGrad(1), ext.ClippedGrad(2, replace_grad=True)):
+        assert results_of_a_step() == {"clipped_grad"}
     with backpack(*[ext.BatchGrad()] * 2):
         assert results_of_a_step() == {"grad_batch"}
 
