@@ -15,6 +15,7 @@ from bpext.core.engine.report import reports
 from bpext.core.recording.models import refuse_shards
 from bpext.core.recording.replay import replaying
 from bpext.errors import UsageError
+from bpext.extensions.firstorder import sample_sums
 
 _HOW_TO_PASS = (
     "If those are not its arguments: `explain(model, *args, **kwargs)` takes them as the model "
@@ -36,6 +37,7 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
         stack.enter_context(backpack())
         stack.enter_context(torch.enable_grad())
         stack.callback(_reset, reports, dict(reports))
+        stack.callback(_reset, sample_sums.filed, dict(sample_sums.filed))
         for module in modules:
             stack.enter_context(replaying(module))
             for parameter in module.parameters():

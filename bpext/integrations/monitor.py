@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from bpext.errors import UnsupportedError, UsageError
+from bpext.errors import BpextWarning, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad
+from bpext.extensions.firstorder import sample_sums
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
-from bpext.study.accumulator import Accumulator, as_floats, is_extended, squared_norm
-from bpext.study.summaries import gradient_noise_scale, per_sample_norms
+from bpext.study.accumulator import Accumulator
+from bpext.study.summaries import NoiseScale, gradient_noise_scale, per_sample_norms
 from bpext.study.tally import pop_results
 
 
@@ -60,7 +61,7 @@ class Monitor:
         model = passes.innermost(wrapped, type(self).__name__)
         with ExitStack() as stack:
             stack.enter_context(passes.eagerly())
-            if not is_extended(model):
+            if not passes.is_extended(model):
                 stack.enter_context(temporarily_extended(model, passing=False))
             meter = self._meter = self._meter or _Meter(wrapped, scaler)
             ids, before = self.identify(batch) if self.identify else None, meter.samples
@@ -82,9 +83,10 @@ class Monitor:
         meter.finish()
         try:
             norms = per_sample_norms(meter.model).cpu().double() / meter.scale
-            estimate = gradient_noise_scale(meter.model) if len(norms) > 1 else None
+            estimate = _noise_scale(meter.model) if len(norms) > 1 else None
         finally:
             pop_results(dict(meter.model.named_parameters()), ["batch_l2"])
+            sample_sums.filed.pop(meter.model, None)
         if meter.scale != 1 and not math.isfinite(norms.sum() + sum(estimate or ())):
             return {}
         found: dict[str, Any] = {"samples": len(norms)}
@@ -100,8 +102,16 @@ class Monitor:
         return {self.prefix + name: value for name, value in found.items()}
 
 
+def _noise_scale(model: nn.Module) -> NoiseScale | None:
+    try:
+        return gradient_noise_scale(model)
+    except UsageError as error:
+        warn(BpextWarning, f"The norms are logged without the noise scale. {error}")
+        return None
+
+
 class _Meter(Accumulator):
-    """Notes the gradient's norms after each pass, before a trainer unscales and clips it."""
+    """The Accumulator of one measured step, with its loss scale and the ids of its samples."""
 
     def __init__(self, wrapped: nn.Module, scaler: Any) -> None:
         wrapper = passes.data_parallel_in(wrapped)
@@ -109,17 +119,6 @@ class _Meter(Accumulator):
         super().__init__(wrapped, BatchL2Grad(), group=group)
         self.scale = 1.0 if scaler is None else float(scaler.get_scale())
         self.ids: list[Any] = []
-        self._squares: dict[int, Tensor] = {}
-
-    def _after_pass(self) -> None:
-        parameters = self._parameters.values()
-        self._squares = {id(p): squared_norm(p.grad) for p in parameters if p.grad is not None}
-
-    def finish(self) -> None:
-        if self._norms is not None:
-            squares = dict(zip(self._squares, as_floats(list(self._squares.values()))))
-            self._norms = self._norms._replace(squares=squares)
-        super().finish()
 
 
 def require_whole_gradients(wrapped: nn.Module, processes: int, is_deepspeed: bool) -> None:

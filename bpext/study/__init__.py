@@ -1,6 +1,5 @@
 """From one batch to a study: whole data sets, several processes, and summaries of the results."""
 
-from bpext.extensions.merging import Concatenated, MergeRule, Part, Summed, Unmergeable
 from bpext.study.accumulation import accumulate
 from bpext.study.accumulator import Accumulator
 from bpext.study.step import merge_ranks, remove_scale
@@ -13,12 +12,7 @@ from bpext.study.summaries import (
 
 __all__ = [
     "Accumulator",
-    "Concatenated",
-    "MergeRule",
     "NoiseScale",
-    "Part",
-    "Summed",
-    "Unmergeable",
     "accumulate",
     "gradient_noise_scale",
     "merge_ranks",

@@ -12,10 +12,11 @@ from torch import Tensor, distributed, nn
 
 from bpext.errors import UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.firstorder.sample_sums import file_sums, sums_of
 from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
-from bpext.study.accumulator import Accumulator, is_extended
+from bpext.study.accumulator import Accumulator
 from bpext.study.batches import pairs, progress_bar
 from bpext.study.normalizers import Stated
 from bpext.study.ranks import Ranks
@@ -128,17 +129,19 @@ class _Run(Setting):
         """Set the model up for the passes. If the block fails, put back what it held."""
         fields = ["grad", *self.rules]
         earlier = read_results(self._all_parameters, fields)
+        earlier_sums = sums_of(self.parameters.values())
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(passes.eagerly())
             curved = any(e.expects_backpropagation_quantities() for e in self.extensions)
             for module, needed in ((self.model, self.extensions), (self.loss, curved)):
-                if needed and isinstance(module, nn.Module) and not is_extended(module):
+                if needed and isinstance(module, nn.Module) and not passes.is_extended(module):
                     stack.enter_context(temporarily_extended(module, passing=False))
             try:
                 yield
             except BaseException:
                 write_results(self._all_parameters, fields, earlier)
+                file_sums(self.model, earlier_sums)
                 raise
 
     def count_ahead(self) -> float:

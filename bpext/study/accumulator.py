@@ -9,21 +9,21 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
-import torch
 from torch import Tensor, distributed, nn
 
 from bpext.context import backpack
-from bpext.core.engine.report import Norms, reports
+from bpext.core.engine.report import reports
 from bpext.core.engine.request import Request
-from bpext.core.kernels.moments import squared_norms
-from bpext.core.kernels.precision import widen
 from bpext.core.recording.records import OriginRecord
 from bpext.core.recording.survey import Survey
 from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad, SumGradSquared, Variance
 from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.firstorder import sample_sums
+from bpext.extensions.firstorder.sample_sums import SampleSums
 from bpext.instrument import extend
 from bpext.study import passes, sharded
+from bpext.study.rank_sums import sums_over_ranks
 from bpext.study.ranks import Ranks
 from bpext.study.tally import (
     Results,
@@ -64,7 +64,7 @@ class Accumulator:
         self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group)
         if not extensions:
             raise UsageError("Accumulator needs extensions after the model, such as Variance().")
-        if not is_extended(self.model):
+        if not passes.is_extended(self.model):
             extend(self.model)
         self._block: _Block | None = None
         self._factor = 1.0
@@ -86,8 +86,8 @@ class Accumulator:
         self._names: dict[int, str] = {}
         #: A weak set during a step. Between steps a model that holds its meter can be pickled.
         self._origins: Collection[OriginRecord] = ()
-        self._norms: Norms | None = None
-        self._has_failed = self._is_torn = False
+        self._sums: SampleSums | None = None
+        self._is_torn = False
 
     def __enter__(self) -> None:
         self._require_closed("with")
@@ -105,17 +105,16 @@ class Accumulator:
     ) -> None:
         block, self._block, self._factor = self._block, None, 1.0
         assert block is not None
-        had_failed, self._has_failed = self._has_failed, True
         block.__exit__(kind, error, traceback)
         if kind is None:
             # Merging works in place, so there is no way back from the middle of it.
             was_torn, self._is_torn = self._is_torn, True
             self._tally.absorb(block.tally)
             self._shards.absorb(block.shards)
-            self._is_torn, self._has_failed = was_torn, had_failed
+            self._is_torn = was_torn
             self._passes += block.passes
             self._origins = weakref.WeakSet([*self._origins, *block.origins])
-            self._norms = block.norms
+            self._sums = block.sums
 
     def finish(self) -> None:
         """Put the merged results on the parameters, and begin the next step."""
@@ -134,9 +133,9 @@ class Accumulator:
     def _finish(self, factor: float, sets_grad: bool = False) -> None:
         """`sets_grad` says that the caller has put the gradient of all the samples in `.grad`."""
         self._require_closed("finish")
-        ranks, tally, norms, is_torn = self._ranks, self._tally, self._norms, self._is_torn
-        parameters, count = self._parameters or sharded.named_parameters(self.model), self._passes
-        shards = self._shards
+        ranks, tally, shards, count = self._ranks, self._tally, self._shards, self._passes
+        parameters = self._parameters or sharded.named_parameters(self.model)
+        sums, is_torn = self._sums or SampleSums(), self._is_torn
         self.reset()
         with ranks.together():
             if is_torn:
@@ -154,23 +153,21 @@ class Accumulator:
         results = total.finish(parameters, factor)
         results |= sharded.like_parameters(shards.finish(parameters, factor), parameters)
         if "batch_l2" in self._rules:
-            if norms is None or sets_grad:
-                norms = Norms(0, frozenset(self._rules), [], {}, {})
-                norms.note_gradients(list(parameters.values()))
-            if ranks.size > 1 and not sets_grad:
-                norms = _over_ranks(norms, ranks, list(parameters.values()))
+            if sets_grad:
+                sums = SampleSums(apart=sums.apart, obstacle=sums.obstacle)
+            sums = sums_over_ranks(ranks, sums, parameters, factor)
+            if sets_grad:
+                sums.norms.update(sample_sums.gradient_norms(parameters.values()))
+            sample_sums.file_sums(self.model, sums)
         write_results(parameters, self._rules, results)
         merged = self._rules if sets_grad or ranks.group is not None else ()
-        passes.file_results(self.model, total.samples, merged, norms)
+        passes.file_results(self.model, total.samples, merged)
 
     def _require_closed(self, action: str) -> None:
         if self._block is not None:
             raise UsageError(
                 f"`{action}` came inside a block of the same Accumulator. End it first."
             )
-
-    def _after_pass(self) -> None:
-        """For a subclass that reads `.grad` before anyone can change it."""
 
 
 class _Block(backpack):
@@ -191,12 +188,12 @@ class _Block(backpack):
         are_stock = all(type(x).__module__.startswith("bpext.") for x in meter.extensions)
         self.owned = fields if are_stock else []
         self.meter, self.factor, self.parameters = meter, meter._factor, meter._parameters
-        self.tally, self.passes, self.norms = Tally(meter._rules), 0, meter._norms
+        self.tally, self.passes, self.sums = Tally(meter._rules), 0, meter._sums
         self.shards = Tally(meter._rules)
         #: The shards of the running pass, and all ranks' number of samples in it.
         self._parts: tuple[Results, int] = {}, 0
         self.origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
-        self._is_foreign = self._was_aside = self._was_unrecorded = False
+        self._was_aside = self._was_unrecorded = False
         self._stack = ExitStack()
 
     def __enter__(self) -> None:
@@ -254,12 +251,7 @@ class _Block(backpack):
         self.owned = [] if request.create_graph else self.owned
         for extension in self.stacking:
             extension.stacks, extension.is_among_stock = [], bool(self.owned)
-        self._is_foreign, self._parts = not request.accumulate, ({}, 0)
-        if self.norms is not None:
-            self._is_foreign |= self.norms.were_touched(list(self.parameters.values()))
-        elif self.meter._has_failed:
-            grads = [p.grad for p in self.parameters.values() if p.grad is not None]
-            self._is_foreign |= any(grad.is_sparse or grad.any() for grad in grads)
+        self._parts = {}, 0
         return True
 
     def take_group(self, parameters: list[Tensor], samples: int) -> None:
@@ -287,11 +279,9 @@ class _Block(backpack):
             self.shards.add(*self._parts)
         self.passes += 1
         self.origins.update(survey.origins)
-        if "batch_l2" in self.tally.rules and (latest := report.norms) is not None:
-            first = self.norms or latest
-            flags = [torch.tensor(True)] if self._is_foreign else first.uncleared
-            self.norms = latest._replace(uncleared=flags, stamps=first.stamps | latest.stamps)
-        self.meter._after_pass()
+        if "batch_l2" in self.tally.rules:
+            latest = sample_sums.filed.pop(survey.roots[0], SampleSums()).times(self.factor)
+            self.sums = latest if self.sums is None else self.sums.followed_by(latest)
 
     def _stacks(self) -> Results:
         results: Results = {}
@@ -306,40 +296,3 @@ class _Block(backpack):
                 else:
                     results[field, names] = stack
         return results
-
-
-def is_extended(module: nn.Module) -> bool:
-    """Whether it is, or a part with parameters is. A user may want results for that part alone."""
-    parts = (part for part in module.modules() if "_bpext_batch_dim" in vars(part))
-    return any(part is module or any(True for _ in part.parameters()) for part in parts)
-
-
-def squared_norm(grad: Tensor) -> Tensor:
-    with torch.no_grad():
-        values = grad.coalesce().values() if grad.is_sparse else grad
-        return squared_norms(values.reshape(1, -1))[0]
-
-
-def as_floats(numbers: list[Tensor]) -> list[float]:
-    """This waits for the device once."""
-    return torch.stack([x.to(numbers[0].device) for x in numbers]).tolist() if numbers else []
-
-
-def _over_ranks(norms: Norms, ranks: Ranks, parameters: list[Any]) -> Norms:
-    """The summaries need the ranks' mean gradient, which is in `.grad` only if DDP has run."""
-    grads = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
-    grads = {} if norms.squares else grads
-    has_changed = any(norms.has_changed(parameters[place]) for place in grads)
-    grads = {place: grad for place, grad in grads.items() if not sharded.is_sharded(grad)}
-    marks = repr(as_floats([x for g in grads.values() for x in (g.sum(), squared_norm(g))]))
-    seen = ranks.gather((marks, list(grads), bool(any(norms.uncleared)), has_changed))
-    are_same = all(other[0] == marks for other in seen)
-    is_foreign = any(uncleared or (changed and not are_same) for *_, uncleared, changed in seen)
-    norms = norms._replace(uncleared=[torch.tensor(is_foreign)])
-    if are_same or is_foreign:
-        return norms
-    places = sorted({place for other in seen for place in other[1]})
-    own = [grads[i].to_dense() if i in grads else torch.zeros_like(parameters[i]) for i in places]
-    totals = ranks.add_up([widen(grad.detach()) for grad in own])
-    squares = [x / ranks.size**2 for x in as_floats(list(map(squared_norm, totals)))]
-    return norms._replace(squares={id(parameters[i]): x for i, x in zip(places, squares)})

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from bpext.core.engine.report import Norms, Report, last_report, reports
+from bpext.core.engine.report import Report, last_report, reports
 from bpext.errors import SampleLayoutError
 
 
 def innermost(model: nn.Module, caller: str) -> nn.Module:
-    """The model inside the wrappers of DistributedDataParallel and torch.compile."""
+    """Take the model out of the wrappers of DistributedDataParallel and torch.compile."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} needs the model, an nn.Module, first, but got {model!r}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -25,8 +25,14 @@ def innermost(model: nn.Module, caller: str) -> nn.Module:
     return model if compiled is None else innermost(compiled, caller)
 
 
+def is_extended(module: nn.Module) -> bool:
+    """Tell whether the module or a part with parameters is. That part may be all that is wanted."""
+    parts = (part for part in module.modules() if "_bpext_batch_dim" in vars(part))
+    return any(part is module or any(True for _ in part.parameters()) for part in parts)
+
+
 def eagerly() -> AbstractContextManager[Any]:
-    """A context in which compiled code runs as it was written. Enter it at once."""
+    """Make a context in which compiled code runs as it was written. Enter it at once."""
     if "torch._dynamo" not in sys.modules:  # Nothing is compiled without this slow import.
         return nullcontext()
     stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
@@ -38,14 +44,8 @@ def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | 
     return next((module for module in model.modules() if isinstance(module, wrapper)), None)
 
 
-def last_norms(model: nn.Module) -> Norms:
-    found = (reports[module].norms for module in model.modules() if module in reports)
-    none = Norms(-1, frozenset(), [], {}, {})
-    return max(filter(None, found), key=lambda norms: norms.number, default=none)
-
-
 def batch_size(report: Report | None, model: nn.Module) -> int:
-    """The number of samples in a pass with extensions."""
+    """Count the samples in a pass with extensions."""
     sizes = sorted(report.batch_sizes) if report else []
     if len(sizes) != 1:
         found = f"batches of {sizes[0]} and {sizes[1]} samples" if sizes else "no samples"
@@ -57,23 +57,16 @@ def batch_size(report: Report | None, model: nn.Module) -> int:
     return sizes[0]
 
 
-#: Among the merged attributes, it tells that they describe another loss than `.grad` does.
-OTHER_LOSS = "another loss"
-
-
 def merged_fields(model: nn.Module) -> set[str]:
-    """The attributes merged over ranks since the last pass. Add to the set to note more."""
+    """Give the attributes merged over ranks since the last pass. Add to the set to note more."""
     report = last_report(model)
     return set() if report is None else report.merged.setdefault(id(model), set())
 
 
-def file_results(
-    model: nn.Module, samples: int, merged: Collection[str], norms: Norms | None
-) -> None:
+def file_results(model: nn.Module, samples: int, merged: Collection[str]) -> None:
     """Let the last report stand for results that were merged, as if one pass had given them."""
     last = last_report(model)
-    report = Report(wrote_grad=False) if last is None else copy.copy(last)
+    report = Report([]) if last is None else copy.copy(last)
     report.batch_sizes, report.merged = {samples}, {id(model): set(merged)}
-    report.norms = report.norms if norms is None else norms._replace(number=report.number)
     for module in [module for module, other in reports.items() if other is last] or [model]:
         reports[module] = report

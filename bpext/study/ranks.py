@@ -5,7 +5,7 @@ Everything travels through tensor collectives, and on its own device if the grou
 
 from __future__ import annotations
 
-import json
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +15,8 @@ from torch import Tensor, distributed
 
 from bpext.errors import BpextError, UsageError
 from bpext.extensions.merging import BulkRule, MergeRule
-from bpext.study.parcels import Outline, as_bytes, split
-from bpext.study.tally import Results, Tally
+from bpext.study.parcels import Outline, split
+from bpext.study.tally import Key, Results, Tally
 
 #: Tensors share a collective up to this many bytes.
 BUCKET_BYTES = 2**25
@@ -40,26 +40,30 @@ class Ranks:
         self._served = [backend.split(":")[0] for backend in backends.split(",")]
 
     def _carrier(self, device: torch.device) -> torch.device:
-        """Where a tensor has to be for a collective: NCCL, for one, takes none from the CPU."""
+        """Choose the device for a collective. NCCL, for one, takes no tensor from the CPU."""
         return device if device.type in self._served else torch.device(self._served[0])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in the order of the ranks."""
+        """Collect every rank's `value`, in the order of the ranks."""
         if self.size == 1:
             return [value]
         outline, tensors = split(value)
         values, device = [], self._carrier(torch.device("cpu"))
-        for rank, other in enumerate(Outline(*one) for one in self._gather_json(outline)):
+        for rank, other in enumerate(self._gather_outlines(outline)):
             parts = tensors if rank == self.rank else other.blanks(device)
             self._broadcast(parts, rank)
-            values.append(value if rank == self.rank else other.filled(parts, device))
+            values.append(value if rank == self.rank else other.filled(parts))
         return values
 
-    def _gather_json(self, value: Any) -> list[Any]:
-        text = bytearray(json.dumps(value).encode())
-        lengths = [int(length) for length in self._all_gather(torch.tensor([len(text)]))]
-        texts = self._all_gather(torch.frombuffer(text.ljust(max(lengths)), dtype=torch.uint8))
-        return [json.loads(as_bytes(one)) for one in texts]
+    def _gather_outlines(self, value: Any) -> list[Any]:
+        """Do what `all_gather_object` does, which needs NumPy."""
+        own = bytearray(pickle.dumps(value))
+        longest = max(map(int, self._all_gather(torch.tensor([len(own)]))))
+        values, received = [], bytearray(longest)
+        for one in self._all_gather(torch.frombuffer(own.ljust(longest), dtype=torch.uint8)):
+            torch.frombuffer(received, dtype=torch.uint8).copy_(one)
+            values.append(pickle.loads(received))
+        return values
 
     def _all_gather(self, own: Tensor) -> list[Tensor]:
         own = own.to(self._carrier(own.device))
@@ -68,7 +72,7 @@ class Ranks:
         return everyone
 
     def add_up(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The sum of each dense tensor over all ranks. Those given are left as they are."""
+        """Add up each dense tensor over all ranks. Those given are left as they are."""
         sums = list(tensors)
         for places in _buckets(tensors):
             flat = torch.cat([tensors[place].detach().reshape(-1) for place in places])
@@ -102,6 +106,7 @@ class Ranks:
                 raise BpextError(f"Nothing was merged, because rank {rank} failed with {failure}")
 
     def require_same(self, what: str, value: Any) -> None:
+        """Raise on every rank unless all have the same `value`."""
         values = self.gather(value)
         for rank, other in enumerate(values):
             if other != values[0]:
@@ -117,12 +122,10 @@ class Ranks:
         with self.together():
             results = own.take()
             parcels = {key: split(result) for key, result in results.items()}
-        listed = [[*key, outline] for key, (outline, _) in parcels.items()]
-        counts, lists = zip(*self._gather_json([own.samples, listed]))
-        outlines = [
-            {(field, name): Outline(*x) for field, name, x in one if count or not any(counts)}
-            for count, one in zip(counts, lists)
-        ]
+        listed = {key: outline for key, (outline, _) in parcels.items()}
+        counts, outlines = zip(*self._gather_outlines((own.samples, listed)))
+        if any(counts):  # Results of no samples count only if there are no others.
+            outlines = tuple(one if count else {} for count, one in zip(counts, outlines))
         # From here on all ranks see the same, so they fail alike or not at all.
         likes = {key: outline for one in outlines for key, outline in one.items()}
         summed = {k: None for k in likes if _can_add_up(own.rules[k[0]], k, outlines, counts)}
@@ -147,45 +150,44 @@ class Ranks:
 
     def _received(
         self,
-        outlines: Mapping[tuple[str, str], Outline],
-        own: Mapping[tuple[str, str], tuple[Outline, list[Tensor]]],
+        outlines: Mapping[Key, Outline],
+        own: Mapping[Key, tuple[Outline, list[Tensor]]],
         rank: int,
         parameters: Mapping[str, Tensor],
     ) -> Results:
-        devices = {key: parameters[key[1]].device for key in outlines}
-        tensors = {
-            key: own[key][1] if rank == self.rank else outline.blanks(devices[key])
-            for key, outline in outlines.items()
-        }
+        if rank == self.rank:
+            tensors = {key: own[key][1] for key in outlines}
+        else:
+            tensors = {key: x.blanks(parameters[key[1]].device) for key, x in outlines.items()}
         self._broadcast([tensor for parts in tensors.values() for tensor in parts], rank)
-        return {key: x.filled(tensors[key], devices[key]) for key, x in outlines.items()}
+        return {key: outline.filled(tensors[key]) for key, outline in outlines.items()}
 
 
 def _can_add_up(
-    rule: MergeRule, key: Any, outlines: Sequence[Mapping[Any, Outline]], counts: Sequence[int]
+    rule: MergeRule, key: Key, outlines: Sequence[Mapping[Key, Outline]], counts: Sequence[int]
 ) -> bool:
-    """Whether the ranks' results are float tensors of one shape, but for an axis of samples."""
+    """Tell whether the results are float tensors of one shape, but for an axis of samples."""
     if not (isinstance(rule, BulkRule) and rule.has_shortcuts()):
         return False
     kinds = set()
     for outline, count in ((one[key], n) for one, n in zip(outlines, counts) if key in one):
-        if not isinstance(outline.structure, list) or outline.structure[0] != "tensor":
+        if not outline.is_tensor:
             return False
         dtype, is_cpu, (*shape,) = outline.tensors[0]
         if (axis := getattr(rule, "axis", None)) is not None and shape.pop(axis) != count:
             return False
         kinds.add((dtype, is_cpu, *shape))
-    return len(kinds) == 1 and kinds.pop()[0] in ("float32", "float64")
+    return len(kinds) == 1 and kinds.pop()[0] in (torch.float32, torch.float64)
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """With a stride of 1, which even a contiguous tensor of one number need not have."""
+    """Flatten with a stride of 1, which a contiguous tensor of one number need not have."""
     return tensor.contiguous().as_strided([tensor.numel()], [1])
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """The places of tensors that can share a collective. Empty ones need none."""
-    filling: dict[Any, tuple[list[int], int]] = {}
+    """Group the places of tensors that can share a collective. Empty ones need none."""
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
     for place, tensor in enumerate(tensors):
         if tensor.numel():
             places, size = filling.pop(kind := (tensor.dtype, tensor.device), ([], 0))

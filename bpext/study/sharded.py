@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, distributed, nn
 
 from bpext.core import torch_api
 from bpext.core.recording.records import Tree
@@ -24,6 +25,22 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def is_sharded(tensor: Any) -> bool:
     return torch_api.local_part(tensor) is not tensor
+
+
+def ranks_holding(tensor: Any) -> int:
+    return tensor.device_mesh.size() if is_sharded(tensor) else 1
+
+
+def sum_over_shards(value: float, like: Any) -> float:
+    """Add up a number over the ranks that hold the different shards of `like`."""
+    if not is_sharded(like):
+        return value
+    mesh = like.device_mesh
+    total = torch.tensor(value, dtype=torch.float64, device=mesh.device_type)
+    for axis, placement in enumerate(like.placements):
+        if placement.is_shard():
+            distributed.all_reduce(total, group=mesh.get_group(axis))
+    return float(total)
 
 
 def fields_of(rules: Mapping[str, Any]) -> list[str]:

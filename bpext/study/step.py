@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor, distributed, nn
@@ -10,8 +9,10 @@ from torch import Tensor, distributed, nn
 from bpext.core.engine.report import last_report
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
+from bpext.extensions.firstorder.sample_sums import file_sums, sums_of
 from bpext.extensions.merging import MergeRule
 from bpext.study import passes, sharded
+from bpext.study.rank_sums import sums_over_ranks
 from bpext.study.ranks import BUCKET_BYTES, Ranks
 from bpext.study.tally import Results, Tally, described, merge_rules, read_results, write_results
 from bpext.utils.arguments import not_negative
@@ -80,19 +81,8 @@ def merge_ranks(
         merged |= sharded.like_parameters(parts, parameters)
     write_results(parameters, rules, merged)
     passes.merged_fields(inner).update(rules)
-    if "batch_l2" in rules and not _is_mean_gradient(ranks, parameters.values(), factor):
-        passes.merged_fields(inner).add(passes.OTHER_LOSS)
-
-
-def _is_mean_gradient(ranks: Ranks, parameters: Iterable[Tensor], factor: float) -> bool:
-    """Whether the results are those of the ranks' mean loss, and `.grad` is alike on all ranks."""
-    grads = (p.grad for p in parameters if not sharded.is_sharded(p))
-    dense = next((grad for grad in grads if grad is not None and not grad.is_sparse), None)
-    own = 0.0 if dense is None else float(dense.float().abs().sum().nan_to_num(0, 0))
-    return all(
-        math.isclose(weight * ranks.size, 1) and math.isclose(size, own, rel_tol=1e-5)
-        for weight, size in ranks.gather((factor, own))
-    )
+    if "batch_l2" in rules:
+        file_sums(inner, sums_over_ranks(ranks, sums_of(parameters.values()), parameters, factor))
 
 
 def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float | Tensor) -> None:
@@ -105,7 +95,8 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
         *extensions: Those of the pass.
         scale: The loss's factor, such as `scaler.get_scale()` before `scaler.update()`.
     """
-    parameters = dict(passes.innermost(model, "remove_scale").named_parameters())
+    model = passes.innermost(model, "remove_scale")
+    parameters = dict(model.named_parameters())
     check_extensions(extensions, "remove_scale")
     if not (scale := not_negative(scale, "scale must be")):
         raise ValueError("scale must not be 0, since that cannot be undone.")
@@ -123,7 +114,7 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
     results = {key: rules[key[0]].rescale(value, 1 / scale) for key, value in results.items()}
     write_results(parameters, rules, results)
     if "batch_l2" in rules:
-        passes.last_norms(model).expect_rescaling(1 / scale)
+        file_sums(model, sums_of(parameters.values()).times(1 / scale))
 
 
 def _existing(

@@ -12,13 +12,14 @@ from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.extensions.merging import BulkRule, Concatenated, MergeRule, Part, are_wide
 
-#: Results by the attribute that holds them and the name of their parameter. A `Tally` also takes
-#: a tuple of L names with their results [L, ...], for a `BulkRule`.
-Results = dict[tuple[str, Any], Any]
+#: The attribute that holds a result, and the name of its parameter. For a `BulkRule`, a `Tally`
+#: also takes a tuple of L names, with their results [L, ...].
+Key = tuple[str, Any]
+Results = dict[Key, Any]
 
 
 def merge_rules(extensions: Sequence[BackpropExtension], caller: str) -> dict[str, MergeRule]:
-    """The rule for each extension's attribute. Raise if one has none."""
+    """Find the rule for each extension's attribute. Raise if one has none."""
     check_extensions(extensions, caller)
     rules = {}
     for extension in distinct(extensions):
@@ -45,7 +46,7 @@ def merge_rules(extensions: Sequence[BackpropExtension], caller: str) -> dict[st
 
 
 def described(rules: Mapping[str, MergeRule]) -> dict[str, Any]:
-    """What must be the same on all ranks."""
+    """Give the rules' options, which must be the same on all ranks."""
     return {field: rule.options for field, rule in rules.items()}
 
 
@@ -82,7 +83,7 @@ def pop_results(parameters: Mapping[str, Tensor], fields: Iterable[str]) -> Resu
 
 
 class Tally:
-    """Merges the results of one group of samples after another, in order."""
+    """The merged results of the groups of samples so far, in their order."""
 
     def __init__(self, rules: Mapping[str, MergeRule]) -> None:
         self.rules = rules
@@ -122,16 +123,16 @@ class Tally:
         self.samples += other.samples
 
     def _merged(self, field: str, parts: list[Part]) -> Results:
-        rule, (keys, (earlier, later)) = self.rules[field], _aligned(self.rules[field], parts)
-        is_bulk = isinstance(rule, BulkRule) and rule.has_shortcuts()
-        if not (keys and is_bulk and are_wide(earlier.result + later.result)):
+        rule = self.rules[field]
+        keys, (earlier, later) = _aligned(rule, parts)
+        are_dense = keys and are_wide(earlier.result + later.result)
+        if not (isinstance(rule, BulkRule) and rule.has_shortcuts() and are_dense):
             self._owned.discard(field)
             pairs = zip(keys, earlier.result, later.result)
             return {
                 k: rule.merge([Part(a, earlier.samples), Part(b, later.samples)])
                 for k, a, b in pairs
             }
-        assert isinstance(rule, BulkRule)
         merged = rule.merge_each(earlier, later, in_place=field in self._owned)
         self._owned.add(field)
         return dict(zip(keys, merged))
@@ -157,20 +158,20 @@ class Tally:
         return results
 
     def finish(self, parameters: Mapping[str, Tensor], factor: float = 1) -> Results:
-        """Like `take`, in the form that the parameters are to hold."""
+        """Hand over what `take` does, in the form that the parameters are to hold."""
         return {
             (field, name): self.rules[field].finish(result, parameters[name])
             for (field, name), result in self.take(factor).items()
         }
 
 
-def _aligned(rule: MergeRule, parts: list[Part]) -> tuple[list[tuple[str, str]], list[Part]]:
-    """All keys of the parts, and parts that list a result for each."""
+def _aligned(rule: MergeRule, parts: list[Part]) -> tuple[list[Key], list[Part]]:
+    """List all keys of the parts, and make parts that have a result for each."""
     likes: Results = {}
     common = set(parts[0].result).intersection(*[part.result for part in parts[1:]])
     for own, _ in parts:
         # Parameters may be stacked with other ones from pass to pass.
-        for key in [key for key in own if key not in common] if len(own) > len(common) else ():
+        for key in [key for key in own if key not in common]:
             own.update(_unstacked(rule, key, own.pop(key)))
         likes |= own
     return list(likes), [
@@ -179,7 +180,7 @@ def _aligned(rule: MergeRule, parts: list[Part]) -> tuple[list[tuple[str, str]],
     ]
 
 
-def _unstacked(rule: Any, key: tuple[str, Any], result: Any) -> Iterable[tuple[Any, Any]]:
+def _unstacked(rule: Any, key: Key, result: Any) -> Iterable[tuple[Key, Any]]:
     field, names = key
     if type(names) is not tuple:
         return [(key, result)]

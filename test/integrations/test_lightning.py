@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from bpext import UnsupportedError
+from bpext import BpextWarning, UnsupportedError
 from test.integrations.logged import (
     EVERY,
     QUANTILES,
@@ -198,6 +198,16 @@ def test_skipped_batches_count_for_nothing():
         3: 6,
         4: 2,
     }
+
+
+@pytest.mark.filterwarnings("ignore::bpext.GradientHookWarning")
+def test_a_noise_scale_that_is_unknown_is_left_out_of_the_log():
+    model, trainer = Module(), make_trainer([GradientStatistics(1)], max_steps=1)
+    model.head.weight.register_hook(torch.neg)
+    with pytest.warns(BpextWarning, match="without the noise scale.*hook"):
+        trainer.fit(model, loader())
+    assert "bpext/norm_q50" in trainer.logger.lines[1]
+    assert "bpext/noise" not in trainer.logger.lines[1]
 
 
 def test_errors_leave_nothing_behind():

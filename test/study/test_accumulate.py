@@ -19,10 +19,12 @@ from bpext.extensions import (
     BatchL2Grad,
     ClippedGrad,
     GradientStatistic,
+    MergeRule,
     SumGradSquared,
+    Summed,
     Variance,
 )
-from bpext.study import MergeRule, Summed, accumulate, batches
+from bpext.study import accumulate, batches
 from test import reference
 
 SIZES = [3, 1, 5, 2]

@@ -162,10 +162,11 @@ def test_a_failed_block_counts_for_nothing(where, place):
     feed(meter, batches[place:])
     meter.finish()
     assert not any(extension.accumulating for extension in meter.extensions)
-    if where == "forward":
+    if where != "forward":
+        del expected["grad"]
+    if where == "forward" or place == len(batches):
         assert gradient_noise_scale(model) == pytest.approx(noise_scale_of(expected), rel=1e-9)
     else:
-        del expected["grad"]
         with pytest.raises(UsageError, match=r"`\.grad`"):
             gradient_noise_scale(model)
     reference.assert_results(model, expected)
@@ -182,15 +183,38 @@ def test_summaries_refuse_a_gradient_of_other_samples(fault):
         model.zero_grad(set_to_none=fault == "cleared")
     elif fault == "outside":
         model[0](x).sum().backward()
+    elif fault == "clipped":
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     elif fault == "grad":
         with meter:
             torch.autograd.grad(SUM(model(x), y), list(model.parameters()))
     feed(meter, rest)
-    if fault == "clipped":
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     meter.finish()
     assert len(per_sample_norms(model)) == len(x) * (2 if fault == "grad" else 1)
     with pytest.raises(UsageError, match=r"`\.grad`"):
+        gradient_noise_scale(model)
+
+
+@pytest.mark.filterwarnings("ignore::bpext.OutsideGradientWarning")
+@pytest.mark.parametrize("problem", [classification, routed])
+def test_a_penalty_stays_out_of_the_noise_scale(problem):
+    model, x, y = problem()
+    expected = noise_scale_of(one_pass(model, SUM, x, y)[0])
+
+    def penalised(outputs, targets):
+        return SUM(outputs, targets) + sum(p.square().sum() for p in list(model.parameters())[1:])
+
+    meter, (first, *rest) = Accumulator(model, *first_order()), split(x, y)
+    feed(meter, [first, *rest], penalised)
+    meter.finish()
+    assert gradient_noise_scale(model) == pytest.approx(expected, rel=1e-9)
+    bpext.accumulate(model, penalised, split(x, y), BatchL2Grad(), normalizer="sum")
+    assert gradient_noise_scale(model) == pytest.approx(expected, rel=1e-9)
+    model.zero_grad()
+    feed(meter, [first], penalised)
+    feed(meter, rest)
+    meter.finish()
+    with pytest.raises(UsageError, match="only some micro-batches"):
         gradient_noise_scale(model)
 
 

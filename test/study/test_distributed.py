@@ -292,7 +292,7 @@ def accumulator_steps(rank, problem=classification, cut=1, wrap=True, defers=Tru
                 value = SUM(given(inputs), targets)
                 with meter:
                     value.backward()
-        with without_pickles():
+        with without_object_collectives():
             meter.finish()
         if not wrap:
             del expected["grad"]
@@ -301,7 +301,8 @@ def accumulator_steps(rank, problem=classification, cut=1, wrap=True, defers=Tru
 
 
 @contextlib.contextmanager
-def without_pickles():
+def without_object_collectives():
+    """They need NumPy, and would take the tensors through the host."""
     with contextlib.ExitStack() as stack:
         for name in ("all_gather_object", "broadcast_object_list"):
             stack.enter_context(mock.patch.object(distributed, name, None))
@@ -309,15 +310,36 @@ def without_pickles():
         yield
 
 
-@scenario(unwrapped={"weight": None}, summed={"weight": 1})
-def merged_noise_scale_needs_the_gradient_of_the_merged_loss(rank, weight):
+@scenario(
+    unwrapped={"wrap": False},
+    summed={"weight": 1},
+    penalised={"decay": 3},
+    unwrapped_and_penalised={"wrap": False, "decay": 3},
+)
+def merged_noise_scale_is_that_of_the_merged_loss(rank, wrap=True, weight=None, decay=0):
     model, x, y = classification()
-    given = DistributedDataParallel(extend(model)) if weight else extend(model)
-    with backpack(BatchL2Grad()):
-        SUM(given(shard(x, rank, 5)), shard(y, rank, 5)).backward()
+    expected = noise_scale_of(one_pass(model, SUM if weight else half_of_sum, x, y)[0])
+    given = DistributedDataParallel(extend(model)) if wrap else extend(model)
+    loss = SUM(given(shard(x, rank, 5)), shard(y, rank, 5))
+    warns = pytest.warns(bpext.OutsideGradientWarning) if decay else contextlib.nullcontext()
+    with warns, backpack(BatchL2Grad()):
+        (loss + decay * model[0].weight.square().sum() if decay else loss).backward()
+    if wrap:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     merge_ranks(given, BatchL2Grad(), weight=weight)
-    with pytest.raises(bpext.UsageError, match="that the merged results describe"):
-        gradient_noise_scale(given)
+    assert gradient_noise_scale(given) == pytest.approx(expected, rel=1e-9)
+
+
+@scenario(weights={"fault": "weights differ"}, clipped={"fault": "was changed"})
+def merged_noise_scale_is_refused_where_the_sum_is_unknown(rank, fault):
+    model, x, y = classification()
+    with backpack(BatchL2Grad()):
+        SUM(extend(model)(shard(x, rank, 5)), shard(y, rank, 5)).backward()
+    if rank and fault == "was changed":
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    merge_ranks(model, BatchL2Grad(), weight=1 + rank if fault == "weights differ" else None)
+    with pytest.raises(bpext.UsageError, match=fault):
+        gradient_noise_scale(model)
 
 
 @scenario()
@@ -331,7 +353,7 @@ def merge_ranks_follows_an_accumulator_without_a_group(rank):
     meter.finish()
     with pytest.raises(bpext.UsageError, match="give the Accumulator a `group`"):
         gradient_noise_scale(ddp)
-    with mock.patch.object(bpext.study.ranks, "BUCKET_BYTES", 100), without_pickles():
+    with mock.patch.object(bpext.study.ranks, "BUCKET_BYTES", 100), without_object_collectives():
         merge_ranks(ddp, *meter.extensions)
     reference.assert_results(model, expected)
     assert gradient_noise_scale(ddp) == pytest.approx(noise_scale_of(expected), rel=1e-9)

@@ -10,13 +10,22 @@ import pytest
 import torch
 from torch import nn
 
-from bpext import UsageError, backpack, extend, plot
-from bpext.extensions import BatchL2Grad, Variance
+from bpext import (
+    GradientHookWarning,
+    OutsideGradientWarning,
+    UsageError,
+    backpack,
+    check,
+    extend,
+    plot,
+)
+from bpext.extensions import BatchL2Grad, ClippedGrad, Variance
 from bpext.study import (
     NoiseScale,
     accumulate,
     gradient_noise_scale,
     per_sample_norms,
+    remove_scale,
     signal_to_noise,
 )
 from test import reference
@@ -118,12 +127,14 @@ def test_missing_or_mismatched_results_are_refused():
     step(model, loss, x[:1], y[:1])
     with pytest.raises(UsageError, match="at least 2 samples"):
         gradient_noise_scale(model)
-    step(model, loss, x, y, Variance())
-    loss(model(x), y).backward()
-    with pytest.raises(UsageError, match="do not stem from the same samples"):
-        gradient_noise_scale(model)
     model.zero_grad()
-    with pytest.raises(UsageError, match="before `zero_grad`"):
+    with backpack(ClippedGrad(1, replace_grad=True), BatchL2Grad()):
+        loss(model(x), y).backward()
+    with pytest.raises(UsageError, match="holds a clipped sum"):
+        gradient_noise_scale(model)
+    with model[0].bias.register_hook(torch.neg), pytest.warns(GradientHookWarning):
+        step(model, loss, x, y)
+    with pytest.raises(UsageError, match="A hook has changed"):
         signal_to_noise(model)
 
 
@@ -133,7 +144,7 @@ def test_gradients_that_were_not_cleared_are_refused():
     expected = gradient_noise_scale(model)
     with backpack(BatchL2Grad()):
         loss(model(x), y).backward()
-    with pytest.raises(UsageError, match="added to earlier gradients"):
+    with pytest.raises(UsageError, match="held other gradients"):
         gradient_noise_scale(model)
     accumulate(model, loss, [(x, y)], BatchL2Grad())
     assert gradient_noise_scale(model) == pytest.approx(expected, rel=1e-9)
@@ -207,15 +218,15 @@ def test_importing_needs_no_optional_package():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-def test_noise_scale_refuses_norms_from_an_earlier_pass():
-    model, x, y = problem()
-    extend(model)
-    for extension, inputs in (BatchL2Grad(), x), (Variance(), 0.9 * x):
-        model.zero_grad()
-        with backpack(extension):
-            (model(inputs) - y).square().sum().backward()
-    with pytest.raises(UsageError, match="a later pass"):
-        gradient_noise_scale(model)
+def another_pass(model):
+    with backpack(Variance()):
+        model(torch.randn(5, 3).double()).sum().backward()
+
+
+def failed_accumulation(model):
+    batches = [(torch.randn(5, 3).double(), torch.zeros(5, 2).double()), None]
+    with pytest.raises(UsageError, match="must be a pair"):
+        accumulate(model, nn.MSELoss(), batches, BatchL2Grad())
 
 
 @pytest.mark.parametrize(
@@ -226,13 +237,57 @@ def test_noise_scale_refuses_norms_from_an_earlier_pass():
         lambda model: nn.utils.clip_grad_value_(model[0].parameters(), 1e-3),
         lambda model: setattr(model[0].weight, "grad", model[0].weight.grad / 2),
         lambda model: [parameter.grad.data.mul_(0.99) for parameter in model.parameters()],
+        lambda model: model.zero_grad(),
+        lambda model: remove_scale(model, Variance(), scale=2),
+        lambda model: check(model, torch.sum, torch.randn(5, 3).double(), BatchL2Grad()),
+        another_pass,
+        failed_accumulation,
     ],
 )
-def test_noise_scale_refuses_a_gradient_that_has_changed(change):
-    model = extend(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
-    with backpack(BatchL2Grad()):
-        model(torch.randn(8, 3)).square().sum().backward()
-    assert gradient_noise_scale(model).noise > 0
+def test_what_happens_after_the_pass_leaves_the_noise_scale_alone(change):
+    (model, x, y), loss = problem(), nn.MSELoss()
+    whole = torch.cat(list(gradients(model, loss, x, y).values()), 1)
+    step(model, loss, x, y, Variance())
     change(model)
-    with pytest.raises(UsageError, match="has changed"):
-        gradient_noise_scale(model)
+    assert gradient_noise_scale(model) == pytest.approx(estimate(whole), rel=1e-9)
+
+
+@pytest.mark.parametrize("case", ["penalty", "optimiser in a hook", "autograd.grad"])
+def test_the_noise_scale_is_the_samples_whatever_grad_holds(case):
+    (model, x, y), loss = problem(), nn.MSELoss()
+    whole = torch.cat(list(gradients(model, loss, x, y).values()), 1)
+    if case == "optimiser in a hook":
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    value = loss(extend(model)(x), y)
+    with backpack(BatchL2Grad()):
+        if case == "penalty":
+            with pytest.warns(OutsideGradientWarning):
+                (value + model[0].weight.square().sum()).backward()
+        elif case == "autograd.grad":
+            torch.autograd.grad(value, list(model.parameters()))
+        else:
+            value.backward()
+    assert gradient_noise_scale(model) == pytest.approx(estimate(whole), rel=1e-9)
+    assert set(vars(model[0].weight)) == {"batch_l2"}
+
+
+def test_parts_of_a_model_are_rescaled_and_read_on_their_own():
+    (model, x, y), loss = problem(), nn.MSELoss()
+    each = gradients(model, loss, x, y)
+    step(model, lambda *pair: 8 * loss(*pair), x, y)
+    remove_scale(model[0], BatchL2Grad(), scale=8)
+    part = torch.cat([each["0.weight"], each["0.bias"]], 1)
+    assert gradient_noise_scale(model[0]) == pytest.approx(estimate(part), rel=1e-9)
+    remove_scale(model[2], BatchL2Grad(), scale=8)
+    whole = torch.cat(list(each.values()), 1)
+    assert gradient_noise_scale(model) == pytest.approx(estimate(whole), rel=1e-9)
+
+
+def test_a_large_or_sparse_gradient_keeps_its_digits():
+    model = nn.Sequential(nn.Embedding(3, 2048, sparse=True), nn.Linear(2048, 2048))
+    x, y, loss = torch.tensor([0, 1, 1, 2]), torch.randn(4, 2048) + 3, nn.MSELoss()
+    each = gradients(copy.deepcopy(model).double(), loss, x, y.double())
+    step(model, loss, x, y)
+    whole = torch.cat(list(each.values()), 1)
+    assert gradient_noise_scale(model) == pytest.approx(estimate(whole), rel=1e-5)

@@ -75,6 +75,7 @@ class BackwardPass:
             must not read the real gradients, are then run ahead, and the gradients are `None`.
         lost_term_error: The class of the error for a term that `replace_grad` cannot serve.
         changed_by_hooks: The tensors without a sample axis whose gradient a hook has changed.
+        returned: What `autograd.grad` returns, once the engine has run.
     """
 
     runs_engine = True
@@ -93,14 +94,15 @@ class BackwardPass:
         self.extensions, self.extension_hook, self.debug = extensions, extension_hook, debug
         self.shards = shards
         self.shared: dict[Any, Any] = {}
-        self._hooks = hooks = UsersHooks(self.graph)
+        self.hooks = hooks = UsersHooks(self.graph)
         # A hook sees each result at once, and a differentiable one must not be a view of others.
         is_watched = extension_hook is not None or hooks.inside or hooks.on_leaves
         self.batch = Batch(waits=not (is_watched or request.create_graph or shards))
         self.delivery = Delivery()
         self.retained: set[CallRecord] = set()
-        self.report = Report(request.accumulate)
+        self.report = Report([extension.savefield for extension in extensions])
         self.changed_by_hooks: list[Operation] = []
+        self.returned: Sequence[torch.Tensor | None] = ()
         self._plans: list[Plan] = []
         self._walks: list[Walk] = []
         self._supplier: Walk | None = None
@@ -278,7 +280,7 @@ class BackwardPass:
             memory.give_up(idle)
 
     def _run(self) -> Any:
-        request, scope, hooks = self.request, self._scope, self._hooks
+        request, scope, hooks = self.request, self._scope, self.hooks
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         if self.wanted:
@@ -354,16 +356,12 @@ class BackwardPass:
                     f"{cause([op])} `replace_grad` would drop the change from `.grad`. {_HOOK_HELP}"
                 )
             self.changed_by_hooks.append(op)
-
-        def finish() -> None:
-            watch.finish()
-            if self.changed_by_hooks:
-                message = f"{cause(self.changed_by_hooks)} The results leave the change out."
-                self.warn(GradientHookWarning, f"{message} {_HOOK_HELP}")
+            message = f"{cause(self.changed_by_hooks)} The results leave the change out."
+            self._warnings[GradientHookWarning] = f"{message} {_HOOK_HELP}"
 
         # The hooks of a leaf act on what replaces its gradient.
         watch = driver.watch(plan, note_change, not replaces)
-        self.at_end(finish)
+        self.at_end(watch.finish)
 
     def _drive(self, driver: Driver, inputs: tuple[Any, ...]) -> Any:
         request = self.request
@@ -376,6 +374,7 @@ class BackwardPass:
         results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
         if isinstance(self.delivery, Replacements):
             results = self.delivery.put_into(results, inputs)
+        self.returned = results
         for action in self._endings:
             action()
         if self._module_hook is not None:
@@ -429,7 +428,7 @@ class BackwardPass:
                 "call `torch.autograd.grad`, which returns the sums."
             )
         self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
-        if self._hooks.inside:
+        if self.hooks.inside:
             self.delivery = driver.delivery = _DeliveryAtEnd(self.delivery.awaited)
         return inputs
 
@@ -457,4 +456,4 @@ class BackwardPass:
         for holder in (self._walks, self._plans, self._endings, self.shared, self.batch):
             holder.clear()
         self._module_hook = self._driver = self._supplier = None
-        self.delivery = Delivery()
+        self.delivery, self.returned = Delivery(), ()
