@@ -5,7 +5,6 @@ Throughout, g_n is sample n's part of `.grad`. A loss that takes the mean puts i
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch import Tensor, distributed
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.engine.report import Norms
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
-from bpext.core.torch_api import local_part, pieces
+from bpext.core.torch_api import pieces
 from bpext.extensions.firstorder.pooling import Pooled, with_mean
+from bpext.extensions.firstorder.sample_sums import note_sums
 from bpext.extensions.firstorder.statistic import (
     GradientStatistic,
     PerSampleGradients,
@@ -71,19 +70,8 @@ class BatchL2Grad(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         super().prepare(backward, plan)
-        grads = [
-            p.grad for p in backward.models.parameters if p.grad is not None and p.requires_grad
-        ]
-        if backward.shards is not None:
-            held = [grad for group in backward.shards.groups for grad in group.held_gradients()]
-            grads = [grad for grad in map(local_part, grads + held) if grad.numel()]
-        dense = [grad for grad in grads if not grad.is_sparse and backward.request.accumulate]
-        # Uncleared gradients show in any parameter, so a few small ones are enough to look at.
-        uncleared = [grad.any() for grad in heapq.nsmallest(3, dense, key=Tensor.numel)]
-        fields = frozenset(extension.savefield for extension in backward.extensions)
-        norms = backward.report.norms = Norms(backward.report.number, fields, uncleared, {}, {})
-        if backward.request.accumulate:
-            backward.at_end(lambda: norms.note_gradients(backward.models.parameters))
+        if self.savefield == "batch_l2":
+            note_sums(backward, plan, self.accumulating)
 
 
 class SumGradSquared(GradientStatistic):
