@@ -19,10 +19,12 @@ from bpext.extensions import (
     BatchL2Grad,
     ClippedGrad,
     GradientStatistic,
+    MergeRule,
     SumGradSquared,
+    Summed,
     Variance,
 )
-from bpext.study import MergeRule, Summed, accumulate, batches
+from bpext.study import accumulate, batches
 from test import reference
 
 SIZES = [3, 1, 5, 2]
@@ -479,7 +481,7 @@ class Doubled(nn.CrossEntropyLoss):
         ([BatchDotGrad()], "BatchDotGrad.*different batches"),
         ([BatchGrad(subsampling=[0])], "subsampling"),
         ([Norms()], "Norms has no merge rule"),
-        ([ClippedGrad(1), ClippedGrad(2)], "Two of the extensions"),
+        ([ClippedGrad(1), ClippedGrad(2)], "Several extensions write"),
         ([Variance], "parentheses"),
         ([ClippedGrad(1)], "read twice.*iterator"),
     ],
