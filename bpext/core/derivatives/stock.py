@@ -96,24 +96,22 @@ class StockDerivatives(OperationDerivatives, BaseParameterDerivatives):
     def operations_from(self, name: str, module: Any, inputs: Tensor) -> list[Operation]:
         """Call the stock layer, and list the operations from its output down to one tensor.
 
-        That is a parameter, or "input". The call works on copies, and runs no code of a subclass.
+        That is a parameter, or "input". The call changes nothing, and runs no code of a subclass.
         """
         dtype = torch.promote_types(module.weight.dtype, inputs.dtype)
-        tensors = dict(module.named_buffers(recurse=False))
-        tensors |= {key: getattr(module, key, None) for key in self.params}
-        state = {key: _copy(tensor, dtype) for key, tensor in tensors.items()}
-        state["input"] = _copy(inputs.contiguous(), dtype)
+        state = {key: buffer.clone() for key, buffer in module.named_buffers(recurse=False)}
+        state |= {key: getattr(module, key) for key in self.params if hasattr(module, key)}
+        state["input"] = inputs.contiguous()
+        for key, tensor in state.items():
+            if tensor is not None and tensor.is_floating_point():
+                state[key] = tensor.to(dtype)
         varied = state[name] = state[name].detach().requires_grad_()
         stock = next((kind for kind in self.layers if isinstance(module, kind)), self.layers[0])
         twin = object.__new__(stock)
-        vars(twin).update(vars(module), **state)
-        output_size = [module.input1] if hasattr(module, "input1") else []
+        # With `max_norm`, an embedding would write into its table.
+        vars(twin).update(vars(module), **state, max_norm=None)
+        has_size = getattr(module, "transposed", False) and hasattr(module, "input1")
+        output_size = [module.input1] if has_size else []
         with torch.enable_grad():
             graph = Graph(Scan([stock.forward(twin, state["input"], *output_size)]))
         return graph.ordered(graph.leading_to(op for op in graph.order if op.leaf is varied))
-
-
-def _copy(tensor: Any, dtype: torch.dtype) -> Any:
-    if tensor is None:
-        return None
-    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
