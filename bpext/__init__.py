@@ -6,7 +6,6 @@ from bpext.diagnosis.check import check
 from bpext.diagnosis.explain import explain
 from bpext.diagnosis.report import CheckReport
 from bpext.errors import (
-    AssumedSamplesWarning,
     BatchNormWarning,
     BpextError,
     BpextWarning,
@@ -47,7 +46,6 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
-    "AssumedSamplesWarning",
     "BatchNormWarning",
     "BpextError",
     "BpextWarning",

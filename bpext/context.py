@@ -9,7 +9,7 @@ from types import TracebackType
 from torch import nn
 
 from bpext.core.engine import dispatch
-from bpext.core.recording import recorder, records
+from bpext.core.recording import demand, recorder, records
 from bpext.errors import UsageError, listed
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.instrument import unextend
@@ -65,6 +65,8 @@ class backpack:
         self._open.append(settings)
         dispatch.blocks.append(settings)
         dispatch.hold()
+        if self.extension_hook is not None:
+            demand.hooks.append(settings)
 
     def __exit__(
         self,
@@ -77,6 +79,8 @@ class backpack:
         self._open.remove(settings)
         dispatch.blocks.remove(settings)
         dispatch.release()
+        if settings.extension_hook is not None:
+            demand.hooks.remove(settings)
         if kind is None and settings.extensions and settings.passes and not settings.found_model:
             raise UsageError(
                 "No backward pass in this `backpack` block reached a trainable parameter of an "

@@ -64,10 +64,6 @@ class CoupledLossWarning(BpextWarning):
     """One sample's loss reads other samples, so results are each sample's share of the gradient."""
 
 
-class AssumedSamplesWarning(BpextWarning):
-    """The samples could not be followed from the input, and are taken to lie in order."""
-
-
 class OutsideGradientWarning(BpextWarning):
     """Part of ``.grad`` belongs to no sample, and the results leave it out."""
 

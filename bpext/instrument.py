@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from bpext import hooks
 from bpext.core import torch_api
 from bpext.core.recording import recorder
-from bpext.core.recording.recorder import PASSING
-from bpext.core.recording.records import is_plain_container, thread
+from bpext.core.recording.holding import PASSING
+from bpext.core.recording.records import disabled, is_plain_container, thread
 from bpext.core.samples.layout import Groups, Layout, from_ids
-from bpext.core.samples.stated import state
-from bpext.errors import AssumedSamplesWarning, UnsupportedError, UsageError, warn
+from bpext.core.samples.stated import state, state_of_data
+from bpext.errors import UnsupportedError
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -132,10 +132,10 @@ def mark_samples(
 ) -> Tensor:
     """State where the samples lie in a tensor. That holds whatever the model's outputs suggest.
 
-    Call it in `forward`, in a forward hook, on the model's output or on a vector of losses.
+    Call it on an input, in `forward` or a forward hook, on an output or on a vector of losses.
 
     Args:
-        tensor: A tensor that was computed from trainable parameters, and leads to the loss.
+        tensor: A tensor that leads to the loss.
         dim: The axis that holds the samples, or the first one that `groups` covers.
         batch_size: The number of samples, if each owns several consecutive slices of `dim`. With
             `groups` it defaults to the highest id plus one.
@@ -162,29 +162,9 @@ def mark_samples(
         layout = Layout(samples, axis, size // samples)
     if tensor.grad_fn is not None:
         state(tensor, layout)
-    elif groups is not None and torch.is_grad_enabled():
-        raise UsageError(
-            "mark_samples: no trainable parameter went into this tensor, so its groups would have "
-            "no effect. Mark the model's output, and not its input."
-        )
-    elif torch.is_grad_enabled() and _contradicts_the_default(tensor, layout):
-        warn(
-            AssumedSamplesWarning,
-            "mark_samples: no trainable parameter went into this tensor, so the mark has no "
-            "effect, and the samples are taken from the model's outputs. Mark the output of a "
-            "trainable layer, and not the input or what frozen layers have made of it.",
-        )
+    elif (torch.is_grad_enabled() or thread.open_calls) and not disabled:
+        state_of_data(tensor, layout)
     return tensor
-
-
-def _contradicts_the_default(tensor: Tensor, layout: Layout | Groups) -> bool:
-    """A frozen copy of a model, such as a teacher, has no samples to get wrong."""
-    origin = thread.open_calls[0].origin if thread.open_calls else None
-    dim = origin.batch_dim if origin else 0
-    if layout == Layout(tensor.shape[layout.axis], dim % tensor.ndim):
-        return False
-    model = origin and origin.module()
-    return model is None or any(x.requires_grad for x in model.parameters())
 
 
 def _grouped(tensor: Tensor, axis: int, samples: int | None, groups: Any) -> Layout | Groups:

@@ -7,14 +7,18 @@ outside the model, and so are no proof.
 
 from __future__ import annotations
 
+import copy
 import math
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils import _pytree as pytree
 
+from bpext.context import disable
 from bpext.core.engine import diagnostics
 from bpext.core.engine.plan import Plan
 from bpext.core.graph import functions, kinds
@@ -22,13 +26,12 @@ from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
 from bpext.core.recording.calls import Call, Origin
-from bpext.core.recording.parts import parts_of
-from bpext.core.recording.records import OriginRecord, tensors_in
-from bpext.core.recording.replay import Replay, call_on_copies
-from bpext.core.samples import lineage, terms
+from bpext.core.recording.records import tensors_in
+from bpext.core.samples import coupling, lineage
 from bpext.core.samples.layout import Layout, reshaped
-from bpext.core.torch_api import count_own_hooks, has_saved_tensor, uses_batch_statistics
+from bpext.core.torch_api import count_own_hooks, has_saved_tensor, lenders, uses_batch_statistics
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
+from bpext.utils.generators import global_rewinders
 
 #: The layers that `check_layers` has something to say about.
 WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
@@ -72,9 +75,6 @@ def check_graph(plan: Plan) -> None:
             f"A gradient that belongs to no sample reaches {listed(names)}",
             "For a weight penalty, use the optimiser's `weight_decay`.",
         )
-    if placement.ambiguous:
-        cause = f"The rows that {listed(placement.ambiguous)} returned may be those of one sample"
-        refuse(cause, "State the samples with `bpext.mark_samples`.")
     # Marked losses may all read an output that has the samples, as those of a contrastive loss do.
     mixed = [
         output.edge
@@ -89,9 +89,9 @@ def check_graph(plan: Plan) -> None:
         refuse(f"The samples are mixed after {models.locate(edge.op)}", _OWN_LOSSES)
 
 
-def _stages(plan: Plan) -> dict[Operation, terms.Stage]:
+def _stages(plan: Plan) -> dict[Operation, coupling.Stage]:
     graph = plan.graph
-    return graph.planned((terms.stages, plan), lambda: terms.stages(graph, plan.placement))
+    return graph.planned((coupling.stages, plan), lambda: coupling.stages(graph, plan.placement))
 
 
 def check_stages(plan: Plan) -> None:
@@ -99,8 +99,6 @@ def check_stages(plan: Plan) -> None:
     for op, stage in _stages(plan).items():
         if stage.selects:
             refuse(f"The loss applies {plan.models.locate(op)} to the whole batch", _OWN_LOSSES)
-        if stage.is_unseen:
-            _refuse_unseen(plan, op)
 
 
 def _refuse_unseen(plan: Plan, op: Operation) -> NoReturn:
@@ -129,7 +127,7 @@ def check_count(plan: Plan, origin: Origin, samples: int) -> None:
     shapes = [shape for call in calls for _, _, _, shape, *_ in call.record.tensors]
     # A vector may as well hold positions, unless it holds the offsets into another.
     lengths = {shape[dim] for shape in shapes if len(shape) > 1} or {x[0] for x in shapes if x}
-    if len(origin.record.first_shape) > 1:  # It may be inside a dict.
+    if len(origin.record.batch_shape) > 1:  # It may be inside a dict.
         lengths.add(origin.record.samples)
     if samples not in (lengths or {origin.record.samples}):
         refuse(
@@ -233,6 +231,48 @@ def _witnesses(plan: Plan, origin: Origin, samples: int) -> list[tuple[Call, int
     return [*shared, *apart]
 
 
+class TriedCall:
+    """The arguments of a call of the model, and its autocast, for a trial."""
+
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = _copied((args, kwargs))
+        kind = next(model.parameters()).device.type
+        self.is_mixed = torch.is_autocast_enabled(kind)
+        self.autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), self.is_mixed)
+
+
+def _copied(value: Any) -> Any:
+    """Copy an argument, which a run may change, as a model changes its cache."""
+    if isinstance(value, Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad).clone()
+    if isinstance(value, (tuple, list, dict)) and not pytree.tree_structure(value).is_leaf():
+        return pytree.tree_map(_copied, value)
+    if callable(value) or not (isinstance(value, dict) or hasattr(value, "__dict__")):
+        return value
+    twin = copy.copy(value)
+    parts = twin if isinstance(twin, dict) else vars(twin)
+    parts.update({key: _copied(item) for key, item in parts.items()})
+    return twin
+
+
+@contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Put back the attributes and buffers of a model's parts, and the random streams."""
+    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
+    with ExitStack() as stack:
+        for lender in lenders[-1:]:
+            stack.enter_context(lender.second_run())
+        kind = next(iter(devices)).type if devices else "cpu"
+        stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
+        for rewind in global_rewinders():
+            stack.callback(rewind)
+        stack.enter_context(disable())
+        for part in model.modules():
+            stack.callback(vars(part).update, dict(vars(part)))
+            part._buffers = {k: x if x is None else x.clone() for k, x in part._buffers.items()}
+        yield
+
+
 class _Outcome(NamedTuple):
     """Of one run: the witnesses, with the samples first if they have any, and buffers' changes."""
 
@@ -244,10 +284,9 @@ class _Outcome(NamedTuple):
 class _Trial:
     """Runs a model again on variants of its batch. That shows mixing which has no nodes."""
 
-    def __init__(self, plan: Plan, origin: Origin, samples: int, arguments: kept.Arguments) -> None:
+    def __init__(self, plan: Plan, origin: Origin, samples: int, call: TriedCall) -> None:
         self.module, self.dim, self.samples = origin.module, origin.record.batch_dim, samples
-        self.arguments, self.witnesses = arguments, _witnesses(plan, origin, samples)
-        self.replay = origin.record.replay or Replay(*parts_of(self.module), arguments)
+        self.call, self.witnesses = call, _witnesses(plan, origin, samples)
         self.differentiates = False
         try:
             self.plain = self.run()
@@ -263,14 +302,15 @@ class _Trial:
         def note(part: nn.Module, args: Any, output: Any) -> None:
             found[part].append([x.detach().clone() for x in tensors_in(output)])
 
-        with self.replay.restored(module, OriginRecord(module, [], 0)), ExitStack() as stack:
+        with _leaving_no_trace(module), self.call.autocast, ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.differentiates))
             for part in found:
                 stack.enter_context(part.register_forward_hook(note, prepend=True))
             count_own_hooks(len(found))
             for part in module.modules():  # Experts would draw other masks for other rows.
                 part.training &= not isinstance(part, nn.modules.dropout._DropoutNd)
-            values = kept.copied(kept.restore(self.arguments.values))
+            args, kwargs = _copied((self.call.args, self.call.kwargs))
+            values = dict(enumerate(args)) | kwargs
             inputs = list(dict.fromkeys(tensors_in(values)))
             batches = [x for x in inputs if x.ndim > dim and x.shape[dim] == self.samples]
             # With as many positions as samples, a mask looks like a batch.
@@ -285,7 +325,8 @@ class _Trial:
             before = {name: x.clone() for name, x in _saved_buffers(module).items()}
             for _ in range(times):
                 found.update({part: [] for part in found})
-                found[module] = [[x.detach() for x in tensors_in(call_on_copies(module, values))]]
+                output = module.forward(*_copied(args), **_copied(kwargs))
+                found[module] = [[x.detach() for x in tensors_in(output)]]
             writes = {
                 name: x.double() - old.nan_to_num(0, 0, 0) if old.shape == x.shape else x
                 for name, x in _saved_buffers(module).items()
@@ -302,7 +343,7 @@ class _Trial:
         return outcome
 
     def agree(self, first: Tensor, second: Tensor, tolerance: float = 1e-3) -> bool:
-        tolerance = _COARSE if self.arguments.autocast or first.element_size() < 4 else tolerance
+        tolerance = _COARSE if self.call.is_mixed or first.element_size() < 4 else tolerance
         allowed = tolerance * float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0
         return first.shape != second.shape or torch.allclose(first, second, 0, allowed, True)
 
@@ -341,15 +382,15 @@ class _Trial:
         return None
 
 
-def check_by_trial(plan: Plan, origin: Origin, samples: int) -> bool:
+def check_by_trial(plan: Plan, origin: Origin, samples: int, call: TriedCall | None) -> bool:
     """With some samples replaced or removed, neither the rest nor the buffers may notice.
 
     Returns whether this batch allowed the trial.
     """
-    if (arguments := origin.record.arguments()) is None or samples < 3:
+    if call is None or samples < 3:
         return False
     try:
-        finding = _Trial(plan, origin, samples, arguments).finding()
+        finding = _Trial(plan, origin, samples, call).finding()
     except Exception as error:  # A model may raise anything on a second run.
         name = type(origin.module).__name__
         warn(BpextWarning, f"Whether {name} mixes its samples could not be tried: {error!r}.")

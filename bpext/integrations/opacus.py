@@ -99,7 +99,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             wrapper.require_backward_grad_sync = wrapper.static_graph = False
         extend(model, batch_dim=0 if batch_first else 1)
         if _order_clipping not in model._forward_pre_hooks.values():
-            model.register_forward_pre_hook(_order_clipping)
+            model.register_forward_pre_hook(_order_clipping, with_kwargs=True)
         _optimizers[model] = weakref.ref(private)
         if "ghost" in grad_sample_mode:
             return module, private, criterion or nn.CrossEntropyLoss(), loader
@@ -142,17 +142,20 @@ _optimizers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictiona
 
 
 @torch.compiler.disable
-def _order_clipping(model: nn.Module, args: Any) -> None:
+def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> None:
     optimizer = _optimizers.get(model, type(None))()
     if optimizer is not None:
         bounds.check_layers(optimizer.watched)
         for call in records.thread.open_calls[-1:] if torch.is_grad_enabled() else ():
-            call.origin.order = call.origin.order or _Order(optimizer)
+            order = call.origin.order = call.origin.order or _Order(optimizer)
+            if call.outermost and model.training not in optimizer.tried:
+                order.call = bounds.TriedCall(model, args, kwargs or {})
 
 
 class _Order(dispatch.Order):
     def __init__(self, optimizer: _PrivateOptimizer) -> None:
         self.optimizer = optimizer
+        self.call: bounds.TriedCall | None = None
         super().__init__()
 
     @staticmethod
@@ -192,8 +195,8 @@ class _Clipping(ClippedGrad):
         backward.planned((bounds.check_graph, plan), lambda: bounds.check_graph(plan))
         for origin in [one for one in plan.models.origins if one.record.order is not None]:
             bounds.check_count(plan, origin, samples)
-            mode = origin.module.training
-            if mode not in optimizer.tried and bounds.check_by_trial(plan, origin, samples):
+            mode, call = origin.module.training, origin.record.order.call
+            if mode not in optimizer.tried and bounds.check_by_trial(plan, origin, samples, call):
                 optimizer.tried.add(mode)
         if samples > 1:
             backward.planned((bounds.check_stages, plan), lambda: bounds.check_stages(plan))

@@ -1,4 +1,4 @@
-"""A module's derivatives by autograd, on a second run of its forward pass."""
+"""A stock layer's derivatives by autograd, on the layer's function."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bpext.core.recording import holding
 from bpext.core.recording.binding import binding_of
-from bpext.core.recording.replay import arguments_of, replaying
 
 
 def replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
-    """Run the module again; return the input or parameter that is varied, and the output."""
-    arguments = None
-    if (binding := binding_of(module)) is not None:
-        with binding.explaining("The random state"):
-            arguments = arguments_of(binding.record)
-    inputs = [module.input0]
+    """Apply a stock layer's function. Returns the varied input or parameter, and the output."""
+    if not holding.is_repeatable(module):
+        raise NotImplementedError(
+            f"The derivative object of {type(module).__name__} lacks the product that was asked "
+            "for, and bpext does not run a module's `forward` again to find it. Define the "
+            "product's method, whose name starts with an underscore."
+        )
+    inputs = {0: module.input0}
     while hasattr(module, f"input{len(inputs)}"):
-        inputs.append(getattr(module, f"input{len(inputs)}"))
-    with torch.enable_grad(), replaying(module, arguments):
-        if parameter is not None:
-            return getattr(module, parameter), module.forward(*inputs)
-        varied = inputs[0].detach().requires_grad_()
-        return varied, module.forward(varied.clone(), *inputs[1:])
+        inputs[len(inputs)] = getattr(module, f"input{len(inputs)}")
+    if parameter is None:
+        inputs[0] = inputs[0].detach().requires_grad_()
+    binding = binding_of(module)
+    with torch.enable_grad():
+        output = holding.by_its_function(module, inputs, binding and binding.record)
+    return inputs[0] if parameter is None else getattr(module, parameter), output
 
 
 def pulled(varied: Tensor, output: Tensor, mat: Tensor) -> Tensor:

@@ -28,12 +28,11 @@ from bpext.core.forms.batching import Batch
 from bpext.core.graph import functions
 from bpext.core.graph.operations import Operation, node_and_slot
 from bpext.core.kernels import memory
-from bpext.core.recording import demand
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
 from bpext.core.samples import empty
-from bpext.core.samples.anchors import place_samples
+from bpext.core.samples.placing import place_samples
 from bpext.core.samples.sweep import Placement
 from bpext.errors import (
     BpextError,
@@ -381,8 +380,6 @@ class BackwardPass:
             self._module_hook.finish()
         self._give_warnings()
         self.report.file(self.graph)
-        if self.shards is None:  # A sharded model cannot run again for the arguments of a call.
-            demand.trusted.update(origin.module for origin in self.models.origins)
         return results
 
     @property

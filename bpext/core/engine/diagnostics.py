@@ -17,7 +17,6 @@ from bpext.core.recording.records import is_stock
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Placement
 from bpext.errors import (
-    AssumedSamplesWarning,
     BatchNormWarning,
     CoupledLossWarning,
     OutsideGradientWarning,
@@ -100,13 +99,6 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
         yield BatchNormWarning, message
-    if models := plan.placement.ambiguous:
-        message = (
-            f"All rows that {listed(models)} returned come from one slice of the input, which an "
-            "index has picked. That slice is taken for a time step, and the rows for the samples. "
-            "State them with `bpext.mark_samples(tensor, dim)`."
-        )
-        yield AssumedSamplesWarning, message
     if (coupled := plan.placement.coupled) is not None:
         reads = "may read" if coupled.kind in functions.KINDS else "reads"
         message = (
@@ -187,12 +179,8 @@ def _reads_the_batch(graph: CallGraph, call: Call) -> bool:
     if first is None or len(first.shape) < 2:
         return False
     # Relative positions [T, T] look like a batch of tokens, but little else looks like the input.
-    alike = first.shape in origin.input_shapes and not first.needs_gradient
-    return (alike and not isinstance(call.module, nn.Embedding)) or call.observe(_views_the_input)
-
-
-def _views_the_input(call: Call) -> bool:
-    return call.record.reads_input is not None
+    is_alike = first.shape == origin.batch_shape and not first.needs_gradient
+    return is_alike and not (isinstance(call.module, nn.Embedding) and len(set(first.shape)) == 1)
 
 
 def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -25,9 +25,8 @@ from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import Models
-from bpext.core.recording.replay import arguments_of
-from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.layout import Layout
+from bpext.core.samples.placing import refuse_stray_gradient
 from bpext.core.samples.sweep import Entry, Placement
 
 #: The share of the batch's queue that noted operations may fill before a hook counts them.
@@ -224,16 +223,9 @@ class Driver:
         hooked = list(self.module_hook.first_calls.values()) if self.module_hook else []
         if not ruled and not hooked:
             return
-        readers = [call.record for call in (*hooked, *(one.call for one in ruled))]
-        bare = [record for record in readers if record.arguments is None]
-        outermost = [call for call in self.graph.calls if call.outermost] if bare else []
+        outermost = [call for call in self.graph.calls if call.outermost]  # They hold spare ones.
         for call in (*hooked, *outermost, *(one.call for one in ruled if len(one.outputs) > 1)):
             call.record.pinned = True
-        if bare and self.hooks.on_leaves:
-            # An optimiser may step during the pass, and a later replay would differ.
-            for record in bare:
-                with suppress(LookupError):
-                    arguments_of(record)
 
     def _before(self, op: Operation, grads: Grads) -> None:
         with self._lock:

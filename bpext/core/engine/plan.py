@@ -454,12 +454,11 @@ def _is_as_it_was(call: Call) -> bool:
     """Whether a stock call ran without autocast, and its mode and input are unchanged since."""
     arguments, module = call.record.arguments, call.module
     parameters = [p for p in module._parameters.values() if p is not None]
-    if not parameters or not all(map(is_ordinary, parameters)) or arguments.autocast:
+    if not parameters or not all(map(is_ordinary, parameters)) or call.record.autocast:
         return False
     given = arguments.values.get(0)
-    return (
-        module.training == arguments.training and hasattr(given, "is_intact") and given.is_intact()
-    )
+    is_intact = hasattr(given, "is_intact") and given.is_intact()
+    return is_intact and call.record.stamp[:1] == [module.training]
 
 
 def _one_feeds_another(graph: Graph, ops: set[Operation]) -> bool:

@@ -26,8 +26,8 @@ from bpext.core.graph import nodes
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import memory
-from bpext.core.samples.anchors import refuse_stray_gradient
 from bpext.core.samples.cotangent import Cotangent, separated
+from bpext.core.samples.placing import refuse_stray_gradient
 from bpext.core.samples.sweep import Entry
 
 Grads = Sequence[Tensor | None]

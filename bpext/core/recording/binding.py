@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,14 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.graph import kinds
-from bpext.core.graph.operations import Edge
-from bpext.core.recording import demand, kept
+from bpext.core.recording import demand, holding, kept
 from bpext.core.recording.calls import Call, CallGraph
-from bpext.core.recording.excerpts import shows
 from bpext.core.recording.records import CallRecord, records_on, tensors_in
-from bpext.core.recording.replay import arguments_of, call_on_copies, replayed, replaying
-from bpext.core.torch_api import version_of
 
 
 class Binding:
@@ -49,6 +45,7 @@ class Binding:
         self.deliver: Callable[[Tensor, Any], None] = lambda parameter, result: None
         self.arrange: Callable[[int | str | None, Any], Any] = lambda key, value: value
         self._values: dict[str, Any] = {}
+        self._needs_history = place is not None and torch.is_grad_enabled()
 
     def offers(self, name: str) -> bool:
         if name == "output":
@@ -61,91 +58,108 @@ class Binding:
         if name not in self._values:
             demand.ask(self.module)
             key = None if name == "output" else argument_keys(self.record)[int(name[5:])]
-            with self.explaining(f"`{name}`"):
-                self._values[name] = self.arrange(key, self._find(key))
+            try:
+                value = self._own_output() if key is None else self._argument(self.record, key)
+            except LookupError as error:
+                raise self._refusal(name, error) from None
+            self._values[name] = self.arrange(key, value)
         return self._values[name]
 
-    @contextmanager
-    def explaining(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except LookupError as error:
-            # The error ends the pass, before the other modules that are read could be asked for.
-            is_late = self.record.origin is not None and self.record.arguments is None
-            for call in self._place[0].calls if self._place and is_late else ():
-                if call.module._parameters or type(call.module) is type(self.module):
-                    demand.ask(call.module)
-            raise AttributeError(
-                f"{what} of this {type(self.module).__name__} is not available "
-                f"({error}). Set the rule before the forward pass, or run that pass again: "
-                "the module keeps its inputs from now on. A tensor that is changed in place "
-                "cannot be kept, so turn `inplace` off."
-            ) from None
+    def _refusal(self, name: str, cause: LookupError) -> AttributeError:
+        """Explain a missing value, and ask for it wherever this pass would have read it next."""
+        for call in self._place[0].calls if self._place else ():
+            if call.module._parameters or type(call.module) is type(self.module):
+                demand.ask(call.module)
+                if name == "output":
+                    demand.copying.add(call.module)
+        return AttributeError(
+            f"`{name}` of this {type(self.module).__name__} is not available: {cause}. Name the "
+            "rule, or open the block that has the hook, before the forward pass; or run the step "
+            "again, since the module holds its tensors from now on. An input that is changed in "
+            "place cannot be held, so turn `inplace` off."
+        )
 
-    def _find(self, key: int | str | None) -> Any:
-        if self.record.arguments is None and (tensor := self._saved(key)) is not None:
+    def _checked(self, value: Any) -> Any:
+        if self._needs_history and not value.requires_grad:
+            raise LookupError(
+                "under `create_graph` it needs its history, and only a forward hook of yours can "
+                "hold an output with that"
+            )
+        return value
+
+    def _held(self, record: CallRecord, key: int | str) -> Any:
+        value = kept.restore(holding.held_by(record).values[key])
+        has_history = any(x[0] == key and x[1] is not None for x in record.tensors)
+        return self._checked(value) if has_history else value
+
+    def _argument(self, record: CallRecord, key: int | str) -> Any:
+        if (tensor := surviving(record, key)) is not None:
             return tensor
-        if key is not None:
-            return argument_of(self.record, key)
         try:
-            return output_of(self.record)
+            return self._held(record, key)
         except LookupError:
-            if self.record.arguments or (output := self._output_from_saved()) is None:
-                _keep_outputs(self.record)
-                raise
-            return output
+            for name, node, slot, _, _, version in record.tensors:
+                if name == key and node is not None and not isinstance(node, Tensor):
+                    with suppress(LookupError):
+                        return self._from_other_calls(node, slot, version, record)
+            raise
 
-    def _output_from_saved(self) -> Tensor | None:
-        """Where the model's input is gone, a module that draws nothing can still run by itself."""
-        replay = self.record.origin and self.record.origin.replay
-        if not (self._place and replay and replay.seems_current(self.module)):
-            return None
-        if _may_be_stepped_early(self.module):  # No excerpt would show it.
-            return None
-        values = {key: self._saved(key) for key in argument_keys(self.record)}
-        end = self._place[0].calls[self._place[1]].get(0)
-        if end is None or any(value is None for value in values.values()):
-            return None
-        with replaying(self.module, replay.arguments):
-            output = next(tensors_in(call_on_copies(self.module, values)))
-            has_drawn = not kept.is_current(replay.arguments.random_state)
-        return None if has_drawn or output.dtype != end.edge.dtype else output
+    def _own_output(self) -> Tensor:
+        if surviving(self.record, None) is None and not holding.has_intact_output(self.record):
+            demand.copying.add(self.module)
+        end = self._place[0].calls[self._place[1]].get(0) if self._place else None
+        edge = None if end is None else (end.edge.op.node, end.edge.slot)
+        try:
+            return self._output(self.record, edge)
+        except LookupError:
+            if end is not None and end.view is None:
+                with suppress(LookupError):
+                    return self._as_argument(end.edge.op.node, end.edge.slot, self.record.made_at)
+            raise
 
-    def _saved(self, key: int | str | None) -> Tensor | None:
-        """An argument, or with `None` the output, if a node that has yet to run has saved it."""
-        if (tensor := surviving(self.record, key)) is not None or self._place is None:
+    def _output(self, record: CallRecord, edge: tuple[torch_api.Node, int] | None) -> Tensor:
+        """Return the first output of a call, which is or reshapes the tensor at `edge`."""
+        made = None if edge is None else torch_api.output_metadata(edge[0])[edge[1]]
+        if (tensor := surviving(record, None)) is not None:
             return tensor
-        graph, call = self._place
-        ends: Any = [x for x in graph.arguments(call) if x.key == key]
-        end = graph.calls[call].get(0) if key is None else next(iter(ends), None)
-        if end is None or end.edge is None:
-            return None
-        tensor = _saved_at(graph, end.edge)
-        return tensor if tensor is None or tensor.shape == end.shape else tensor.reshape(end.shape)
+        if holding.has_intact_output(record) and not self._needs_history:
+            output: Tensor = kept.restore(holding.held_by(record).output)
+            return output
+        module = record.module()
+        if not holding.is_repeatable(module):
+            self._checked(torch.empty(0))
+            raise LookupError("nothing holds it, or it was changed in place")
+        if not holding.is_unchanged(record):
+            raise LookupError("nothing holds it, and the layer's weights or mode have changed")
+        values = {key: self._argument(record, key) for key in argument_keys(record)}
+        output = next(tensors_in(holding.by_its_function(module, values, record)))
+        if made is not None and (made.dtype, math.prod(made.shape)) != (
+            output.dtype,
+            output.numel(),
+        ):
+            raise LookupError("nothing holds it, and the layer ran under autocast or has changed")
+        return output
 
+    def _from_other_calls(
+        self, node: torch_api.Node, slot: int, version: int, reader: CallRecord
+    ) -> Tensor:
+        """Find a tensor among the arguments of other calls, or as the output of one."""
+        with suppress(LookupError):
+            return self._as_argument(node, slot, version)
+        for producer, marks in records_on(node):
+            is_it = marks[:3] == (0, slot, False) and producer.made_at == version
+            if is_it and producer.origin is not None and producer is not reader:
+                with suppress(LookupError):
+                    return self._output(producer, (node, slot))
+        raise LookupError
 
-def _saved_at(graph: CallGraph, edge: Edge) -> Tensor | None:
-    """The tensor or a reshaped one. A reader may have saved it after a change without a history."""
-    readers = [op for op, index in graph.consumers[edge.op] if op.inputs[index] == edge]
-    for op in (edge.op, *readers):
-        for tensor in _saved_by(op.node):
-            is_it = tensor.grad_fn is edge.op.node and tensor.output_nr == edge.slot
-            if is_it and (op is edge.op or not version_of(tensor)):
+    def _as_argument(self, node: torch_api.Node, slot: int, version: int) -> Tensor:
+        readers = self._place[0].survey.readers if self._place else {}
+        for record, key in readers.get((node, slot, version), ()):
+            with suppress(LookupError):
+                tensor: Tensor = self._held(record, key)
                 return tensor
-    for op in readers:
-        found = _saved_at(graph, Edge(op, 0)) if op.kind in kinds.RESHAPES else None
-        if found is not None:
-            return found
-    return None
-
-
-def _saved_by(node: torch_api.Node) -> list[Tensor]:
-    if torch_api.is_python_function(node) and torch_api.clears_saved_tensors(node):
-        return []
-    try:
-        return [] if torch_api.saves_through_hooks(node) else torch_api.all_saved(node)
-    except RuntimeError:  # The node has run, or a tensor was changed in place.
-        return []
+        raise LookupError
 
 
 def binding_of(module: nn.Module) -> Binding | None:
@@ -165,7 +179,7 @@ class _BoundBuffers(dict[str, Any]):
         return self.binding.value(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module that is made meanwhile gets ordinary buffers."""
+        """Give a copy of the module that is made meanwhile ordinary buffers."""
         return dict, (list(self.items()),)
 
 
@@ -190,86 +204,17 @@ def _parameter_order(forward: Callable[..., Any]) -> dict[str, int]:
 
 
 def argument_keys(record: CallRecord) -> list[int | str]:
-    """Positional arguments, then keyword arguments in the order of `forward`'s signature."""
+    """List the positional arguments, then the keywords in the order of `forward`'s signature."""
     order = _parameter_order(type(record.module()).forward) if len(record.keywords) > 1 else {}
     keywords = sorted(record.keywords, key=lambda name: order.get(name, len(order)))
     return [*range(record.positional), *keywords]
 
 
 def surviving(record: CallRecord, key: int | str | None) -> Tensor | None:
-    """An argument, or with `None` the output, if something still holds it unchanged."""
-    found = [x[4:] for x in record.tensors if x[0] == key]
-    for reference, version in [(record.output, record.output_version)] if key is None else found:
-        if (
-            reference is not None
-            and (tensor := reference()) is not None
-            and version_of(tensor) == version
-        ):
-            return tensor
-    return None
-
-
-def argument_of(record: CallRecord, key: int | str) -> Any:
-    """An argument of the call; one that was changed since is computed again by its producer."""
-    if record.arguments is None and (tensor := surviving(record, key)) is not None:
-        return tensor
-    try:
-        return kept.restore(arguments_of(record).values[key])
-    except LookupError:
-        for name, node, slot, *_ in record.tensors:
-            if name == key and node is not None and not isinstance(node, Tensor):
-                for producer, marks in records_on(node):
-                    if marks[:3] == (0, slot, False) and producer.origin is not None:
-                        return output_of(producer)
-        raise
-
-
-def output_of(record: CallRecord) -> Tensor:
-    """The call's first output, computed again if it is gone or was changed in place."""
-    if (output := surviving(record, None)) is not None:
-        return output
-    arguments = arguments_of(record)
-    if _may_be_stepped_early(record.module()):
-        _keep_outputs(record)
-    needs_history = torch.is_grad_enabled()
-    if arguments.output is not None and not needs_history:
-        return arguments.output
-    output = _called_again(record, arguments)
-    if arguments.excerpt is None or shows(arguments.excerpt, output):
-        return output
-    if needs_history:
-        raise LookupError(
-            "its weights or its state have changed since, and under `create_graph` a copy will not "
-            "do, so hold the tensor with a forward hook"
-        )
-    _keep_outputs(record)
-    with suppress(LookupError):
-        if (twin := replayed(record).output) is not None and shows(arguments.excerpt, twin):
-            return twin
-    raise LookupError(
-        "its weights or its state have changed since, and nothing holds the tensor, as a forward "
-        "hook of yours could"
-    )
-
-
-def _may_be_stepped_early(module: nn.Module) -> bool:
-    """An optimiser in the backward pass steps the parts of a block before the block's turn."""
-    return bool(module._modules) and torch_api.any_has_gradient_hooks(module.parameters())
-
-
-def _keep_outputs(record: CallRecord) -> None:
-    if record.origin is not None and (model := record.origin.module()) is not None:
-        demand.keeping_outputs.add(model)
-
-
-def _called_again(record: CallRecord, arguments: kept.Arguments) -> Tensor:
-    module = record.module()
-    if module.training != arguments.training and module._modules:
-        raise LookupError("the module has changed since")
-    values = {key: argument_of(record, key) for key in argument_keys(record)}
-    training, module.training = module.training, arguments.training
-    try:
-        with replaying(module, arguments):
-            return next(tensors_in(call_on_copies(module, values)))
-    finally:
-        module.training = training
+    """Return an argument, or with `None` the output, if something still holds it unchanged."""
+    if key is None:
+        reference, version = record.output, record.made_at
+    else:
+        reference, version = next((x[4:] for x in record.tensors if x[0] == key), (None, 0))
+    tensor: Tensor | None = None if reference is None else reference()
+    return tensor if tensor is not None and torch_api.version_of(tensor) == version else None

@@ -14,20 +14,31 @@ from torch import Tensor, nn
 from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
-from bpext.core.recording import threads
+from bpext.core.recording import holding, threads
+from bpext.core.recording.kept import Hooked
 from bpext.core.recording.records import LINEAR_END, CallRecord, OriginRecord
-from bpext.core.recording.replay import arguments_of
 from bpext.core.recording.survey import Survey
 
 T = TypeVar("T")
+
+
+class _Facts(NamedTuple):
+    """What a plan may read of an outermost call."""
+
+    samples: tuple[int, ...]
+    batch_shape: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
+    output_shapes: Sequence[tuple[int, ...]]
+    packed: dict[int, tuple[int, ...]]
+    takes_positions: bool
+    is_watched: bool
 
 
 class Origin:
     """An outermost call, as `OriginRecord` describes it. Its sizes are symbols.
 
     Attributes:
-        input_shapes: Those of the inputs that are shaped like the first batched one.
-        input_edges: Those of them that need a gradient.
+        is_watched: The outputs alone do not show the samples, and the watch has followed them.
     """
 
     def __init__(self, graph: CallGraph, record: OriginRecord, numbers: list[int]) -> None:
@@ -35,25 +46,22 @@ class Origin:
         self.batch_dim, self.declared = record.batch_dim, record.declared
         self.start, self.end = bisect_left(numbers, record.start), bisect_left(numbers, record.end)
         self.span: Collection[int] = range(self.start, self.end)
-        samples, batches, *facts = graph.guards.observe(Origin._facts, self, graph)
-        self.samples: int | None = samples[0] if samples else None
-        self.float_batches: tuple[int, ...] = batches
-        self.takes_positions: bool = facts[0]
-        self.input_shapes: list[tuple[int, ...]] = facts[1]
-        self.input_edges: list[Edge] = facts[2]
-        self.output_shapes: list[tuple[int, ...]] = facts[3]
-        self.packed: dict[int, tuple[int, ...]] = facts[4]
+        facts = graph.guards.observe(Origin._facts, self)
+        self.samples: int | None = facts.samples[0] if facts.samples else None
+        self.batch_shape, self.batch_sizes = facts.batch_shape, facts.batch_sizes
+        self.output_shapes, self.packed = facts.output_shapes, facts.packed
+        self.takes_positions, self.is_watched = facts.takes_positions, facts.is_watched
 
-    def _facts(self, graph: CallGraph) -> tuple[Any, ...]:
+    def _facts(self) -> _Facts:
         record = self.record
-        return (
+        return _Facts(
             torch.Size([] if record.samples is None else [record.samples]),
-            torch.Size(record.float_batches),
-            record.takes_positions,
-            [footprint.shape for footprint in record.footprints],
-            [edge for node, slot in record.input_edges if (edge := graph.edge(node, slot))],
+            record.batch_shape,
+            torch.Size(record.batch_sizes),
             record.output_shapes,
             record.packed,
+            record.takes_positions,
+            record.watch.is_needed,
         )
 
     @property
@@ -109,9 +117,12 @@ class Call:
 
 def _is_stock(call: Call) -> bool:
     try:
-        return arguments_of(call.record).describe(call.module)
+        arguments = holding.arguments_of(call.record)
     except LookupError:
         return False
+    if arguments.settings is None or arguments.settings != holding.settings_of(call.module):
+        return False
+    return all(x.is_intact() for x in arguments.values.values() if isinstance(x, Hooked))
 
 
 class Output(NamedTuple):
@@ -185,7 +196,8 @@ class CallGraph(Graph):
         for origin in self.origins:
             calls = [call for call in self.calls if call.origin is origin]
             own = [call for call in calls if call.outermost]
-            stops = {edge.op for edge in origin.input_edges}.union(*(given[c] for c in own))
+            inputs = [self.edge(node, slot) for node, slot in origin.record.input_edges]
+            stops = {edge.op for edge in inputs if edge}.union(*(given[c] for c in own))
             spans[origin] = wiring.between(
                 (op for c in calls for op in ends[c]), stops, origin.start
             )

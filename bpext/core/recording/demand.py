@@ -1,4 +1,4 @@
-"""Which calls keep their arguments: those of the modules that a rule or a hook has asked for."""
+"""Which modules a rule or a hook has asked for. Their calls hold all that it may read."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ from torch import nn
 
 #: The `id` of each class and of each module that was asked for, with the number of askers.
 asked: Counter[int] = Counter()
-#: The models whose calls keep nothing else: those that can be replayed, and those that a pass with
-#: extensions has gone through.
-trusted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-#: Those that can be replayed, so that their calls need not even refer to their tensors.
-repeatable: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-#: Those whose calls keep their outputs with their arguments, since their state moves on too soon.
-keeping_outputs: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: The modules whose `output` has been read when nothing held it. They keep a copy of it.
+copying: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+#: One entry for each open block that has an `extension_hook`, which may read any module.
+hooks: list[object] = []
 
 
 def ask(subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:
-    """Keep the arguments of a module, or of a class's modules, while `asker` or else it lives."""
+    """Hold the arguments of a module, or of a class's modules, while `asker` or else it lives."""
     if asker is not None or id(subject) not in asked:
         asked[id(subject)] += 1
         weakref.finalize(subject if asker is None else asker, _withdraw, id(subject)).atexit = False
+
+
+def is_asked(module: nn.Module) -> bool:
+    return id(module) in asked or id(type(module)) in asked
 
 
 def _withdraw(identity: int) -> None:

@@ -15,13 +15,14 @@ from weakref import ref
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from bpext.core.recording import marks
-from bpext.core.recording.demand import asked
+from bpext.core import torch_api
+from bpext.core.recording import demand, holding, marks
 from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
     OriginRecord,
     disabled,
+    is_stock,
     tensors_in,
     thread,
 )
@@ -38,18 +39,18 @@ _FIRST_OUTPUT = 0, 0, False
 
 
 def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
-    """Those with a `_bpext_batch_dim` have our hooks. Models keep their arguments."""
+    """Reroute the parts that have our hooks and no others, and were not extended by themselves."""
     origin.parts, rerouted = parts, origin.rerouted
-    if not origin.keeps_all and parts.identities.isdisjoint(list(asked)):
+    if parts.identities.isdisjoint(list(demand.asked)):
         origin.handles = RemovableHandle.next_id
-    for place in () if any(GLOBAL_HOOKS) else parts.plain:
+    if any(GLOBAL_HOOKS):
+        return
+    for place in parts.plain:
         state = states[place]
-        if "_bpext_batch_dim" in state and "_bpext_root" not in state and CALL_ROUTE not in state:
-            if _has_other_hooks(state):
-                origin.refers = True
-            else:
-                state[CALL_ROUTE] = MethodType(_record_call, modules[place])
-                rerouted.append(state)
+        is_ours = "_bpext_batch_dim" in state and "_bpext_root" not in state
+        if is_ours and CALL_ROUTE not in state and not _has_other_hooks(state):
+            state[CALL_ROUTE] = MethodType(_record_call, modules[place])
+            rerouted.append(state)
 
 
 def _has_other_hooks(state: dict[str, Any]) -> Any:
@@ -57,10 +58,9 @@ def _has_other_hooks(state: dict[str, Any]) -> Any:
     return forward != 2 or state["_backward_hooks"] or state["_backward_pre_hooks"]
 
 
-def _is_special(module: nn.Module, origin: OriginRecord) -> Any:
-    is_asked = id(module) in asked or id(type(module)) in asked
+def _is_special(module: nn.Module) -> Any:
     is_hooked = _has_other_hooks(vars(module)) or any(GLOBAL_HOOKS)
-    return is_asked or is_hooked or origin.keeps_all or disabled
+    return demand.is_asked(module) or is_hooked or disabled
 
 
 def restore(origin: OriginRecord) -> None:
@@ -80,16 +80,18 @@ def drop_interrupted(frame: FrameType | None) -> None:
             caller = caller.f_back
         if caller is not None:
             return
-        close_innermost()
+        record, _ = close_innermost()
+        if record.outermost:
+            record.origin.watch.stop()
 
 
 def close_innermost() -> Any:
-    """Returns its record, and the arguments that it was opened with."""
+    """Close the innermost open call. Returns its record, and the arguments that it was opened with."""
     record = thread.open_calls.pop()
     given, record.given, record.frame = record.given, None, None
     if record.outermost:
         restore(record.origin)
-        record.origin.probation = None
+        torch_api.unwatch_saving()
     return record, given
 
 
@@ -106,22 +108,26 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
         origin = open_calls[-1].origin
     # A hook that was made since the modules were looked at has taken a handle.
-    if (origin.handles != RemovableHandle.next_id or disabled) and _is_special(module, origin):
+    if (origin.handles != RemovableHandle.next_id or disabled) and _is_special(module):
         return module._call_impl(*args, **kwargs)
     if not is_grad_enabled() or inside_func_transform():
         return module.forward(*args, **kwargs)
+    if origin.saves_through_hooks and holding.is_recomputing():  # `forward` calls autograd.
+        return module._call_impl(*args, **kwargs)
     x: Any = args[0] if len(args) == 1 and not kwargs else None
     if type(x) is Tensor and (node := x.grad_fn) is not None:
         record = _new(CallRecord)  # Each slot is set here or below.
         record.module, record.origin = ref(module), origin
         record.node, record.slot, record.view_shapes = node, x.output_nr, None
-        if origin.refers:
-            record.first, record.version = ref(x), x._version
+        record.first, record.version, record.output, record.made_at = ref(x), x._version, None, 0
     else:
         record = CallRecord(ref(module), origin)
-        marks.note_tensors(record, module, args, kwargs)
+        marks.note_tensors(record, args, kwargs)
     record.number = origin.calls
     origin.calls += 1
+    may_hold = module._parameters or not (module._modules or is_stock(type(module)))
+    if may_hold:
+        holding.hold_spare(record, module, args, kwargs)
     start = record.start = next_sequence_number()
     origin.depth += 1
     try:
@@ -129,8 +135,14 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         origin.depth -= 1
     end = record.end = next_sequence_number()
-    if type(output) is not Tensor or output.output_nr or output.is_nested:
-        marks.mark_outputs(record, list(tensors_in(output)))
+    is_plain = type(output) is Tensor and not output.output_nr and not output.is_nested
+    outputs = [output] if is_plain else list(tensors_in(output))
+    if origin.watch.is_running:
+        origin.watch.after_call(module, outputs)
+    if may_hold and outputs:
+        holding.hold_output(record, module, outputs[0])
+    if not is_plain:
+        marks.mark_outputs(record, outputs)
         return output
     made: Any = output.grad_fn
     if made is None:
@@ -139,10 +151,9 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         record.origin = record.node = None
         record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
         return output
-    if origin.refers:
-        record.output, record.output_version = ref(output), output._version
+    record.output, record.made_at = ref(output), output._version
     if (base := output._base) is None and start <= made._sequence_nr() < end:
         made.metadata[record] = _FIRST_OUTPUT
     elif base is None or marks.mark_linear_end(record, output, made, base) is None:
-        marks.mark_outputs(record, [output])
+        marks.mark_outputs(record, outputs)
     return output

@@ -8,14 +8,11 @@ from weakref import ref
 from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.recording import kept
-from bpext.core.recording.records import DISABLED, LINEAR_END, CallRecord, Footprint, is_stock
+from bpext.core.recording.records import DISABLED, LINEAR_END, CallRecord
 from bpext.core.torch_api import AddmmNode, ViewNode
 
 
-def note_tensors(
-    record: CallRecord, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def note_tensors(record: CallRecord, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     record.positional = len(args)
     named: Any = enumerate(args)
     if kwargs:
@@ -23,26 +20,8 @@ def note_tensors(
     found = record.others = []
     for key, x in named:
         if isinstance(x, Tensor) and not x.is_nested:
-            node: Any = x.grad_fn
-            if node is None:
-                if not found and module._parameters and trains(module):
-                    _note_view_of_input(record, module, x)
-                node = x if x.requires_grad else None
+            node = x.grad_fn or (x if x.requires_grad else None)
             found.append((key, node, x.output_nr, x.shape, ref(x), torch_api.version_of(x)))
-
-
-def _note_view_of_input(record: CallRecord, module: nn.Module, x: Tensor) -> None:
-    if record.origin is not None and is_stock(type(module)) and kept.is_ordinary(x):
-        for footprint in record.origin.footprints:
-            if footprint.storage() is x.untyped_storage():
-                record.reads_input = footprint, Footprint.of(x)
-
-
-def trains(module: nn.Module) -> bool:
-    for parameter in module._parameters.values():
-        if parameter is not None and parameter.requires_grad:
-            return True
-    return False
 
 
 def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
@@ -55,12 +34,12 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
             mark_passed_through(record, index, tensor, node)
             continue
         if not index:
-            record.output, record.output_version = ref(tensor), torch_api.version_of(tensor)
+            record.output, record.made_at = ref(tensor), torch_api.version_of(tensor)
         viewed = torch_api.base_of(tensor) if len(outputs) == 1 else None
         if (base := mark_linear_end(record, tensor, node, viewed)) is None:
             node.metadata[record] = *node.metadata.get(record, ()), index, tensor.output_nr, False
             base = mark_base(record, index, tensor)
-        if record.arguments is not None:
+        if record.arguments is not None or record.outermost:
             (base or node).register_hook(record.release_with_graph)
             torch_api.count_own_hooks(1)
 

@@ -1,6 +1,6 @@
 """Remember a model's modules from call to call, since finding them takes longer than recording.
 
-A list that is out of date costs speed, or makes a replay fail. It changes no result.
+A list that is out of date costs speed, and changes no result.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from bpext.core.recording.records import Tree
 
 
 class Parts:
-    """The modules that can be called or have buffers, by weak references and the model first.
+    """The modules that can be called, by weak references and the model first.
 
     Attributes:
         plain: The places of those inside that can be called past their hooks.
@@ -37,7 +37,7 @@ _parts: weakref.WeakKeyDictionary[nn.Module, Parts] = weakref.WeakKeyDictionary(
 
 
 def parts_of(model: nn.Module) -> tuple[Parts, list[Any], list[Any]]:
-    """Also returns the modules themselves, and the attributes of each."""
+    """Return the parts, the modules themselves, and the attributes of each."""
     parts = _parts.get(model)
     if parts is not None and parts.known:
         modules = [reference() for reference in parts.references]
@@ -51,9 +51,7 @@ def parts_of(model: nn.Module) -> tuple[Parts, list[Any], list[Any]]:
 
 
 def _only_holds(module: nn.Module) -> bool:
-    return type(module).__module__ == nn.ModuleDict.__module__ and not (
-        module._buffers or isinstance(module, nn.Sequential)
-    )
+    return type(module) in (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, filterfalse
 from operator import itemgetter, methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import node_and_slot
-from bpext.core.recording import kept
+from bpext.core.recording.kept import Kept
+from bpext.core.recording.watching import Watch
 
 #: Keys of a node's metadata, for `mark_samples` and for calls under `disable`. Its other keys are
 #: records, each with a flat tuple of marks. A mark is the index of one of the call's outputs, the
@@ -32,6 +34,8 @@ LINEAR_END = 0, 0, 2
 TensorRecord = tuple[int | str, Any, int, torch.Size, "weakref.ref[Tensor]", int]
 
 
+#: The owners that `mark_samples` has given to tensors without a history, outside any call.
+marked_data: Any = WeakTensorKeyDictionary()
 #: One entry for each `disable` block that is open, in any thread.
 disabled: list[object] = []
 
@@ -41,25 +45,11 @@ class _Thread(threading.local):
         #: The records of the calls whose first hook has run, and whose last one has not.
         self.open_calls: list[Any] = []
         self.on_origin: Any = None
+        #: Data was marked outside any call, and the mark says more than the default.
+        self.has_marked_data = False
 
 
 thread = _Thread()
-
-
-class Footprint(NamedTuple):
-    """Where a tensor lies in memory. It tells a view of the model's input from other data."""
-
-    storage: weakref.ref[Any]
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-    capacity: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Footprint:
-        storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-        capacity = storage.nbytes() // tensor.element_size()
-        return cls(weakref.ref(storage), tensor.shape, tensor.stride(), offset, capacity)
 
 
 class OriginRecord:
@@ -68,20 +58,21 @@ class OriginRecord:
     Attributes:
         declared: The module is the one that `extend` was given, not a part of it.
         samples: The batch size according to the first tensor input, if it has that axis.
+        batch_shape: That of the first input of this length, or better of the first such matrix.
+        batch_sizes: The lengths of all inputs that could be the batch.
+        takes_positions: The inputs are integers, and the first is a vector.
         packed: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: The `dispatch.Order` of a call that needs no `backpack` block.
-        replay: What it takes to run the call again, for as long as the graph is alive.
-        arguments: A weak reference to those of the call, whose first node was `body_start`.
-        keeps_all: The call may be impossible to run again, so those inside keep their arguments.
-        refers: Running it again may fail or fire hooks, so they refer weakly to their tensors.
-        probation: What finds out whether it can run again, while the call runs.
+        unmet_mark: A mark on data, which says more than `batch_dim`, was made for this call.
+        spare: The arguments that the calls inside hold just in case, by their number.
         rerouted: The attributes of the `parts` that are called past their hooks meanwhile.
-        handles: How many hooks had been made when they were chosen; -1 if some keep arguments.
+        handles: How many hooks had been made when they were chosen; -1 if some were asked for.
         depth: How many such calls are running.
-        collected: The records of those calls by their number, if this is a replay.
         hook_count: How many hooks users had made when it began.
         saves_through_hooks: A checkpoint's or a user's saved-tensor hooks were in force in it.
     """
+
+    watch: Watch
 
     def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
         self.module = weakref.ref(module)
@@ -91,81 +82,88 @@ class OriginRecord:
         self.output_shapes: list[torch.Size] = []
         self.packed: dict[int, tuple[int, ...]] = {}
         self.order: Any = None
-        self.replay: Any = None
-        self.arguments: Callable[[], kept.Arguments | None] = type(None)
-        self.body_start = start
-        self.keeps_all, self.refers = False, True
-        self.probation: Any = None
+        self.unmet_mark = False
+        self.spare: dict[int, Arguments] = {}
         self.parts: Any = None
         self.rerouted: list[dict[str, Any]] = []
         self.depth, self.handles = 0, -1
         self.hook_count, self.saves_through_hooks = torch_api.users_hook_count(), False
-        self.collected: dict[int, CallRecord] | None = None
-        self.samples: Any = None
-        self.first_shape: Any = None
-        self.float_batches: list[int] = []
-        self.footprints: list[Footprint] = []
-        self.input_edges: list[tuple[torch_api.Node, int]] = []
-        for x in inputs:
-            if not x.is_nested and -x.ndim <= self.batch_dim < x.ndim:
-                self._note_batched(x)
-        self.takes_positions = bool(inputs) and not self.float_batches and inputs[0].ndim == 1
+        dim = self.batch_dim
+        batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]
+        self.samples: int | None = batched[0].shape[dim] if batched else None
+        shapes = [x.shape for x in batched if x.shape[dim] == self.samples]
+        self.batch_shape = next((x for x in shapes if len(x) > 1), next(iter(shapes), torch.Size()))
+        # Labels could not be the batch, since they may be folded.
+        wide = [x for x in batched if x.is_floating_point() or (x.ndim > 1 and x.shape[-1] > 1)]
+        self.batch_sizes = [x.shape[dim] for x in wide]
+        has_floats = any([x.is_floating_point() for x in batched])
+        self.takes_positions = bool(inputs) and not has_floats and inputs[0].ndim == 1
+        self.input_edges = [node_and_slot(x) for x in batched if x.requires_grad]
 
-    def _note_batched(self, x: Tensor) -> None:
-        shape = x.shape
-        if self.first_shape is None:
-            self.samples, self.first_shape = shape[self.batch_dim], shape
-        if x.is_floating_point():
-            self.float_batches.append(shape[self.batch_dim])
-        if shape == self.first_shape and kept.is_ordinary(x):
-            self.footprints.append(Footprint.of(x))
-            if x.requires_grad:
-                self.input_edges.append(node_and_slot(x))
+
+class Arguments:
+    """What a module was called with, by position or keyword, as `kept.keep` returned it.
+
+    Attributes:
+        is_hooked: They were saved through saved-tensor hooks.
+        output: The first output, unless the layer's function can compute it again.
+        settings: Those of a stock layer, if nothing has changed what it computes.
+    """
+
+    __slots__ = ("is_hooked", "output", "settings", "values")
+
+    def __init__(self, values: dict[int | str, Any], is_hooked: bool) -> None:
+        self.values, self.is_hooked = values, is_hooked
+        self.output: Kept | None = None
+        self.settings: list[Any] | None = None
 
 
 class CallRecord:
     """One call of a module, and the range of nodes that it created.
 
-    Most calls keep no tensor alive. The recorder sets what differs from the class's defaults.
+    The recorder sets what differs from the class's defaults.
 
     Attributes:
         module: A weak reference.
         number: How many calls its origin had made before.
         positional: The number of positional arguments, and `keywords` the names of the others.
-        node: That of the only argument, if it has one, with its `slot`. `first` may be a weak
+        node: That of the only argument, if it has one, with its `slot`. `first` is a weak
             reference to it, at `version`. Any other tensor arguments are in `others`.
-        output: May be a weak reference to the first output, at `output_version`.
-        arguments: The values, if a rule or a hook is expected to ask for them.
-        borrowed: They come from a replay.
-        pinned: A running pass still needs them, and releases them itself.
+        output: A weak reference to the first output, whose version was `made_at`.
+        arguments: The values, if a rule or a hook has asked for them.
+        borrowed: They were spare ones.
+        stamp: The mode and the versions of a stock layer that holds its arguments.
+        autocast: The device and the dtype of autocast in such a call.
+        pinned: A running pass still needs the arguments, and releases them itself.
         held: The module, if nothing else may be holding it.
         view_shapes: Those of the outputs that are also marked on their base.
-        reads_input: The model's input, and how the first argument views its memory, if it does.
         given: The arguments while the call runs, and `frame` the one that runs its hooks.
     """
 
     # Python stores into a slot several times as fast as over a default of the class.
     __slots__ = (
-        *("__dict__", "end", "module", "node", "number", "origin", "slot", "start", "view_shapes"),
+        *("__dict__", "end", "first", "made_at", "module", "node", "number", "origin", "output"),
+        *("slot", "start", "version", "view_shapes"),
     )
-    first: Any = None
-    output: Any = None
-    version = output_version = 0
     given: Any = None
     frame: Any = None
     positional = output_count = 1
     outermost = pinned = borrowed = False
     keywords: tuple[str, ...] = ()
     others: Sequence[TensorRecord] = ()
-    arguments: kept.Arguments | None = None
+    arguments: Arguments | None = None
+    stamp: list[Any] | None = None
+    autocast: tuple[str, torch.dtype] | None = None
     held: nn.Module | None = None
-    reads_input: tuple[Footprint, Footprint] | None = None
 
     def __init__(self, module: Any, origin: OriginRecord | None = None) -> None:
-        self.module, self.origin, self.number = module, origin, -1
+        self.module, self.number = module, -1
+        self.origin: Any = origin
         self.node: Any = None
+        self.first: Any = None
+        self.output: Any = None
         self.view_shapes: Any = None
-        self.start = self.end = self.slot = 0
+        self.start = self.end = self.slot = self.version = self.made_at = 0
 
     @property
     def tensors(self) -> Sequence[TensorRecord]:
@@ -179,11 +177,11 @@ class CallRecord:
 
     def release(self) -> None:
         self.held = self.arguments = None
-        if self.outermost and self.origin is not None:
-            self.origin.replay = None
+        if self.outermost:
+            self.origin.spare.clear()
 
     def release_with_graph(self, grad_inputs: Any, grad_outputs: Any) -> None:
-        """A node hook: let go of the arguments when autograd lets go of its saved tensors."""
+        """Let go of the arguments when autograd lets go of its saved tensors. This is a hook."""
         if not self.pinned and not torch_api.pass_keeps_graph():
             self.release()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from itertools import filterfalse
@@ -24,6 +25,7 @@ from bpext.core.recording.records import (
     keys_in,
     values_in,
 )
+from bpext.core.watch.tape import MET, Sighting
 
 
 class Survey:
@@ -32,6 +34,7 @@ class Survey:
     Attributes:
         marks: A node's place, a record's number and its marks there, then the next three.
         stated: What `mark_samples` said, by the node's place and the slot.
+        meetings: Where the watch saw data meet a parameter, in the same way.
         disabled: The models that ran under `disable`.
         dtypes: Those of the leaves, once the key is made; and `devices` their indices, or -1.
         roots: The extended models that were called, wholly or in part.
@@ -41,6 +44,7 @@ class Survey:
         self.scan = Scan(roots)
         self.marks: list[Any] = []
         self.stated: dict[tuple[int, int], Any] = {}
+        self.meetings: dict[tuple[int, int], Sighting] = {}
         self.disabled: list[str] = []
         numbers: dict[CallRecord, int] = {}
         marks = self.marks
@@ -55,8 +59,11 @@ class Survey:
                     marks += place, numbers.setdefault(key, len(numbers)), value
                 elif key == STATED:
                     self.stated |= {(place, slot): layout for slot, layout in value.items()}
+                elif key == MET:
+                    self.meetings |= {(place, slot): meeting for slot, meeting in value.items()}
                 elif key == DISABLED:
                     self.disabled.append(value)
+        self.stated = {key: x for key, x in self.meetings.items() if x.is_marked} | self.stated
         self.records = list(numbers)
         #: Holding the modules keeps them from dying during the pass.
         self.modules = [record.module() for record in numbers]
@@ -72,6 +79,16 @@ class Survey:
     @cached_property
     def module_names(self) -> dict[nn.Module, str]:
         return {module: name for root in self.roots[::-1] for name, module in root.named_modules()}
+
+    @cached_property
+    def readers(self) -> dict[tuple[torch_api.Node, int, int], list[tuple[CallRecord, int | str]]]:
+        """The calls that were given a tensor, each with its key, by node, slot and version."""
+        found = defaultdict(list)
+        for record in self.records:
+            for key, node, slot, _, _, version in record.tensors:
+                if node is not None and not isinstance(node, Tensor):
+                    found[node, slot, version].append((record, key))
+        return found
 
     def make_key(self) -> Hashable:
         """Equal for two steps if all is that plans read without a guard.

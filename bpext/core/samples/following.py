@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from torch import nn
-
-from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import assignments, probe, scattered, transfer
-from bpext.core.samples.input_views import is_weight
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
 
 Owned = dict[Edge, Layout]
-_CAN_ADD_SAMPLES = frozenset(
-    ["Embedding", "EmbeddingBag", "Index", "IndexSelect", "Expand", "Repeat"]
-)
 
 
 def follow(ops: Sequence[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
@@ -129,30 +122,3 @@ def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
                 found[slot] = layout
                 break
     return found
-
-
-def starts_here(op: Operation, layout: Layout) -> bool:
-    """Whether samples with this layout can only have come from data, or from a broadcast."""
-    of_model = [edge is not None and not _is_data(edge.op) for edge in op.inputs]
-    if all(of_model) and op.kind not in _CAN_ADD_SAMPLES:
-        return False
-    computed = any(e and not e.op.rearranged_leaf for e in op.inputs)
-    if computed and None in op.inputs and op.observe(_applies_frozen_weight):
-        return False
-    implied = transfer.by_rule(op, 0, layout)
-    if implied is None:
-        on_leaves = all(edge is None or edge.op.rearranged_leaf for edge in op.inputs)
-        return op.kind == "Function" and layout.axis == 0 and on_leaves
-    return not any(found for found, ours in zip(implied, of_model) if ours)
-
-
-def _is_data(op: Operation) -> bool:
-    source = op.rearranged_leaf
-    return source is not None and not isinstance(source.leaf, nn.Parameter)
-
-
-def _applies_frozen_weight(op: Operation) -> bool:
-    """Such a weight looks like data, since no gradient flows to it."""
-    names = (name for name in ("mat2", "weight") if torch_api.has_saved_tensor(op.node, name))
-    saved = (x for x in map(op.tensor, names) if x is not None)
-    return any(is_weight(x) and not x.requires_grad for x in saved)

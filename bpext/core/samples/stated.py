@@ -1,81 +1,127 @@
-"""What `mark_samples` has stated. It lives in the metadata of the marked tensor's node."""
+"""What `mark_samples` has stated. It lives in the graph, or for raw data in the watch."""
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.recording.calls import CallGraph
-from bpext.core.recording.records import STATED, Footprint
-from bpext.core.samples.layout import NOBODY, Groups, Layout, from_ids, layouts_of, regrouped
+from bpext.core.graph.operations import Edge
+from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.records import STATED, marked_data, thread
+from bpext.core.samples.layout import Groups, Layout, from_ids
+from bpext.core.samples.seeds import layout_of
+from bpext.core.watch import reading
+from bpext.core.watch.memory import Memory, Place, compact
+from bpext.core.watch.tape import Sighting
 from bpext.errors import SampleLayoutError
+
+_ON_A_LAYER = "Mark the output of a trainable layer, or of the model, in its place."
 
 
 class _OfView(NamedTuple):
-    """A view's mark, on its base. An operation in place cuts the view's node out of the graph."""
+    """A view's mark, on its base. An operation in place cuts the view's node out of the graph.
+
+    Attributes:
+        witness: It shares the base's version counter, which was at `version`, but not its memory.
+    """
 
     layout: Layout | Groups
-    view: Footprint
-    base: Footprint
-    is_reshaped: bool
-    #: It shares the base's version counter, which was at `version`, but not its memory.
+    view: Place
+    base: Place
     witness: Tensor
     version: int
 
     def counts(self) -> bool:
         """A mere part of the base that the loss does not read says nothing about the rest."""
-        is_whole = math.prod(self.view.shape) == math.prod(self.base.shape)
+        is_whole = torch.Size(self.view.shape).numel() == torch.Size(self.base.shape).numel()
         return is_whole or torch_api.version_of(self.witness) != self.version
 
-    def on_base(self) -> Layout | Groups | None:
-        (layout, view, base, is_reshaped, *_), cpu = self, torch.device("cpu")
-        if is_reshaped:
-            return regrouped(layout, view.shape, base.shape)
-        memory = torch.full([base.capacity], NOBODY, dtype=torch.int32, device=cpu)
-        places = torch.arange(base.capacity, device=cpu).as_strided(*view[1:4])
-        owners = layout.owner_tensor(view.shape, cpu).to(memory).expand(view.shape)
-        memory[places] = owners
-        if not memory[places].equal(owners):
-            return None
-        ids = memory.as_strided(*base[1:4])
-        fitting = layouts_of(ids.long(), layout.samples)
-        return fitting[0] if fitting else from_ids(layout.samples, range(ids.ndim), ids)
+    def on_base(self) -> Layout | Groups:
+        try:
+            owners = Memory(self.view, _owners(self.layout, self.view.shape)).read(self.base)
+        except LookupError:
+            raise SampleLayoutError(
+                "A tensor that `mark_samples` was given repeats numbers for several samples, and "
+                "what it views was changed in place. Mark a clone of it."
+            ) from None
+        return _layout_or_groups(owners, self.base.shape, self.layout.samples)
+
+
+def _owners(layout: Layout | Groups, shape: tuple[int, ...]) -> Tensor:
+    ids = layout.owner_tensor(shape, torch.device("cpu"))
+    return compact(ids[(None,) * (len(shape) - ids.ndim)].int() + 1)
+
+
+def _layout_or_groups(owners: Tensor, shape: tuple[int, ...], samples: int) -> Layout | Groups:
+    layout = layout_of(owners, shape, samples)
+    return layout or from_ids(samples, range(owners.ndim), owners.long() - 1)
 
 
 def state(tensor: Tensor, layout: Layout | Groups) -> None:
+    """Note the layout of a tensor with a history."""
+    if thread.open_calls:
+        thread.open_calls[0].origin.watch.has_marks = True
     node: Any = tensor.grad_fn
     node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
     base: Any = torch_api.base_of(tensor)
     if base is None or base.grad_fn is None or not torch_api.has_storage(base):
         return
     if base.dtype is tensor.dtype and base.ndim:
-        is_reshaped = base.numel() == tensor.numel() and base.is_contiguous()
-        is_reshaped = is_reshaped and tensor.is_contiguous()
         witness = base.detach()
         witness.data = witness.new_empty(0)
-        places = Footprint.of(tensor), Footprint.of(base)
-        note = _OfView(layout, *places, is_reshaped, witness, torch_api.version_of(base))
+        places = Place.of(tensor), Place.of(base)
+        note = _OfView(layout, *places, witness, torch_api.version_of(base))
         # The slots of such notes count down from -1.
         base.grad_fn.metadata.setdefault(STATED, {})[~base.output_nr] = note
 
 
-def marks(graph: CallGraph) -> list[tuple[Any, Layout | Groups]]:
-    """The marked edges of this step, with their layouts."""
-    found, nodes = graph.survey.stated, graph.scan.nodes
-    present, own = set(map(id, found.values())), []
-    for (place, slot), mark in found.items():
-        if slot < 0:
-            if id(mark.layout) in present or (place, ~slot) in found or not mark.counts():
+def state_of_data(tensor: Tensor, layout: Layout | Groups) -> None:
+    """Have the watch follow a tensor without a history: an input, or frozen features."""
+    origin = thread.open_calls[0].origin if thread.open_calls else None
+    axis = (origin.batch_dim if origin else 0) % tensor.ndim
+    # Any other mark may be on a teacher's features, and agrees with the outputs anyway.
+    says_more = layout != Layout(tensor.shape[axis], axis)
+    with torch_api.without_modes():
+        owners = _owners(layout, tensor.shape)
+    if origin is None:
+        marked_data[tensor] = owners, layout.samples
+        thread.has_marked_data |= says_more
+    elif any(parameter.requires_grad for parameter in origin.module().parameters()):
+        origin.watch.mark(tensor, owners, layout.samples)
+        origin.unmet_mark |= says_more
+
+
+def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
+    """Return the marked edges of this step, with their layouts."""
+    stated = graph.survey.stated
+    if not stated and any(origin.unmet_mark for origin in graph.survey.origins):
+        raise SampleLayoutError(
+            "`mark_samples` was given a tensor without a history, from which no operation of "
+            "PyTorch in the model's call leads to a trainable parameter. If it is an input, mark "
+            f"the very tensor that the model is given. Or: {_ON_A_LAYER}"
+        )
+    present, found = set(map(id, stated.values())), []
+    for (place, slot), mark in stated.items():
+        if isinstance(mark, _OfView):
+            if id(mark.layout) in present or (place, ~slot) in stated or not mark.counts():
                 continue
             slot, mark = ~slot, mark.on_base()
-        if mark is None:
-            raise SampleLayoutError(
-                "A tensor that `mark_samples` was given repeats numbers for several samples, and "
-                "what it views was changed in place. Mark a clone of it."
-            )
-        own.append((graph.edge(nodes[place], slot), mark))
-    return own
+        elif isinstance(mark, Sighting):
+            mark = _followed(graph.origin_of(graph.operations[place]), mark)
+        found.append((graph.edge(graph.scan.nodes[place], slot), mark))
+    return found
+
+
+def _followed(origin: Origin, meeting: Sighting) -> Layout | Groups:
+    watch = origin.record.watch
+    (found,) = reading.of_marks(watch.tape, [meeting], watch.marked_samples)
+    if found.owners is None:
+        cause = f"cannot be followed through `{found.gap}`" if found.gap else "are mixed"
+        raise SampleLayoutError(
+            f"The samples that `mark_samples` has stated for {type(origin.module).__name__} "
+            f"{cause} before they meet a trainable parameter. {_ON_A_LAYER}"
+        )
+    return _layout_or_groups(found.owners, meeting.place.shape, watch.marked_samples)

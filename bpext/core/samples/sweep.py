@@ -58,7 +58,6 @@ class Placement:
         left_out: Tensors that receive a gradient which belongs to no sample.
         frontier: The packed tensors that receive a gradient from outside.
         coupled: The operation at which one sample's loss reads another sample, if there is one.
-        ambiguous: The models whose output may be one step of all samples, or all of one sample.
     """
 
     packed: dict[Operation, dict[int, Any]] = field(default_factory=dict)
@@ -69,7 +68,6 @@ class Placement:
     left_out: list[Edge] = field(default_factory=list)
     frontier: dict[Edge, Any] = field(default_factory=dict)
     coupled: Operation | None = None
-    ambiguous: list[str] = field(default_factory=list)
 
     def layout(self, edge: Edge | None) -> Layout | None:
         """That of a tensor whose samples lie along one axis."""

@@ -8,6 +8,7 @@ from bpext.core.torch_api.engine import *
 from bpext.core.torch_api.fsdp import *
 from bpext.core.torch_api.hooks import *
 from bpext.core.torch_api.kernels import *
+from bpext.core.torch_api.modes import *
 from bpext.core.torch_api.modules import *
 from bpext.core.torch_api.nodes import *
 from bpext.core.torch_api.packing import *

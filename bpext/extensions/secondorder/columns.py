@@ -27,9 +27,9 @@ from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.recording.calls import Call
 from bpext.errors import UnsupportedError
-from bpext.extensions.affine import AffineShortcut
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
+from bpext.extensions.shortcut import Shortcut
 from bpext.utils.arguments import positive_integer
 from bpext.utils.constants import constant
 
@@ -199,7 +199,7 @@ class ColumnPass:
             adds_up = all([reducer.adds_up for reducer in self.reducers.values()])
             is_plain = adds_up and group.sign > 0 and not backward.debug
             if is_plain and self.needs == {need := Need.SUM_OF_SQUARES}:
-                walk.shortcut = AffineShortcut(backward, self.plan, need, self.extension.savefield)
+                walk.shortcut = Shortcut(backward, self.plan, self.extension, need)
         walk.run_one_column({edge: x[0].to(edge.dtype) for edge, x in group.make(0, 1).items()})
         backward.batch.flush()
 

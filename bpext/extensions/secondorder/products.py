@@ -19,7 +19,7 @@ from bpext.core.engine.walk import Walk
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.recording.binding import Binding, bound
 from bpext.core.recording.calls import Call
-from bpext.core.recording.replay import arguments_of
+from bpext.core.recording.holding import arguments_of
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.curvature import MODIFICATIONS
 from bpext.extensions.secondorder.base import CurvatureExtension

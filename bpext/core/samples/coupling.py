@@ -1,8 +1,4 @@
-"""Follow the samples from the models up to the loss.
-
-That finds the terms which belong to one sample, and the operations at which one sample's loss
-reads another sample.
-"""
+"""Follow the samples from the models up to the loss, to see whether one sample reads another."""
 
 from __future__ import annotations
 
@@ -11,15 +7,14 @@ import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from bpext.core import torch_api
 from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Edge, Graph, Operation, upstream
-from bpext.core.recording.calls import CallGraph
-from bpext.core.samples import grouped, negatives, opaque, probe, scattered, transfer
-from bpext.core.samples.following import Owned, follow
+from bpext.core.graph.operations import Edge, Graph, Operation
+from bpext.core.samples import grouped, probe, scattered, transfer
+from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
 from bpext.core.samples.sweep import Placement
+from bpext.errors import UnsupportedError
 
 _Held = Layout | Groups
 _AXIS_OPTIONS = "dim", "dims", "dim0", "dim1", "training"
@@ -41,8 +36,8 @@ _TOTALS = (
 )
 
 
-def _above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Operation]:
-    """What was computed from the seeds and has no samples yet, in forward order."""
+def above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Operation]:
+    """List what was computed from the seeds and has no samples yet, in forward order."""
     reached = set(seeds)
     made: dict[Operation, None] = {}
     for op in reversed(graph.order):
@@ -51,56 +46,30 @@ def _above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Op
     return list(made)
 
 
-def later_terms(graph: Graph, scope: Container[Operation], placement: Placement) -> Owned:
-    """The tensors in which the samples meet something left out, such as a policy's `log_std`."""
-    frontier = placement.frontier.items()
-    seeds = {edge: x for edge, x in frontier if isinstance(x, Layout) and not x.has_gaps()}
-    above = _above(graph, placement, placement.frontier)
-    left_out = graph.leading_to(edge.op for edge in placement.left_out).difference(above)
-    ops = [
-        op
-        for op in above
-        if op in scope
-        and any(e and e.op in left_out and e not in placement.frontier for e in op.inputs)
-        and any(op.shapes)
-    ]
-    before = upstream(ops)
-    owned = follow([op for op in above if op in before], seeds)
-    edges = (Edge(op, slot) for op in ops for slot in range(len(op.shapes)))
-    return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
-
-
-def coupling(
-    graph: CallGraph, placement: Placement, ignored: Container[Operation]
-) -> Operation | None:
-    """The first operation at which the loss of one sample reads another sample."""
+def first(graph: Graph, placement: Placement, ignored: Container[Operation]) -> Operation | None:
+    """Return the first operation at which the loss of one sample reads another sample."""
     entered = {entry.edge: entry.layout for entry in placement.entries}
     seeds = {edge: x for edge, x in (entered | placement.frontier).items() if x.samples > 1}
-    ops = tuple(op for op in _above(graph, placement, seeds) if op not in ignored)
+    ops = tuple(op for op in above(graph, placement, seeds) if op not in ignored)
     varied = {edge.op for edge in seeds}
     for op in ops:  # The answer holds for as long as these shapes and options do.
-        if op.kind == "Function" and not torch_api.is_compiled(op.node):
-            op.observe(opaque.switches)
         if any(edge and edge.op in varied for edge in op.inputs) and any(op.shapes):
             varied.add(op)
             for name in _AXIS_OPTIONS:
                 op.option_or(name, None)
     with graph.guards.record(False):
-        state = _Dependence(now(seeds))
+        state = _Dependence(graph, now(seeds))
         coupled = next((op for op in ops if not state.passes(op)), None)
         hangs_on_values = _hangs_on_values(ops, state)
     if hangs_on_values:
-        coupled = graph.guards.observe(_first_coupling, ops, tuple(seeds.items()))
-
-    def layout_of(edge: Edge) -> Any:
-        """Below a mark, the results are the gradients of what was marked."""
-        return state.found.get(edge) or (None if graph.survey.stated else placement.layout(edge))
-
-    return coupled or negatives.find(graph, layout_of)
+        return graph.guards.observe(_first_coupling, graph, ops, tuple(seeds.items()))
+    return coupled
 
 
-def _first_coupling(ops: tuple[Operation, ...], seeds: tuple[Any, ...]) -> Operation | None:
-    state = _Dependence(dict(seeds))
+def _first_coupling(
+    graph: Graph, ops: tuple[Operation, ...], seeds: tuple[Any, ...]
+) -> Operation | None:
+    state = _Dependence(graph, dict(seeds))
     return next((op for op in ops if not state.passes(op)), None)
 
 
@@ -133,14 +102,12 @@ class Stage(NamedTuple):
     Attributes:
         varied: The inputs that depend on the samples.
         is_pooled: Its numbers depend on several samples.
-        is_unseen: It is a Function that pools them, or that does not keep their rows apart.
         selects: It ranks the numbers of several samples against each other.
     """
 
     varied: list[int]
     is_linear: bool
     is_pooled: bool
-    is_unseen: bool
     selects: bool
 
 
@@ -148,33 +115,49 @@ def stages(graph: Graph, placement: Placement) -> dict[Operation, Stage]:
     seeds = {entry.edge: entry.layout for entry in placement.entries} | placement.frontier
     found = {}
     with graph.guards.record(False):
-        state = _Dependence({edge: now(layout) for edge, layout in seeds.items()})
-        for op in _above(graph, placement, seeds):
+        state = _Dependence(graph, {edge: now(layout) for edge, layout in seeds.items()})
+        for op in above(graph, placement, seeds):
             given = {i: state.found[e] for i, e in enumerate(op.inputs) if e and e in state.found}
             if not (given and state.passes(op)):
                 continue
-            held = {i: x for i, x in given.items() if isinstance(x, _Held) and len(x.present()) > 1}
             output = state.found.get(Edge(op, 0))
             is_pooled = isinstance(output, _Blend)
-            is_unseen = op.effective_kind in functions.KINDS and (
-                is_pooled or (bool(held) and not _keeps_rows(graph, op, held, output))
-            )
             selects = _ranks_samples(op, given.get(0))
-            found[op] = Stage([*given], _is_linear(op, [*given]), is_pooled, is_unseen, selects)
+            found[op] = Stage([*given], _is_linear(op, [*given]), is_pooled, selects)
         for op in placement.packed:  # A model may compute its loss itself.
             if op.kind in _RANKINGS or op.kind in ("Mul", "Div"):
                 varied = [index for index, edge in enumerate(op.inputs) if edge]
                 selects = _ranks_samples(op, now(placement.layout(op.inputs[0])))
-                found[op] = Stage(varied, _is_linear(op, varied), False, False, selects)
+                found[op] = Stage(varied, _is_linear(op, varied), False, selects)
     return found
 
 
-def _keeps_rows(graph: Graph, op: Operation, held: Mapping[int, _Held], output: Any) -> bool:
-    readers = (reader.input(index) for reader, index in graph.consumers[op])
-    if not isinstance(output, Layout) or any(edge.slot for edge in readers):
+def _candidates(output: Edge, held: Mapping[int, _Held]) -> list[_Held]:
+    """List where a Function's output may have the samples: as an input has, or folded."""
+    shape, found = output.shape, []
+    for index in sorted(held, key=lambda index: index != output.slot):
+        layout, before = held[index], output.op.input(index).shape
+        if shape[: layout.axis + 1] == before[: layout.axis + 1]:
+            found.append(layout)
+        for axis, size in enumerate(shape):
+            if layout.owners is None and size and not size % layout.samples:
+                found += [Layout(layout.samples, axis, n) for n in (size // layout.samples, 1)]
+    return list(dict.fromkeys(found))
+
+
+def _keeps_rows(output: Edge, layout: _Held, held: Mapping[int, _Held]) -> bool:
+    """Tell whether the gradient of each sample's slices reaches that sample's alone."""
+    op = output.op
+    if isinstance(layout, Groups):  # The probe sees one axis. Tokens that stay in place pass.
+        return layout in held.values()
+    try:
+        choices = probe.input_choices(op, {output.slot: layout})
+    except UnsupportedError:  # It cannot run ahead, which a warning does not need.
         return False
-    choices = probe.input_choices(op, {0: output})
-    return all(any(x.axis == own.axis for x in choices[i]) for i, own in held.items())
+    return all(
+        any(same_groups(found, own, op.input(index).shape) for found in choices[index])
+        for index, own in held.items()
+    )
 
 
 def _ranks_samples(op: Operation, layout: Any) -> bool:
@@ -210,7 +193,8 @@ class _Blend(enum.Enum):
 class _Dependence:
     """On which samples each tensor depends. An integer is the one sample behind a scalar."""
 
-    def __init__(self, seeds: Mapping[Edge, _Held]) -> None:
+    def __init__(self, graph: Graph, seeds: Mapping[Edge, _Held]) -> None:
+        self.graph = graph
         self.found: dict[Edge, _Held | _Blend | int] = dict(seeds)
         self.samples = next((layout.samples for layout in seeds.values()), 0)
 
@@ -238,7 +222,9 @@ class _Dependence:
         if len(counts) > 1:
             return is_linear
         if op.kind in functions.KINDS and len(owned) == len({op.input(i) for i in varied}):
-            return self._passes_function(op)
+            return self._passes_function(
+                op, {i: x for i, x in given.items() if isinstance(x, _Held)}
+            )
         if any(isinstance(x, _Blend) for x in given.values()):
             return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
         if is_scalar:
@@ -253,16 +239,21 @@ class _Dependence:
             (is_linear or op.kind in _SELECTIONS) and self._note(op, _Blend.LINEAR)
         )
 
-    def _passes_function(self, op: Operation) -> bool:
-        given = {index: self.found.get(edge) for index, edge in enumerate(op.inputs) if edge}
-        layouts = opaque.outputs(op, {i: x for i, x in given.items() if isinstance(x, _Held)})
-        if layouts is None:
-            return False
+    def _passes_function(self, op: Operation, held: Mapping[int, _Held]) -> bool:
+        """Pass a Function whose backward keeps the rows apart. A total has no rows to show that."""
         only_passes_on = op.shapes == [edge and edge.shape for edge in op.inputs]
-        for slot, shape in enumerate(op.shapes):
-            if not only_passes_on or given[slot] is not None:
-                blend = _Blend.COMMON if math.prod(shape) == 1 else _Blend.LINEAR
-                self.found[Edge(op, slot)] = layouts.get(slot, blend)
+        read = [reader.input(index) for reader, index in self.graph.consumers[op]]
+        read += self.graph.roots
+        for slot in range(len(op.shapes)):
+            output = Edge(op, slot)
+            if only_passes_on and slot not in held:
+                if op.inputs[slot] in self.found:
+                    self.found[output] = self.found[op.input(slot)]
+            elif output in read:
+                fitting = (x for x in _candidates(output, held) if _keeps_rows(output, x, held))
+                if (layout := next(fitting, None)) is None:
+                    return False
+                self.found[output] = layout
         return True
 
     def _note(self, op: Operation, dependence: _Held | _Blend) -> bool:

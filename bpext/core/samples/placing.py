@@ -1,0 +1,173 @@
+"""Place the samples in a whole graph, from the anchors of each model that it passes through."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+
+from torch import Tensor, nn
+
+from bpext.core.graph.operations import Edge, Operation, upstream
+from bpext.core.recording.calls import Call, CallGraph, Origin
+from bpext.core.recording.models import Models
+from bpext.core.samples import coupling, lineage, rows, stated
+from bpext.core.samples.anchors import Anchors
+from bpext.core.samples.following import Owned, follow
+from bpext.core.samples.layout import NOBODY, Groups, Layout, reshaped
+from bpext.core.samples.penalties import recorded_by_backward
+from bpext.core.samples.sweep import Anchor, Placement, sweep
+from bpext.errors import SampleLayoutError
+
+Marks = dict[Edge, Layout | Groups]
+
+
+def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
+    """Find the layout of every tensor between the models' outputs and their parameters."""
+    marks: Marks = dict(graph.guards.observe(stated.marks, graph))
+    calls = _anchors_of_calls(graph, models, scope, marks)
+    anchors = {edge: anchor for call in calls.values() for edge, anchor in call.found.items()}
+    # Marks hold against all but a later one on an output, or after it.
+    overruled = set().union(*(_governed_by(graph, models, edge) - {edge.op} for edge in marks))
+    for edge, layout in marks.items():
+        anchors[edge] = Anchor(layout, edge.op not in overruled, edge.op not in overruled)
+
+    def owner(edge: Edge) -> Layout | None:
+        call = calls.get(graph.origin_of(edge.op))
+        return None if call is None else call.owners.layouts.get(edge)
+
+    def place(penalty: Container[Operation]) -> Placement:
+        placement = sweep(graph, scope, anchors, owner, penalty, has_groups=bool(marks))
+        later = _later_terms(graph, scope, placement) if placement.left_out else {}
+        if more := {edge: Anchor(x) for edge, x in later.items() if edge.op not in penalty}:
+            placement = sweep(graph, scope, more | anchors, owner, penalty, has_groups=bool(marks))
+        placement.coupled = coupling.first(graph, placement, penalty) or placement.coupled
+        return placement
+
+    # A gradient penalty belongs to the samples, unless it has a batch of its own or pools them.
+    penalty = recorded_by_backward(graph, models.origins)
+    is_apart = bool(penalty) and len({call.samples for call in calls.values()}) > 1
+    placement = place(penalty if is_apart else ())
+    if not is_apart and penalty and placement.coupled in graph.leading_to(penalty):
+        placement = place(penalty)
+    if not marks:
+        _check_sequence_layers(models, placement)
+    if placement.left_out:
+        for call in calls.values():
+            call.check_coverage(placement, models)
+    if not marks:
+        _check_parts_agree([call for call in calls.values() if not call.origin.declared], placement)
+    return placement
+
+
+def _anchors_of_calls(
+    graph: CallGraph, models: Models, scope: Container[Operation], marks: Marks
+) -> dict[Origin | None, Anchors]:
+    marks_of: dict[Origin | None, Marks] = {}
+    for edge, layout in marks.items():
+        for origin in {graph.origin_of(op) for op in _governed_by(graph, models, edge)}:
+            marks_of.setdefault(origin, {})[edge] = layout
+    counts = Counter(origin.module for origin in models.origins)
+    return {
+        origin: Anchors(
+            graph, scope, origin, outputs, marks_of.get(origin, {}), counts[origin.module] > 1
+        )
+        for origin, outputs in models.origins.items()
+    }
+
+
+def _governed_by(graph: CallGraph, models: Models, mark: Edge) -> set[Operation]:
+    """Return what a mark speaks for. On a model's output, or after it, that is all it came from."""
+    origin = graph.origin_of(mark.op)
+    outputs = None if origin is None else models.origins.get(origin)
+    is_inside = outputs is not None and all(output.edge != mark for output in outputs.values())
+    return {mark.op} if is_inside else upstream([mark.op])
+
+
+def _later_terms(graph: CallGraph, scope: Container[Operation], placement: Placement) -> Owned:
+    """Find the tensors in which the samples meet something left out, as a policy's `log_std`."""
+    frontier = placement.frontier
+    seeds = {edge: x for edge, x in frontier.items() if isinstance(x, Layout) and not x.has_gaps()}
+    above = coupling.above(graph, placement, frontier)
+    left_out = graph.leading_to(edge.op for edge in placement.left_out).difference(above)
+    ops = [
+        op
+        for op in above
+        if op in scope
+        and any(edge and edge.op in left_out and edge not in frontier for edge in op.inputs)
+        and any(op.shapes)
+    ]
+    before = upstream(ops)
+    owned = follow([op for op in above if op in before], seeds)
+    edges = (Edge(op, slot) for op in ops for slot in range(len(op.shapes)))
+    return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
+
+
+def _check_sequence_layers(models: Models, placement: Placement) -> None:
+    """Raise if the samples lie along the axis that one of torch's layers takes for its steps."""
+    for call, outputs in models.graph.calls.items():
+        if 0 not in outputs or not isinstance(call.module, (nn.RNNBase, nn.MultiheadAttention)):
+            continue
+        steps, edge, shape = call.observe(_axis_of_steps), outputs[0].edge, outputs[0].shape
+        if len(shape) != 3:
+            continue
+        if (layout := placement.layout(edge)) is not None:
+            layout = reshaped(layout, edge.shape, shape)
+            is_wrong = layout is not None and layout.axis == steps and len(layout.present()) > 1
+        else:  # A later layer has mixed the steps.
+            sizes = placement.shared.get(edge.op, [])
+            is_wrong = (
+                min(shape[:2]) > 1 and shape[steps] in sizes and shape[1 - steps] not in sizes
+            )
+        if is_wrong:
+            raise SampleLayoutError(
+                f"{models.describe(call.module)} has batch_first={bool(steps)}, so axis {steps} of "
+                "its output holds time steps, and these would be taken for the samples. If the "
+                "model's output has the batch on axis 1, pass batch_dim=1 to `extend`. Or: "
+                + rows.WAY_OUT
+            )
+
+
+def _axis_of_steps(call: Call) -> int:
+    return int(bool(call.module.batch_first))
+
+
+def _check_parts_agree(parts: list[Anchors], placement: Placement) -> None:
+    """Without a call of the model, its last part defines the samples. The first must not object."""
+    anchored = [
+        (part, edge, layout)
+        for part in parts
+        for edge, layout in part.primary.items()
+        if layout.samples > 1 and not part.origin.takes_positions and edge.op in placement
+    ]
+    if len(anchored) < 2:
+        return
+    (first, edge, own), (last, end, theirs) = anchored[0], anchored[-1]
+    if (found := placement.layout(edge)) is not None:
+        # A matrix of logits after time-major layers is in order; a whole sequence could be either.
+        objects = found.axis != own.axis and len(end.shape) > 2
+    else:
+        subdivided = theirs.samples > own.samples and theirs.samples % own.samples == 0
+        objects = subdivided and not lineage.is_broadcast(first.graph, edge.op, placement.packed)
+    if objects:
+        raise SampleLayoutError(
+            f"Parts of an extended model were called without the model, and its first "
+            f"({first.name}) and last ({last.name}) disagree on where the samples lie. Call "
+            "`model(x)` and not `model.forward(x)`, or state the samples with "
+            "`bpext.mark_samples(tensor, dim)`."
+        )
+
+
+def refuse_stray_gradient(
+    models: Models, edge: Edge, layout: Layout | Groups, grad: Tensor | None
+) -> None:
+    """Raise if slices that no sample owns get a gradient, which every rule would drop.
+
+    They may be padding, or data that could not be followed. Only the gradient tells which.
+    """
+    if grad is None or not layout.has_gaps():
+        return
+    unowned = layout.owner_tensor(edge.shape, grad.device) == NOBODY
+    if grad.detach().to_dense().nan_to_num(0, 0, 0).where(unowned, 0).any():
+        problem = f"Cannot tell the samples in the output of {models.locate(edge.op)}"
+        cause = f"slices along axis {layout.axis} get a gradient, but come from no input"
+        rows.refuse(models.graph.origin_of(edge.op) or next(iter(models.origins)), problem, cause)

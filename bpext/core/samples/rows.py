@@ -1,0 +1,186 @@
+"""Decide whether the rows of an output are the samples, or were folded or picked from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NoReturn
+
+from bpext.core.graph.guards import ask
+from bpext.core.graph.kinds import RESHAPES
+from bpext.core.graph.operations import Edge, Operation
+from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.core.samples import ownership
+from bpext.core.samples.choices import input_choices
+from bpext.core.samples.layout import NOBODY, Layout
+from bpext.core.samples.scattered import SCATTERS
+from bpext.core.samples.seeds import UNWATCHED, Seeds
+from bpext.core.watch.rules import Motion
+from bpext.errors import SampleLayoutError
+
+WAY_OUT = (
+    "State them with `bpext.mark_samples(tensor, dim)`: on the input, in `forward` or on an output."
+)
+_PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect", "Gather"])
+
+
+def refuse(origin: Origin, problem: str, gap: str) -> NoReturn:
+    """Raise for samples that cannot be told. Later calls are watched, in case that was amiss."""
+    watch = origin.record.watch
+    if origin.batch_shape and not watch.is_complete:
+        watch.ask_for_more()
+        if gap == UNWATCHED or not gap:
+            raise SampleLayoutError(f"{problem}: {UNWATCHED}. Run the step again. Or: {WAY_OUT}")
+    raise SampleLayoutError(f"{problem}: {gap or 'they are mixed on the way'}. {WAY_OUT}")
+
+
+def are_samples(graph: CallGraph, origin: Origin, output: Output) -> bool:
+    """Tell whether the output's slices along `batch_dim` count, and not the input's."""
+    samples, axis = origin.samples, origin.axis(output.shape)
+    if not samples or axis is None:
+        return True
+    rows = output.shape[axis]
+    if samples == 1:
+        return rows == 1 or rows in origin.batch_sizes
+    if rows == samples and not origin.is_watched and not _are_positions(origin, output):
+        return True
+    problem = (
+        f"{type(origin.module).__name__} got {samples} samples and returned {rows} rows, and it "
+        "cannot be told which of the two count"
+    )
+    found = ownership.from_input(graph, origin, origin.axis(origin.batch_shape) or 0)
+    layout = ownership.of_output(found.layouts, output)
+    if layout is None:
+        if _may_be_folded(origin, output, rows, found.gap):
+            refuse(origin, problem, found.gap)
+        return True
+    is_lone = len(layout.present()) < 2
+    if layout.axis != axis and not is_lone:
+        return not _has_moved_the_batch(graph, origin, output, layout)
+    if rows == samples and not is_lone and _are_distinct(layout, rows):
+        return True
+    motion = _motion_before(output.edge, found)
+    if Motion.POSITIONS not in motion and _are_slices_of_another_axis(graph, origin, output):
+        if is_lone and motion not in Motion.PAIRS:
+            refuse(origin, problem, "an index has picked one slice, a sample or a time step")
+        return True
+    if rows == samples and motion is Motion.RESAMPLED:
+        return True
+    if motion & (Motion.POSITIONS | Motion.PAIRS):
+        is_clear = rows != samples or Motion.REGROUPED not in motion
+    else:
+        is_clear = rows != samples and (bool(motion) or rows == 1 or not is_lone)
+    if not is_clear:
+        refuse(origin, problem, "the rows come from only some of the input's slices")
+    return False
+
+
+def _are_distinct(layout: Layout, rows: int) -> bool:
+    """Tell whether each row is of another sample."""
+    return rows == layout.samples if layout.owners is None else ask(_has_no_repeats, layout.owners)
+
+
+def _has_no_repeats(owners: tuple[int, ...], _: None) -> bool:
+    return len(set(owners) - {NOBODY}) == len(owners)
+
+
+def _has_moved_the_batch(graph: CallGraph, origin: Origin, output: Output, layout: Layout) -> bool:
+    """Tell whether the input's slices count, although they are not along the output's `batch_dim`.
+
+    That is so if it names the features of folded logits, or if it was said of the inputs, as
+    `batch_first` is. Otherwise it is taken literally.
+    """
+    if len(output.shape) == 2 and layout.axis == 0:
+        return True
+    return layout.is_plain(output.shape) and graph.guards.observe(_is_ordered, origin)
+
+
+def _is_ordered(origin: Origin) -> bool:
+    return origin.record.order is not None
+
+
+def _are_slices_of_another_axis(graph: CallGraph, origin: Origin, output: Output) -> bool:
+    """Tell whether each row has an input slice of its own, as in a time-major `h[-1]`."""
+    shape, axis = origin.batch_shape, origin.axis(output.shape) or 0
+    rows = output.shape[axis]
+    for other, size in enumerate(shape[: max(len(shape) - 1, 2)]):
+        if other == origin.axis(shape) or size < rows or (rows == 1 and size != 1):
+            continue
+        layout = ownership.of_output(ownership.from_input(graph, origin, other).layouts, output)
+        if layout and (rows == 1 or layout.axis == axis) and _are_distinct(layout, rows):
+            return True
+    return False
+
+
+def _motion_before(edge: Edge, found: Seeds) -> Motion:
+    """Return what was done to the rows since they last were the batch in order."""
+    owned, motion = found.layouts, Motion.NONE
+    while not owned[edge].is_plain(edge.shape):
+        op, after = edge.op, owned[edge]
+        source = next((one for one in op.inputs if one is not None and one in owned), None)
+        if source is None:
+            return motion | found.motion
+        before = owned[source]
+        is_moved = before[2:] != after[2:] or source.shape[before.axis] != edge.shape[after.axis]
+        if op.kind in _PICKS and is_moved and len(before.present()) > 1:
+            motion |= _kind_of_pick(op, before, after)
+        elif op.kind in SCATTERS | {"Cat", "Stack"} and is_moved and len(after.present()) > 1:
+            motion |= Motion.REGROUPED
+        if Motion.POSITIONS in motion:
+            break
+        edge = source
+    return motion
+
+
+def _kind_of_pick(op: Operation, before: Layout, after: Layout) -> Motion:
+    old, new = op.input(0).shape, op.shapes[0]
+    if op.kind == "Index" and op.observe(_has_several_indices):
+        return Motion.PAIRS
+    if len(old) > len(new) or not _are_distinct(before, old[before.axis]):
+        return Motion.POSITIONS
+    keeps_size = old[before.axis] == before.samples == new[after.axis]
+    return Motion.RESAMPLED if keeps_size else Motion.REGROUPED
+
+
+def _has_several_indices(op: Operation) -> bool:
+    return sum(index is not None for index in op.tensor("indices")) > 1
+
+
+def _with_these_rows(origin: Origin, output: Output) -> Iterator[Operation]:
+    """Yield the output's operation, and those before it for as long as the rows stay as many."""
+    edge: Edge | None = output.edge
+    while edge is not None and origin.spans(edge.op):
+        yield edge.op
+        inputs = [one for one in edge.op.inputs if one and not one.op.rearranged_leaf]
+        if edge.op.kind not in RESHAPES:
+            inputs = [one for one in inputs if one.shape[:1] == output.shape[:1]]
+        edge = next(iter(inputs), None)
+
+
+def _are_positions(origin: Origin, output: Output) -> bool:
+    """Tell by the graph alone whether the rows were picked, and not one from each slice."""
+    rows = output.shape[0]
+    for op in _with_these_rows(origin, output):
+        source = op.inputs[0] if op.kind in _PICKS else None
+        if source is None or source.op.rearranged_leaf or op.shapes[0][:1] != (rows,):
+            continue
+        if len(source.shape) > len(op.shapes[0]) and source.shape[0] == rows:
+            layouts = input_choices(op, {0: Layout(rows, 0)}, {})[0]
+            return not any(_are_distinct(x, source.shape[x.axis]) for x in layouts)
+    return False
+
+
+def _may_be_folded(origin: Origin, output: Output, rows: int, gap: str) -> bool:
+    """Tell whether rows that cannot be followed from the input may still be parts of its slices."""
+    if gap == UNWATCHED:
+        return True
+    if rows == origin.samples or rows in origin.batch_sizes:
+        return False
+    ops = list(_with_these_rows(origin, output))
+    for op in ops:
+        shape = (op.input_shape(0) or ()) if op.kind in RESHAPES else ()
+        leading = [shape[:count] for count in range(2, len(shape) + 1)]
+        if any(math.prod(sizes) == rows and origin.samples in sizes for sizes in leading):
+            return True
+    is_pooled = any(op.kind in SCATTERS for op in ops)
+    return bool(gap) and not is_pooled and rows not in origin.batch_shape

@@ -1,0 +1,254 @@
+"""The table of how ATen operations move samples: from the owners of operands to those of outputs.
+
+A rule sees shapes, options and owners. It reads values only of an index that moves samples, and
+those rules are in `indexing.py`. A tensor in which some number depends on two samples has no
+owners, and counts as a constant wherever it is read, as the mean of a batch does.
+"""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core.torch_api import Schema
+from bpext.core.watch.memory import nobody, varying_axes
+
+
+class Motion(enum.Flag):
+    """What was done to the rows of a batch, in a way that may be another in the next step."""
+
+    NONE = 0
+    RESAMPLED = enum.auto()  # N whole samples were taken from N, as by x[order].
+    REGROUPED = enum.auto()  # Another number of them were taken, or pieces were put together.
+    PAIRS = enum.auto()  # As by x[samples, steps].
+    POSITIONS = enum.auto()  # Any number for each sample, as by x[mask].
+
+
+class Operand(NamedTuple):
+    """A tensor argument. `values` gives those of an index or a mask, on the CPU."""
+
+    shape: tuple[int, ...]
+    owners: Tensor | None
+    is_mask: bool
+    values: Callable[[], Tensor]
+
+
+@dataclass
+class Application:
+    """One call of an operator.
+
+    Attributes:
+        given: The arguments by name, with an `Operand` for each tensor.
+        shapes: Those of the outputs.
+        motion: The rule sets this, if it moves rows.
+    """
+
+    name: str
+    given: dict[str, Any]
+    shapes: list[tuple[int, ...]]
+    samples: int
+    motion: Motion = Motion.NONE
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [x for name, x in self.given.items() if isinstance(x, Operand) and name != "out"]
+
+
+#: The owners of the first outputs. They broadcast to them, and those that are missing have none.
+Outputs = Sequence[Tensor | None]
+Rule = Callable[[Application], Outputs]
+RULES: dict[str, Rule] = {}
+_SPATIAL = re.compile(r"\w*(?:pool|pad|upsample)\D*(\d)d\w*")
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def rule_for(schema: Schema) -> Rule | None:
+    if schema.name in RULES:
+        return RULES[schema.name]
+    if schema.is_pointwise:
+        return pointwise
+    if _SPATIAL.fullmatch(schema.name):
+        return _spatial
+    if schema.name.startswith("scaled_dot_product_"):
+        return _by_first_axis
+    return _by_matrix if schema.name.startswith("linalg_") else None
+
+
+def union(parts: Iterable[Tensor | None]) -> Tensor | None:
+    """Return the owners of a sum, or `None` if two of its terms disagree."""
+    found = None
+    for part in parts:
+        if found is None or part is None or part is found:
+            found = part if found is None else found
+        elif ((found != part) & (torch.minimum(found, part) > 0)).any():
+            return None
+        else:
+            found = torch.maximum(found, part)
+    return found
+
+
+def pooled(owners: Tensor | None, axes: Iterable[int]) -> Tensor | None:
+    """Return the owners of a sum along `axes`, which keep the length 1."""
+    if owners is None or not owners.ndim:
+        return owners
+    varying = [axis for axis in axes if owners.shape[axis] > 1]
+    if not varying:
+        return owners
+    highest = owners.amax(varying, keepdim=True)
+    return highest if ((owners == highest) | (owners == 0)).all() else None
+
+
+def _by_leading_axes(call: Application, count: int) -> Outputs:
+    """Give each slice along the first `count` axes of the first operand an output of its own."""
+    first = call.operands[0]
+    owners = pooled(first.owners, range(count, len(first.shape)))
+    if owners is None:
+        return []
+    leading = owners.shape[:count]
+    fitting = [shape for shape in call.shapes[:1] if shape[:count] == first.shape[:count]]
+    return [owners.reshape((*leading, *[1] * (len(shape) - count))) for shape in fitting]
+
+
+@rule("""to_copy clone where masked_fill tril triu bernoulli normal poisson native_dropout
+    floor_divide bucketize prelu_kernel log_sigmoid_forward hardswish hardtanh hardsigmoid elu
+    leaky_relu softplus gelu silu mish threshold rrelu_with_noise rsub complex polar and or xor
+    mse_loss huber_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
+    native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
+    cudnn_batch_norm miopen_batch_norm batch_norm_with_update batch_norm_no_update""")
+def pointwise(call: Application) -> Outputs:
+    return [union(x.owners for x in call.operands)]
+
+
+@rule("fill zero uniform random exponential")
+def _overwrites(call: Application) -> Outputs:
+    return []
+
+
+@rule("copy")
+def _copy(call: Application) -> Outputs:
+    return [getattr(call.given["src"], "owners", None)]
+
+
+@rule("isin")
+def _of_first_operand(call: Application) -> Outputs:
+    return [call.operands[0].owners]
+
+
+@rule("""sum nansum mean prod amax amin aminmax max min argmax argmin median any all var std
+    var_mean std_mean logsumexp norm linalg_vector_norm count_nonzero cumsum cumprod cummax cummin
+    logcumsumexp softmax safe_softmax log_softmax sort topk kthvalue glu fft_r2c fft_c2c fft_c2r""")
+def _along_axes(call: Application) -> Outputs:
+    first, *others = call.operands
+    if others:  # As max(a, b).
+        return pointwise(call)
+    dims = call.given.get("dim", -1 if call.name in ("sort", "topk", "kthvalue", "glu") else None)
+    axes = [dims] if isinstance(dims, int) else dims or range(len(first.shape))
+    if (owners := pooled(first.owners, axes)) is None:
+        return []
+    return [owners if len(x) == owners.ndim else owners.squeeze(tuple(axes)) for x in call.shapes]
+
+
+@rule("mm addmm bmm baddbmm addmm_activation sparse_addmm")
+def _product(call: Application) -> Outputs:
+    *added, left, right = call.operands
+    factors = pooled(left.owners, [-1]), pooled(right.owners, [-2])
+    return [union([*factors, *(x.owners for x in added)])]
+
+
+@rule("""convolution native_group_norm grid_sampler_2d grid_sampler_3d cudnn_grid_sampler mv im2col
+    col2im affine_grid_generator pixel_shuffle pixel_unshuffle channel_shuffle trilinear grouped_mm
+    transformer_encoder_layer_fwd native_multi_head_attention nll_loss_forward nll_loss2d_forward
+    multinomial cdist_forward euclidean_dist""")
+def _by_first_axis(call: Application) -> Outputs:
+    return _by_leading_axes(call, 1)
+
+
+def _spatial(call: Application) -> Outputs:
+    spatial_axes = int(_SPATIAL.findall(call.name)[0])
+    return _by_leading_axes(call, len(call.operands[0].shape) - spatial_axes)
+
+
+def _by_matrix(call: Application) -> Outputs:
+    return _by_leading_axes(call, len(call.operands[0].shape) - 2)
+
+
+@rule("native_layer_norm fused_rms_norm")
+def _by_leading_axes_of_norm(call: Application) -> Outputs:
+    return _by_leading_axes(call, len(call.shapes[0]) - len(call.given["normalized_shape"]))
+
+
+@rule("thnn_fused_lstm_cell thnn_fused_gru_cell")
+def _cell(call: Application) -> Outputs:
+    return [union(pooled(x.owners, [-1]) for x in call.operands)] * 2
+
+
+@rule("mkldnn_rnn_layer cudnn_rnn miopen_rnn")
+def _recurrent(call: Application) -> Outputs:
+    """Packed rows keep their owners too, but their final states get none."""
+    steps = pooled(call.operands[0].owners, [-1])
+    if steps is None or steps.ndim < 3:
+        return [steps]
+    time = int(call.name != "mkldnn_rnn_layer" and call.given["batch_first"])
+    if (last := pooled(steps, [time])) is None:
+        return []
+    return [steps, *[last.squeeze(time)] * 2]
+
+
+@rule("cat stack")
+def _join(call: Application) -> Outputs:
+    axis = call.given.get("dim", 0) % len(call.shapes[0])
+    is_stack = call.name == "stack"
+    pieces, lengths = [], []
+    for x in call.given["tensors"]:
+        if 0 not in x.shape:
+            owners = nobody(*[1] * len(x.shape)) if x.owners is None else x.owners
+            pieces.append(owners.unsqueeze(axis) if is_stack else owners)
+            lengths.append(1 if is_stack else x.shape[axis])
+    shared = union(pieces) if all(x.shape[axis] == 1 for x in pieces) else None
+    # What is joined to a batch, as a class token is, counts for each sample. What is joined to
+    # one sample may be the rest of the batch.
+    if shared is not None and (varying_axes(shared) or all(x.equal(shared) for x in pieces)):
+        return [shared]
+    call.motion = Motion.REGROUPED
+    sizes = list(map(max, zip(*(x.shape for x in pieces))))
+    expanded = [x.expand(*sizes[:axis], n, *sizes[axis + 1 :]) for x, n in zip(pieces, lengths)]
+    return [torch.cat(expanded, axis)]
+
+
+@rule("flip")
+def _flip(call: Application) -> Outputs:
+    return [call.given["self"].owners.flip(call.given["dims"])]
+
+
+@rule("roll")
+def _roll(call: Application) -> Outputs:
+    first, dims = call.given["self"], call.given.get("dims")
+    return [first.owners.roll(call.given["shifts"], dims)] if dims else []
+
+
+@rule("repeat")
+def _repeat(call: Application) -> Outputs:
+    owners, repeats = call.given["self"].owners, call.given["repeats"]
+    sizes = [1] * (len(repeats) - owners.ndim) + list(owners.shape)
+    return [owners.repeat([times if size > 1 else 1 for times, size in zip(repeats, sizes)])]
+
+
+@rule("constant_pad_nd")
+def _pad(call: Application) -> Outputs:
+    owners = call.given["self"].owners
+    widths = enumerate(call.given["pad"])
+    return [F.pad(owners, [x if owners.shape[-1 - n // 2] > 1 else 0 for n, x in widths])]
