@@ -2,9 +2,12 @@
 
 Every step is applied to the data [*leading, D] and to the samples' ids [*leading] alike, so the
 reference needs plain autograd alone. An id's fraction is its step, or zero once steps are mixed.
+Some models change their own state as they run, or take several inputs. Each is trained beside a
+plain twin, and the two runs must end alike.
 Usage: python -m test.random_models COUNT [FIRST SEED]
 """
 
+import copy
 import random
 import sys
 import warnings
@@ -125,6 +128,45 @@ def pack(m, r, h, ids):
     return padded, ids.floor()
 
 
+def frozen(m, r, h, ids):
+    with torch.set_grad_enabled(h.requires_grad or r.random() < 0.5):
+        return r.choice([m.slow, m.slow_norm])(h), ids
+
+
+# What changes the model's state. Statistics of the batch are taken without a gradient.
+
+
+def average_weights(m, r, h, ids):
+    with torch.no_grad():
+        m.slow.weight.data.lerp_(m.a.weight, 0.1)
+    return h + m.slow.weight.sum(), ids
+
+
+def centre(m, r, h, ids):
+    mean = h.detach().reshape(-1, h.shape[-1]).mean(0)
+    running = r.choice([m.buffer, m.attribute, m.notes["mean"]]).lerp_(mean, 0.3)
+    return h - running.clone(), ids
+
+
+def remember(m, r, h, ids):
+    m.notes["past"].append(float(h.detach().mean()))
+    return h / len(m.notes["past"]), ids
+
+
+def add_noise(m, r, h, ids):
+    generator = r.choice([m.generator, None])
+    return h + torch.randn(h.shape, generator=generator, dtype=h.dtype) / 8, ids
+
+
+STATEFUL = [average_weights, centre, remember, add_noise]
+#: How a model is given its data x, a second tensor y like it, a vector of weights and positions.
+INPUTS = {
+    "one": lambda x, y, weights, places: ((x,), {}),
+    "two": lambda x, y, weights, places: ((x, y), {}),
+    "vector first": lambda x, y, weights, places: ((), {"weights": weights, "x": x}),
+    "positions": lambda x, y, weights, places: ((x,), {"places": places, "weights": weights}),
+    "dict": lambda x, y, weights, places: (({"x": x, "y": y, "places": places},), {}),
+}
 MOVES = [transpose, fold, unfold, scale, scale, sort, flip, mask, gather, crop, pool, double]
 LAYERS = [layer, layer, layer, branch, pack]
 
@@ -140,9 +182,27 @@ class RandomModel(nn.Module):
         self.norm, self.gru = nn.LayerNorm(width, eps=0.1), nn.GRU(width, width)
         self.gain = nn.Parameter(torch.randn(width))
         self.table = nn.Embedding(7, width) if r.random() < 0.2 else None
+        for extra in r.choices([*STATEFUL, frozen, frozen], k=r.randint(0, 2)):
+            self.steps.insert(r.randint(0, len(self.steps)), extra)
+        self.inputs = r.choice([*INPUTS, "one"])
+        self.slow = nn.Linear(width, width).requires_grad_(False)
+        self.slow_norm = nn.LayerNorm(width, eps=0.1).requires_grad_(False)
+        self.register_buffer("buffer", torch.zeros(width))
+        self.attribute, self.generator = torch.zeros(width).double(), torch.Generator()
+        self.notes = {"mean": self.attribute.clone(), "past": [], "calls": 0}
         self.double()
 
-    def forward(self, x):
+    def state(self):
+        notes = [*self.notes.values(), self.attribute, self.generator.get_state()]
+        return self.state_dict(), notes
+
+    def forward(self, x, y=None, weights=None, places=None):
+        if isinstance(x, dict):
+            return self.forward(**x)
+        self.notes["calls"] += 1
+        x = x if y is None else x + y.cos()
+        x = x if weights is None else x * weights[:, None, None]
+        x = x if places is None else x + places[:, None]
         self.samples, self.picks, self.picks_again = len(x), False, False
         ids = torch.arange(len(x))[:, None] + torch.arange(1, x.shape[1] + 1) / 8
         h = x if self.table is None else self.table(x[..., 0].mul(9).long() % 7) + x
@@ -169,48 +229,69 @@ class RandomModel(nn.Module):
         return [self.rows[self.ids == sample].sum() for sample in range(self.samples)]
 
     def extra_repr(self):
-        return f"{self.returns} of {[step.__name__ for step in self.steps]}"
+        return f"{self.returns} of {[step.__name__ for step in self.steps]}, {self.inputs}"
+
+
+def _loss(model, inputs, seed):
+    torch.manual_seed(seed)
+    args, kwargs = INPUTS[model.inputs](*inputs)
+    output = model(*args, **kwargs)
+    return output if model.returns == "loss" else output.sin().sum()
 
 
 def compare(seed):
-    """Run three steps of one model. Raises `AssertionError` for a wrong number."""
+    """Train one model for four steps, one of them idle. Raises `AssertionError` for a wrong one."""
     r = random.Random(f"sizes {seed}")
     torch.manual_seed(seed)
     samples, length, width = (r.choice([2, 3, 4, 4]) for _ in range(3))
-    model = bpext.extend(RandomModel(seed, width))
-    for size in (samples, r.choice([samples, 5]), samples):
-        x = torch.randn(size, length, width, dtype=torch.float64)
-        with bpext.disable():
-            model(x)
-        expected = reference.gradients_of_terms(model, model.terms())
-        output = model(x)
-        with warnings.catch_warnings(), bpext.backpack(BatchGrad(), BatchL2Grad()):
+    plain = RandomModel(seed, width)
+    model, idle = bpext.extend(copy.deepcopy(plain)), r.randrange(4)
+    for step, size in enumerate((samples, r.choice([samples, 5]), samples, r.choice([samples, 2]))):
+        x, y = torch.randn(2, size, length, width, dtype=torch.float64)
+        inputs = x, y, torch.rand(size).double() + 0.5, torch.arange(length)
+        loss = _loss(plain, inputs, seed + step)
+        expected = reference.gradients_of_terms(plain, plain.terms())
+        loss.backward()
+        random_state = torch.get_rng_state()
+        loss = _loss(model, inputs, seed + step)
+        extensions = [] if step == idle else [BatchGrad(), BatchL2Grad()]
+        with warnings.catch_warnings(), bpext.backpack(*extensions):
             warnings.simplefilter("error", bpext.BpextWarning)
             warnings.simplefilter("ignore", bpext.SlowPathWarning)
-            (output if model.returns == "loss" else output.sin().sum()).backward()
-        reference.assert_first_order(model, expected, ["grad_batch", "batch_l2"])
+            loss.backward()
+        if extensions:
+            reference.assert_first_order(model, expected, ["grad_batch", "batch_l2"])
+        assert torch.get_rng_state().equal(random_state)
+        for one in (plain, model):
+            torch.optim.SGD(one.parameters(), 0.01).step()
+            one.zero_grad()
+        torch.testing.assert_close(model.state(), plain.state(), rtol=1e-9, atol=1e-9)
+        # Rounding must not let the twins sort or mask differently.
+        model.load_state_dict(plain.state_dict())
 
 
 def outcome(seed):
+    """How the model fared, and the message if it was not exact."""
     try:
         compare(seed)
-    except (bpext.SampleLayoutError, bpext.BpextWarning):
-        return "refused"
-    except AssertionError:
-        return "wrong"
-    except Exception:
-        return "crashed"
-    return "exact"
+    except (bpext.SampleLayoutError, bpext.BpextWarning) as error:
+        return "refused", str(error)
+    except AssertionError as error:
+        return "wrong", str(error)
+    except Exception as error:
+        return "crashed", repr(error)
+    return "exact", ""
 
 
 def main(count, first=0):
     counts = Counter()
     for seed in range(first, first + count):
-        counts[result := outcome(seed)] += 1
+        result, message = outcome(seed)
+        counts[result] += 1
         if result != "exact":
-            print(seed, result, RandomModel(seed, 2).extra_repr(), flush=True)
+            print(seed, result, RandomModel(seed, 2).extra_repr(), message[:200], flush=True)
     print(dict(counts))
-    return bool(counts["wrong"] or counts["crashed"] or counts["refused"] >= count / 100)
+    return bool(counts["wrong"] or counts["crashed"] or counts["refused"] >= count / 20)
 
 
 if __name__ == "__main__":

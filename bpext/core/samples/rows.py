@@ -57,10 +57,10 @@ def are_samples(graph: CallGraph, origin: Origin, output: Output) -> bool:
     is_lone = len(layout.present()) < 2
     if layout.axis != axis and not is_lone:
         return not _has_moved_the_batch(graph, origin, output, layout)
-    if rows == samples and not is_lone and _are_distinct(layout, rows):
+    if rows == samples and layout.axis == axis and _are_distinct(layout, rows):
         return True
     motion = _motion_before(output.edge, found)
-    if Motion.POSITIONS not in motion and _are_slices_of_another_axis(graph, origin, output):
+    if _are_slices_of_another_axis(graph, origin, output, motion):
         if is_lone and motion not in Motion.PAIRS:
             refuse(origin, problem, "an index has picked one slice, a sample or a time step")
         return True
@@ -76,12 +76,12 @@ def are_samples(graph: CallGraph, origin: Origin, output: Output) -> bool:
 
 
 def _are_distinct(layout: Layout, rows: int) -> bool:
-    """Tell whether each row is of another sample."""
+    """Tell whether no two rows are of one sample."""
     return rows == layout.samples if layout.owners is None else ask(_has_no_repeats, layout.owners)
 
 
 def _has_no_repeats(owners: tuple[int, ...], _: None) -> bool:
-    return len(set(owners) - {NOBODY}) == len(owners)
+    return len(set(owners) - {NOBODY}) == len(owners) - owners.count(NOBODY)
 
 
 def _has_moved_the_batch(graph: CallGraph, origin: Origin, output: Output, layout: Layout) -> bool:
@@ -99,15 +99,23 @@ def _is_ordered(origin: Origin) -> bool:
     return origin.record.order is not None
 
 
-def _are_slices_of_another_axis(graph: CallGraph, origin: Origin, output: Output) -> bool:
+def _are_slices_of_another_axis(
+    graph: CallGraph, origin: Origin, output: Output, motion: Motion
+) -> bool:
     """Tell whether each row has an input slice of its own, as in a time-major `h[-1]`."""
+    if Motion.POSITIONS in motion:
+        return False
     shape, axis = origin.batch_shape, origin.axis(output.shape) or 0
     rows = output.shape[axis]
+    # A few picked positions would pass for some of the slices, so those have to be all.
+    takes_all = rows == 1 or Motion.PAIRS in motion
     for other, size in enumerate(shape[: max(len(shape) - 1, 2)]):
-        if other == origin.axis(shape) or size < rows or (rows == 1 and size != 1):
+        if other == origin.axis(shape) or size < rows or (takes_all and size != rows):
             continue
         layout = ownership.of_output(ownership.from_input(graph, origin, other).layouts, output)
-        if layout and (rows == 1 or layout.axis == axis) and _are_distinct(layout, rows):
+        if layout is None or layout.has_gaps():
+            continue
+        if (rows == 1 or layout.axis == axis) and _are_distinct(layout, rows):
             return True
     return False
 
@@ -119,7 +127,7 @@ def _motion_before(edge: Edge, found: Seeds) -> Motion:
         op, after = edge.op, owned[edge]
         source = next((one for one in op.inputs if one is not None and one in owned), None)
         if source is None:
-            return motion | found.motion
+            return found.motion if Motion.POSITIONS in found.motion else motion | found.motion
         before = owned[source]
         is_moved = before[2:] != after[2:] or source.shape[before.axis] != edge.shape[after.axis]
         if op.kind in _PICKS and is_moved and len(before.present()) > 1:
@@ -127,7 +135,7 @@ def _motion_before(edge: Edge, found: Seeds) -> Motion:
         elif op.kind in SCATTERS | {"Cat", "Stack"} and is_moved and len(after.present()) > 1:
             motion |= Motion.REGROUPED
         if Motion.POSITIONS in motion:
-            break
+            return Motion.POSITIONS
         edge = source
     return motion
 

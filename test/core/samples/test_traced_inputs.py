@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from bpext import backpack, extend
-from bpext.errors import AssumedSamplesWarning, SampleLayoutError
+from bpext.errors import SampleLayoutError
 from bpext.extensions import BatchGrad, BatchL2Grad, DiagGGNExact, SumGradSquared, Variance
 from test.reference import assert_first_order, assert_results, gradients_of_terms
 
