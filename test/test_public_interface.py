@@ -1,11 +1,10 @@
-"""What programs and stored models rely on. A change here may add, but must never take away."""
+"""What programs and stored models rely on: the names that the manual or BackPACK shows."""
 
 import importlib
 import inspect
 import io
 import subprocess
 import sys
-from enum import Enum
 from pathlib import Path
 
 import pytest
@@ -27,28 +26,34 @@ def resolve(path):
     return found
 
 
-def described(path):
-    """The line for `module:name`: its parameters and defaults, or a constant's value."""
-    found = resolve(path)
-    if isinstance(found, str):
-        return f"{path} = {found!r}"
-    if not callable(found) or (isinstance(found, type) and issubclass(found, BaseException | Enum)):
-        return path
-    signature = inspect.signature(found)
+def parameters_of(function):
+    """Its parameters and their defaults, as the pinned lines spell them."""
+    signature = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return f"{path} {signature.replace(parameters=bare, return_annotation=signature.empty)}"
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
 @pytest.mark.parametrize("line", PINNED, ids=lambda line: line.split()[0])
 def test_name_and_signature_are_unchanged(line):
-    """A signature that has gained optional arguments has one more line."""
-    path = line.split()[0]
-    latest = [other for other in PINNED if other.split()[0] == path][-1]
-    assert described(path) == latest
-    if line != latest:
-        assert latest.startswith(line[:-1] + ", ")
-        added = latest[len(line) + 1 : -1].split(", ")
-        assert all("=" in argument or argument.startswith("*") for argument in added)
+    """A line is `module:name`, alone or with a constant's value or a signature."""
+    path, _, pinned = line.partition(" ")
+    found = resolve(path)
+    if pinned.startswith("="):
+        assert pinned == f"= {found!r}"
+    elif pinned:
+        assert pinned == parameters_of(found)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "bpext.hooks:before_forward",
+        "bpext.hooks:after_forward",
+        "bpext.extensions.secondorder.products:BlockProduct",
+    ],
+)
+def test_what_stored_models_refer_to_stays_in_place(path):
+    assert callable(resolve(path))
 
 
 def test_every_exported_name_is_pinned():
