@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from bpext.study.summaries import NoiseScale
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = ["gradient_noise_scale", "per_sample_norms", "signal_to_noise"]
 
@@ -25,8 +28,8 @@ def per_sample_norms(
     marked: Tensor | Sequence[int] | None = None,
     labels: tuple[str, str] = ("other samples", "marked samples"),
     bins: int = 40,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """Draw a histogram of gradient norms on a logarithmic axis.
 
     Args:
@@ -48,8 +51,14 @@ def per_sample_norms(
     ax = _axes(ax)
     for part, colour, label in zip((~chosen, chosen), (_BLUE, _VERMILION), labels):
         if (part := part & shown).any():
-            style = {"facecolor": (colour, 0.45), "edgecolor": colour, "label": label}
-            ax.hist(values[part].tolist(), edges, histtype="stepfilled", **style)
+            ax.hist(
+                values[part].tolist(),
+                edges,
+                histtype="stepfilled",
+                facecolor=(colour, 0.45),
+                edgecolor=colour,
+                label=label,
+            )
     hidden = int((~shown).sum())
     note = f" ({hidden} zero or not finite, not shown)" if hidden else ""
     ax.set(xscale="log", xlabel=f"Per-sample gradient norm{note}", ylabel="Samples")
@@ -62,8 +71,8 @@ def gradient_noise_scale(
     estimates: Sequence[NoiseScale],
     steps: Sequence[float] | None = None,
     smoothing: float = 0.9,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """Draw the noise scale through training: each estimate, and the ratio of moving averages.
 
     Args:
@@ -93,7 +102,7 @@ def gradient_noise_scale(
     return ax
 
 
-def signal_to_noise(ratios: Mapping[str, float], ax: Any = None) -> Any:
+def signal_to_noise(ratios: Mapping[str, float], ax: Axes | None = None) -> Axes:
     """Draw one row for each parameter, in the model's order, on a logarithmic axis.
 
     Args:
@@ -108,7 +117,7 @@ def signal_to_noise(ratios: Mapping[str, float], ax: Any = None) -> Any:
         if 0 < ratio < math.inf:
             ax.plot(ratio, row, "o", color=_BLUE, clip_on=False, zorder=3)
         else:
-            text = "no signal" if ratio <= 0 else "no noise" if ratio > 0 else "undefined"
+            text = {0: "no signal", math.inf: "no noise"}.get(max(ratio, 0), "undefined")
             ax.text(0.02, row, text, va="center", color="0.4", transform=ax.get_yaxis_transform())
     if shown := [math.log10(ratio) for ratio in ratios.values() if 0 < ratio < math.inf]:
         # Whole decades, so that the axis has at least two short labels.
@@ -120,7 +129,7 @@ def signal_to_noise(ratios: Mapping[str, float], ax: Any = None) -> Any:
     return ax
 
 
-def _axes(ax: Any, height: float = 3.0) -> Any:
+def _axes(ax: Axes | None, height: float = 3.0) -> Axes:
     if ax is None:
         try:
             from matplotlib import pyplot

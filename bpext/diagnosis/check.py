@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bpext.context import backpack
+from bpext.context import backpack, distinct
 from bpext.core import torch_api
 from bpext.core.curvature.functional import as_module
 from bpext.diagnosis.expectations import Context, Reference, compare, expectation_for
@@ -63,7 +63,7 @@ def check(
         targets, extensions = None, (targets, *extensions)
     extensions = extensions or (firstorder.BatchGrad(),)
     check_extensions(extensions, "check")
-    extensions = tuple(map(_beside_the_gradient, extensions))
+    extensions = tuple(distinct(map(_beside_the_gradient, extensions)))
     if not callable(loss):
         raise TypeError(f"check needs a loss module or function, not {loss!r}.")
     loss = as_module(loss)
@@ -74,8 +74,10 @@ def check(
     expectations = [expectation_for(one, references.get(one.savefield)) for one in extensions]
     rtol = _default_rtol(list(named.values())) if rtol is None else rtol
 
-    args = inputs if type(inputs) is tuple else () if isinstance(inputs, Mapping) else (inputs,)
-    kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
+    if isinstance(inputs, Mapping):
+        args, kwargs = (), dict(inputs)
+    else:
+        args, kwargs = inputs if type(inputs) is tuple else (inputs,), {}
     batch_dim = model.__dict__.get("_bpext_batch_dim", 0)
     problem = Problem(model, loss, args, kwargs, targets, batch_dim)
     modules = [model, loss] if isinstance(loss, nn.Module) else [model]
@@ -91,16 +93,25 @@ def check(
                     comparisons.append(Comparison(extension.savefield, name, error, remark))
     if not comparisons:
         raise UsageError("Nothing was compared. Key `references` by the model's parameter names.")
-    size = max(float(plain.norm()) for plain in loop.total if plain is not None)
-    for name, grad, plain in zip(named, grads, loop.total):
-        if grad is not None and plain is not None and float((grad - plain).norm()) > rtol * size:
-            error = float((grad - plain).norm()) / size if size else math.inf
-            comparisons.append(Comparison("grad", name, error, "the pass itself is disturbed"))
+    comparisons += _disturbances(list(named), grads, loop.total, rtol)
     return CheckReport(tuple(comparisons), rtol)
 
 
+def _disturbances(
+    names: list[str], found: Sequence[Tensor | None], plain: Sequence[Tensor | None], rtol: float
+) -> Iterator[Comparison]:
+    """Yield a failure for each gradient that the extensions have changed."""
+    size = max(float(grad.norm()) for grad in plain if grad is not None)
+    for name, ours, theirs in zip(names, found, plain):
+        if ours is None or theirs is None:
+            continue
+        if (distance := float((ours - theirs).norm())) > rtol * size:
+            error = distance / size if size else math.inf
+            yield Comparison("grad", name, error, "the pass itself is disturbed")
+
+
 def _beside_the_gradient(extension: BackpropExtension) -> BackpropExtension:
-    """The gradient is compared too, so nothing may replace it."""
+    """Switch `replace_grad` off in a copy, because the gradient is compared too."""
     if extension.replace_grad:
         extension = copy.copy(extension)
         extension.replace_grad = False
@@ -121,10 +132,8 @@ def _run_extensions(
     extensions: Sequence[BackpropExtension],
     named: Mapping[str, Tensor],
 ) -> tuple[list[dict[str, Any]], Sequence[Tensor | None], bool]:
-    """Each extension's results by name, the gradients, and whether a part of them has no sample."""
+    """Return each extension's results by name, the gradients, and whether there is a penalty."""
     fields = [extension.savefield for extension in extensions]
-    if len(set(fields)) < len(fields):
-        raise UsageError("Two of the extensions write the same attribute. Check them one by one.")
     with ExitStack() as stack:
         stack.enter_context(without_trace(*modules))
         for module in modules:

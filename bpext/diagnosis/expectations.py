@@ -26,12 +26,15 @@ _NOISE = 1e-3
 
 
 class Context(NamedTuple):
+    """What an expectation is computed from. `names` are those of the loop's parameters."""
+
     extension: BackpropExtension
     loop: SampleLoop
     names: list[str]
     rtol: float
 
     def chosen(self, tensor: Tensor) -> Tensor:
+        """Take the rows of the extension's samples, in float64."""
         indices = self.extension.get_subsampling()
         return _precise(tensor if indices is None else tensor[indices])
 
@@ -46,16 +49,17 @@ class _Expected(NamedTuple):
 
 Expectation = Callable[[Context], Iterator[_Expected | None]]
 
-_STATISTICS: dict[Any, Callable[[Tensor], Tensor]] = {
-    firstorder.BatchGrad.evaluate: lambda g: g,
-    firstorder.BatchL2Grad.evaluate: lambda g: _flat(g).square().sum(1),
-    firstorder.SumGradSquared.evaluate: lambda g: g.square().sum(0),
-    firstorder.Variance.evaluate: lambda g: g.var(0, correction=0),
-    firstorder.BatchDotGrad.evaluate: lambda g: _flat(g) @ _flat(g).T,
+_STATISTICS: dict[type[GradientStatistic], Callable[[Tensor], Tensor]] = {
+    firstorder.BatchGrad: lambda g: g,
+    firstorder.BatchL2Grad: lambda g: _flat(g).square().sum(1),
+    firstorder.SumGradSquared: lambda g: g.square().sum(0),
+    firstorder.Variance: lambda g: g.var(0, correction=0),
+    firstorder.BatchDotGrad: lambda g: _flat(g) @ _flat(g).T,
 }
 
 
 def expectation_for(extension: BackpropExtension, reference: Reference | None) -> Expectation:
+    """Choose the function that gives the expected result of each parameter."""
     if isinstance(reference, Mapping):
         return lambda context: _with_floor([reference.get(name) for name in context.names], context)
     if reference is not None:
@@ -75,20 +79,21 @@ def expectation_for(extension: BackpropExtension, reference: Reference | None) -
 
 
 def _formula(extension: GradientStatistic, g: Tensor, parameter: Tensor, name: str) -> Any:
-    """One parameter's result. Without a formula here, the extension reads explicit gradients."""
+    """Compute one parameter's result, by a formula here or else from explicit gradients."""
     evaluate = type(extension).evaluate
     if isinstance(extension, firstorder.GradDot):
         if (queries := extension.queries.get(parameter)) is None:
             return None
         if evaluate is firstorder.GradDot.evaluate:
             return _flat(g) @ _flat(_precise(queries)).to(g).T
-    if evaluate in _STATISTICS:
-        return _STATISTICS[evaluate](g)
+    for kind, formula in _STATISTICS.items():
+        if isinstance(extension, kind) and evaluate is kind.evaluate:
+            return formula(g)
     return extension.evaluate(PerSampleGradients(Dense(g[None]), (), parameter, name))
 
 
 def _statistic(formula: Callable[..., Any], context: Context) -> Iterator[_Expected | None]:
-    """Rounding moves a statistic about as far as jitter in the gradients does."""
+    """Expect a statistic, which rounding moves about as far as jitter in the gradients does."""
     gradients = context.loop.gradients
     size = _NOISE * context.rtol * max(map(_largest, gradients))
     for stack, *owner in zip(gradients, context.loop.parameters, context.names):
@@ -119,6 +124,7 @@ def _clipped(extension: firstorder.ClippedGrad, context: Context) -> Iterator[_E
 
 
 def _with_floor(values: Sequence[Any], context: Context) -> Iterator[_Expected | None]:
+    """Expect these values, up to a noise that the largest of them sets."""
     numbers = [x for value in values if value is not None for x in _numbers(value)]
     noise = _NOISE * context.rtol * max(map(_largest, numbers), default=0.0)
     return (None if value is None else _Expected(value, noise) for value in values)
@@ -138,14 +144,14 @@ def _ggn_diagonals(context: Context) -> list[Tensor]:
 
 
 def _fingerprint(left: Tensor, right: Tensor) -> Tensor:
-    """The diagonal of left^T right, and its product with a fixed vector."""
+    """Stack the diagonal of left^T right, and its product with a fixed vector."""
     left, right = _flat(left), _flat(right)
     vector = torch.arange(right.shape[1]).to(right).cos()
     return torch.stack([(left * right).sum(0), left.T @ (right @ vector)])
 
 
 def _square_root(context: Context) -> Iterator[_Expected | None]:
-    """A square root is not unique, so compare the matrices that it stands for."""
+    """Expect the matrices that a square root stands for, since the root is not unique."""
 
     def view(root: Tensor) -> Tensor:
         return torch.stack([_fingerprint(one, one) for one in _precise(root).unbind(1)])
@@ -164,6 +170,7 @@ _CURVATURE: dict[str, Expectation] = {
 
 
 def compare(result: Any, expected: _Expected, rtol: float) -> tuple[float, str]:
+    """Give the relative error of a result, and a remark if that is infinite."""
     if result is None:
         return math.inf, "there is no result"
     found, wanted = _numbers(expected.view(result)), _numbers(expected.value)
@@ -183,7 +190,7 @@ def compare(result: Any, expected: _Expected, rtol: float) -> tuple[float, str]:
 
 
 def _numbers(value: Any) -> list[Tensor]:
-    """The tensors and plain numbers in a result."""
+    """List the tensors and plain numbers in a result, in float64."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, tuple | list):

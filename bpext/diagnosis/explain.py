@@ -65,7 +65,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 class _Trial(GradientStatistic):
-    """Makes a pass plan and walk the graph, and choose its ways to the norms."""
+    """A statistic that only makes a pass plan, walk, and choose its ways to the norms."""
 
     needs = (Need.SQUARED_NORMS,)
 
@@ -118,7 +118,7 @@ def _rows(model: nn.Module, latest: dict[int, Report]) -> Iterator[Sequence[str]
 
 
 def _numbered(uses: Sequence[UseReport]) -> Iterator[tuple[str, UseReport]]:
-    """A long run of equal uses, such as a recurrent layer's steps, shares one row."""
+    """Number the uses. A long run of equal ones, such as a recurrent layer's, shares one row."""
     for use, run in itertools.groupby(enumerate(uses, 1), key=lambda item: item[1]):
         numbers = [number for number, _ in run]
         if len(numbers) > 3:

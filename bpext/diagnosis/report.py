@@ -28,6 +28,7 @@ class CheckReport:
 
     @property
     def worst(self) -> Comparison:
+        """The comparison with the largest error."""
         return max(self.comparisons, key=lambda comparison: comparison.error)
 
     @property
@@ -45,7 +46,9 @@ class CheckReport:
 
     def __repr__(self) -> str:
         count, failures = len(self.comparisons), self.failures
-        verdict = f"FAILED: {len(failures)} of {count} results differ from"
-        verdict = verdict if failures else f"passed: all {count} results match"
+        if failures:
+            verdict = f"FAILED: {len(failures)} of {count} results differ from"
+        else:
+            verdict = f"passed: all {count} results match"
         lines = [f"check {verdict} the loop (rtol {self.rtol:.0e}). The worst:"]
         return "\n  ".join(lines + [str(one) for one in failures[:10] or [self.worst]])

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.recording.records import tensors_in
-from bpext.core.recording.replay import replaying
 from bpext.core.torch_api import uses_batch_statistics
-from bpext.diagnosis.trial import call_on_copies, map_tensors
+from bpext.diagnosis.trial import call_on_copies, map_tensors, same_state_afterwards
 from bpext.errors import UnsupportedError
 
 #: One tensor for each trainable parameter.
@@ -52,12 +51,12 @@ class Problem(NamedTuple):
         return call_on_copies(self.model, self.args, self.kwargs)
 
     def length(self, tensor: Tensor) -> int | None:
-        """The length of `batch_dim`, if the tensor has that axis."""
+        """Give the length of `batch_dim`, if the tensor has that axis."""
         dim = self.batch_dim
         return tensor.shape[dim] if -tensor.ndim <= dim < tensor.ndim else None
 
     def only(self, sample: int, samples: int) -> Problem:
-        """The same problem on a batch of one."""
+        """Cut the problem down to a batch of one."""
 
         def cut(tensor: Tensor) -> Tensor:
             if self.length(tensor) == samples:
@@ -69,7 +68,7 @@ class Problem(NamedTuple):
 
 
 class SampleLoop:
-    """Runs the batch forward once, and backward with the gradient of all samples but one zeroed.
+    """A loop of backward passes, each with the gradient of all samples but one zeroed.
 
     Where the outputs do not hold the samples, each sample is run as a batch of its own. A graph
     that a backward pass uses up is made anew for each pass.
@@ -90,9 +89,10 @@ class SampleLoop:
         found = torch.autograd.grad(self.loss, parameters, None, True, allow_unused=True)
         self.reached = [grad is not None for grad in found]
         self.total = [grad if grad is None else grad.to_dense().clone() for grad in found]
-        self._lasts = self._repeats()
+        self._graph_lasts = self._can_repeat()
 
-    def _repeats(self) -> bool:
+    def _can_repeat(self) -> bool:
+        """Tell whether a second pass through the graph gives the same gradient."""
         try:
             again = _gradient(self.loss, self.parameters)
         except Exception:  # Whatever a Function or a hook raises when its state is gone.
@@ -100,14 +100,14 @@ class SampleLoop:
         return all(x is None or torch.equal(x, y) for x, y in zip(self.total, again))
 
     def _renew(self) -> None:
-        if not self._lasts:
+        if not self._graph_lasts:
             self._forward()
 
     def _forward(self) -> None:
         problem = self.problem
-        self._mixed: list[Tensor] = []
+        self._batch_norm_inputs: list[Tensor] = []
         with ExitStack() as hooks:
-            hooks.enter_context(replaying(problem.model))
+            hooks.enter_context(same_state_afterwards(problem.model))
             for module in problem.model.modules():
                 if uses_batch_statistics(module):
                     hooks.enter_context(module.register_forward_pre_hook(self._note_batch_norm))
@@ -124,28 +124,28 @@ class SampleLoop:
     def _note_batch_norm(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if not args or not args[0].requires_grad:
             return args
-        self._mixed.append(args[0].clone())
-        return (self._mixed[-1],)
+        self._batch_norm_inputs.append(args[0].clone())
+        return (self._batch_norm_inputs[-1],)
 
     @functools.cached_property
     def gradients(self) -> PerParameter:
-        """[N, *P]."""
+        """The per-sample gradients, [N, *P]."""
         return self._stacked(self._sample_gradients(create_graph=False), self.samples)
 
     @functools.cached_property
     def hessian_diagonal(self) -> PerParameter:
-        """P. It takes a backward pass for each number of each parameter."""
+        """The Hessian's diagonal. It takes a backward pass for each number of each parameter."""
         self._renew()
         return self._diagonals(_gradient(self.loss, self.parameters, create_graph=True))
 
     @functools.cached_property
     def sample_hessian_diagonals(self) -> PerParameter:
-        """[N, *P]."""
+        """The diagonals of the samples' Hessians, [N, *P]."""
         diagonals = map(self._diagonals, self._sample_gradients(create_graph=True))
         return self._stacked(diagonals, self.samples)
 
     def gauss_newton_factors(self) -> Iterator[tuple[Tensor, PerParameter]]:
-        """For each sample, the loss's Hessian [D, D] in its outputs and their Jacobians [D, *P]."""
+        """Yield the loss's Hessian [D, D] in each sample's outputs, and their Jacobians [D, *P]."""
         places = range(len(self.anchors))
         last = [a for a in places if not any(self._feeds(a, b) for b in places)]
         if not last:
@@ -168,7 +168,7 @@ class SampleLoop:
         return _gradient(own([self.anchors[place] for place in places])[index], self.parameters)
 
     def _feeds(self, first: int, second: int) -> bool:
-        """Whether the second anchor is another one, and was computed from the first."""
+        """Tell whether the second anchor is another one, and was computed from the first."""
         if first == second:
             return False
         self._renew()
@@ -198,34 +198,37 @@ class SampleLoop:
             yield list(map(torch.sub, self._masked(sample, create_graph), bypassing))
 
     @functools.cached_property
-    def _mixed_grads(self) -> list[Tensor]:
-        if any(len(x) != self.samples for x in self._mixed):
+    def _batch_norm_grads(self) -> list[Tensor]:
+        if any(len(x) != self.samples for x in self._batch_norm_inputs):
             raise UnsupportedError(
                 "`check` cannot tell each sample's share behind a BatchNorm layer whose input does "
                 "not have the samples on axis 0. Call `model.eval()`."
             )
         self._renew()
-        return _gradient(self.loss, self._mixed) if self._mixed else []
+        return _gradient(self.loss, self._batch_norm_inputs) if self._batch_norm_inputs else []
 
     def _masked(self, sample: int, create_graph: bool) -> PerParameter:
-        def keep(grad: Tensor | None, dim: int) -> Any:
+        """Differentiate the loss with the gradient of all other samples zeroed."""
+
+        def keep(grad: Tensor | None, dim: int) -> Tensor | None:
             if grad is None:
                 return None
             mask = torch.arange(self.samples, device=grad.device) == sample
             return grad.movedim(dim, -1).where(mask, 0).movedim(-1, dim)
 
         # Below BatchNorm, a sample's share is its own row of the whole batch's gradient.
-        shares = [keep(grad, 0) for grad in self._mixed_grads]
+        shares = [keep(grad, 0) for grad in self._batch_norm_grads]
         self._renew()
         with ExitStack() as hooks:
             for anchor in self.anchors:
                 hook = functools.partial(keep, dim=self.problem.batch_dim)
                 hooks.enter_context(anchor.register_hook(hook))
-            for tensor, share in zip(self._mixed, shares):
+            for tensor, share in zip(self._batch_norm_inputs, shares):
                 hooks.enter_context(tensor.register_hook(lambda _, share=share: share))
             return _gradient(self.loss, self.parameters, create_graph)
 
     def _one_by_one(self, create_graph: bool) -> Iterator[PerParameter]:
+        """Run each sample as a batch of its own, and weigh it as the batch's loss does."""
         singles = [self.problem.only(sample, self.samples) for sample in range(self.samples)]
         losses = [single.loss_of(single.outputs()) for single in singles]
         total, tolerance = torch.stack(losses).sum(), 100 * torch.finfo(self.loss.dtype).eps

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 from bpext.context import backpack
 from bpext.core.engine.report import reports
 from bpext.core.recording.models import refuse_shards
-from bpext.core.recording.replay import replaying
 from bpext.errors import UsageError
 from bpext.extensions.firstorder import sample_sums
 
@@ -26,7 +25,7 @@ _HOW_TO_PASS = (
 
 @contextmanager
 def without_trace(*modules: nn.Module) -> Iterator[None]:
-    """Suspend open `backpack` blocks; then restore results, buffers and the random streams.
+    """Suspend open `backpack` blocks; then restore results, buffers and torch's random streams.
 
     Blocks that follow one another therefore draw the same random numbers.
     """
@@ -36,22 +35,40 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(backpack())
         stack.enter_context(torch.enable_grad())
-        stack.callback(_reset, reports, dict(reports))
-        stack.callback(_reset, sample_sums.filed, dict(sample_sums.filed))
+        tables: list[MutableMapping[Any, Any]] = [reports, sample_sums.filed]
+        tables += [vars(parameter) for module in modules for parameter in module.parameters()]
+        for table in tables:
+            stack.callback(_reset, table, dict(table))
         for module in modules:
-            stack.enter_context(replaying(module))
-            for parameter in module.parameters():
-                stack.callback(_reset, parameter.__dict__, dict(parameter.__dict__))
+            stack.enter_context(same_state_afterwards(module))
         yield
 
 
-def _reset(table: Any, content: Mapping[Any, Any]) -> None:
+@contextmanager
+def same_state_afterwards(module: nn.Module) -> Iterator[None]:
+    """Let a block run `module` on copies of its buffers, and on forks of the random streams."""
+    with ExitStack() as stack:
+        for part in module.modules():
+            for name, buffer in list(part._buffers.items()):
+                stack.callback(part._buffers.__setitem__, name, buffer)
+                part._buffers[name] = None if buffer is None else buffer.clone()
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in {parameter.device for parameter in module.parameters()}:
+            if device.type != "cpu":
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
+
+
+def _reset(table: MutableMapping[Any, Any], content: Mapping[Any, Any]) -> None:
     table.clear()
     table.update(content)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `change` to the tensors in nested tuples, lists and mappings."""
+    """Apply `change` to the tensors in nested tuples, lists and mappings.
+
+    A pytree would not open a mapping that nobody has registered, such as a tokenizer's batch.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
@@ -61,7 +78,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
-def call_on_copies(model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> Any:
+def call_on_copies(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call the model on copies of its tensor arguments, which it may change in place."""
     copies: dict[int, Tensor] = {}
 

@@ -55,7 +55,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
         self._open = stack
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, *_: Any) -> None:
-        """This follows each run of the closure. LBFGS runs it again, at other weights."""
+        """Stop measuring after the closure's first run. LBFGS runs it again, at other weights."""
         if self._open is not None:
             self._open.close()
 
@@ -73,7 +73,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
                 module.log(name, float(value), logger=False, batch_size=1)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        """The module may have ended the epoch before its `training_step`."""
+        """Close the block, in case the module has ended the epoch before its `training_step`."""
         self._close()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:

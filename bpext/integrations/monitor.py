@@ -21,7 +21,7 @@ from bpext.study.tally import pop_results
 
 
 class Monitor:
-    """Logs the noise scale, quantiles of the per-sample norms and the largest samples of a step.
+    """A logger of a step's noise scale, quantiles of its per-sample norms and largest samples.
 
     Args:
         every: Measure the optimiser steps whose number, from 1, is a multiple of this.
@@ -57,7 +57,7 @@ class Monitor:
 
     @contextmanager
     def _measuring(self, wrapped: nn.Module, batch: Any, scaler: Any) -> Iterator[None]:
-        """Around one micro-batch. Outside, neither the model nor autograd has a trace of bpext."""
+        """Measure one micro-batch. Outside, neither the model nor autograd has a trace of bpext."""
         model = passes.innermost(wrapped, type(self).__name__)
         with ExitStack() as stack:
             stack.enter_context(passes.eagerly())
@@ -73,7 +73,7 @@ class Monitor:
             meter.ids += ids.tolist() if hasattr(ids, "tolist") else list(ids)
 
     def _metrics(self) -> dict[str, Any]:
-        """End the step, on every rank. One that was not measured, or was skipped, has none."""
+        """End the step on every rank, and give its figures: none if unmeasured or skipped."""
         meter, self._meter = self._meter, None
         if meter is None:
             return {}

@@ -54,7 +54,7 @@ class GradientStatistics(Monitor, TrainerCallback):
             control.should_log = was_due
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Another callback may have ended the epoch between two micro-batches."""
+        """Drop the step, in case another callback has ended the epoch between micro-batches."""
         self._end_passes()
         self._meter = None
 
@@ -65,7 +65,7 @@ class GradientStatistics(Monitor, TrainerCallback):
 
 
 def _caller(state: Any) -> Any:
-    """The Trainer passes itself to no callback, yet only its `log` reaches all the loggers."""
+    """Find the Trainer. It passes itself to no callback, yet only its `log` reaches all loggers."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):

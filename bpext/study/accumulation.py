@@ -120,7 +120,8 @@ class _Run(Setting):
         self.seen, self.samples, self.count, self.value = 0, 0, 0.0, 0.0
         self.total: float | None = None
 
-    def signature(self) -> Any:
+    def signature(self) -> object:
+        """Describe what must be the same on all ranks."""
         shapes = [(name, parameter.shape) for name, parameter in self.parameters.items()]
         return described(self.rules), shapes, self.normalizer.averages
 
@@ -133,9 +134,11 @@ class _Run(Setting):
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(passes.eagerly())
-            curved = any(e.expects_backpropagation_quantities() for e in self.extensions)
-            for module, needed in ((self.model, self.extensions), (self.loss, curved)):
-                if needed and isinstance(module, nn.Module) and not passes.is_extended(module):
+            needed: list[object] = [self.model] if self.extensions else []
+            if any(one.expects_backpropagation_quantities() for one in self.extensions):
+                needed.append(self.loss)
+            for module in needed:
+                if isinstance(module, nn.Module) and not passes.is_extended(module):
                     stack.enter_context(temporarily_extended(module, passing=False))
             try:
                 yield
@@ -145,6 +148,7 @@ class _Run(Setting):
                 raise
 
     def count_ahead(self) -> float:
+        """Read the batches once, for the sum of their normalisers."""
         if isinstance(self.batches, Iterator):
             raise UsageError(
                 f"`{self.nonlinear[0]}` depends on the mean's divisor before the first pass, so "
@@ -161,8 +165,10 @@ class _Run(Setting):
         count = self.normalizer(inputs, targets)
         loss, to_sum = self.normalizer.for_batch(count)
         _, value = self.run(loss, inputs, targets)
-        is_final = self.total and to_sum
-        root, factor = (value * (to_sum / (self.total or 1)), 1.0) if is_final else (value, to_sum)
+        if self.total and to_sum:
+            root, factor = value * (to_sum / self.total), 1.0
+        else:
+            root, factor = value, to_sum
         # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
         with meter._weighted(factor) if meter else nullcontext():
             grads = torch.autograd.grad(root, list(self.parameters.values()), allow_unused=True)
@@ -173,10 +179,11 @@ class _Run(Setting):
         self.grads.add({("grad", name): x for name, x in found if x is not None}, 1, factor)
         self.seen += 1
         self.count += count
-        self.value += to_sum * value.item() if to_sum else 0
+        if to_sum:  # The mean of a wholly masked batch is NaN.
+            self.value += to_sum * value.item()
 
     def divisor(self, batches: int, count: float) -> float:
-        """What one pass would divide by, given all ranks' batches and their `count`."""
+        """Find what one pass would divide by, given all ranks' batches and their `count`."""
         if self.needs_total_first and not math.isclose(self.total or 0, count, rel_tol=1e-9):
             raise UsageError(
                 f"`{self.nonlinear[0]}` needs two readings of the batches, but the first had "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, distributed, nn
 
-from bpext.context import backpack
+from bpext.context import backpack, distinct
 from bpext.core.engine.report import reports
 from bpext.core.engine.request import Request
 from bpext.core.recording.records import OriginRecord
@@ -72,7 +73,7 @@ class Accumulator:
 
     @property
     def samples(self) -> int:
-        """How many this rank has added since the last `finish` or `reset`."""
+        """The number of samples that this rank has added since the last `finish` or `reset`."""
         return self._tally.samples
 
     def reset(self) -> None:
@@ -87,6 +88,7 @@ class Accumulator:
         #: A weak set during a step. Between steps a model that holds its meter can be pickled.
         self._origins: Collection[OriginRecord] = ()
         self._sums: SampleSums | None = None
+        #: An error has struck in the middle of a merge, which works in place.
         self._is_torn = False
 
     def __enter__(self) -> None:
@@ -107,7 +109,6 @@ class Accumulator:
         assert block is not None
         block.__exit__(kind, error, traceback)
         if kind is None:
-            # Merging works in place, so there is no way back from the middle of it.
             was_torn, self._is_torn = self._is_torn, True
             self._tally.absorb(block.tally)
             self._shards.absorb(block.shards)
@@ -121,6 +122,7 @@ class Accumulator:
         self._finish(1 / self._ranks.size)
 
     def _follow(self, parameters: dict[str, nn.Parameter]) -> None:
+        """Collect the results of these parameters in this step."""
         self._parameters = parameters
         if not any(map(sharded.is_sharded, parameters.values())):
             self._names = {id(parameter): name for name, parameter in parameters.items()}
@@ -131,7 +133,10 @@ class Accumulator:
         return self
 
     def _finish(self, factor: float, sets_grad: bool = False) -> None:
-        """`sets_grad` says that the caller has put the gradient of all the samples in `.grad`."""
+        """Finish with the results of `factor` times the sum of all ranks' losses.
+
+        `sets_grad` says that the caller has put the gradient of that loss in `.grad`.
+        """
         self._require_closed("finish")
         ranks, tally, shards, count = self._ranks, self._tally, self._shards, self._passes
         parameters = self._parameters or sharded.named_parameters(self.model)
@@ -152,13 +157,13 @@ class Accumulator:
         total = ranks.merged(tally, parameters)
         results = total.finish(parameters, factor)
         results |= sharded.like_parameters(shards.finish(parameters, factor), parameters)
-        if "batch_l2" in self._rules:
-            if sets_grad:
-                sums = SampleSums(apart=sums.apart, obstacle=sums.obstacle)
-            sums = sums_over_ranks(ranks, sums, parameters, factor)
-            if sets_grad:
-                sums.norms.update(sample_sums.gradient_norms(parameters.values()))
-            sample_sums.file_sums(self.model, sums)
+        if "batch_l2" in self._rules and sets_grad:
+            own = SampleSums(apart=sums.apart, obstacle=sums.obstacle)
+            sums = sums_over_ranks(ranks, own, parameters, factor)
+            norms = sample_sums.gradient_norms(parameters.values())
+            sample_sums.file_sums(self.model, dataclasses.replace(sums, norms=norms))
+        elif "batch_l2" in self._rules:
+            sample_sums.file_sums(self.model, sums_over_ranks(ranks, sums, parameters, factor))
         write_results(parameters, self._rules, results)
         merged = self._rules if sets_grad or ranks.group is not None else ()
         passes.file_results(self.model, total.samples, merged)
@@ -175,18 +180,16 @@ class _Block(backpack):
 
     def __init__(self, meter: Accumulator) -> None:
         # Small parameters' results are merged in the stacks that they are computed in.
-        self.stacking: list[Any] = [
-            copy.copy(extension)
-            for extension in dict.fromkeys(meter.extensions)
-            if type(extension) in _STACKING and meter._names
-        ]
-        fields = [extension.savefield for extension in self.stacking]
-        super().__init__(
-            *self.stacking, *[x for x in meter.extensions if x.savefield not in fields]
-        )
-        # A user's statistic may hand out the very tensors of a stock one.
-        are_stock = all(type(x).__module__.startswith("bpext.") for x in meter.extensions)
-        self.owned = fields if are_stock else []
+        self.stacking: list[Any] = []
+        others = []
+        for extension in distinct(meter.extensions):
+            if type(extension) in _STACKING and meter._names:
+                self.stacking.append(copy.copy(extension))
+            else:
+                others.append(extension)
+        super().__init__(*self.stacking, *others)
+        # Results can be merged in place unless another statistic may hand out the same tensors.
+        self.owned = [] if others else [extension.savefield for extension in self.stacking]
         self.meter, self.factor, self.parameters = meter, meter._factor, meter._parameters
         self.tally, self.passes, self.sums = Tally(meter._rules), 0, meter._sums
         self.shards = Tally(meter._rules)
@@ -248,7 +251,8 @@ class _Block(backpack):
                 "each for new samples. Add the losses, and call `backward` once."
             )
         pop_results(self.parameters, self.tally.rules)
-        self.owned = [] if request.create_graph else self.owned
+        if request.create_graph:
+            self.owned = []
         for extension in self.stacking:
             extension.stacks, extension.is_among_stock = [], bool(self.owned)
         self._parts = {}, 0
@@ -284,6 +288,7 @@ class _Block(backpack):
             self.sums = latest if self.sums is None else self.sums.followed_by(latest)
 
     def _stacks(self) -> Results:
+        """Take the results that the pass has left in stacks, and not on their parameters."""
         results: Results = {}
         for extension in self.stacking:
             field, rule = extension.savefield, self.tally.rules[extension.savefield]

@@ -35,7 +35,7 @@ def pairs(
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """A plain tuple or list holds positional arguments, and a mapping holds keywords."""
+    """Call the model. A plain tuple or list holds positional arguments, and a mapping keywords."""
     if type(inputs) in (tuple, list):
         return model(*inputs)
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)

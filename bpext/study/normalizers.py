@@ -88,6 +88,7 @@ class Normalizer:
             self.averages = loss.reduction != "sum"
 
     def __call__(self, inputs: Any, targets: Any) -> float:
+        """Count what the loss divides by on this batch."""
         if not self.averages:
             return 1
         if self._count is not None:
@@ -121,6 +122,7 @@ class Normalizer:
                 )
 
     def check_samples(self, count: float, samples: int) -> None:
+        """Raise if the samples were counted along another axis than the model's."""
         if self.stated == "samples" and count != samples:
             raise UsageError(
                 f'normalizer="samples" counted {count:g} in the first input, but the model had '
@@ -128,7 +130,7 @@ class Normalizer:
             )
 
     def for_batch(self, count: float) -> tuple[Callable[[Any, Any], Any], float]:
-        """A loss for a batch with this normaliser, and the factor that makes it a plain sum."""
+        """Give a loss for a batch with this normaliser, and the factor that makes it a sum."""
         if count or self._count is None:
             return self.loss, count
         # The mean would be 0/0, while the sum need not even be 0: smoothed labels have weights.

@@ -17,7 +17,7 @@ from bpext.study.normalizers import Normalizer, Stated
 
 
 class Setting:
-    """The arguments are those of `accumulate`."""
+    """A model, a loss and batches, checked. The arguments are those of `accumulate`."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Setting:
         self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
 
     def run(self, loss: Callable[[Any, Any], Any], inputs: Any, targets: Any) -> tuple[Any, Tensor]:
-        """The model's outputs on one batch, and the value of `loss` there."""
+        """Compute the model's outputs on one batch, and the value of `loss` there."""
         outputs = self.forward(self.model, inputs)
         self.normalizer.check(outputs, targets)
         value = loss(outputs, targets)
@@ -53,7 +53,7 @@ class Setting:
         return outputs, value
 
     def divisor_for(self, count: float) -> float:
-        """What one pass would divide by, given the sum of all batches' normalisers."""
+        """Find what one pass would divide by, given the sum of all batches' normalisers."""
         if not count:
             raise UsageError(
                 "Every target is masked or has weight 0, so the mean loss is 0/0. Check "
@@ -79,7 +79,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:
-    """DDP's wrapper communicates in each call, and the ranks' numbers of batches may differ."""
+    """Unwrap the model: DDP communicates in each call, and ranks may differ in their batches."""
     inner, wrapper = passes.innermost(model, "accumulate"), passes.data_parallel_in(model)
     if passes.data_parallel_in(inner) is not None:
         raise UnsupportedError(

@@ -10,13 +10,13 @@ from torch import Tensor, distributed, nn
 
 from bpext.core import torch_api
 from bpext.core.recording.records import Tree
-from bpext.extensions.merging import BulkRule
+from bpext.extensions.merging import BulkRule, MergeRule
 from bpext.study.ranks import Ranks
-from bpext.study.tally import Results, Tally
+from bpext.study.tally import Key, Results, Tally
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The sharded ones, also while FSDP has put others in their place."""
+    """Name the parameters: the sharded ones, also while FSDP has put others in their place."""
     named = dict(model.named_parameters())
     groups = torch_api.shard_groups(Tree([model]).modules)
     owners: Any = {id(x): twins[0] for one in groups for twins in one.parameters() for x in twins}
@@ -43,15 +43,16 @@ def sum_over_shards(value: float, like: Any) -> float:
     return float(total)
 
 
-def fields_of(rules: Mapping[str, Any]) -> list[str]:
-    """The attributes that are merged number by number."""
+def fields_of(rules: Mapping[str, MergeRule]) -> list[str]:
+    """List the attributes that are merged number by number."""
     bulk = {field: rule for field, rule in rules.items() if isinstance(rule, BulkRule)}
     return [field for field, rule in bulk.items() if rule.has_shortcuts() and not rule.grows]
 
 
 def shardable(
-    results: Results, rules: Mapping[str, Any], parameters: Mapping[str, Tensor]
-) -> list[tuple[str, str]]:
+    results: Results, rules: Mapping[str, MergeRule], parameters: Mapping[str, Tensor]
+) -> list[Key]:
+    """List the results that are shaped like a sharded parameter, and merged number by number."""
     fields = fields_of(rules)
     return [
         (field, name)
@@ -64,7 +65,7 @@ def shardable(
 def merged_shards(
     ranks: Ranks, own: Tally, parameters: Mapping[str, Tensor]
 ) -> tuple[Results, int]:
-    """This rank's part of each merged result, and all ranks' number of samples.
+    """Merge over the ranks. Return this rank's part of each result, and the number of samples.
 
     Give it a few parameters at a time: each is whole for a moment.
     """
@@ -85,21 +86,19 @@ def _part(whole: Tensor, parameter: Any) -> Tensor:
 
 
 def like_parameters(parts: Results, parameters: Mapping[str, Any]) -> Results:
-    if not parts:
-        return parts
-    from torch.distributed.tensor import DTensor
+    """Make each rank's part a `DTensor` that is sharded like its parameter."""
+    return {key: _as_shard(part, parameters[key[1]]) for key, part in parts.items()}
 
-    return {
-        key: DTensor.from_local(
-            x.detach().contiguous(), p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
-        )
-        for key, x in parts.items()
-        for p in [parameters[key[1]]]
-    }
+
+def _as_shard(part: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor  # Slow to import, and not in every build.
+
+    local, mesh = part.detach().contiguous(), like.device_mesh
+    return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def in_buckets(parameters: Mapping[str, Tensor], most: int) -> Iterable[Collection[str]]:
-    """The names of the sharded ones, up to about `most` bytes of them at a time."""
+    """Group the names of the sharded parameters, with about `most` bytes in a group."""
     buckets: list[set[str]] = []
     size = most
     for name, parameter in parameters.items():

@@ -48,6 +48,7 @@ def graph_for(survey: Survey, key: Hashable) -> Iterator[CallGraph]:
 
 
 def _take_fitting(variants: list[CallGraph], survey: Survey) -> CallGraph | None:
+    """Remove the first variant whose guards hold from the list, and return it bound."""
     for graph in list(variants):
         fits = False
         graph.bind(survey)
@@ -65,6 +66,7 @@ def _take_fitting(variants: list[CallGraph], survey: Survey) -> CallGraph | None
 
 
 def _give_back(digest: int, key: Hashable, variants: list[CallGraph]) -> None:
+    """Keep these graphs as the latest, and drop the oldest ones beyond the limits."""
     if not variants:
         return
     with _lock:

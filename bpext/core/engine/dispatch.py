@@ -32,16 +32,16 @@ from bpext.errors import UnsupportedError, UsageError, listed
 
 
 class Watcher(Protocol):
-    """Follows the passes of one block."""
+    """A follower of the passes of one block."""
 
     def admits(self, request: Request, survey: Survey, is_innermost: bool) -> bool:
-        """Whether the pass that is about to start gets the block's extensions."""
+        """Tell whether the pass that is about to start gets the block's extensions."""
 
     def take_group(self, parameters: list[Tensor], samples: int) -> None:
-        """These sharded parameters hold their results, while the pass goes on."""
+        """Take the results of these sharded parameters, while the pass goes on."""
 
     def take(self, survey: Survey) -> None:
-        """An admitted pass has ended, and the parameters hold its results."""
+        """Take the results of an admitted pass that has ended."""
 
 
 @dataclass(eq=False)
@@ -75,6 +75,7 @@ def hold() -> None:
 
 
 def release() -> None:
+    """Undo one `hold`."""
     global _holders, _undo
     with _lock:
         _holders -= 1
@@ -97,11 +98,11 @@ class Order(ABC):
     @staticmethod
     @abstractmethod
     def extension(orders: Sequence[Any]) -> Extension:
-        """The one that serves all the orders of a pass."""
+        """Make the extension that serves all the orders of a pass."""
 
 
 def _block() -> tuple[Settings, bool]:
-    """The block that holds for this thread, and whether it is another thread's."""
+    """Find the block that holds for this thread, and tell whether it is another thread's."""
     thread, opened = threading.current_thread(), blocks[::-1]
     for block in opened:
         if block.thread is thread:
@@ -118,6 +119,7 @@ def _dispatch(
     allow_unreachable: bool,
     accumulate_grad: bool,
 ) -> Any:
+    """Stand in for the entry point of autograd's engine."""
     settings, borrowed = _block()
     keep_graph = keep_graph or functions.thread.rerunning
     options = keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad
@@ -144,7 +146,7 @@ def _dispatch(
 
 
 def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
-    """Returns `NotImplemented` for a pass that gets no extensions."""
+    """Run a pass with its extensions, or return `NotImplemented` if it gets none."""
     survey = Survey(request.roots)
     shards = shards_in(survey)
     if borrowed and not (survey.disabled or _trains_a_model(survey)):
@@ -160,7 +162,9 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
     settings.passes += 1
     if shards and settings.watcher:
         shards.on_results = settings.watcher.take_group
-    extensions = [*settings.extensions, *([orders[0].extension(orders)] if orders else [])]
+    extensions = list(settings.extensions)
+    if orders:
+        extensions.append(orders[0].extension(orders))
     if request.accumulate:
         # The engine does this itself, but not once its inputs are restated as edges.
         for tensor in request.inputs:
@@ -191,7 +195,7 @@ _AS_IT_IS = nullcontext()
 
 @contextmanager
 def _alone_with(needed: set[int]) -> Iterator[None]:
-    """An extension that backpropagates keeps a pass's quantities, so threads take turns at it."""
+    """Wait for these extensions, which keep a pass's quantities and so serve one at a time."""
     with _free:
         _free.wait_for(lambda: _in_use.isdisjoint(needed))
         _in_use.update(needed)
@@ -231,7 +235,7 @@ def _run_pass(
 
 
 def _unrecorded(survey: Survey) -> list[Tensor]:
-    """Where an earlier step's results may be, if no recorded call tells."""
+    """List the tensors that may hold an earlier step's results, if no recorded call tells."""
     custom = filter(torch_api.is_python_function, survey.scan.nodes)
     # A reentrant checkpoint hides even the leaves.
     hides = CheckpointFunction in map(torch_api.function_of, custom)
@@ -255,7 +259,7 @@ def _trains_a_model(survey: Survey) -> bool:
 
 
 def _run_nested(request: Request, settings: Settings) -> Any:
-    """A hook or a custom function may use autograd, but not to give parameters their gradient."""
+    """Run a pass that a hook or a Function has started. It must not write parameters' `.grad`."""
     if request.accumulate and settings.extensions:
         survey = Survey(request.roots)
         if _trains_a_model(survey):

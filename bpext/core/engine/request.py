@@ -32,11 +32,13 @@ class Request(NamedTuple):
     autocast: Callable[[], Any] | None
 
     def run(self) -> Any:
-        with assigning:
+        """Run the engine itself."""
+        with assigning:  # Wait for a pass that is setting `.grad`.
             pass
         with (self.autocast or nullcontext)():
             return torch_api.run_engine(*self[:6], accumulate_grad=self.accumulate)
 
     def root_grad(self, index: int, edge: Edge) -> Tensor:
+        """Give the gradient that the caller has passed for a root, in the shape of `edge`."""
         grad = self.grads[index]
         return edge.zeros() if grad is None else grad.to(edge.dtype).expand(edge.shape)

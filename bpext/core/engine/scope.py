@@ -10,7 +10,7 @@ from bpext.core.recording.models import Models
 
 
 class Scope:
-    """A part of a plan.
+    """The parameters that a request is for. It is kept with the plans.
 
     Args:
         models: The models, with their graph.
