@@ -46,7 +46,6 @@ from bpext.errors import (
 )
 
 T = TypeVar("T")
-_HOOK_HELP = "Hook an activation, or put the change into an autograd Function, to have it count."
 
 
 class _DeliveryAtEnd(Delivery):
@@ -322,10 +321,8 @@ class BackwardPass:
 
     def _start_extensions(self) -> None:
         for extension in self.extensions:
-            name, is_curvature = (
-                type(extension).__name__,
-                extension.expects_backpropagation_quantities(),
-            )
+            name = type(extension).__name__
+            is_curvature = extension.expects_backpropagation_quantities()
             if is_curvature and self._is_empty:
                 raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
             if is_curvature and self.shards is not None:
@@ -341,27 +338,28 @@ class BackwardPass:
         if plan is None:
             return
 
-        def cause(ops: list[Operation]) -> str:
-            names = listed(diagnostics.names_below(plan, ops))
+        def message(consequence: str) -> str:
+            names = listed(diagnostics.names_below(plan, self.changed_by_hooks))
             return (
                 f"A hook has changed the gradient of {names}, or of a tensor on the way that has "
-                "no sample axis."
+                f"no sample axis. {consequence} Hook an activation, or put the change into an "
+                "autograd Function, to have it count."
             )
 
         def note_change(op: Operation) -> None:
-            if not diagnostics.names_below(plan, [op]):
-                return
-            if replaces:
-                raise self.lost_term_error(
-                    f"{cause([op])} `replace_grad` would drop the change from `.grad`. {_HOOK_HELP}"
-                )
-            self.changed_by_hooks.append(op)
-            message = f"{cause(self.changed_by_hooks)} The results leave the change out."
-            self._warnings[GradientHookWarning] = f"{message} {_HOOK_HELP}"
+            if op in self.scope:
+                self.changed_by_hooks.append(op)
+                if replaces:
+                    raise self.lost_term_error(message("`replace_grad` would drop the change."))
+
+        def finish() -> None:
+            watch.finish()
+            if self.changed_by_hooks:
+                self.warn(GradientHookWarning, message("The results leave the change out."))
 
         # The hooks of a leaf act on what replaces its gradient.
         watch = driver.watch(plan, note_change, not replaces)
-        self.at_end(watch.finish)
+        self.at_end(finish)
 
     def _drive(self, driver: Driver, inputs: tuple[Any, ...]) -> Any:
         request = self.request

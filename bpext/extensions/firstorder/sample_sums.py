@@ -64,7 +64,9 @@ class SampleSums:
         """Give the sums for `factor` times the loss."""
         if factor == 1:
             return self
-        norms = {key: norm * factor for key, norm in self.norms.items()}
+        norms = {}
+        if self.norms:
+            norms = dict(zip(self.norms, torch_api.each("mul")(list(self.norms.values()), factor)))
         apart = {key: scaled(total, factor) for key, total in self.apart.items()}
         return dataclasses.replace(self, norms=norms, apart=apart)
 
