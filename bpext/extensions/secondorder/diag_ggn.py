@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from bpext.core.curvature.kronecker import RunningSum
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Form, Need
@@ -24,18 +23,26 @@ class Squares(Reducer):
 
     def __init__(self, need: Need, dtype: torch.dtype) -> None:
         self.need, self.needs, self.dtype = need, frozenset([need]), dtype
-        self.sum = RunningSum()
+        self.total: Tensor | None = None
 
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         if isinstance(sign, Tensor):
             squares = torch.tensordot(sign, dense(form).square(), 1)
-            self.sum.add(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
+            self.include(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
         else:
-            self.sum.add(summary[self.need], sign)
+            self.include(summary[self.need], sign)
+
+    def include(self, values: Tensor, sign: float = 1.0) -> None:
+        if self.total is None:
+            self.total = values if sign > 0 else -values
+        elif torch.is_grad_enabled():
+            self.total = self.total.add(values, alpha=sign)
+        else:
+            self.total.add_(values, alpha=sign)
 
     def result(self) -> Tensor:
-        total = self.sum.total()
-        return total if total.dtype is self.dtype else total.to(self.dtype)
+        assert self.total is not None
+        return self.total if self.total.dtype is self.dtype else self.total.to(self.dtype)
 
 
 class DiagGGN(ColumnStatistic):
