@@ -72,16 +72,8 @@ class GradientHookWarning(BpextWarning):
     """A hook has changed a gradient that the samples share, and the results leave that out."""
 
 
-class SavefieldWarning(BpextWarning):
-    """Two extensions write one attribute, so that only one result is left."""
-
-
 class UncoveredLossWarning(BpextWarning):
-    """Part of the objective bypasses the extended losses, and the curvature leaves it out."""
-
-
-class FlatLossWarning(BpextWarning):
-    """A loss on log-probabilities has a zero Hessian, and so no Gauss-Newton matrix."""
+    """A loss has parameters of its own, which get no curvature."""
 
 
 class TransposedFactorsWarning(BpextWarning):

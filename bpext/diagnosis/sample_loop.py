@@ -160,6 +160,8 @@ class SampleLoop:
                 return torch.cat([x.select(dim, sample).flatten() for x in tensors])
 
             hessian = torch.stack([own(_gradient(slope, outputs)) for slope in own(slopes)])
+            if not hessian.any():
+                hessian = own(list(map(_log_softmax_curvature, outputs, slopes))).diag()
             rows = (self._row(own, last, index) for index in range(len(hessian)))
             yield hessian, self._stacked(rows, len(hessian))
 
@@ -245,6 +247,14 @@ class SampleLoop:
             )
         for loss in losses:
             yield _gradient(factors[0] * loss, self.parameters, create_graph)
+
+
+def _log_softmax_curvature(output: Tensor, slope: Tensor) -> Tensor:
+    """Return the diagonal in log-probabilities that gives cross-entropy's Hessian in the logits."""
+    for axis in range(output.ndim):
+        if output.logsumexp(axis).abs().max() < torch.finfo(output.dtype).eps ** 0.5:
+            return (-slope.sum(axis, keepdim=True) * output.exp()).detach()
+    return torch.zeros_like(output)
 
 
 def _gradient(value: Tensor, inputs: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:

@@ -180,6 +180,7 @@ class _Clipping(ClippedGrad):
                 "Two private models share this pass. Make one that holds both private."
             )
         optimizer.admit(self.orders)
+        backward.lost_term_error = PrivacyError
         self.max_norm = optimizer.groups()
         own = {backward.graph.leaf_of(p) for group in self.max_norm for p in group["params"]}
         if others := [leaf.leaf for leaf in backward.wanted.keys() - own]:

@@ -21,6 +21,7 @@ from bpext.core import torch_api
 from bpext.core.curvature import kronecker
 from bpext.core.curvature.kronecker import EXPAND, LARGEST_FACTOR, sum_of_squared_gradients
 from bpext.core.forms import Convolution, Dense, Form, Product, Rows
+from bpext.core.forms.ragged import padded
 from bpext.core.forms.statistics import dense
 from bpext.core.kernels.matmul import add_up, matmul
 from bpext.core.kernels.precision import widen
@@ -256,6 +257,7 @@ def _correct(problem: Problem, options: Options, blocks: dict[str, Block]) -> No
 
 def _squares_along(block: Block, form: Form) -> Tensor:
     """Add up the squares of the form's gradients in the block's eigenbasis, [O, I]."""
+    form = padded(form)
     has_bias, shape = len(block.names) > 1, block.eigenvalues().shape
     left, right = (basis if basis is None else basis.to(form.like) for basis in block.bases)
     sides = [len(basis) for basis in block.bases if basis is not None]

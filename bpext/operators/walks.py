@@ -17,6 +17,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Stacked, Sum, add_uses
 from bpext.core.forms.composite import Slabs
+from bpext.core.forms.ragged import padded
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
@@ -211,6 +212,7 @@ def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: Backw
 
 def weighted(form: Any, weights: Tensor) -> Form:
     """Return the form of weights[n] * g[n], with its structure."""
+    form = padded(form)
     if isinstance(form, Sum | Stacked):
         return type(form)([weighted(part, weights) for part in form.parts])
     if isinstance(form, Slabs):

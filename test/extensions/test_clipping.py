@@ -195,7 +195,7 @@ def test_other_calls_of_the_engine():
         reference.assert_close(total, clipped(gradients, 0.5)[name])
     with pytest.raises(bpext.UnsupportedError, match="create_graph"):
         run(model, x, extension, create_graph=True)
-    with pytest.raises(bpext.UsageError, match="Two extensions"), pytest.warns(UserWarning):
+    with pytest.raises(bpext.UsageError, match="Two extensions"):
         run(model, x, extension, ClippedGrad(1, replace_grad=True))
     run(model, x, extension, inputs=list(model[3].parameters()))
     reference.assert_results(model, {"grad": clipped({n: gradients[n] for n in names[4:]}, 0.5)})
@@ -214,22 +214,8 @@ def test_the_returned_sums_are_differentiable():
     )
 
 
-def test_what_no_sample_owns_is_left_out_aloud():
-    model, x, gradients = problem()
-    with (
-        pytest.warns(bpext.OutsideGradientWarning, match="replace_grad"),
-        backpack(ClippedGrad(0.5, replace_grad=True), ext.BatchL2Grad()),
-    ):
-        (model(x).square().sum() + model[0].weight.square().sum()).backward()
-    reference.assert_results(model, {"grad": clipped(gradients, 0.5)})
-    with pytest.raises(bpext.UsageError, match="holds a clipped sum"):
-        bpext.gradient_noise_scale(model)
-
-
-def test_a_parameter_outside_the_model_is_not_clipped_in_silence():
+def test_a_group_with_a_parameter_outside_the_model_is_refused():
     (model, x, _), head = problem(), nn.Linear(3, 1).double()
-    with pytest.warns(bpext.OutsideGradientWarning, match="ordinary gradient"):
-        run(nn.Sequential(model, head), x, ClippedGrad(1, replace_grad=True))
     group = {"params": [*model.parameters(), head.bias], "max_norm": 1}
     with pytest.raises(bpext.UsageError, match="no extended model"):
         run(nn.Sequential(model, head), x, ClippedGrad([group]))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from bpext.core.forms import Convolution, Form, Need, Product, Rows, Sum, summarize
+from bpext.core.forms.ragged import padded
 from bpext.core.forms.statistics import dense
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import add_gram, add_up, gram, mirror
@@ -76,6 +77,7 @@ def sum_of_squared_gradients(form: Form) -> Tensor:
 
 def uses_with_factors(form: Form) -> Uses | None:
     """Return the uses of a parameter, if they share one Kronecker structure."""
+    form = padded(form)
     if isinstance(form, Product | Convolution | Rows):
         return [form]
     if isinstance(form, Sum):

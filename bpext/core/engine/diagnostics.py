@@ -111,8 +111,8 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
         message = (
             "A gradient that belongs to no sample, such as that of a weight penalty, reaches "
-            f"{listed(names)}. The results leave it out, and so does `.grad` with `replace_grad`. "
-            "To keep the two apart, backpropagate it outside the `backpack` block."
+            f"{listed(names)}. It is in `.grad`, and the results leave it out. To keep the two "
+            "apart, backpropagate it outside the `backpack` block."
         )
         yield OutsideGradientWarning, message
     if slow := _slow_operations(plan):

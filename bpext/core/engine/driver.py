@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
-from bpext.core.engine.delivery import Delivery, Withheld
+from bpext.core.engine.delivery import Delivery, Withheld, is_visible
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.request import Request
@@ -86,10 +86,12 @@ class Driver:
                 hook = functools.partial(check, edge, now(layout))
                 self._handles.append(edge.op.node.register_prehook(hook))
 
-    def watch(self, plan: Plan, warn: Any, at_leaves: bool) -> HookWatch:
+    def watch(
+        self, plan: Plan, on_change: Callable[[Operation], None], at_leaves: bool
+    ) -> HookWatch:
         """Find out whether a user's hook changes a gradient that the samples of `plan` share."""
         ops = self.graph.order if self.hooks.inside else self.hooks.editors
-        watch = HookWatch(plan, [op for op in ops if at_leaves or op.leaf is None], warn)
+        watch = HookWatch(plan, [op for op in ops if at_leaves or op.leaf is None], on_change)
         self._handles += watch.handles
         return watch
 
@@ -127,7 +129,8 @@ class Driver:
             calling: set[Any] = set()
             for plan in plans:
                 shared = plan.placement.shared
-                visited.update([op for op in shared if hooked and not op.source])
+                if hooked:
+                    visited.update(op for op in shared if not op.source or is_visible(graph, op))
                 native = graph.leading_to(plan.needs_autograd(), shared)
                 calling.update(op for x in native for op, _ in graph.consumers[x])
             for walk in self.walks:

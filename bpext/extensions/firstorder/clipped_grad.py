@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
@@ -18,7 +18,7 @@ from bpext.core.forms.base import read_stack
 from bpext.core.forms.batching import unstack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
-from bpext.errors import OutsideGradientWarning, RuleError, SampleLayoutError, UsageError, listed
+from bpext.errors import RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
 from bpext.utils.arguments import not_negative
@@ -91,8 +91,6 @@ class ClippedGrad(GradientStatistic):
             whole = _Group(self.max_norm, backward.wanted, len(plan.leaves))
             backward.shared[self] = dict.fromkeys(plan.leaves, whole)
         backward.expect(list(backward.wanted))
-        if self.replace_grad and len(backward.graph.scan.leaves) > len(backward.models.names):
-            _warn_of_strangers(backward)
 
     def receive(
         self,
@@ -186,21 +184,6 @@ class _Group:
 
 class _GroupError(UsageError, ValueError):
     """The groups do not divide the parameters among them."""
-
-
-def _warn_of_strangers(backward: BackwardPass) -> None:
-    graph, asked = backward.graph, set(map(id, backward.request.inputs))
-    for leaf in graph.scan.leaves.values():
-        is_stranger = (
-            isinstance(leaf, nn.Parameter) and graph.leaf_of(leaf) not in backward.models.names
-        )
-        if is_stranger and (id(leaf) in asked or not asked):
-            backward.warn(
-                OutsideGradientWarning,
-                f"A parameter of shape {list(leaf.shape)} belongs to no extended model, so it gets "
-                "its ordinary gradient despite `replace_grad`. Make it a part of the model, or "
-                "freeze it.",
-            )
 
 
 def _positive(max_norm: Any) -> float:
