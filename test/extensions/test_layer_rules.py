@@ -122,6 +122,9 @@ def test_an_extension_that_overrides_its_call_sees_the_stock_layers():
     seen, model = [], nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.LayerNorm(3))
     torch.testing.assert_close(run(model, Watching(), False), run(model, BatchGrad(), False))
     assert seen == [model[2], model[0]]
+    with backpack(BatchL2Grad(), Watching()):
+        model(torch.randn(4, 3)).sum().backward()
+    assert seen == [model[2], model[0]] * 2
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.Bilinear, nn.EmbeddingBag])

@@ -9,6 +9,7 @@ from torch import nn
 import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
+from test import zoo
 from test.reference import assert_first_order, gradients_of_terms
 
 
@@ -133,3 +134,27 @@ def test_a_saved_gradient_is_as_large_as_plain_autograds(model):
         extend(model)(x).square().sum().backward()
     assert_first_order(model, expected, ["grad_batch"])
     assert saved_size(weight.grad) == saved_size(expected["layers.3.weight"].sum(0))
+
+
+@pytest.mark.parametrize("kind", [ext.DiagHessian, ext.BatchDiagHessian, ext.KFRA, ext.GradDot])
+def test_results_on_a_plain_chain_own_their_memory(kind):
+    model = Deep(())
+    model.layers = nn.Sequential(*(x for x in model.layers if not isinstance(x, nn.LayerNorm)))
+    queries = {p: torch.randn(2, *p.shape) for p in model.parameters()}
+    extension = kind(queries) if kind is ext.GradDot else kind()
+    step(model, extension)
+    assert_own_memory(model, "grad", extension.savefield)
+
+
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning", "ignore:enable_nested_tensor")
+@pytest.mark.parametrize("name", zoo.CASES)
+def test_results_own_their_memory_on_every_model(name):
+    case = zoo.CASES[name]
+    model, inputs = case.build(), case.data(3, 5)
+    case.extend(model)
+    extensions = ext.BatchGrad(), ext.BatchL2Grad(), ext.Variance(), ext.ClippedGrad(0.1)
+    with backpack(*extensions):
+        (case.objective or case.terms)(model, *inputs).sum().backward()
+    results = [vars(p).get(one.savefield) for p in model.parameters() for one in extensions]
+    tensors = tensors_in(results)
+    assert tensors and all(x.untyped_storage().nbytes() == x.nbytes for x in tensors)

@@ -113,7 +113,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
 
     def start(self, backward: BackwardPass) -> None:
         # Statistics without rules of their own see the same forms, and so share a walk.
-        key = (GradientStatistic, id(self) if self._module_exts else None)
+        replaces_rules = overrides(self, GradientStatistic, "get_module_extension", "__call__")
+        key = (GradientStatistic, id(self) if self._module_exts or replaces_rules else None)
         if key not in backward.shared:
             plan = backward.plan(self.rule_for, LayerRules.of(self))
             reader = _Reader(backward)
