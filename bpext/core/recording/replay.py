@@ -25,7 +25,7 @@ from bpext.core.recording.records import (
     thread,
     values_in,
 )
-from bpext.utils.generators import global_rewinders, rewinder
+from bpext.utils.generators import fork_rng, rewinder
 
 # A larger buffer is a table or a mask, and no state that a call advances.
 _LARGEST_STATE = 2**14
@@ -112,7 +112,8 @@ class Replay:
             for place, name, buffer in self.buffers:
                 if parts[place] in tree.places:
                     parts[place]._buffers[name] = buffer.clone()
-            for forward in *global_rewinders(), *_rewinders(module, tree.states):
+            stack.enter_context(fork_rng([]))
+            for forward in _rewinders(module, tree.states):
                 stack.callback(forward)
             random.setstate(self.python_random)
             for rewind in self.rewinders:

@@ -20,8 +20,7 @@ from torch import Tensor, distributed
 from bpext.core import torch_api
 from bpext.core.graph import nodes
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.samples import probe
-from bpext.core.samples.input_views import is_weight
+from bpext.core.samples import measuring
 from bpext.core.samples.layout import NOBODY, Groups, Layout, regrouped
 from bpext.errors import UnsupportedError
 
@@ -118,7 +117,7 @@ class _Alone(torch_api.DispatchMode):
 
 def _fits(output: Edge, layout: Layout | Groups, held: Held) -> bool:
     """Whether the gradient of a sample's slices reaches no other sample. Two are tried."""
-    noise = probe.noise(output)
+    noise = measuring.noise(output)
     for owner in sorted(layout.present())[:2]:
         mine = layout.owner_tensor(noise.shape, noise.device) == owner
         pulled = nodes.pull(output.op, {output.slot: noise * mine}, held)
@@ -128,66 +127,7 @@ def _fits(output: Edge, layout: Layout | Groups, held: Held) -> bool:
 
 
 def _reads_others(op: Operation, held: Held) -> bool:
-    found = torch_api.function_state(op.node).items()
-    state = {key: x for key, (x, is_given) in found if _may_vary(op, held, x, is_given)}
-    if not state:
-        return False
-    edges = [Edge(op, slot) for slot in range(len(op.shapes))]
-    grads = {edge.slot: probe.noise(edge) for edge in edges if edge.dtype.is_floating_point}
-    before = nodes.pull(op, grads, held)
-
-    def stays_apart(axes: Mapping[Any, int]) -> bool:
-        for end in 0, -1:
-            changed = {key: _changed(state[key], axis, end) for key, axis in axes.items()}
-            with torch_api.with_state(op.node, changed):
-                after = nodes.pull(op, grads, held)
-            owners = _owners({i: _differs(before[i], after[i]) for i in held}, held)
-            # The slices of what is shaped like an input must also be in that input's order.
-            rows = {(state[key].shape, axis) for key, axis in axes.items()}
-            own = {
-                x.owner_list(shape[x.axis])[end]
-                for i, x in held.items()
-                if isinstance(x, Layout) and (shape := op.input(i).shape, x.axis) in rows
-            }
-            if len(owners) > 1 or (own and not owners <= own):
-                return False
-        return True
-
-    if stays_apart({key: _axes(x)[0] for key, x in state.items()}):
-        return False
-    return not all(any(stays_apart({key: a}) for a in _axes(x)) for key, x in state.items())
-
-
-def _may_vary(op: Operation, held: Held, x: Tensor, is_given: bool) -> bool:
-    """Whether `x` is neither a constant, such as the classes' weights, nor a common factor."""
-    shapes = [op.input(index).shape for index in held]
-    if x.dtype is torch.bool and x.ndim == 1:  # The backward pass counts the unmasked rows again.
-        is_mask = any(len(x) % shape[y.axis] == 0 for shape, y in zip(shapes, held.values()))
-        return not (is_given or is_mask) and bool(_axes(x))
-    if not (x.is_floating_point() or x.dtype is torch.bool) or not _axes(x) or is_weight(x):
-        return False
-    # Negatives without a gradient are given like a constant, but are shaped like the samples.
-    return x.requires_grad or not is_given or sorted(x.shape) in map(sorted, shapes)
-
-
-def _axes(x: Tensor) -> list[int]:
-    return [axis for axis in range(x.ndim) if x.shape[axis] > 1 and x.stride(axis)]
-
-
-def _changed(x: Tensor, axis: int, index: int) -> Tensor:
-    """A copy with the same strides, in which each number of one slice has changed sides."""
-    distinct = tuple(slice(None if step else 1) for step in x.stride())
-    copy = x.new_empty_strided(x.shape, x.stride())
-    part = copy[distinct].copy_(x[distinct]).select(axis, index)
-    part.copy_(~part if x.dtype is torch.bool else torch.where(part > 0, -1 - part, 1 - part))
-    return copy
-
-
-def _differs(before: Tensor, after: Tensor) -> Tensor:
-    """By more than rounding, since a kernel may add in any order."""
-    scale = float(before.nan_to_num(0, 0, 0).abs().max()) if before.numel() else 0
-    tolerance = min(64 * torch.finfo(before.dtype).eps, 0.02) * scale
-    return ~torch.isclose(before, after, 0, tolerance, equal_nan=True)
+    return not any(op.shapes)
 
 
 def _owners(masks: Mapping[int, Tensor], held: Held) -> set[int]:

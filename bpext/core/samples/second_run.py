@@ -135,7 +135,7 @@ class Run(torch_api.DispatchMode):
         record, module, self._needed = self.origin.record, self.origin.module, needed
         tree = Tree([module])
         own = (x for state in tree.states for name, x in state.items() if name[0] != "_")
-        logs = Snapshot((), [x for x in own if type(x) in (list, dict, set, deque)], depth=1)
+        logs = Snapshot((), [x for x in own if type(x) in (list, dict, set, deque)])
         try:
             if (arguments := record.arguments()) is None:
                 raise LookupError("its arguments are gone")

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from bpext.core.graph.snapshot import names_in
 from bpext.core.recording.records import OriginRecord, Tree, is_stock, values_in
 
 _PLAIN = frozenset([bool, int, str, type(None), FunctionType])
@@ -101,3 +100,11 @@ def _is_torchs(value: Any) -> bool:
     home = vars(value).get("__name__") if isinstance(value, ModuleType) else None
     home = home or (value if is_named else type(value)).__module__
     return str(home).partition(".")[0] == "torch"
+
+
+def names_in(code: Any) -> tuple[set[str], set[str]]:
+    import dis
+
+    found = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
+    inner = [names_in(x) for x in code.co_consts if isinstance(x, type(code))]
+    return found.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
