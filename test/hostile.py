@@ -80,13 +80,6 @@ def clear_saved(ctx, grad):
     return grad * x.cos()
 
 
-_slopes = {}
-
-
-def use_up_global(ctx, grad):
-    return grad * _slopes.pop(id(ctx), 0)
-
-
 SINES = {
     name: sine(name, keep, slope)
     for name, keep, slope in [
@@ -97,7 +90,6 @@ SINES = {
         ("DeletesState", hold, delete_state),
         ("WritesIntoGradient", save, write_into_gradient),
         ("ClearsSaved", save, clear_saved),
-        ("UsesUpAGlobal", lambda ctx, x: _slopes.update({id(ctx): x.cos()}), use_up_global),
         ("HasAGraph", keep_graph, lambda ctx, g: torch.autograd.grad(ctx.end, ctx.start, g)[0]),
     ]
 }

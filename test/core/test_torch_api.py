@@ -1,5 +1,7 @@
 """Pin the undocumented behaviour of PyTorch that `bpext.core.torch_api` relies on."""
 
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -21,25 +23,6 @@ def test_the_view_that_was_written_to_is_found():
     if not torch_api.is_opaque(base.grad_fn):
         assert torch_api.written_view(base.grad_fn) == ((20, 5, 1), (3, 4), (20, 1), 11)
     base.sum().backward()
-
-
-class Keeper(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, given, other, last):
-        ctx.save_for_backward(given, other.t(), computed := x * 2, computed, (x * 3).t())
-        ctx.own, ctx.theirs = x + 1, last
-        return x.sum()
-
-
-def test_what_a_function_was_given_differs_from_what_it_computed():
-    given, other, last = (torch.ones(2, 3) for _ in range(3))
-    output = Keeper.apply(leaf(2, 3), given, other, last)
-    node = output.grad_fn
-    found = {key: is_given for key, (_, is_given) in torch_api.function_state(node).items()}
-    assert found == {0: True, 1: True, 2: False, 3: False, 4: False, "own": False, "theirs": True}
-    with torch_api.with_state(node, {0: other, "own": other}):
-        assert node.saved_tensors[0] is node.own is other
-    assert node.saved_tensors[0] is given and node.own is not other
 
 
 def test_backward_and_grad_both_enter_the_engine_where_it_is_intercepted():
@@ -137,6 +120,35 @@ def test_a_python_function_answers_in_the_order_of_its_edges():
     assert torch_api.is_python_function(first.grad_fn)
     assert nothing is None and torch.equal(grad, constant)
     assert torch.equal(torch_api.function_tensors(first.grad_fn)[0], constant)
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+@pytest.mark.parametrize("may_ask", [True, False])
+def test_missing_gradients_are_zeros_or_none_and_stay_so(materialize, may_ask):
+    first, second = Pair.apply(1, torch.ones(2).double(), leaf(2))
+    first.grad_fn.set_materialize_grads(materialize)
+    for _ in range(2):
+        make = torch_api.missing_gradients(first.grad_fn, 0, may_ask)[1]
+        assert make().equal(torch.zeros_like(second)) if materialize else make is None
+
+
+def test_written_arguments_are_listed():
+    x, mean, variance, aten = torch.ones(2, 3), torch.ones(3), torch.ones(3), torch.ops.aten
+    assert not torch_api.written_by(aten.add.Tensor, (x, mean), {})
+    assert torch_api.written_by(aten.add.out, (x, x), {"out": mean})[0] is mean
+    arguments = x, None, None, mean, variance, True, 0.1, 0.1
+    assert len(torch_api.written_by(aten.native_batch_norm.default, arguments, {})) == 2
+
+
+def test_a_mode_does_not_import_the_compiler():
+    code = """
+import sys, torch
+from bpext.core.graph.isolation import Isolation
+with Isolation().watching():
+    torch.ones(1).sin()
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_in_place_operation_on_a_view_can_be_unwrapped():

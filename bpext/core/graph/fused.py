@@ -19,6 +19,7 @@ from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.precision import widen
+from bpext.utils.rounding import agree
 
 _TANH, _LSTM, _GRU = 1, 2, 3  # The modes, after ReLU.
 _RNN_OPTIONS = "mode", "weight_stride0", "num_layers", "bidirectional", "batch_first", "proj_size"
@@ -65,12 +66,8 @@ def _gradients(
 
 
 def _agrees(found: Tensor, saved: Tensor) -> bool:
-    """Within what half precision or TF32 explains. Another convention is off by far more."""
-    if found.shape != saved.shape:
-        return False
-    tolerance = max(2**-8, 4 * torch.finfo(saved.dtype).eps)
-    error, size = (found.detach() - saved.detach()).norm(), found.detach().norm()
-    return bool(error <= tolerance * size)
+    """Allow what half precision or TF32 explains. Another convention is off by far more."""
+    return agree(saved, found, tolerance=max(2**-8, 4 * torch.finfo(saved.dtype).eps))
 
 
 def _weight_norm(op: Operation, grad: Tensor) -> list[Tensor]:

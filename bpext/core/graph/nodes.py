@@ -66,7 +66,7 @@ def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable
     results = results if type(results) is tuple else (results,)
     for index in wanted:
         if results[index] is None or results[index].layout is not torch.strided:
-            return {index: _fitted(results[index], op.input(index)) for index in wanted}
+            return {index: fitted(results[index], op.input(index)) for index in wanted}
     return results
 
 
@@ -87,10 +87,11 @@ def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
 
 def _pull_by_node(op: Operation, grads: Grads, wanted: Iterable[int]) -> dict[int, Tensor]:
     results = unreduced(op, grads)
-    return {index: _fitted(results[index], op.input(index)) for index in wanted}
+    return {index: fitted(results[index], op.input(index)) for index in wanted}
 
 
-def _fitted(grad: Tensor | None, edge: Edge) -> Tensor:
+def fitted(grad: Tensor | None, edge: Edge) -> Tensor:
+    """Give a node's result the shape and the dtype of its input, as the engine would."""
     if grad is None:
         return edge.zeros()
     grad = grad if grad.layout is torch.strided else grad.to_dense()
@@ -363,6 +364,8 @@ def _by_transposing(
 def _pushed_slots(op: Operation) -> list[int]:
     dtypes = [meta.dtype for meta in torch_api.output_metadata(op.node)]
     slots = [slot for slot, x in enumerate(dtypes) if x.is_floating_point or x.is_complex]
+    if op.kind == "Function":  # An output that is `None` looks like a number.
+        return [slot for slot in slots if slot in op.read_slots]
     if op.kind.endswith("Backward") and len(slots) > 1:  # It has left out unwanted gradients.
         return [slot for slot in slots if op.shapes[slot]] or slots
     return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots

@@ -36,6 +36,7 @@ class Operation:
         node: That of the current step.
         leaf: The tensor of the current step, if the node stands for a leaf such as a parameter.
         source: The leaf's operation, if this only rearranges a leaf's numbers.
+        read_slots: The outputs that are roots, or inputs of other operations.
         sized_by: The tensors that may decide the shape and the dtype of its outputs.
         sequence: What the spans of calls know it by: its rank in the order in which the nodes
             were made, if one thread made them all.
@@ -43,7 +44,7 @@ class Operation:
 
     __slots__ = (
         *("_shapes", "_symbols", "guards", "inputs", "kind"),
-        *("leaf", "node", "place", "sequence", "sized_by", "source"),
+        *("leaf", "node", "place", "read_slots", "sequence", "sized_by", "source"),
     )
 
     def __init__(self, place: int, node: torch_api.Node, guards: Guards) -> None:
@@ -53,6 +54,7 @@ class Operation:
         self.leaf: Any = node.variable if self.kind == "AccumulateGrad" else None
         self.source: Operation | None = None
         self.sized_by: Sequence[Edge] = ()
+        self.read_slots: set[int] = set()
         self.sequence = 0
         self._shapes: list[tuple[int, ...]] | None = None
         self._symbols: list[tuple[int, ...]] | None = None
@@ -284,6 +286,9 @@ class Graph:
             for index, edge in enumerate(op.inputs):
                 if edge is not None:
                     self.consumers[edge.op].append((op, index))
+                    edge.op.read_slots.add(edge.slot)
+        for root in self.roots:
+            root.op.read_slots.add(root.slot)
         self.order = self._sorted()
         self._ranks = {op: rank for rank, op in enumerate(self.order)}
         for op in reversed(self.order):

@@ -1,16 +1,11 @@
-"""Remember tensors and the objects that hold them, and put both back in place."""
+"""Remember tensors and the attributes of a Function's `ctx`, and put both back in place."""
 
 from __future__ import annotations
 
-import dis
-import inspect
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from enum import Enum
-from functools import lru_cache, partial
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -19,15 +14,38 @@ from torch import Tensor, nn
 from bpext.core import torch_api
 from bpext.utils.generators import rewinder
 
-#: How far references are followed: far enough for `ctx.module._buffers["scale"]`.
-_DEPTH = 4
+CONTAINERS = (dict, list, tuple, set, deque)
+#: Stands for contents that lie deeper than references are followed.
+BEYOND_REACH = object()
 
 
-class _Values:
-    """A tensor's bytes and version. A kernel writes to memory without telling autograd."""
+def reachable(value: object, depth: int = 4, seen: set[int] | None = None) -> Iterator[object]:
+    """Yield `value`, its items or attributes, theirs, and so on.
+
+    A module's tables and children count as the module itself. The limit on `depth` keeps the walk
+    out of a whole trainer and its data.
+    """
+    yield value
+    seen = set() if seen is None else seen
+    if id(value) in seen or isinstance(value, (Tensor, type, ModuleType, FunctionType)):
+        return
+    if isinstance(value, CONTAINERS):
+        seen.add(id(value))
+        items = _items(value)
+        if items and not depth:
+            yield BEYOND_REACH
+            return
+        for item in items:
+            yield from reachable(item, depth - 1, seen)
+    elif type(attributes := getattr(value, "__dict__", None)) is dict:
+        yield from reachable(attributes, 4 if isinstance(value, nn.Module) else depth, seen)
+
+
+class _Memory:
+    """The bytes and the version of a tensor. A kernel writes to memory without telling autograd."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.alias, self.version = tensor.detach(), torch_api.version_of(tensor)
+        self.tensor, self.version = tensor, torch_api.version_of(tensor)
         self.storage, size = tensor.untyped_storage(), tensor.element_size()
         self.capacity, start = self.storage.nbytes(), int(tensor.storage_offset()) * size
         last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride()))
@@ -35,108 +53,76 @@ class _Values:
         self.copy = self._bytes().clone()
 
     def _bytes(self) -> Tensor:
-        whole = torch.empty(0, dtype=torch.uint8, device=self.alias.device).set_(self.storage)
+        whole = torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
         return whole[self.span]
 
     def restore(self) -> bool:
+        """Put the bytes and the version back, and tell whether the bytes had changed."""
         if self.storage.nbytes() < self.capacity:
             self.storage.resize_(self.capacity)
         # Memory that is untouched may be read-only.
         if changed := not torch.equal(memory := self._bytes(), self.copy):
             memory.copy_(self.copy)
-        if torch_api.version_of(self.alias) != self.version:
-            torch_api.set_version(self.alias, self.version)
+        if torch_api.version_of(self.tensor) != self.version:
+            torch_api.set_version(self.tensor, self.version)
         return changed
 
 
 class Snapshot:
-    """The state of some saved tensors, and of all that a dictionary of attributes refers to.
+    """The state of some saved tensors, and of all that some attributes refer to.
 
     It holds the saved tensors without their history, so that a node can keep it.
     """
 
-    def __init__(
-        self, saved: Iterable[Tensor | None], attributes: Any, depth: int = _DEPTH
-    ) -> None:
-        self._values: list[_Values] = []
+    def __init__(self, saved: Iterable[Tensor | None] = (), attributes: object = None) -> None:
+        self._memories: list[_Memory] = []
+        self._bindings: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self._contents: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self._undo: list[Callable[[], Any]] = []
-        self._home: str | None = None
-        self._seen: set[int] = set()
-        for tensor in saved:
-            if tensor is not None:
-                self._add_tensor(tensor, held=tensor.grad_fn is None)
-        self._add(attributes, depth)
-        self._own = len(self._values)
-
-    def add_reach(self, function: Any) -> None:
-        """Also what a function names: its closure, its globals, and its module's other functions.
-
-        The objects of other modules, such as a logger or a kernel's cache, are left alone.
-        """
-        function = inspect.unwrap(function)
-        if type(function) is not FunctionType or str(function.__module__).startswith("torch."):
-            return
-        self._home = self._home or function.__module__
-        if function.__module__ != self._home or id(function) in self._seen:
-            return
-        self._seen.add(id(function))
-        (own_globals, names), table = names_in(function.__code__), function.__globals__
-        places = [(table.__setitem__, name, table[name]) for name in own_globals & table.keys()]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # It is empty.
-                places.append((cell.__setattr__, "cell_contents", cell.cell_contents))
-        for put, name, value in places:
-            if isinstance(value, type) and value.__module__ == self._home:
-                own = vars(value).items()
-                places += [(partial(setattr, value), *x) for x in own if _is_state(*x, names)]
-            elif isinstance(value, (FunctionType, staticmethod)):
-                self.add_reach(value)
+        self._rewinders: list[Callable[[], object]] = []
+        tensors = [x if x.grad_fn is None else x.detach() for x in saved if x is not None]
+        for value in (*tensors, *reachable(attributes)):
+            if isinstance(value, Tensor):
+                self._add_held(value)
+            elif isinstance(value, CONTAINERS) and not isinstance(value, tuple):
+                self._contents.append((value, _items(value)))
             else:
-                self._undo.append(partial(put, name, value))
-                self._add(value, _DEPTH)
+                self.add_generator(value)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [values.alias for values in self._values]
+        return [memory.tensor for memory in self._memories]
 
-    def _add(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen or isinstance(value, (type, ModuleType, FunctionType)):
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor):
-            self._add_tensor(value, held=True)
-        elif (rewind := rewinder(value)) is not None:
-            self._undo.append(rewind)
-        elif isinstance(value, (dict, list, tuple, set, deque)):
-            if not isinstance(value, tuple):
-                self._contents.append((value, _items(value)))
-            for item in list(value.values() if isinstance(value, dict) else value) if depth else ():
-                self._add(item, depth - 1)
-        elif type(attributes := getattr(value, "__dict__", None)) is dict:
-            is_plain = isinstance(value, (nn.Module, SimpleNamespace))
-            if is_plain or self._home in (None, type(value).__module__):
-                self._add(attributes, depth)
-
-    def _add_tensor(self, tensor: Tensor, held: bool) -> None:
-        if not torch_api.has_storage(tensor):
-            return
-        # No kernel overwrites a weight, but some add to its gradient themselves.
+    def _add_held(self, tensor: Tensor) -> None:
+        self.add_binding(tensor)
+        # No kernel overwrites a weight, but some add to its gradient, or to a buffer beside that.
         if not isinstance(tensor, nn.Parameter):
-            self._values.append(_Values(tensor))
-        if held:
+            self.add_memory(tensor)
+        for other in (tensor.grad if tensor.is_leaf else None, *vars(tensor).values()):
+            if isinstance(other, Tensor) and other.shape == tensor.shape:
+                self.add_memory(other)
+
+    def add_memory(self, tensor: Tensor) -> None:
+        """Remember the numbers of a tensor."""
+        if torch_api.has_storage(tensor):
+            self._memories.append(_Memory(tensor))
+
+    def add_binding(self, tensor: Tensor) -> None:
+        """Remember which memory a tensor shows, and which `.grad` it has."""
+        if torch_api.storage_id(tensor) is not None:
             grad = tensor.grad if tensor.is_leaf else None
-            self._tensors.append((tensor, tensor.detach(), grad))
-            for other in (grad, *vars(tensor).values()):
-                if isinstance(other, Tensor) and other.shape == tensor.shape:
-                    self._add(other, 0)
+            self._bindings.append((tensor, tensor.detach(), grad))
+
+    def add_generator(self, value: object) -> None:
+        """Remember the state of a random generator. Anything else is ignored."""
+        if (rewind := rewinder(value)) is not None:
+            self._rewinders.append(rewind)
 
     def restore(self) -> bool:
-        """Returns whether the numbers of a saved tensor, or of an attribute, had changed."""
-        changed = [values.restore() for values in self._values]
-        for tensor, alias, grad in self._tensors:
-            if (tensor.data_ptr(), tensor.shape) != (alias.data_ptr(), alias.shape):
+        """Put everything back, and tell whether the numbers of a tensor had changed."""
+        # What was remembered twice is to end in its earlier state.
+        changed = [memory.restore() for memory in reversed(self._memories)]
+        for tensor, alias, grad in reversed(self._bindings):
+            if _place(tensor) != _place(alias):
                 tensor.data = alias
             if tensor.is_leaf and tensor.grad is not grad:
                 tensor.grad = grad
@@ -144,22 +130,13 @@ class Snapshot:
             found = _items(container)
             if len(found) != len(items) or not all(map(operator.is_, found, items)):
                 _refill(container, items)
-        for undo in self._undo:
-            undo()
-        return any(changed[: self._own])
+        for rewind in reversed(self._rewinders):
+            rewind()
+        return any(changed)
 
 
-@lru_cache(maxsize=256)
-def names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """Those of globals, and those of globals and attributes alike."""
-    found = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
-    inner = [names_in(x) for x in code.co_consts if isinstance(x, CodeType)]
-    return found.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
-
-
-def _is_state(name: str, value: Any, names: set[str]) -> bool:
-    """Whether a function may change this attribute of a class, or what that refers to."""
-    return name in names and not name.startswith("__") and not isinstance(value, (type, Enum))
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return torch_api.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _items(container: Any) -> list[Any]:
@@ -171,5 +148,7 @@ def _refill(container: Any, items: list[Any]) -> None:
     if isinstance(container, dict):
         for key, value in zip(items, items[len(items) // 2 :]):
             container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
     else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+        container.extend(items)

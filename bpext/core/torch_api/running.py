@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,11 +75,11 @@ class _Arguments(Exception):
     """Ends a pass at its first node, with what that was given."""
 
 
-def missing_gradients(node: Node, slot: int, ask: bool) -> list[Callable[[], Tensor] | None]:
-    """For each output of a Python function, what makes its argument if no gradient arrives.
+def missing_gradients(node: Node, slot: int, may_ask: bool) -> list[Callable[[], Tensor] | None]:
+    """Return for each output of a Python function what makes its argument if no gradient arrives.
 
-    Only the engine knows whether they are materialised, and the shape of an output that is not
-    differentiable. To `ask` it runs the tensor hooks of the outputs, with zeros for `slot`.
+    An output that is no tensor, or not differentiable, shows as a scalar. Only the engine knows
+    more, and asking it runs the outputs' tensor hooks, with zeros for `slot`.
     """
 
     def zeros(like: Any) -> Callable[[], Tensor]:
@@ -88,7 +89,9 @@ def missing_gradients(node: Node, slot: int, ask: bool) -> list[Callable[[], Ten
         raise _Arguments(*grads)
 
     found: list[Any] = list(map(zeros, output_metadata(node)))
-    if not ask:
+    if not _materializes_gradients(node):
+        return [None] * len(found)
+    if not may_ask:
         return found
     hooks = _prehooks(node)
     kept, root = dict(hooks), torch.autograd.graph.GradientEdge(node, slot)
@@ -100,7 +103,17 @@ def missing_gradients(node: Node, slot: int, ask: bool) -> list[Callable[[], Ten
         found = [None if grad is None else zeros(grad) for grad in given.args]
     finally:
         hooks.update(kept)
-    return found if found.count(None) < len(found) - 1 else [None] * len(found)
+    return found
+
+
+def _materializes_gradients(node: Node) -> bool:
+    """Tell what `set_materialize_grads` was given. The flag has no getter, but is in the object."""
+    start, size = id(node) + object.__basicsize__, _C._FunctionBase.__basicsize__
+    before = ctypes.string_at(start, size - object.__basicsize__)
+    node.materialize_grads = True
+    was_set = ctypes.string_at(start, len(before)) == before
+    node.materialize_grads = was_set
+    return was_set
 
 
 @contextmanager
@@ -118,10 +131,6 @@ class _ViewTaken(Exception):
 
 
 class _UntilView(DispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import it.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.new_empty_strided.default:
             return torch.empty_strided(*args[1:3], device="meta")

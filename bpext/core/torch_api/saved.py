@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +14,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from bpext.core.torch_api.nodes import (
     Node,
-    function_of,
     is_opaque,
     is_python_function,
     wrapped_node,
 )
 from bpext.core.torch_api.packing import _SHOWS_HOOKS, _HookedError, _Packed, _unpackers, _watched
-from bpext.core.torch_api.tensors import has_storage, is_freed
+from bpext.core.torch_api.tensors import is_freed
 from bpext.errors import UnsupportedError
-
-_C: Any = torch._C
-
 
 #: What fetches sharded weights for the running pass, before a node or a module reads them.
 lenders: list[Any] = []
@@ -59,60 +52,6 @@ def function_tensors(node: Node) -> tuple[Tensor, ...]:
     """What a Python function passed to `save_for_backward`, leaving it readable."""
     make_rereadable(node)
     return tuple(node.saved_tensors)
-
-
-def function_state(node: Node) -> dict[int | str, tuple[Tensor, bool]]:
-    """The tensors that a Python function saved, by their number, or put on `ctx`, by their name.
-
-    With each comes whether it was given, and not computed by the function. That shows in others
-    still holding it or its memory, and a compiled region may know.
-    """
-    found: dict[Any, Any] = dict(enumerate(function_tensors(node))) | vars(node)
-    found = {key: x for key, x in found.items() if isinstance(x, Tensor) and has_storage(x)}
-    held = set() if saves_through_hooks(node) else _held_elsewhere(found, vars(node))
-    notes = getattr(function_of(node), "metadata", None)
-    inputs = dict(enumerate(getattr(notes, "saved_tensor_is_graph_input", None) or ()))
-    return {
-        key: (x, bool(inputs.get(key)) or x.untyped_storage()._cdata in held)
-        for key, x in found.items()
-    }
-
-
-def _held_elsewhere(found: dict[Any, Tensor], attributes: Mapping[str, Any]) -> set[int]:
-    """The storages of those with more references than one that nothing but its node refers to."""
-    with torch.enable_grad():
-        one = torch.ones(1, device="cpu", requires_grad=True)
-        keeper: Any = (one * torch.ones(1, device="cpu")).grad_fn
-    own: dict[str, Any] = {"saved": keeper._saved_other, "attribute": torch.ones(1, device="cpu")}
-    bases = [x._base for x in found.values() if x._base is not None]
-    listed = Counter(map(id, [*found.values(), *attributes.values(), *bases, *own.values()]))
-    tensors: dict[int, Any] = {id(x): x for x in [*found.values(), *bases, *own.values()]}
-    # PyTorch's own references count as one at most, however many they are.
-    extra = {key: sys.getrefcount(tensors[key]) - listed[key] for key in tensors}
-    usual = {x._use_count() > 1: extra[id(x)] for x in own.values()}
-    sharing = Counter(x.untyped_storage()._cdata for x in tensors.values())
-    users = {address: _C._storage_Use_Count(address) - n for address, n in sharing.items()}
-    fewest = users[own["saved"].untyped_storage()._cdata]
-    return {
-        address
-        for key, x in tensors.items()
-        if users[address := x.untyped_storage()._cdata] > fewest
-        or extra[key] > usual.get(x._use_count() > 1, extra[key])
-    }
-
-
-@contextmanager
-def with_state(node: Node, changed: Mapping[int | str, Tensor]) -> Iterator[None]:
-    """Let a Python function's backward find other tensors, under the keys of `function_state`."""
-    kind, attributes = type(node), vars(node).copy()
-    saved = tuple(changed.get(number, x) for number, x in enumerate(function_tensors(node)))
-    kind.saved_tensors = property(lambda x: saved if x is node else super(kind, x).saved_tensors)
-    node.__dict__.update({name: x for name, x in changed.items() if isinstance(name, str)})
-    try:
-        yield
-    finally:
-        del kind.saved_tensors
-        node.__dict__.update(attributes)
 
 
 def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:

@@ -2,17 +2,24 @@
 
 import contextlib
 import copy
+import ctypes
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import distributed, nn
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch.autograd import Function
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
+from bpext.core import torch_api
+from bpext.hessianfree.lop import L_op
 from test import hostile
 from test.hostile import Net
 from test.reference import assert_close, assert_first_order, gradients_of_terms
@@ -99,45 +106,161 @@ def test_a_random_backward_draws_what_it_would_without_us():
     assert_close(model.a.bias.grad, torch.full((4,), 5 * random.Random(0).random(), dtype=x.dtype))
 
 
-TOTALS = {}
+@torch.library.custom_op("bpext_test::add_quietly", mutates_args=())
+def add_quietly(grad: torch.Tensor) -> torch.Tensor:
+    STATE["total"].add_(grad)
+    return grad.clone()
+
+
+def add_by_pointer(grad):
+    total = STATE["total"]
+    summed = total + grad
+    ctypes.memmove(total.data_ptr(), summed.data_ptr(), total.nbytes)
+
+
+def add_by_numpy(grad):
+    STATE["total"].numpy()[...] += grad.detach().numpy()
+
+
+def add_by_rebinding(grad):
+    STATE["total"].data = STATE["total"] + grad
+
+
+def add_to_resized(grad):
+    summed = STATE["total"] + grad
+    STATE["total"].resize_(100).resize_(grad.shape).t_().t_().copy_(summed)
+
+
+STATE = {}
+WRITES = {
+    "in place": lambda grad: STATE["total"].add_(grad),
+    "out": lambda grad: torch.add(STATE["total"], grad, out=STATE["total"]),
+    "views": lambda grad: [STATE["total"][n].add_(row) for n, row in enumerate(grad)],
+    "foreach": lambda grad: torch._foreach_add_([STATE["total"]], [grad]),
+    "custom operator": add_quietly,
+    "pointer": add_by_pointer,
+    "numpy": add_by_numpy,
+    "data": add_by_rebinding,
+    "resized": add_to_resized,
+}
 
 
 @pytest.mark.parametrize("extension", [ext.BatchGrad, ext.DiagGGNExact, ext.GGNMP])
-def test_a_backward_finds_itself_run_first_and_once(extension):
-    given, count = [], 0
+@pytest.mark.parametrize("write", WRITES)
+def test_a_tensor_that_ctx_does_not_reach_takes_the_real_gradient_alone(extension, write):
+    @torch.autograd.function.once_differentiable
+    def slope(ctx, grad):
+        WRITES[write](grad)
+        return grad * ctx.saved_tensors[0].cos()
 
-    def note(grad):
-        nonlocal count
-        count += 1
-        given.append(grad.clone())
-
-    class Once(Function):
-        has_run = False
-
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x.sin()
-
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx, grad):
-            assert not Once.has_run
-            Once.has_run = True
-            note(grad)
-            TOTALS["grad"] += grad
-            return grad * ctx.saved_tensors[0].cos()
-
-    model, plain, x = twins(lambda m, x: m.b(Once.apply(m.a(x))))
-    TOTALS["grad"] = torch.zeros(5, 4).double()
+    sine = hostile.sine("Adds", hostile.save, slope)
+    model, plain, x = twins(lambda m, x: m.b(sine(m.a(x))))
+    STATE["total"] = torch.zeros(5, 4).double()
     with backpack(extension()):
         mse(model(x)).backward()
     if extension is ext.GGNMP:
         jacobian = gradients_of_terms(plain, plain(x).flatten())["a.bias"]
         assert_close(model.a.bias.ggnmp(torch.eye(4).double()), 2 * jacobian.T @ jacobian)
-    assert count == len(given) == 1 and Once.has_run
-    for found in given[0], TOTALS["grad"]:
-        assert_close(found, 2 * plain(x) @ plain.b.weight)
+    assert_close(STATE["total"], 2 * plain(x) @ plain.b.weight)
+
+
+def test_statistics_generators_and_deep_attributes_are_those_of_plain_training():
+    def run(extended):
+        torch.manual_seed(0)
+        norm, generator = nn.BatchNorm1d(4).double(), torch.Generator().manual_seed(0)
+        own = random.Random(0)
+
+        def keep(ctx, x):
+            ctx.model, ctx.random = model, own
+
+        def slope(ctx, grad):
+            norm(grad)
+            inner = ctx.model.block[0][0]
+            inner.largest = inner.largest + grad.abs().max()
+            return grad * torch.rand((), generator=generator) * ctx.random.random()
+
+        sine, inner = hostile.sine("Keeps", keep, slope), nn.Identity()
+        inner.register_buffer("largest", torch.zeros(()))
+        block = nn.Sequential(nn.Sequential(inner))
+        model = Net(lambda m, x: sine(m.a(x)), a=nn.Linear(3, 4), block=block).double()
+        loss = (extend(model) if extended else model)(torch.randn(5, 3).double()).square().sum()
+        with backpack(ext.BatchGrad()) if extended else contextlib.nullcontext():
+            loss.backward()
+        return norm.state_dict(), inner.largest, model.a.bias.grad, generator.get_state()
+
+    torch.testing.assert_close(run(True), run(False))
+
+
+def test_a_cache_that_an_extra_run_has_filled_stays_filled():
+    cache = []
+
+    def slope(ctx, grad):
+        if not cache:
+            cache.append(grad.new_zeros(4).add_(1))
+        return grad * ctx.saved_tensors[0].cos() * cache[0]
+
+    sine = hostile.sine("Caches", hostile.save, slope)
+    assert_exact(*twins(lambda m, x: m.b(sine(m.a(x)))))
+
+
+@pytest.fixture
+def lone_rank():
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    distributed.destroy_process_group()
+
+
+def reduce_distributed_tensor(grad):
+    DTensor.from_local(grad, init_device_mesh("cpu", (2,)), [Partial()]).exp()
+
+
+@pytest.mark.parametrize("communicate", [distributed.all_reduce, reduce_distributed_tensor])
+def test_a_collective_is_refused_before_it_is_issued(lone_rank, communicate):
+    def slope(ctx, grad):
+        communicate(grad)
+        issued.append(True)
+        return grad
+
+    issued, sine = [], hostile.sine("Reduces", hostile.save, slope)
+    model, _, x = twins(lambda m, x: m.b(sine(m.a(x))))
+    with pytest.raises(bpext.UnsupportedError, match=r"Reduces.*c10d"), backpack(ext.BatchGrad()):
+        model(x).sum().backward()
+    assert not issued and model.a.weight.grad is None
+    model(x).sum().backward()
+    assert len(issued) == 1
+
+
+def test_a_backward_that_calls_compiled_code_compiles_it_once():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: calls.append(1) or graph(*args)
+
+    graphs, calls = [], []
+    slope = torch.compile(lambda x, grad: grad * x.cos(), backend=backend, fullgraph=True)
+    sine = hostile.sine(
+        "Compiled", hostile.save, lambda c, g: slope(c.saved_tensors[0].detach(), g)
+    )
+    assert_exact(*twins(lambda m, x: m.b(sine(m.a(x)))))
+    assert len(graphs) == len(calls) == 1
+
+
+def test_a_backward_may_call_a_higher_order_operator():
+    def slope(ctx, grad):
+        cosine = out_dtype(torch.ops.aten.mul.Scalar, grad.dtype, ctx.saved_tensors[0].cos(), 1)
+        return grad * cosine
+
+    sine = hostile.sine("Higher", hostile.save, slope)
+    assert_exact(*twins(lambda m, x: m.b(sine(m.a(x)))))
+
+
+def test_a_backward_that_raises_inside_the_engine_leaves_no_mode_behind():
+    def slope(ctx, grad):
+        raise KeyError("mine")
+
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises((KeyError, bpext.UnsupportedError), match="mine"):
+        L_op(hostile.sine("Raises", hostile.save, slope)(x), x, torch.ones(3))
+    assert not torch_api.count_modes() and not torch.overrides.has_torch_function([x])
 
 
 def test_a_function_that_adds_to_grad_itself_does_so_once():
@@ -204,7 +327,6 @@ def test_a_function_may_overwrite_what_a_later_layer_has_saved():
 @pytest.mark.parametrize("materialize", [True, False])
 def test_unused_outputs_get_the_arguments_of_autograd(materialize):
     seen = set()
-    note = seen.add  # Out of reach, so that it sees every run.
 
     class Many(Function):
         @staticmethod
@@ -215,12 +337,43 @@ def test_unused_outputs_get_the_arguments_of_autograd(materialize):
 
         @staticmethod
         def backward(ctx, *grads):
-            note(tuple(g if g is None else (g.shape, g.dtype) for g in grads))
+            seen.add(tuple(g if g is None else (g.shape, g.dtype) for g in grads))
             return grads[2] * ctx.saved_tensors[0].cos()
 
     model, plain, x = twins(lambda m, x: m.b(Many.apply(m.a(x))[2]))
     assert_exact(model, plain, x)
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("extension", [ext.BatchGrad, ext.GGNMP])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_output_that_was_none_gets_none(extension, hooked):
+    class Optional(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.set_materialize_grads(False)
+            return x.sin(), None, x.cos()
+
+        @staticmethod
+        def backward(ctx, grad, absent, unused):
+            assert absent is None and unused is None
+            return grad * ctx.saved_tensors[0].cos()
+
+    def body(m, x):
+        y = Optional.apply(m.a(x))[0]
+        if hooked:
+            y.register_hook(lambda grad: None)
+        return m.b(y)
+
+    model, plain, x = twins(body)
+    if extension is ext.BatchGrad:
+        assert_exact(model, plain, x)
+        return
+    with backpack(extension()):
+        mse(model(x)).backward()
+    jacobian = gradients_of_terms(plain, plain(x).flatten())["a.bias"]
+    assert_close(model.a.bias.ggnmp(torch.eye(4).double()), 2 * jacobian.T @ jacobian)
 
 
 def test_a_hook_on_a_function_of_several_outputs_fires_once():
@@ -312,11 +465,9 @@ def test_a_function_that_works_in_place_on_a_view():
         return m.b(hidden)
 
     model, plain, x = twins(body)
-    if torch.__version__ < "2.14":  # The node does not show what it wraps.
-        with pytest.raises(bpext.UnsupportedError, match="CopySlices"):
-            assert_exact(model, plain, x)
-        return
     assert_exact(model, plain, x)
+    if torch.__version__ < "2.14":  # The node does not show what the real pass will overwrite.
+        return
     with backpack(ext.GGNMP()):
         mse(model(x)).backward()
     jacobian = gradients_of_terms(plain, plain(x).flatten())["a.bias"]
