@@ -24,26 +24,27 @@ def without_suffix(name: str) -> str:
     return re.sub(r"Backwards?\d*$", "", name)
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
+    """Return the words of a text."""
     return frozenset(text.split())
 
 
-RESHAPES = _names("View UnsafeView ReshapeAlias Squeeze Unsqueeze")
-PERMUTATIONS = _names("T Transpose Permute")
-SPLITS = _names("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes")
-COPIES = _names("Alias Clone ToCopy")
+RESHAPES = names("View UnsafeView ReshapeAlias Squeeze Unsqueeze")
+PERMUTATIONS = names("T Transpose Permute")
+SPLITS = names("Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes")
+COPIES = names("Alias Clone ToCopy")
 REARRANGEMENTS = RESHAPES | PERMUTATIONS | SPLITS | COPIES
 #: Elementwise, and linear in all inputs together.
-ELEMENTWISE_LINEAR = COPIES | _names(
+ELEMENTWISE_LINEAR = COPIES | names(
     "Add Sub Rsub Neg Copy Fill Zero Where MaskedFill Tril Triu NativeDropout Deg2Rad Rad2Deg"
 )
 #: Elementwise, and linear between kinks.
-ELEMENTWISE_PIECEWISE = _names(
+ELEMENTWISE_PIECEWISE = names(
     "Relu LeakyRelu RreluWithNoise Threshold Hardtanh Hardsigmoid Hardshrink Softshrink Abs Sign "
     "Sgn Clamp ClampMin ClampMax Maximum Minimum Fmax Fmin Floor Ceil Round Trunc Frac NanToNum "
     "Fmod Remainder Copysign"
 )
-ELEMENTWISE_CURVED = _names(
+ELEMENTWISE_CURVED = names(
     "Mul Div Pow Addcmul Addcdiv Lerp PreluKernel Reciprocal Sqrt Rsqrt Exp Exp2 Expm1 Log Log2 "
     "Log10 Log1P Logit Logaddexp Xlogy Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Acosh "
     "Atanh Sinc Hypot Erf Erfc Erfinv Lgamma Digamma Sigmoid LogSigmoid Softplus Elu Celu Gelu "
@@ -51,11 +52,11 @@ ELEMENTWISE_CURVED = _names(
 )
 ELEMENTWISE = ELEMENTWISE_LINEAR | ELEMENTWISE_PIECEWISE | ELEMENTWISE_CURVED
 #: Elementwise if they do not reduce, which is the only case with an axis to ask about.
-ELEMENTWISE_LOSSES = _names(
+ELEMENTWISE_LOSSES = names(
     "MseLoss SmoothL1Loss HuberLoss SoftMarginLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits"
 )
-PIECEWISE_REDUCTIONS = _names("Sum Mean Nansum Max Min Amax Amin Median")
-REDUCTIONS = PIECEWISE_REDUCTIONS | _names(
+PIECEWISE_REDUCTIONS = names("Sum Mean Nansum Max Min Amax Amin Median")
+REDUCTIONS = PIECEWISE_REDUCTIONS | names(
     "Logsumexp Var Std VarMean StdMean Norm LinalgVectorNorm Prod"
 )
 #: They copy, drop or add up numbers, in a pattern that no differentiable input decides.
@@ -63,26 +64,26 @@ MOVEMENTS = (
     RESHAPES
     | PERMUTATIONS
     | SPLITS
-    | _names(
+    | names(
         "Expand Repeat Slice Select Unbind Cat Stack Flip Roll Index IndexSelect Gather Take "
         "MaskedSelect MaskedScatter IndexPut IndexPutImpl IndexAdd IndexCopy IndexFill Scatter "
         "ScatterAdd SliceScatter SelectScatter AsStrided Unfold Diagonal DiagEmbed Im2Col Col2Im "
         "ConstantPadNd PixelShuffle PixelUnshuffle ChannelShuffle PackPaddedSequence Cumsum"
     )
 )
-MATMULS = _names("Mm Addmm Bmm Baddbmm Mv Addmv Dot")
+MATMULS = names("Mm Addmm Bmm Baddbmm Mv Addmv Dot")
 #: Linear in each input while the others are held fixed.
-MULTILINEAR = MATMULS | _names("Convolution Trilinear Embedding EmbeddingBag")
-BATCH_NORMS = _names(
+MULTILINEAR = MATMULS | names("Convolution Trilinear Embedding EmbeddingBag")
+BATCH_NORMS = names(
     "NativeBatchNorm NativeBatchNormLegit NativeBatchNormLegitNoTraining CudnnBatchNorm "
     "MiopenBatchNorm BatchNormWithUpdate BatchNormNoUpdate"
 )
-LAYER_NORMS = _names("NativeLayerNorm FusedRmsNorm")
+LAYER_NORMS = names("NativeLayerNorm FusedRmsNorm")
 NORMS = BATCH_NORMS | LAYER_NORMS | {"NativeGroupNorm"}
 #: CUDA's kernels for `LSTMCell` and `GRUCell`: two products, a state and two biases go in.
-FUSED_CELLS = _names("ThnnFusedLstmCell ThnnFusedGruCell")
+FUSED_CELLS = names("ThnnFusedLstmCell ThnnFusedGruCell")
 #: Where weights meet data in earnest.
-LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | _names("MkldnnRnnLayer CudnnRnn MiopenRnn GroupedMm")
+LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | names("MkldnnRnnLayer CudnnRnn MiopenRnn GroupedMm")
 
 _SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpool)\D*(\d)D")
 

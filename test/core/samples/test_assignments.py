@@ -58,8 +58,8 @@ def test_loops_are_exact_without_measuring_each_turn(body, monkeypatch):
     written[0] = bare(2)
     if torch_api.is_opaque(written.grad_fn):
         pytest.skip("This torch does not tell what was done to a view.")
-    measured, measure = [], probe._measure
-    monkeypatch.setattr(probe, "_measure", lambda *args: measured.append(1) or measure(*args))
+    measured, measure = [], probe.measure
+    monkeypatch.setattr(probe, "measure", lambda *args: measured.append(1) or measure(*args))
     model = extend(Net(body, cell=linear(), start=bare(4)).double())
     for samples in (4, 4, 3):
         measured.clear()

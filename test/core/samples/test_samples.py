@@ -324,6 +324,18 @@ def test_layouts_by_rule_and_by_measurement_hold_for_autograd(name):
     assert checked
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_no_layout_rests_on_gradients_that_cancel(seed):
+    """Where each query sees one key, rounding decides which of their gradients are zero."""
+    torch.manual_seed(seed)
+    query, key, value = (_operand(2, 2, 4, 4) for _ in range(3))
+    output = F.scaled_dot_product_attention(query, key, value, torch.eye(4) > 0)
+    op = Graph(Scan([output])).order[0]
+    for layout in _layouts(random.Random(seed), output.shape):
+        for choices in zip_longest(*input_choices(op, {0: layout}, {})):
+            _assert_sound(op, 0, layout, choices)
+
+
 def test_every_rule_is_exercised():
     seen = {op.kind for name in OPERATIONS for op in _operations(name, 0)[0]}
     other_devices_or_compilers = kinds.NORMS - {
