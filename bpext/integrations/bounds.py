@@ -31,7 +31,7 @@ from bpext.core.samples import coupling, lineage
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.torch_api import count_own_hooks, has_saved_tensor, lenders, uses_batch_statistics
 from bpext.errors import BpextWarning, PrivacyError, listed, warn
-from bpext.utils.generators import global_rewinders
+from bpext.utils.generators import fork_rng
 
 #: The layers that `check_layers` has something to say about.
 WATCHED = _NormBase, nn.Embedding, nn.EmbeddingBag
@@ -258,14 +258,10 @@ def _copied(value: Any) -> Any:
 @contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """Put back the attributes and buffers of a model's parts, and the random streams."""
-    devices = {p.device for p in model.parameters() if p.device.type != "cpu"}
     with ExitStack() as stack:
         for lender in lenders[-1:]:
             stack.enter_context(lender.second_run())
-        kind = next(iter(devices)).type if devices else "cpu"
-        stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
-        for rewind in global_rewinders():
-            stack.callback(rewind)
+        stack.enter_context(fork_rng(parameter.device for parameter in model.parameters()))
         stack.enter_context(disable())
         for part in model.modules():
             stack.callback(vars(part).update, dict(vars(part)))

@@ -19,14 +19,14 @@ def replay(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
             "for, and bpext does not run a module's `forward` again to find it. Define the "
             "product's method, whose name starts with an underscore."
         )
-    inputs = {0: module.input0}
+    inputs: dict[int | str, Any] = {0: module.input0}
     while hasattr(module, f"input{len(inputs)}"):
         inputs[len(inputs)] = getattr(module, f"input{len(inputs)}")
     if parameter is None:
         inputs[0] = inputs[0].detach().requires_grad_()
     binding = binding_of(module)
     with torch.enable_grad():
-        output = holding.by_its_function(module, inputs, binding and binding.record)
+        output = holding.by_its_function(module, inputs, binding.record if binding else None)
     return inputs[0] if parameter is None else getattr(module, parameter), output
 
 

@@ -39,10 +39,13 @@ _RANDOM_LAYERS = (
     *(nn.FractionalMaxPool2d, nn.FractionalMaxPool3d),
 )
 
-Args, Keywords = tuple[Any, ...], Mapping[str, Any]
+Args = tuple[Any, ...]
+Keywords = Mapping[str, Any]
 
 
 def _kept(args: Args, kwargs: Keywords, holder: Holder) -> dict[int | str, Any]:
+    if len(args) == 1 and not kwargs:
+        return {0: keep(args[0], holder)}
     return {key: keep(x, holder) for key, x in (*enumerate(args), *kwargs.items())}
 
 
@@ -78,9 +81,7 @@ def hold_spare(record: CallRecord, module: nn.Module, args: Args, kwargs: Keywor
         holder = kept.hooked_detached
     elif not is_trained and all([tensor[1] is None for tensor in record.tensors]):
         return  # The call leaves no node.
-    is_single = len(args) == 1 and not kwargs and type(args[0]) is Tensor
-    values = {0: keep(args[0], holder)} if is_single else _kept(args, kwargs, holder)
-    record.origin.spare[record.number] = Arguments(values, hooks is not None)
+    record.origin.spare[record.number] = Arguments(_kept(args, kwargs, holder), hooks is not None)
 
 
 def replace_arguments(record: CallRecord, args: Args, kwargs: Keywords, are_lost: bool) -> None:

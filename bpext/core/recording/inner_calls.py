@@ -86,7 +86,7 @@ def drop_interrupted(frame: FrameType | None) -> None:
 
 
 def close_innermost() -> Any:
-    """Close the innermost open call. Returns its record, and the arguments that it was opened with."""
+    """Close the innermost open call, and return its record and its first arguments."""
     record = thread.open_calls.pop()
     given, record.given, record.frame = record.given, None, None
     if record.outermost:

@@ -66,7 +66,8 @@ class Anchors:
         origin = self.origin
         if self._by_input:
             return ownership.from_input(self.graph, origin, origin.axis(origin.batch_shape) or 0)
-        return ownership.from_anchors(self.graph, origin, self.scope, self.primary, self.samples)
+        samples = self.samples or 0
+        return ownership.from_anchors(self.graph, origin, self.scope, self.primary, samples)
 
     def _take_input(self) -> None:
         origin = self.origin

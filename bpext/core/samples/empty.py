@@ -28,7 +28,7 @@ def _has_no_samples(graph: CallGraph, origin: Origin) -> bool:
     ops, calls = graph.contents[origin]
     if any(0 in shape for shape in origin.output_shapes):
         given = [x.shape for call in calls if call.outermost for x in graph.arguments(call)]
-        return not origin.samples or any(0 in shape for shape in (*origin.input_shapes, *given))
+        return not origin.samples or any(0 in shape for shape in (origin.batch_shape, *given))
     layers = [op for op in ops if op.kind in kinds.LAYERS]
     return origin.samples == 0 and (not layers or any(0 in op.shapes[0] for op in layers))
 

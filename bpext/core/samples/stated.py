@@ -110,8 +110,11 @@ def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
                 continue
             slot, mark = ~slot, mark.on_base()
         elif isinstance(mark, Sighting):
-            mark = _followed(graph.origin_of(graph.operations[place]), mark)
-        found.append((graph.edge(graph.scan.nodes[place], slot), mark))
+            origin = graph.origin_of(graph.operations[place])
+            assert origin is not None
+            mark = _followed(origin, mark)
+        if edge := graph.edge(graph.scan.nodes[place], slot):
+            found.append((edge, mark))
     return found
 
 

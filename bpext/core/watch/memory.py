@@ -35,7 +35,8 @@ class Place(NamedTuple):
     def of(cls, x: Tensor, region: int = -1, start: int = 0) -> Place:
         """Describe a tensor in a region that begins `start` bytes into its storage."""
         itemsize = x.element_size()
-        return cls(region, x.shape, x.stride(), x.storage_offset() * itemsize - start, itemsize)
+        offset = int(x.storage_offset()) * itemsize - start
+        return cls(region, x.shape, x.stride(), offset, itemsize)
 
     @property
     def steps(self) -> list[int]:
