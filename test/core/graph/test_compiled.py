@@ -82,16 +82,18 @@ FROZEN = nn.Linear(4, 4).double().requires_grad_(False)
 WEIGHTS, PROTOTYPES = torch.linspace(1, 2, 4).double(), torch.eye(3, 4).double() + 0.1
 #: Each is a region that is compiled, and what runs eagerly after it.
 SOUND = {
-    **{name: (SEPARATE[name], torch.sum) for name in ("mean", "count", "root", "hardest")},
-    "weighted": (lambda z: F.cross_entropy(FROZEN(z), LABELS, WEIGHTS), torch.sum),
+    "each": (each, torch.mean),
+    "weighted": (lambda z: F.cross_entropy(FROZEN(z), LABELS, WEIGHTS, reduction="none"), torch.sum),
     "prototypes": (lambda z: (F.normalize(z) @ PROTOTYPES.T).logsumexp(1), torch.norm),
     "folded": (lambda z: z.sin().T.flatten(), lambda z: z.exp().sum()),
-    "two outputs": (lambda z: (z.square().sum(), z.sin()), lambda x: x[0] + each(x[1]).sum()),
+    "unused total": (lambda z: (z.square().sum(), z.sin()), lambda x: each(x[1]).sum()),
 }
+#: These couple the samples, or return a total, which does not show whether they do.
 MIXING = {
+    "mean": (SEPARATE["mean"], torch.sum),
     **{
         name: (COUPLED[name], torch.sum)
-        for name in ("contrastive", "pairs", "covariance", "centred", "detached negatives")
+        for name in ("contrastive", "pairs", "covariance", "centred")
     },
     "each loss": (lambda z: each(z @ z.T), torch.sum),
     "preferences": (lambda z: F.logsigmoid(z[:2].sum(1) - z[2:].sum(1)).mean(), torch.sum),
@@ -100,9 +102,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", SOUND | MIXING)
-def test_a_compiled_loss_warns_if_it_couples_the_samples(nets, name):
-    if name == "weighted" and torch.__version__ < "2.7":
-        pytest.xfail("The frozen weight is saved detached, and is shaped like the samples.")
+def test_a_compiled_loss_warns_if_it_may_couple_the_samples(nets, name):
     (region, rest), model = (SOUND | MIXING)[name], extend(mlp())
     loss = compiled(region)
     for x in data(2, 4):

@@ -1,7 +1,6 @@
 """What happens to the samples between a model and the loss, and what `mark_samples` states."""
 
 import itertools
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,6 +71,15 @@ SEPARATE = {
     "function": lambda z: Fused.apply(z).sqrt().sum(),
     "margin": lambda z: F.multi_margin_loss(z, LABELS),
     "joined": lambda z: torch.cat([z, z.sin()]).square().mean(),
+    # What is detached is a constant, like a label.
+    "detached negatives": lambda z: each(z @ z.detach().T).mean(),
+    "normalised ones": lambda z: (F.normalize(z) @ F.normalize(z.detach()).T / 2).exp().sum(),
+    "detached with a queue": lambda z: (
+        (torch.cat([z.detach(), z.detach().cos()]) @ z.T).exp().sum()
+    ),
+    "detached by einsum": lambda z: torch.einsum("nd,md->nm", z, z.detach()).exp().sum(),
+    "detached distances": lambda z: torch.cdist(z, 2 * z.detach()).sum(),
+    "detached cosines": lambda z: F.cosine_similarity(z[:, None], z.detach()[None], 2).exp().sum(),
 }
 COUPLED = {
     "contrastive": lambda z: each(z @ z.sin().T).mean(),
@@ -85,14 +93,6 @@ COUPLED = {
     "covariance": lambda z: (z.T @ z).square().sum(),
     "variance": lambda z: z.var(),
     "batch norm": lambda z: F.batch_norm(z, None, None, training=True).sin().sum(),
-    "detached negatives": lambda z: each(z @ z.detach().T).mean(),
-    "normalised ones": lambda z: (F.normalize(z) @ F.normalize(z.detach()).T / 2).exp().sum(),
-    "detached with a queue": lambda z: (
-        (torch.cat([z.detach(), z.detach().cos()]) @ z.T).exp().sum()
-    ),
-    "detached by einsum": lambda z: torch.einsum("nd,md->nm", z, z.detach()).exp().sum(),
-    "detached distances": lambda z: torch.cdist(z, 2 * z.detach()).sum(),
-    "detached cosines": lambda z: F.cosine_similarity(z[:, None], z.detach()[None], 2).exp().sum(),
     "determinant": lambda z: z.det(),
     "margin over samples": lambda z: F.multi_margin_loss(z[:, 0], LABELS[0]),
     "two rows": lambda z: (z[0] * z[1]).sum(),
@@ -112,7 +112,6 @@ def test_common_factors_draw_no_warning(name):
     [
         *((name, False) for name in COUPLED),
         ("contrastive", True),
-        ("normalised ones", True),
         ("covariance", True),
     ],
 )
@@ -151,7 +150,6 @@ def test_verdict_follows_the_axis_in_later_steps():
         lambda z, index: (z * z.where(torch.tensor(index is not LABELS), z.flip(0))).sum(),
         lambda z, index: z.new_zeros(N, N).index_add(0, index, z).square().sum(),
         lambda z, index: z[index // 2 * (index == LABELS).all()].softmax(0).square().sum(),
-        lambda z, index: (z @ (z.detach() if index is LABELS else data(N)).T).exp().sum(),
     ],
 )
 def test_verdict_follows_the_values_in_later_steps(loss):
@@ -180,13 +178,13 @@ class Gram(torch.autograd.Function):
         return factor * grad * rows, None, None
 
 
-def test_function_that_couples_the_samples_warns():
+@pytest.mark.parametrize("pairs", [False, True])
+def test_function_that_returns_a_total_may_couple_the_samples(pairs):
     model, x = extend(mlp()), data(5)
-    for pairs in False, True, False, True:
-        expected = per_sample_gradients(model, z := model(x), Gram.apply(z, pairs))
-        with pytest.warns(bpext.CoupledLossWarning, match="Gram") if pairs else nullcontext():
-            run(Gram.apply(model(x), pairs))
-        assert_first_order(model, expected)
+    expected = per_sample_gradients(model, z := model(x), Gram.apply(z, pairs))
+    with pytest.warns(bpext.CoupledLossWarning, match="Gram.*may read"):
+        run(Gram.apply(model(x), pairs))
+    assert_first_order(model, expected)
 
 
 @pytest.mark.parametrize("obstacle", ["iterator", "collective"])
@@ -200,12 +198,6 @@ def test_function_that_cannot_run_again_warns(obstacle, tmp_path, request):
     with pytest.warns(bpext.CoupledLossWarning, match="may read"):
         run(once.apply(model(x), False, iter([2]) if obstacle == "iterator" else None))
     assert_first_order(model, expected)
-
-
-def test_keys_from_another_encoder_are_negatives():
-    logits = extend(mlp())(data(6)) @ data(6).T
-    with pytest.warns(bpext.CoupledLossWarning):
-        run(F.cross_entropy(logits, torch.arange(6)))
 
 
 class Policy(nn.Module):
@@ -347,20 +339,48 @@ def test_bad_groups_are_refused(groups, error, words):
         mark_samples(mlp()(data(N)), groups=groups)
 
 
-def test_groups_on_the_input_are_refused():
-    with pytest.raises(bpext.UsageError, match="output"):
-        mark_samples(data(N), groups=LABELS)
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("where", ["input", "forward", "frozen"])
+@pytest.mark.parametrize(
+    ("options", "owners"),
+    [
+        ({"dim": 1}, torch.arange(N)[None]),
+        ({"batch_size": 2}, torch.arange(N)[:, None] // 2),
+        ({"groups": LABELS}, LABELS[:, None]),
+    ],
+)
+def test_mark_on_data_is_obeyed(options, owners, where, requires_grad):
+    model = extend(nn.Sequential(nn.Linear(N, N).double().requires_grad_(False), mlp()))
+    if where != "input":
+        part = model[where == "frozen"]
+        part.register_forward_pre_hook(lambda _, args: mark_samples(args[0], **options))
+    for _ in range(3):
+        x = data(N, N).requires_grad_(requires_grad)
+        terms = model(x).sin().sum(2)
+        expected = gradients_of_terms(model, [(terms * (owners == n)).sum() for n in range(N)])
+        expected = {name: g[: int(owners.max()) + 1] for name, g in expected.items()}
+        run(model(mark_samples(x, **options) if where == "input" else x).sin().sum())
+        assert_first_order(model, expected)
 
 
-@pytest.mark.parametrize("options", [{"dim": 1}, {"batch_size": 2}])
-def test_mark_without_effect_warns_unless_the_model_is_frozen(options):
-    with pytest.warns(bpext.AssumedSamplesWarning, match="no effect"):
-        mark_samples(data(N, N), **options)
+def test_mark_that_reaches_no_parameter_is_refused():
     model = extend(mlp())
-    model[0].requires_grad_(False).register_forward_hook(lambda *x: mark_samples(x[2], **options))
-    with pytest.warns(bpext.AssumedSamplesWarning, match="no effect"):
-        model(data(N, N))
-    model.requires_grad_(False)(data(N, N))
+    loss = model(mark_samples(data(N, N), 1) * 2).sum()
+    with pytest.raises(bpext.SampleLayoutError, match="the very tensor"):
+        run(loss)
+    run(model(data(N, N)).sum())
+    model.register_forward_pre_hook(lambda _, args: mark_samples(args[0], 1).cumsum(1))
+    with pytest.raises(bpext.SampleLayoutError, match="are mixed before"):
+        run(model(data(N, N)).sum())
+
+
+def test_mark_in_a_frozen_teacher_says_nothing_of_the_student():
+    student, teacher = extend(mlp()), extend(mlp()).requires_grad_(False)
+    teacher[0].register_forward_hook(lambda _, args, z: mark_samples(z, 1))
+    x = data(N, 3)
+    expected = gradients_of_terms(student, (student(x) * teacher(x)).sum((1, 2)))
+    run((teacher(x) * student(x)).sum())
+    assert_first_order(student, expected)
 
 
 @pytest.mark.parametrize("is_marked_first", [False, True])

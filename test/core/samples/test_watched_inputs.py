@@ -3,8 +3,6 @@
 import collections
 import dataclasses
 import random
-import types
-import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -13,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from bpext import backpack, extend
+from bpext import backpack, extend, mark_samples
+from bpext.custom_module.reduce_tuple import ReduceTuple
 from bpext.errors import SampleLayoutError
 from bpext.extensions import BatchGrad, BatchL2Grad, DiagGGNExact, SumGradSquared, Variance
 from test.reference import assert_first_order, assert_results, gradients_of_terms
@@ -109,21 +109,23 @@ def test_last_steps_of_a_time_major_model_are_its_samples():
 
 
 @pytest.mark.parametrize("samples", [4, 6])
+def test_one_slice_of_the_input_is_a_time_step_whatever_the_sizes(samples):
+    model, x = Model(lambda m, x: m.a(x)[-1, 1:]), torch.randn(4, samples, 3).double()
+    assert_samples(model, x, lambda out: out.sin().sum(1))
+
+
+def test_last_step_of_a_time_major_batch_of_one():
+    model = Model(lambda m, x: m.a(x)[-1])
+    assert_samples(model, torch.randn(6, 1, 3).double(), lambda out: out.sin().sum(1))
+
+
 @pytest.mark.parametrize(
-    ("step", "by_index"),
-    [
-        (lambda m, x: m.a(x)[-1, 1:], False),
-        (lambda m, x: m.a(x)[[-1]].squeeze(0), True),
-        (lambda m, x: m.a(x[[1, 1]].mean(0)), True),
-    ],
+    "step", [lambda m, x: m.a(x)[[-1]].squeeze(0), lambda m, x: m.a(x[[1, 1]].mean(0))]
 )
-def test_one_slice_of_the_input_is_a_time_step_whatever_the_sizes(step, by_index, samples):
-    model, x = Model(step), torch.randn(4, samples, 3).double()
-    with warnings.catch_warnings(record=True) as given:
-        warnings.simplefilter("always")
-        assert_samples(model, x, lambda out: out.sin().sum(1))
-    if samples != 4:
-        assert [one.category for one in given] == [AssumedSamplesWarning] * by_index
+def test_one_slice_that_an_index_has_picked_may_be_a_step_or_a_sample(step):
+    output = extend(Model(step))(torch.randn(4, 6, 3).double())
+    with pytest.raises(SampleLayoutError, match="a sample or a time step"), backpack(BatchGrad()):
+        output.sum().backward()
 
 
 def overwritten(m, x):
@@ -170,14 +172,15 @@ RECORDED = {
     "micro-batches": lambda m, x: torch.cat([m.a(part) for part in (x * 2).split(2)]),
     "time first": lambda m, x: m.a(x.transpose(0, 1) * 2).transpose(0, 1),
     "standardised": lambda m, x: m.a((x - x.mean(0)) / x.std(0)),
-    "mixup": lambda m, x: m.a(0.3 * x[ORDER] + 0.7 * x),
+    "diffusion": lambda m, x: m.a(x * torch.linspace(1, 2, 9)[ORDER, None, None] + x.new_ones(3)),
     "noise": lambda m, x: m.a(torch.randn_like(x).zero_().add_(x)),
     "buffer": lambda m, x: m.a(torch.zeros(x.shape).to(x).index_copy_(0, ORDER, x))[ORDER],
     "one-hot": lambda m, x: m.a(F.one_hot(x.argmax(-1), 3).to(x)),
     "frozen layers": lambda m, x: m.a(F.max_pool1d(CONVOLUTION(x.mT), 2).mT.softmax(-1)),
     "frozen recurrence": lambda m, x: m.a(RECURRENCE(x)[0]),
     "frozen attention": lambda m, x: m.a(ENCODER(x)),
-    "unknown operation": lambda m, x: m.a(torch.linalg.inv(x.mT @ x)),
+    "inverse": lambda m, x: m.a(torch.linalg.inv(x.mT @ x)),
+    "detached": lambda m, x: m.a(m.b(x).detach() @ m.rows.T.detach()),
     "spectrum": lambda m, x: m.a(torch.fft.fft(x, dim=1).abs()),
 }
 CONVOLUTION = nn.Conv1d(3, 3, 1).double().requires_grad_(False)
@@ -196,31 +199,96 @@ def test_data_without_history_is_recorded(name, steps):
     assert_first_order(model, expected, ["grad_batch"])
 
 
+def is_watched():
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 @pytest.mark.parametrize(
-    ("function", "second_runs"),
+    ("function", "watches"),
     [
-        (lambda m, x: m.a(x * 2), 0),
-        (lambda m, x: m.a(x).sum(), 0),
-        (lambda m, x: m.a(x.mean(1)), 1),
-        (lambda m, x: m.a(x * 2).sum(), 2),
-        (lambda m, x: m.a(F.dropout(x[:, [1, 0]]) + m.b.weight[0]).sum(), 2),
-        (lambda m, x: m.a(ENCODER(x)).sum(), 2),
-        (lambda m, x: m.a(x[x[:, 0, 0].argsort()]).sum(), 6),
+        (lambda m, x: m.a(x * 2), False),
+        (lambda m, x: m.a(x.mean(1)), False),
+        (lambda m, x: m.a(x[torch.arange(len(x)), x[..., 0].argmax(1)]), False),
+        (lambda m, x: (z := m.a(x), z.sum())[::-1], False),
+        (lambda m, x: F.mse_loss(m.a(x) @ m.rows.T, x), False),
+        (lambda m, x: mark_samples(m.a(ENCODER(x))).sum(), False),
+        (lambda m, x: m.a(x).flatten(0, 1), True),
+        (lambda m, x: m.a(ENCODER(x)).sum(), True),
+        (lambda m, x: m.a(x[x[:, 0, 0].argsort()]).sum(), True),
     ],
 )
-def test_model_runs_again_only_if_it_must_and_without_a_trace(function, second_runs):
-    runs, hooked = [], []
-    model = extend(Model(lambda m, x: runs.append(m.log.append(1)) or function(m, x)))
-    model.log = []
-    model.a.register_forward_hook(lambda _, args, out: hooked.append(out.norm()))
-    for samples, steps in [(5, 6), (5, 6), (7, 9), (5, 6), (5, 6), (7, 9)]:
+def test_later_calls_are_watched_only_as_far_as_they_must_be(function, watches):
+    seen = []
+
+    def run(m, x):
+        seen.append(is_watched())
+        output = function(m, x)
+        seen.append(is_watched())
+        return output
+
+    model = extend(Model(run))
+    for step, size in enumerate([(7, 6), (7, 6), (5, 9), (7, 8)]):
+        output = model(torch.randn(*size, 3).double())
+        with backpack(*[BatchGrad()] * (step > 1)):
+            (output[0] if isinstance(output, tuple) else output).sum().backward()
+        assert not is_watched()
+    assert len(model.a.weight.grad_batch) == 7
+    assert seen == [True, True, *[watches, False] * 3]
+
+
+def test_a_larger_batch_may_be_cut_into_more_pieces():
+    def body(m, x):
+        return torch.cat([m.a(piece * 2) for piece in x.split(4)]).sin().sum(1)
+
+    model = extend(Model(lambda m, x: body(m, x).sum()))
+    for samples in 4, 3, 9, 6, 8, 2:
+        x = torch.randn(samples, 3).double()
+        expected = gradients_of_terms(model, body(model, x))
         with backpack(BatchGrad()):
-            model(torch.randn(samples, steps, 3).double()).sum().backward()
-    assert len(hooked) == len(model.log) == 6
-    assert len(runs) == 6 + second_runs
+            model(x).backward()
+        assert_first_order(model, expected, ["grad_batch"])
 
 
-def test_hook_that_moves_the_samples_runs_again():
+def test_the_watch_goes_further_once_the_first_layers_are_frozen():
+    model = extend(Model(lambda m, x: m.b(m.a(x) @ m.rows.T.detach()).sin().sum()))
+    for step in range(4):
+        model.a.requires_grad_(step < 2)
+        x = torch.randn(4, 3).double()
+        expected = gradients_of_terms(model, [model.forward(one[None]) for one in x])
+        with backpack(BatchGrad()):
+            model(x).backward()
+        assert_first_order(model, expected, ["grad_batch"])
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_the_watch_ends_with_a_call_that_fails(error):
+    def fail(m, x):
+        raise error
+
+    model, x = extend(Model(fail)), torch.randn(4, 3).double()
+    with pytest.raises(error):
+        model(x)
+    assert error is KeyboardInterrupt or not is_watched()
+    model.function = lambda m, x: m.a(x)
+    model(x)
+    assert not is_watched()
+
+
+def test_a_mode_of_the_users_outlasts_the_watch():
+    def body(m, x):
+        with FlopCounterMode(display=False) as counter:
+            loss = m.a(m.a(x) @ m.rows.T).sum()
+        flops.append(counter.get_total_flops())
+        return loss
+
+    model, flops = extend(Model(body)), []
+    for _ in range(2):
+        with backpack(BatchGrad()):
+            model(torch.randn(4, 3).double()).backward()
+    assert flops == [144, 144] and not is_watched()
+
+
+def test_hook_that_moves_the_samples():
     model = extend(Model(lambda m, x: m.a(x * 2).sin().sum()))
     for step in range(3):
         x = torch.randn(4, 4, 3).double()
@@ -242,7 +310,7 @@ FIRST_LAYERS = {
 
 
 @pytest.mark.parametrize("layer", FIRST_LAYERS.values(), ids=FIRST_LAYERS)
-@pytest.mark.parametrize("source", ["torch", "python", "numpy", "attribute", "unrepeatable"])
+@pytest.mark.parametrize("source", ["torch", "python", "numpy", "attribute", "closure"])
 def test_shuffled_batch_keeps_the_order_of_the_input(source, layer):
     own = random.Random(0)
     shuffle = {
@@ -250,17 +318,13 @@ def test_shuffled_batch_keeps_the_order_of_the_input(source, layer):
         "python": lambda: random.sample(range(6), 6),
         "numpy": lambda: np.random.permutation(6),
         "attribute": lambda: model.generator.permutation(6),
-        "unrepeatable": lambda: own.sample(range(6), 6),
+        "closure": lambda: own.sample(range(6), 6),
     }[source]
     model = extend(Model(lambda m, x: layer(m, x[shuffle()]).sin().sum()))
     model.generator = np.random.default_rng(0)
     for _ in range(3):
         x = torch.randn(6, 3).double()
         expected = gradients_of_terms(model, layer(model, x).sin().sum(1))
-        if source == "unrepeatable":
-            with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
-                model(x).backward()
-            continue
         with backpack(BatchGrad()):
             model(x).backward()
         assert_first_order(model, expected, ["grad_batch"])
@@ -324,7 +388,7 @@ def slope_inside(m, x):
         (torch.clone, slope_inside),
     ],
 )
-def test_second_run_starts_as_the_first_did(wrap, function):
+def test_inputs_are_found_however_they_are_passed(wrap, function):
     model, x = Model(function), torch.randn(4, 4, 3).double()
     torch.manual_seed(1)
     expected = gradients_of_terms(model, model(wrap(x)).sin().flatten(1).sum(1))
@@ -396,73 +460,107 @@ def by_numpy(function):
 
 
 @pytest.mark.parametrize("layer", FIRST_LAYERS.values(), ids=FIRST_LAYERS)
-@pytest.mark.parametrize("prepare", [np.sinh, lambda x: x.swapaxes(0, 1)])
-def test_data_from_numpy_is_found_by_its_values(prepare, layer):
-    model = extend(Model(lambda m, x: layer(m, by_numpy(prepare)(x)).sin().sum()))
+def test_data_from_numpy_is_followed_from_a_mark(layer):
+    swapped = by_numpy(lambda x: x.swapaxes(0, 1))
+    model = extend(Model(lambda m, x: layer(m, mark_samples(swapped(x), 1)).sin().sum()))
     for samples in 4, 4, 2:
         x = torch.randn(samples, 4, 3).double()
-        expected = gradients_of_terms(model, [model(one[None]) for one in x])
+        expected = gradients_of_terms(model, layer(model, x).sin().sum((1, 2)))
         with backpack(BatchGrad()):
             model(x).backward()
         assert_first_order(model, expected, ["grad_batch"])
 
 
-@pytest.mark.parametrize("samples", [2, 5])
-@pytest.mark.parametrize("prepare", [lambda x: x[::-1], lambda x: np.roll(x, 1, 0)])
-def test_batch_that_numpy_has_reordered_is_refused(prepare, samples):
-    model = extend(Model(lambda m, x: m.a(by_numpy(prepare)(x)).sin().sum()))
-    with pytest.raises(SampleLayoutError, match="mark_samples"), backpack(BatchGrad()):
-        model(torch.randn(samples, 3).double()).backward()
-
-
-def test_data_that_is_pure_noise_is_taken_in_order():
-    model, x = extend(Model(lambda m, x: m.a(torch.randn(x.shape).to(x)).sum())), torch.zeros(4, 3)
-    torch.manual_seed(0)
-    with pytest.warns(AssumedSamplesWarning), backpack(BatchGrad()):
-        model(x.double()).backward()
-    noise = torch.randn(4, 3, generator=torch.Generator().manual_seed(0)).double()
-    assert_first_order(model.a, gradients_of_terms(model.a, model.a(noise).sum(1)), ["grad_batch"])
+@pytest.mark.parametrize(
+    ("prepare", "cause"),
+    [
+        (by_numpy(np.sinh), "no input reaches a parameter"),
+        (torch.randn_like, "no input reaches a parameter"),
+        (lambda x: 0.3 * x[ORDER] + 0.7 * x, "mixed"),
+        (lambda x: x.renorm(2, 0, 1), "through `renorm`"),
+    ],
+)
+def test_data_that_cannot_be_followed_is_refused_in_every_step(prepare, cause):
+    model = extend(Model(lambda m, x: m.a(prepare(x)).sin().sum()))
+    for _ in range(3):
+        with pytest.raises(SampleLayoutError, match=f"'a.bias'.*{cause}.*mark_samples"):
+            with backpack(BatchGrad()):
+                model(torch.randn(4, 3).double()).backward()
 
 
 @pytest.mark.parametrize("batch_dim", [0, 1])
-def test_model_that_cannot_run_again_is_taken_in_order(batch_dim):
+def test_the_input_may_be_overwritten_before_the_backward_pass(batch_dim):
     model, x = Model(lambda m, x: m.a(x * 2).sin().sum()), torch.randn(4, 4, 3).double()
     expected = gradients_of_terms(model.a, model.a(x * 2).sin().sum((1 - batch_dim, 2)))
     loss = extend(model, batch_dim=batch_dim)(x)
     x.zero_()
-    with pytest.warns(AssumedSamplesWarning, match="in place"), backpack(BatchGrad()):
+    with backpack(BatchGrad()):
         loss.backward()
     assert_first_order(model.a, expected, ["grad_batch"])
 
 
-@pytest.mark.parametrize("is_attribute", [True, False])
-def test_noise_from_a_private_generator(is_attribute):
-    def noisy(x, generator):
-        return x + torch.randn(x.shape, generator=generator, dtype=x.dtype)
+def test_an_index_that_is_overwritten_is_refused():
+    order = ORDER.clone()
+    loss = extend(Model(lambda m, x: m.a(x[order]).sin().sum()))(torch.randn(4, 3).double())
+    order.copy_(torch.arange(4))
+    with pytest.raises(SampleLayoutError, match="`index`"), backpack(BatchGrad()):
+        loss.backward()
 
-    own, twin = (torch.Generator().manual_seed(1) for _ in range(2))
-    model = Model(lambda m, x: m.a(noisy(x, own)).sin().sum())
-    model.generator = own if is_attribute else None
-    extend(model)
+
+@pytest.mark.parametrize("shift", [1, 3])
+def test_input_and_target_may_overlap_in_one_stream_of_data(shift):
+    stream = torch.randn(5 * 3 + 3).double()
+    x, y = stream[:12].view(4, 3), stream[shift : shift + 12].view(4, 3)
+    model = Model(lambda m, batch: (m.a(batch[0] * 2) @ m.rows.T * batch[1]).sum())
+    expected = gradients_of_terms(model, (model.a(x * 2) @ model.rows.T * y).sum(1))
+    with backpack(BatchGrad()):
+        extend(model)((x, y)).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+def test_a_first_vector_of_another_length_than_the_batch_is_refused():
+    model = extend(Model(lambda m, batch: m.a(m.table(batch[0]) + batch[1]).sum()))
+    loss = model((torch.arange(5), torch.randn(4, 5, 3).double()))
+    with pytest.raises(SampleLayoutError, match="inputs disagree"), backpack(BatchGrad()):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+def test_two_towers_and_a_temperature_that_return_only_their_loss():
+    def losses(m, batch):
+        logits = m.a(m.table(batch[0]).mean(1)) @ m.b(batch[1]).T * m.rows[0, 0].exp()
+        return F.cross_entropy(logits, torch.arange(4), reduction="none")
+
+    model = extend(Model(lambda m, batch: losses(m, batch).sum()))
     for _ in range(2):
-        x = torch.randn(4, 4, 3).double()
-        twin.set_state(own.get_state())
-        expected = gradients_of_terms(model.a, model.a(noisy(x, twin)).sin().sum((1, 2)))
-        loud = nullcontext() if is_attribute else pytest.warns(AssumedSamplesWarning, match="mark_")
-        with loud, backpack(BatchGrad()):
-            model(x).backward()
-        assert_first_order(model.a, expected, ["grad_batch"])
-        assert own.get_state().equal(twin.get_state()) or not is_attribute
+        batch = torch.randint(9, (4, 5)), torch.randn(4, 3).double()
+        expected = gradients_of_terms(model, losses(model, batch))
+        with backpack(BatchGrad()):
+            model(batch).backward()
+        assert_first_order(model, expected, ["grad_batch"])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8, 0.0)),
+        lambda: nn.Sequential(nn.GRU(4, 4), ReduceTuple(), nn.Softmax(0), nn.Linear(4, 2)),
+    ],
+)
+def test_the_steps_of_a_sequence_first_layer_are_not_taken_for_samples(layer):
+    model, x = extend(layer().double()), torch.randn(7, 5, 4).double()
+    with pytest.raises(SampleLayoutError, match="batch_first=False.*batch_dim=1"):
+        with backpack(BatchGrad()):
+            model(x).sin().sum().backward()
+    expected = gradients_of_terms(model, model(x).sin().sum((0, 2)))
+    with backpack(BatchGrad()):
+        extend(model, batch_dim=1)(x).sin().sum().backward()
+    assert_first_order(model, expected, ["grad_batch"])
 
 
 #: As many positions as there are samples, but not one of each.
 PICKED = torch.tensor([[1, 1, 0, 0, 0], [0, 0, 0, 0, 0], [1, 0, 0, 0, 0], [0, 0, 1, 0, 0]]).bool()
-OPTIONS = types.SimpleNamespace(head={"picks": False})
-PICKS = False
-
-
-def is_picking():
-    return PICKS
 
 
 class Tagger(nn.Module):
@@ -486,19 +584,11 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("where", ["global", "closure", "nested"])
 @pytest.mark.parametrize("body", BODIES)
-def test_switch_to_as_many_positions_as_samples(body, where, monkeypatch):
-    switch = {
-        "global": lambda: is_picking(),
-        "closure": lambda: picks,
-        "nested": lambda: OPTIONS.head["picks"],
-    }[where]
+def test_a_model_that_has_picked_positions_is_followed_whatever_their_number(body):
     *parts, x = BODIES[body]()
-    model = extend(Tagger(*parts, switch))
-    for picks in False, False, True, False, True:
-        monkeypatch.setitem(globals(), "PICKS", picks)
-        monkeypatch.setitem(OPTIONS.head, "picks", picks)
+    model = extend(Tagger(*parts, lambda: picks))
+    for picks in True, False, True, False:
         owners = PICKED.nonzero()[:, 0] if picks else torch.arange(4)
         rows = model(x, PICKED).sin().sum(1)
         expected = gradients_of_terms(model, [rows[owners == n].sum() for n in range(4)])
@@ -507,12 +597,19 @@ def test_switch_to_as_many_positions_as_samples(body, where, monkeypatch):
         assert_first_order(model, expected, ["grad_batch"])
 
 
-def test_data_may_switch_to_picking_positions():
-    model = Model(lambda m, x: m.a(x[PICKED] if x[0, 0, 0] > 0 else x.mean(1)))
+@pytest.mark.parametrize(
+    "picking", [lambda m, x: m.a(x)[PICKED], lambda m, x: m.a(x[PICKED | PICKED.roll(1, 1)])]
+)
+def test_a_call_that_begins_to_pick_unwatched_is_refused_once(picking):
+    model = extend(Model(lambda m, x: m.a(x.mean(1))))
     x = torch.randn(4, 5, 3).double()
-    for x[0, 0, 0] in -1, -1, 1:
-        owners = PICKED.nonzero()[:, 0] if x[0, 0, 0] > 0 else torch.arange(4)
-        assert_samples(model, x, lambda z, ids=owners: [z[ids == n].sin().sum() for n in range(4)])
+    model(x)
+    model.function = picking
+    with pytest.raises(SampleLayoutError, match="Run the step again"), backpack(BatchGrad()):
+        model(x).sum().backward()
+    mask = PICKED if len(model(x)) == 4 else PICKED | PICKED.roll(1, 1)
+    owners = mask.nonzero()[:, 0]
+    assert_samples(model, x, lambda z: [z[owners == n].sin().sum() for n in range(4)])
 
 
 class Classifier(nn.Module):
@@ -526,19 +623,20 @@ class Classifier(nn.Module):
         return F.cross_entropy(self.head(self.body(x).tanh()), y, reduction="sum")
 
 
-def test_labels_confirm_the_order_behind_a_frozen_backbone():
-    """They spare the backbone's second run, and show when the batch is shuffled after all."""
-    model = extend(Classifier())
+def test_labels_spare_the_watch_and_a_step_without_them_is_refused_once():
+    model, watched = extend(Classifier()), []
+    model.body.register_forward_hook(lambda *_: watched.append(is_watched()))
     xs, ys = torch.randn(5, 4, 3).double(), torch.randint(3, (5, 4))
     for step, (x, y) in enumerate(zip(xs, ys)):
-        x[0, 0] = step == 3
-        losses = F.cross_entropy(model.head(model.body(x).tanh()), y, reduction="none")
-        expected, loss = gradients_of_terms(model, losses), model(x, y)
-        with torch.profiler.profile() as profile, backpack(BatchGrad()):
-            loss.backward()
-        assert_first_order(model, expected, ["grad_batch"])
-        runs_backbone = any(event.name == "aten::tanh" for event in profile.events())
-        assert runs_backbone == (step not in (1, 2))
+        x[0, 0] = step in (2, 3)
+        logits = model.head(F.linear(x, model.body.weight, model.body.bias).tanh())
+        expected = gradients_of_terms(model, F.cross_entropy(logits, y, reduction="none"))
+        refusal = pytest.raises(SampleLayoutError, match="Run the step again")
+        with refusal if step == 2 else nullcontext(), backpack(BatchGrad()):
+            model(x, y).backward()
+        if step != 2:
+            assert_first_order(model, expected, ["grad_batch"])
+    assert watched == [True, False, False, True, True]
 
 
 def test_positions_that_two_heads_pick_may_add_up_to_the_batch_size():
