@@ -9,6 +9,7 @@ from torch import nn
 import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
+from bpext.core.forms.batching import unstack
 from test import zoo
 from test.reference import assert_first_order, gradients_of_terms
 
@@ -109,6 +110,14 @@ def test_merged_results_own_their_memory(model, batches):
     data = [model.batch() for _ in range(batches)]
     bpext.accumulate(model, nn.CrossEntropyLoss(), data, *extensions)
     assert_own_memory(model, *(one.savefield for one in extensions))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2, 4)])
+def test_a_stack_is_taken_apart_into_copies_on_each_device(device, shape):
+    stack = torch.randn(shape[::-1], device=device).permute(*reversed(range(len(shape))))
+    for copy, view in zip(unstack(stack), stack, strict=True):
+        assert torch.equal(copy, view) and copy.is_contiguous()
+        assert copy.untyped_storage().nbytes() == view.nbytes
 
 
 def test_grad_sample_owns_its_memory(model):

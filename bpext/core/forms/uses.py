@@ -119,5 +119,10 @@ def _explicit(uses: Sequence[Lone]) -> Form:
 def _as_rows(uses: Sequence[Lone]) -> Form:
     forms: list[Any] = [use.form for use in uses]
     owners = [use.owner for use, form in zip(uses, forms) for _ in range(form.inputs.shape[1])]
-    runs = Runs(torch.tensor(owners, dtype=torch.long, device="cpu"), uses[0].samples)
-    return Ragged((_end_to_end(forms), runs)).padded
+    return Ragged((_end_to_end(forms), _runs_of(tuple(owners), uses[0].samples))).padded
+
+
+@functools.lru_cache(maxsize=64)  # The layers in one loop have the same owners, step after step.
+def _runs_of(owners: tuple[int, ...], samples: int) -> Runs:
+    with torch.inference_mode(False):
+        return Runs(torch.tensor(owners, dtype=torch.long, device="cpu"), samples)
