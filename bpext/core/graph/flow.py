@@ -95,7 +95,7 @@ class Flow(Isolation):
                 self.depends_on_values |= not all(x.any() for x in tensors_in(result))
         elif _is_elementwise(operator, name, args, carriers):
             result = self._elementwise(operator, args, kwargs, carriers)
-        elif name in _PRODUCTS and len(carriers) <= 1:
+        elif _is_product(operator, name, args, carriers):
             result = (
                 self._product(operator, args, kwargs) if carriers else operator(*args, **kwargs)
             )
@@ -144,13 +144,18 @@ def _is_elementwise(operator: Operator, name: str, args: Any, carriers: list[Ten
     return name in _ELEMENTWISE or torch.Tag.pointwise in operator.tags
 
 
+def _is_product(operator: Operator, name: str, args: Any, carriers: list[Tensor]) -> bool:
+    is_in_place = bool(torch_api.written_by(operator, args, {}))
+    return name in _PRODUCTS and len(carriers) <= 1 and not is_in_place
+
+
 def _fill_with_noise(tensors: Iterable[Tensor], where: Tensor | int) -> None:
     for tensor in tensors:
         tensor.copy_((torch.rand(tensor.shape, device=tensor.device) + 1) * where)
 
 
 def _is_index_or_mask(tensor: Tensor) -> bool:
-    """A matrix of floats that keeps samples apart is at least half zeros."""
+    """Tell whether a tensor may route samples. A matrix that keeps them apart is half zeros."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or not torch_api.has_storage(tensor):
         return True
     return bool(2 * (tensor != 0).sum() <= tensor.numel())

@@ -30,7 +30,7 @@ _confirmed: set[Hashable] = set()
 def differentiable_backward(
     op: Operation, grads: Mapping[int, Tensor]
 ) -> Sequence[Tensor | None] | None:
-    """The gradients of the inputs with a history, if the operation is one of those here."""
+    """Return the inputs' gradients with a history, if the operation is one of those here."""
     if op.kind == "WeightNormInterface":
         return _weight_norm(op, widen(grads[0]))
     if op.kind == "EmbeddingBag" and not op.option("scale_grad_by_freq"):
@@ -71,7 +71,7 @@ def _agrees(found: Tensor, saved: Tensor) -> bool:
 
 
 def _weight_norm(op: Operation, grad: Tensor) -> list[Tensor]:
-    """PyTorch's own step treats the norm as a constant, which makes its derivative wrong."""
+    """Differentiate a weight norm. The derivative of PyTorch's step leaves out the norm's."""
     direction, length = widen(op.tensor("v")), widen(op.tensor("g"))
     norm = direction.square().sum_to_size(length.shape).sqrt()
     along = (grad * direction).sum_to_size(length.shape) / norm
@@ -84,7 +84,7 @@ _BAG_MODES = "sum", "mean", "max"
 
 
 def bag_entries(op: Operation, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """For each index in `count` sums or means: its bag, whether it is real, and its share."""
+    """Return each index's bag among `count` sums or means, whether it is real, and its share."""
     indices = op.tensor("indices")
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(op.tensor("offsets").long().contiguous(), places, right=True) - 1
@@ -96,13 +96,13 @@ def bag_entries(op: Operation, count: int, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 def _bag_maxima(op: Operation) -> tuple[Tensor, Tensor]:
-    """The row that each maximum was taken from, and whether its bag has any."""
+    """Return the row that each maximum was taken from, and whether its bag has any."""
     filled = op.tensor("result2")[: op.shapes[0][0], None] > 0
     return op.tensor("result3").clamp(min=0).long(), filled
 
 
 def push_embedding_bag(op: Operation, tangent: Tensor) -> Tensor:
-    """The product of its Jacobian with a tangent of the table."""
+    """Multiply a tangent of the table by an embedding bag's Jacobian."""
     mode, padding = _BAG_MODES[op.option("mode")], op.option("padding_idx")
     if mode == "max":
         rows, filled = _bag_maxima(op)
@@ -135,7 +135,7 @@ def _embedding_bag(op: Operation, grad: Tensor) -> list[Tensor]:
 
 
 def _attention(op: Operation) -> tuple[Tensor, Tensor, Tensor, Tensor, float] | None:
-    """The query, the key and value for each of its heads, the weights and the scale."""
+    """Recompute the query, the key and value for each of its heads, the weights and the scale."""
     if op.option_or("dropout_p", 0) or not torch_api.has_saved_tensor(op.node, "output"):
         return None
     query, key, value = (widen(op.tensor(name)) for name in ("query", "key", "value"))
@@ -165,13 +165,14 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 
 
 def push_attention(op: Operation, tangents: Mapping[int, Tensor]) -> Tensor | None:
-    """The product of its Jacobian with columns for the query, the key and the value."""
+    """Multiply columns for the query, the key and the value by an attention's Jacobian."""
     if max(tangents) > 2 or (found := _attention(op)) is None:
         return None
     query, key, value, weights, scale = found
     moved = {index: _for_each_head(widen(x), query) for index, x in tangents.items()}
     scores = [moved[0] @ key.mT] if 0 in moved else []
-    scores += [query @ moved[1].mT] if 1 in moved else []
+    if 1 in moved:
+        scores.append(query @ moved[1].mT)
     parts = [weights @ moved[2]] if 2 in moved else []
     if scores:
         changes = sum(scores[1:], scores[0]) * weights
@@ -203,10 +204,10 @@ class Factors(NamedTuple):
 
 
 def can_unroll(op: Operation) -> bool:
-    """Not on packed sequences, nor with dropout between layers, whose masks are private."""
+    """Tell whether it is cuDNN's layer, without packed sequences or its private dropout masks."""
     if op.kind != "CudnnRnn" or op.option("batch_sizes") or op.option("mode") > _GRU:
         return False
-    layers, directions = op.option("num_layers"), 1 + op.option("bidirectional")
+    layers, directions = op.option("num_layers"), 2 if op.option("bidirectional") else 1
     count = layers * directions * op.option("weight_stride0")
     return len(op.inputs) == count + 3 and not (layers > 1 and op.option("dropout"))
 
@@ -216,8 +217,8 @@ def rnn_arguments(op: Operation) -> list[Any]:
 
 
 def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[Factors] | None:
-    """Those of each weight, for gradients [V, *shape]. The columns lie along B, the outermost."""
-    count, batch_axis = len(next(iter(grads.values()))), int(not op.option("batch_first"))
+    """Return each weight's factors for gradients [V, *shape]. Columns lie along B, outermost."""
+    count, batch_axis = len(next(iter(grads.values()))), 0 if op.option("batch_first") else 1
     saved: list[Any] = [x if x is None else widen(x.detach()) for x in rnn_arguments(op)]
     data, *weights, hidden, cell = saved
     batch = data.shape[batch_axis]
@@ -254,14 +255,16 @@ def _rnn_agrees(op: Operation, output: Tensor) -> bool:
 def _unroll(
     op: Operation, arguments: Sequence[Any], tapped: bool
 ) -> tuple[list[Tensor], list[Factors]]:
-    """The outputs. With `tapped`, also a zero that was added to each weight's product."""
+    """Compute the outputs, and with `tapped` a zero that is added to each weight's product."""
     mode, stride, layers, bidirectional, batch_first, projects = map(op.option, _RNN_OPTIONS)
     data, *weights, hidden, cell = arguments
     gates = op.option("hidden_size") * {_LSTM: 4, _GRU: 3}.get(mode, 1)
     # Autocast hands each weight over as one column.
-    shapes = [(gates, -1)] * 2 + [(gates,)] * (stride - 2 - bool(projects)) + [(projects, -1)]
+    biases = stride - 3 if projects else stride - 2
+    shapes = [(gates, -1)] * 2 + [(gates,)] * biases + [(projects, -1)]
     weights = [weight.reshape(shapes[number % stride]) for number, weight in enumerate(weights)]
-    data, directions = data.transpose(0, 1) if batch_first else data, 1 + bidirectional
+    data = data.transpose(0, 1) if batch_first else data
+    directions = 2 if bidirectional else 1
     finals, factors = [], []
     for layer in range(layers):
         halves = []
@@ -290,10 +293,10 @@ def _direction(
     tapped: bool,
 ) -> tuple[Tensor, tuple[Tensor, Any], list[Factors]]:
     w_input, w_hidden = weights[:2]
-    biases = weights[2 : len(weights) - projects]
+    biases = weights[2:-1] if projects else weights[2:]
     b_input, b_hidden = biases or (None, None)
     # Only in a GRU do the two products have different gradients.
-    widths = [len(w_input), len(w_hidden) * (mode == _GRU), len(weights[-1]) * projects]
+    widths = len(w_input), len(w_hidden) if mode == _GRU else 0, len(weights[-1]) if projects else 0
     taps = [data.new_zeros(*data.shape[:2], width, requires_grad=tapped) for width in widths]
     from_input = (F.linear(data, w_input, b_input) + taps[0]).unbind()
     at_hidden, at_projection = taps[1].unbind(), taps[2].unbind()
@@ -315,8 +318,9 @@ def _direction(
         after[step] = hidden
     factors = []
     if tapped:
-        gates = taps[0], taps[mode == _GRU]
+        gates = taps[0], taps[1] if mode == _GRU else taps[0]
         factors = [*map(Factors, gates, (data.detach(), torch.stack(before).detach()))]
         factors += [Factors(tap, None) for tap, _ in zip(gates, biases)]
-        factors += [Factors(taps[2], torch.stack(unprojected).detach())] if projects else []
+        if projects:
+            factors.append(Factors(taps[2], torch.stack(unprojected).detach()))
     return torch.stack(after), (hidden, cell), factors

@@ -46,7 +46,7 @@ class Symbol:
 
 
 def pinned(symbol: Any) -> Any:
-    """The value, if this is a symbol. The plan then holds for that value alone."""
+    """Return a symbol's value, to which the plan is then tied, and anything else as it is."""
     if not isinstance(symbol, Symbol):
         return symbol
     if symbol.guards.recording:
@@ -95,7 +95,7 @@ class Entries(Symbol):
 
 
 def ask(question: Callable[[Any, Any], T], entries: Any, other: Any = None) -> T:
-    """`question(entries, other)`. The plan holds for all entries that give the same answer."""
+    """Call `question(entries, other)`. The plan holds for all entries that give that answer."""
     if type(entries) is not Entries:
         return question(entries, other)
     answer: T = entries.guards.apply(question, entries, other)
@@ -129,7 +129,7 @@ def _tag_of(symbol: Any) -> Hashable:
 
 
 def now(value: T) -> T:
-    """A part of a plan, with the sizes of the current step."""
+    """Give a part of a plan the sizes of the current step."""
     found: T = with_sizes(value, _value_of)
     return found
 
@@ -169,7 +169,7 @@ class _Call:
         return bool(self.last[1] == before)
 
     def holds(self, is_current: bool) -> bool:
-        """`is_current` says that the last result stands, if the arguments are the same."""
+        """Check the call for this step. With `is_current`, equal arguments keep their result."""
         given = now(self.arguments)
         if not (is_current and given == self.last[0]):
             self.last = given, self.function(*given)
@@ -223,7 +223,7 @@ class Guards:
             self.recording = before
 
     def _symbol(self, value: Any, kin: Hashable = ()) -> Any:
-        """Equal values share a symbol. 0 and 1 behave like no other, and stand for themselves."""
+        """Return the symbol of a value. 0 and 1 behave like no other, and stand for themselves."""
         if not (value > 1 if type(value) is int else isinstance(value, tuple)):
             return value
         symbol = self._by_value.get((value, kin))
@@ -244,14 +244,14 @@ class Guards:
         return result
 
     def tell_apart(self, size: Size) -> None:
-        """A set finds two keys to be different without comparing them."""
+        """Compare a size with all hashed ones, since a set tells keys apart without comparing."""
         if self.recording and size.tag not in self._hashed:
             for other in self._hashed.values():
                 self.apply(operator.eq, size, other)
             self._hashed[size.tag] = size
 
     def shapes(self, place: int, node: torch_api.Node) -> list[tuple[Any, ...]]:
-        """Those of a node's outputs, as symbols. It guards their dtypes; the key has a leaf's."""
+        """Return the shapes of a node's outputs as symbols, and guard their dtypes too."""
         counts, shapes, dtypes = torch_api.outputs_of([node])
         self._places.append(place)
         self._counts += counts
@@ -270,7 +270,7 @@ class Guards:
         return found
 
     def read(self, place: int, node: torch_api.Node, reader: Callable[[Any], T]) -> T:
-        """A property of a node, which has to stay as it is."""
+        """Read a property of a node, which has to stay as it is."""
         value = reader(node)
         if self.recording and (reader, place) not in self._known:
             self._known[reader, place] = True
@@ -286,7 +286,7 @@ class Guards:
         return self._call(function, arguments, self._observations)
 
     def derive(self, function: Callable[..., T], *arguments: Hashable) -> T:
-        """`observe` for a function of its arguments alone, which is called when those change."""
+        """Call a function of its arguments alone. It is called again when those change."""
         return self._call(function, arguments, [])
 
     def _call(self, function: Callable[..., T], arguments: Any, repeated: list[_Call]) -> T:

@@ -89,7 +89,7 @@ _SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpo
 
 
 def spatial_axes(kind: str) -> int:
-    """How many trailing axes a pooling, padding or resizing works on; 0 for anything else."""
+    """Count the trailing axes that a pooling, padding or resizing works on; 0 for other kinds."""
     match = _SPATIAL.match(kind)
     return int(match[3] or match[5]) if match else 0
 
@@ -99,6 +99,6 @@ def is_attention(kind: str) -> bool:
 
 
 def is_light(kind: str) -> bool:
-    """Whether the work is about one sweep over the operands."""
+    """Tell whether the work is about one sweep over the operands."""
     light = kind in ELEMENTWISE or kind in MOVEMENTS or kind in REDUCTIONS
     return light or kind == "CopySlices" or spatial_axes(kind) > 0

@@ -46,7 +46,7 @@ def geometry_of(op: Operation) -> Geometry:
 
 
 def matmul_factors(op: Operation) -> tuple[int, tuple[str, str], float]:
-    """For Mm, Addmm, Bmm or Baddbmm: the left factor's index, both saved names and the scale."""
+    """Return a matrix product's left factor's index, both factors' saved names and its scale."""
     if op.kind in ("Mm", "Bmm"):
         return 0, ("self", "mat2"), 1
     return 1, ("mat1", "mat2") if op.kind == "Addmm" else ("batch1", "batch2"), op.option("alpha")
@@ -60,7 +60,9 @@ def pull(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[int, Tens
     return _pull_by_node(op, grads, wanted)
 
 
-def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable[int]) -> Any:
+def pull_exactly(
+    op: Operation, grads: Sequence[Tensor | None], wanted: Iterable[int]
+) -> Sequence[Tensor] | Grads:
     """Call a node that `answers_exactly` as autograd would. The results go by input."""
     results = op.node(*grads)
     results = results if type(results) is tuple else (results,)
@@ -71,7 +73,7 @@ def pull_exactly(op: Operation, grads: Sequence[Tensor | None], wanted: Iterable
 
 
 def unreduced(op: Operation, grads: Grads) -> Sequence[Tensor | None]:
-    """What the node returns, before broadcasting is undone."""
+    """Return the node's own results, before broadcasting is undone."""
     if torch.is_grad_enabled() and (found := fused.differentiable_backward(op, grads)) is not None:
         return found
     slots = range(len(op.shapes))
@@ -102,7 +104,7 @@ def fitted(grad: Tensor | None, edge: Edge) -> Tensor:
 
 
 def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[int, Tensor]:
-    """`pull` for gradients with a leading axis of columns."""
+    """Multiply gradients with a leading axis of columns by the transposed Jacobian."""
     direct = _pull_directly(op, grads, wanted)
     if direct is not None:
         return direct
@@ -130,7 +132,7 @@ def pull_columns(op: Operation, grads: Grads, wanted: Collection[int]) -> dict[i
 
 
 def _pull_to_parameter(op: Operation, grad: Tensor, index: int) -> dict[int, Tensor] | None:
-    """For a layer's weight or bias alone. The node would compute all its inputs' gradients."""
+    """Pull columns to a layer's weight or bias alone. The node would serve all its inputs."""
     if op.kind not in ("Mm", "Addmm", "Convolution"):
         return None
     count, edge = len(grad), op.input(index)
@@ -154,7 +156,7 @@ def _pull_to_parameter(op: Operation, grad: Tensor, index: int) -> dict[int, Ten
 
 
 def _is_worth_batching(op: Operation, columns: Tensor) -> bool:
-    """vmap is trusted with common operations only: over `cdist` it is wrong, without an error."""
+    """Tell whether vmap pays and can be trusted. Over `cdist` it is wrong, without an error."""
     if len(columns) <= 4 or columns[0].numel() > _SMALL or functions.may_be_users(op):
         return False
     kind = op.kind
@@ -182,7 +184,7 @@ def _pull_directly(
 
 
 def layer_input_product(op: Operation, wanted: Collection[int]) -> InputProduct | None:
-    """The product for the data input of a layer, whose node would make the weight's as well."""
+    """Return the product for a layer's data input, whose node would make the weight's as well."""
     if op.kind == "Convolution" and list(wanted) == [0]:
         return through_convolution
     if op.kind in ("Mm", "Addmm") and list(wanted) == [matmul_factors(op)[0]]:
@@ -205,7 +207,7 @@ def through_matmul(op: Operation, grad: Tensor) -> Tensor:
 
 
 def answers_exactly(op: Operation, wanted: Iterable[int]) -> bool:
-    """Whether the node's results have their inputs' shapes and dtypes, as they come."""
+    """Tell whether the node's results have their inputs' shapes and dtypes, as they come."""
     kind, output = op.kind, Edge(op, 0)
     edges = [op.input(index) for index in wanted]
     if output.dtype.is_complex or any(edge.dtype != output.dtype for edge in edges):
@@ -235,7 +237,9 @@ def pull_through(
     for op in ops:
         grads = arriving.get(op) if op in kept else arriving.pop(op, None)
         wanted = [i for i, edge in enumerate(op.inputs) if edge is not None and edge.op in inside]
-        for index, grad in step(op, grads, wanted).items() if grads and wanted else ():
+        if not grads or not wanted:
+            continue
+        for index, grad in step(op, grads, wanted).items():
             edge = op.input(index)
             sums = arriving.setdefault(edge.op, {})
             sums[edge.slot] = sums[edge.slot] + grad if edge.slot in sums else grad
@@ -259,7 +263,7 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
 
 
 def push_columns(op: Operation, tangents: Grads) -> dict[int, Tensor]:
-    """`push` for tangents with a leading axis of columns."""
+    """Multiply tangents with a leading axis of columns by the Jacobian."""
     first = next(iter(tangents.values()))
     if (direct := _push_directly(op, tangents)) is not None:
         return {0: direct}
@@ -310,7 +314,7 @@ def _through_factor(op: Operation, index: int, tangent: Tensor) -> Tensor:
     if index < left:
         aligned = tangent.reshape(len(tangent), *[1] * (3 - tangent.ndim), *tangent.shape[1:])
         return aligned * op.option("beta")
-    other = op.tensor(names[index == left]).to_dense()
+    other = op.tensor(names[1] if index == left else names[0]).to_dense()
     product = tangent @ other if index == left else (tangent.mT @ other.t()).mT
     return product if scale == 1 else product * scale
 
@@ -356,9 +360,10 @@ def _by_transposing(
     if is_users and len(linear) < len(tangents):
         return None
     found = torch_api.differentiate([pulled[i] for i in linear], seeds, dummies, keep_graph=True)
-    if is_users and not _is_transpose(op, tangents, dict(zip(slots, found))):
+    pushed = {slot: result for slot, result in zip(slots, found) if result is not None}
+    if is_users and (len(pushed) < len(slots) or not _is_transpose(op, tangents, pushed)):
         return None
-    return {slot: result for slot, result in zip(slots, found) if result is not None}
+    return pushed
 
 
 def _pushed_slots(op: Operation) -> list[int]:
@@ -371,10 +376,8 @@ def _pushed_slots(op: Operation) -> list[int]:
     return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots
 
 
-def _is_transpose(op: Operation, tangents: Grads, pushed: Mapping[int, Any]) -> bool:
-    """A user's backward may do a part of its work where autograd cannot see it, as in a kernel."""
-    if any(result is None for result in pushed.values()):
-        return False
+def _is_transpose(op: Operation, tangents: Grads, pushed: Grads) -> bool:
+    """Check a pushed tangent, since a user's backward may do some work unseen by autograd."""
     weights = {slot: x.detach().conj() for slot, x in pushed.items()}
     with torch.no_grad():
         pulled = pull(op, weights, list(tangents))
@@ -407,12 +410,12 @@ def _push_by_rows(op: Operation, slot: int, tangents: Grads) -> Tensor:
 
 
 def _has_bias_alone(op: Operation) -> bool:
-    """Whether a norm's bias needs a gradient, and its weight none."""
+    """Tell whether a norm's bias needs a gradient, and its weight none."""
     return len(op.inputs) == 3 and op.inputs[1] is None and op.inputs[2] is not None
 
 
 def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | None]:
-    """Without a weight, torch's double backward of a norm drops the bias."""
+    """Run a norm's backward step. Without a weight, torch's own has no derivative for the bias."""
     grad, shape = grads[0], op.input(2).shape
     if op.kind not in kinds.LAYER_NORMS:
         grad = grad.movedim(1, -1)
@@ -420,7 +423,7 @@ def _norm_with_bias_alone(op: Operation, grads: Sequence[Any]) -> list[Tensor | 
 
 
 def despite_nans(op: Operation, run: Callable[[], dict[int, Tensor]]) -> dict[int, Tensor]:
-    """`run`, for masked gradients: a zero times another sample's NaN is to stay zero.
+    """Call `run` on masked gradients, so that a zero times another sample's NaN stays zero.
 
     A number that comes out the same whatever stands in for the saved NaNs does not depend on them.
     """
@@ -431,16 +434,16 @@ def despite_nans(op: Operation, run: Callable[[], dict[int, Tensor]]) -> dict[in
     # An expanded tensor cannot be written to.
     saved = [x[tuple(slice(None if step else 1) for step in x.stride())] for x in saved]
     spoiled = [(x, bad, x[bad]) for x in saved if (bad := ~x.isfinite()).any()]
+    if not spoiled:
+        return found
     trials = []
     try:
-        for value in (0.25, 0.75) if spoiled else ():
+        for value in 0.25, 0.75:
             for tensor, bad, _ in spoiled:
                 tensor[bad] = value
             trials.append(run())
     finally:
         for tensor, bad, original in spoiled:
             tensor[bad] = original
-    if not trials:
-        return found
     first, second = trials
     return {i: x.where(x.isfinite() | (first[i] != second[i]), first[i]) for i, x in found.items()}

@@ -80,7 +80,7 @@ class Operation:
         return self._symbols
 
     def _derived_shapes(self) -> list[tuple[int, ...]] | None:
-        """A shape and a dtype that follow from those of others need no guard of their own."""
+        """Derive the outputs' shapes from the inputs', if they follow. That spares them a guard."""
         if not self.sized_by:
             return None
         first, last = self.sized_by[0], self.sized_by[-1]
@@ -117,7 +117,7 @@ class Operation:
         return self.guards.read(self.place, self.node, _wrapped_kind)
 
     def input(self, index: int) -> Edge:
-        """An input that is known to need a gradient."""
+        """Return an input that is known to need a gradient."""
         edge = self.inputs[index]
         assert edge is not None
         return edge
@@ -131,7 +131,7 @@ class Operation:
         return torch_api.signed(self.guards.read(self.place, self.node, reader))
 
     def option_or(self, name: str, default: Any) -> Any:
-        """An option that only some variants of the operation have."""
+        """Return an option that only some variants of the operation have."""
         return self.option(name) if torch_api.has_saved(self.node, name) else default
 
     @property
@@ -159,13 +159,13 @@ class Operation:
         return order
 
     def tensor(self, name: str) -> Any:
-        """A saved tensor. A plan reads one through `observe`, or else serves a single step."""
+        """Return a saved tensor. A plan reads one through `observe`, or else serves one step."""
         if self.guards.recording:
             self.guards.reusable = False
         return torch_api.saved_tensor(self.node, name)
 
     def observe(self, function: Callable[..., T], *arguments: Hashable) -> T:
-        """`function(self, *arguments)`, for a function that depends on values."""
+        """Call `function(self, *arguments)`, which depends on values, in this and each step."""
         return self.guards.observe(function, self, *arguments)
 
 
@@ -257,7 +257,7 @@ class Scan:
 
 
 def types_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
-    """For a key. A class can refer to a model or to tensors, which a key must not keep alive."""
+    """Return the values' classes for a key, which must not keep alive what a class refers to."""
     return tuple(map(weakref.ref, map(type, values)))
 
 
@@ -336,7 +336,7 @@ class Graph:
     def leading_to(
         self, targets: Iterable[Operation], within: Container[Operation] | None = None
     ) -> set[Operation]:
-        """The targets, and every operation that was computed from one, by way of `within`."""
+        """Return the targets and every operation computed from one, by way of `within`."""
         found = set(targets)
         unseen = list(found)
         while unseen:
@@ -348,7 +348,7 @@ class Graph:
 
 
 def upstream(starts: Iterable[Operation], stop: Container[Operation] = ()) -> set[Operation]:
-    """The starts, and every operation that one was computed from, short of those in `stop`."""
+    """Return the starts and every operation that one was computed from, short of `stop`."""
     found = set(starts)
     unseen = list(found)
     while unseen:
@@ -360,7 +360,7 @@ def upstream(starts: Iterable[Operation], stop: Container[Operation] = ()) -> se
 
 
 def node_and_slot(target: Tensor | GradientEdge) -> tuple[torch_api.Node, int]:
-    """The node that takes the gradient, if one is needed, and the slot there."""
+    """Return the node that takes the gradient, if one is needed, and the slot there."""
     if not isinstance(target, Tensor):
         return target.node, target.output_nr
     if target.grad_fn is None and target.requires_grad:

@@ -14,7 +14,7 @@ from bpext.core.samples.layout import NOBODY, Layout, from_owners, whole
 
 
 def across(op: Operation, layout: Layout) -> tuple[Layout | None, ...] | None:
-    """The inputs' layouts for an elementwise `CopySlices`, or `None` if the strides do not tell."""
+    """Return the inputs' layouts for an elementwise `CopySlices`, if the strides tell them."""
     if (found := torch_api.written_view(op.node)) is None:
         return None
     strides, shape, steps, offset = found
@@ -52,7 +52,7 @@ def across(op: Operation, layout: Layout) -> tuple[Layout | None, ...] | None:
 
 
 def forwards(op: Operation, known: Mapping[int, Layout]) -> dict[int, Layout]:
-    """The output's layout, if this assigns one sample's result to a whole slice."""
+    """Return the output's layout, if this assigns one sample's result to a whole slice."""
     if op.kind != "CopySlices" or op.effective_kind != "Copy" or 1 not in known:
         return {}
     owner, before = known[1].lone_owner(), known.get(0)
@@ -68,11 +68,13 @@ def forwards(op: Operation, known: Mapping[int, Layout]) -> dict[int, Layout]:
 
 
 def _assigned_slice(op: Operation) -> tuple[int, int] | None:
-    """Its axis and its index."""
+    """Return the axis and the index of the slice that is assigned, if it is a whole one."""
     if (found := torch_api.written_view(op.node)) is None:
         return None
     (strides, shape, steps, offset), base = found, op.shapes[0]
-    for axis, (size, stride) in enumerate(zip(base, strides)) if _is_dense(base, strides) else ():
+    if not _is_dense(base, strides):
+        return None
+    for axis, (size, stride) in enumerate(zip(base, strides)):
         is_whole = size > 1 and 0 < math.prod(shape) * size == math.prod(base)
         if is_whole and _stays_within(stride, stride * size, offset, shape, steps):
             return axis, offset // stride % size
@@ -87,6 +89,6 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def _stays_within(
     span: int, period: int, offset: int, shape: tuple[int, ...], steps: tuple[int, ...]
 ) -> bool:
-    """Whether all addresses of a view have the same `address % period // span`."""
+    """Tell whether all addresses of a view have the same `address % period // span`."""
     reach = sum((length - 1) * (step % period) for length, step in zip(shape, steps))
     return offset % span + reach < span

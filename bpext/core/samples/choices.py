@@ -1,7 +1,8 @@
 """The layouts that an operation implies for its inputs.
 
 A sparse gradient fits several: one number of one sample lies in a row and in a column. Only the
-tensor's other uses tell which of them keeps all samples apart, so all are passed on.
+tensor's other uses tell which of them keeps all samples apart, so all are passed on. With one
+candidate, a layer before a loop over the batch would run once for each sample.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ Choices = list[Any]
 
 
 def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
-    """The layouts of the sum of two gradients."""
+    """Return the layouts of the sum of two gradients."""
     if first == second:
         return first
     if any(type(x) is Groups for x in (*first, *second)):
@@ -42,12 +43,12 @@ def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
 
 @of_any_owners
 def agreed_by_all(claims: tuple[tuple[Any, ...], ...], shape: Sequence[int]) -> Choices:
-    """`agreed` in one go. Whether the rows of some of the experts leave gaps is then no fact."""
+    """Apply `agreed` in one go, so that a plan is not tied to the gaps among some experts' rows."""
     return functools.reduce(lambda both, more: agreed(both, more, shape), map(list, claims))
 
 
 def preferred(op: Operation, slot: int, choices: Choices) -> Any:
-    """The layout of an output that suits the rules for `op` best."""
+    """Return the layout of an output that suits the rules for `op` best."""
     layout, shape = choices[0], op.shapes[slot]
     if type(layout) is Groups:
         return layout
@@ -62,7 +63,7 @@ def preferred(op: Operation, slot: int, choices: Choices) -> Any:
 def input_choices(
     op: Operation, outputs: Mapping[int, Layout], others: Mapping[int, Choices]
 ) -> list[Choices]:
-    """By rule if there is one, else measured. `others` are more layouts that the outputs have."""
+    """Return the inputs' layouts, by rule or measured. `others` are more layouts of the outputs."""
     first = next(iter(outputs.values()))
     if first.samples == 1:
         return [_all_of(edge, 1, 0) for edge in op.inputs]
@@ -90,7 +91,7 @@ def input_choices(
 
 
 def grouped_choices(op: Operation, outputs: Mapping[int, Any]) -> list[Choices] | None:
-    """`input_choices` where owners lie on several axes, or come to; otherwise `None`."""
+    """Return the inputs' layouts where owners lie on several axes, or come to; otherwise `None`."""
     first = next(iter(outputs.values()))
     if not any(type(layout) is Groups for layout in outputs.values()):
         if op.kind not in RESHAPES or first.owners is None:
@@ -118,12 +119,13 @@ def _by_rule(op: Operation, slot: int, layout: Layout, others: Choices) -> list[
         more += [x for a in range(len(shape)) if (x := whole(layout.samples, owner, shape, a))]
     for other in more:
         for choices, one in zip(found, transfer.by_rule(op, slot, other) or ()):
-            choices += [] if one is None else [one]
+            if one is not None:
+                choices.append(one)
     return [_one_for_each_axis(choices) for choices in found] if more else found
 
 
 def _one_for_each_axis(layouts: Choices) -> Choices:
-    """Of those on one axis, keep the one that leaves most slices to other samples."""
+    """Keep for each axis the layout that leaves most slices to other samples."""
     best: dict[int, Layout] = {}
     for layout in layouts:
         rival = best.setdefault(layout.axis, layout)

@@ -13,13 +13,13 @@ _CPU = torch.device("cpu")
 
 
 def _links(op: Operation, slot: int, axis: int) -> list[Layout | None]:
-    """For each input, the slice of the output's `axis` that each of its slices goes to."""
+    """Return for each input the slice of the output's `axis` that each of its slices goes to."""
     found = transfer.by_rule(op, slot, Layout(op.shapes[slot][axis], axis))
     return [None] * len(op.inputs) if found is None else found
 
 
 def backwards(op: Operation, slot: int, groups: Groups) -> list[Layout | Groups | None]:
-    """The inputs' layouts. Those without one are shared, which is slow but exact."""
+    """Return the inputs' layouts. Those without one are shared, which is slow but exact."""
     if transfer.is_reshape(op):
         return [regrouped(groups, op.shapes[0], op.input(0).shape)]
     if kinds.is_attention(op.kind):
@@ -46,7 +46,7 @@ def backwards(op: Operation, slot: int, groups: Groups) -> list[Layout | Groups 
 
 
 def forwards(op: Operation, index: int, groups: Layout | Groups) -> Layout | Groups | None:
-    """The layout of the first output, if each of its slices comes from one of input `index`."""
+    """Return the first output's layout, if each of its slices comes from one of input `index`."""
     before, after = op.input(index).shape, op.shapes[0]
     if transfer.is_reshape(op):
         return regrouped(groups, before, after)

@@ -23,6 +23,7 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.graph.snapshot import CONTAINERS, reachable
 from bpext.core.samples.layout import Layout, merge
 from bpext.core.samples.measuring import Fitting, likely_layouts, measure
+from bpext.errors import UnsupportedError
 from bpext.utils.generators import rewinder
 
 #: For each input with a layout: its axis, and its place in the list of `likely_layouts`.
@@ -179,7 +180,10 @@ def _examine(
         results = functions.run_in(flows[-1], op, [*map(grads.get, range(len(op.shapes)))])
         return {index: nodes.fitted(results[index], op.input(index)) for index in wanted}
 
-    possible = measure(given, run)
+    try:
+        possible = measure(given, run)
+    except UnsupportedError:  # It has just run on true numbers, but cannot bear others.
+        return None, set()
     factors = set.intersection(*(flow.factors for flow in flows))
     if flows[-1].depends_on_values:
         return None, factors

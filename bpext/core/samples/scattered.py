@@ -32,7 +32,7 @@ def link_axis(op: Operation) -> int:
 
 
 def _places(op: Operation) -> Tensor | None:
-    """The slice that each slice of the index names, unless it names several."""
+    """Return the slice that each slice of the index names, unless it names several."""
     index = op.tensor("index")
     if not op.kind.startswith("Index") and index.numel():
         rows = index.movedim(link_axis(op), 0)
@@ -49,20 +49,20 @@ def _owners(layout: Layout, size: int) -> Tensor:
 
 
 def taken(op: Operation, layout: Layout, size: int) -> Crossed | None:
-    """From the side that the index points into, whose length is `size`, to the index's own."""
+    """Carry a layout from the side that the index points into, of length `size`, to its own."""
     if (places := _places(op)) is None:
         return None
     return Crossed(from_owners(layout.samples, layout.axis, _owners(layout, size)[places]))
 
 
 def placed(op: Operation, layout: Layout, size: int) -> Crossed | None:
-    """The other way."""
+    """Carry a layout from the index's own side to the one that it points into, of length `size`."""
     places = _places(op)
     return None if places is None else Crossed(put(layout, places, layout.axis, size))
 
 
 def put(layout: Layout, places: Tensor, axis: int, size: int) -> Layout | None:
-    """The layout of an axis of `size`, at whose `places` the slices of `layout` lie."""
+    """Return the layout of an axis of `size`, at whose `places` the slices of `layout` lie."""
     owners, places = _owners(layout, len(places)), places.to(_CPU, torch.long) % max(size, 1)
     found = owners.new_full([size], NOBODY).scatter_reduce_(0, places, owners, "amax")
     is_pure = ((found[places] == owners) | (owners == NOBODY)).all()
@@ -70,7 +70,7 @@ def put(layout: Layout, places: Tensor, axis: int, size: int) -> Layout | None:
 
 
 def forwards(op: Operation, known: dict[int, Layout]) -> Crossed | None:
-    """The output's layout, for samples along the axis of the index; else `None`."""
+    """Return the output's layout, for samples along the axis of the index; else `None`."""
     if op.kind not in GATHERS | ADDITIONS or any(x.axis != link_axis(op) for x in known.values()):
         return None
     axis = link_axis(op)
@@ -85,7 +85,7 @@ def forwards(op: Operation, known: dict[int, Layout]) -> Crossed | None:
 
 
 def fills_rows(op: Operation) -> bool:
-    """Whether the source of a scatter has the shape of its index, and so is used in full."""
+    """Tell whether the source of a scatter has the shape of its index, and so is used in full."""
     source = op.inputs[1] if len(op.inputs) > 1 else None
     if source is None or len(source.shape) != len(op.shapes[0]):
         return False
@@ -97,7 +97,7 @@ def _has_shape_of_index(op: Operation) -> bool:
 
 
 def is_masked_apart(op: Operation, layout: Layout | Groups) -> bool:
-    """Whether each query of an attention [R, H, T, D] sees the keys of its own sample alone."""
+    """Tell whether each query of an attention [R, H, T, D] sees only its own sample's keys."""
     names = [x for x in ("attn_mask", "attn_bias") if torch_api.has_saved_tensor(op.node, x)]
     mask = op.tensor(names[0]) if names else None
     shape = op.shapes[0]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -36,7 +35,7 @@ RULES: dict[str, Rule] = {}
 
 
 def by_rule(op: Operation, slot: int, layout: Layout) -> list[Layout | None] | None:
-    """The inputs' layouts if output `slot` has `layout`, or `None` if no rule knows."""
+    """Return the inputs' layouts if output `slot` has `layout`, or `None` if no rule knows."""
     rule = RULES.get(op.kind)
     if rule is None and kinds.spatial_axes(op.kind):
         rule = _spatial
@@ -124,7 +123,7 @@ def _gather(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 @_rule(scattered.SCATTERS)
 def _scatter(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    """Rows that are overwritten get no gradient, and may be another sample's. Those are probed."""
+    """Cross a scatter. Overwritten rows may be another sample's, and are left to the probe."""
     if not scattered.fills_rows(op) or (op.inputs[0] and op.kind not in scattered.ADDITIONS):
         return None
     size = op.shapes[0][layout.axis]
@@ -135,7 +134,7 @@ def _scatter(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 
 def groups_rows(op: Operation) -> bool:
-    """Whether a grouped product multiplies runs of a matrix's rows by a stack of weights."""
+    """Tell whether a grouped product multiplies runs of a matrix's rows by a stack of weights."""
     return len(op.shapes[0]) == 2 and op.observe(_has_stack_on_right)
 
 
@@ -149,7 +148,7 @@ def _grouped_product(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 
 def _picked(layout: Layout, places: Sequence[int], axis: int, size: int) -> Layout | None:
-    """The layout of an axis of `size` from which the output's slices were taken."""
+    """Return the layout of an axis of `size` from which the output's slices were taken."""
     owners = [NOBODY] * size
     for place, owner in zip(places, layout.owner_list(len(places))):
         if owner != NOBODY:
@@ -192,7 +191,7 @@ def _select(op: Operation, slot: int, layout: Layout) -> Inputs:
         index = slot if op.kind == "Unbind" else op.option("index")
         owner = Layout(layout.samples, 0, 1, tuple(present))
         return [_picked(owner, [index], dim, shape[dim])]
-    return [layout.on_axis(layout.axis + (layout.axis >= dim))]
+    return [layout.on_axis(layout.axis + 1) if layout.axis >= dim else layout]
 
 
 @_rule("Index")
@@ -249,7 +248,7 @@ def _stack(op: Operation, slot: int, layout: Layout) -> Inputs:
     full = op.shapes[0]
     (dim,) = _axes(op, "dim", len(full))
     if layout.axis != dim:
-        return [layout.on_axis(layout.axis - (layout.axis > dim))] * len(op.inputs)
+        return [layout.on_axis(layout.axis - 1) if layout.axis > dim else layout] * len(op.inputs)
     rest = full[:dim] + full[dim + 1 :]
     return [whole(layout.samples, owner, rest) for owner in layout.owner_list(full[dim])]
 
@@ -307,7 +306,7 @@ def _input_gradient(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 @_rule(kinds.BATCH_NORMS)
 def _batch_norm(op: Operation, slot: int, layout: Layout) -> Inputs:
-    """Batch statistics are taken as transparent, which gives each sample's share."""
+    """Take batch statistics as transparent, which gives each sample's share."""
     if layout.axis == 1:  # Instance normalisation makes a channel of each (sample, channel).
         return [layout, layout.on_axis(0), layout.on_axis(0)]
     if NOBODY in (layout.owners or ()) and op.uses_batch_statistics:
@@ -368,7 +367,7 @@ def _embedding_bag(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 @_rule("NllLoss NllLoss2D")
 def _unreduced_nll(op: Operation, slot: int, layout: Layout) -> Inputs:
-    return [layout.on_axis(layout.axis + (layout.axis > 0))]
+    return [layout.on_axis(layout.axis + 1) if layout.axis > 0 else layout]
 
 
 @_rule("MkldnnRnnLayer")
@@ -381,7 +380,7 @@ def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 @_rule("CudnnRnn")
 def _cudnn_rnn(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    """The data and the two states enclose the weights. Packed sequences are measured."""
+    """Place the data and the two states, around the weights. Packed sequences are measured."""
     axis = 0 if op.option("batch_first") else 1
     if op.option("batch_sizes") or layout.axis != (1 if slot else axis):
         return None
@@ -406,7 +405,7 @@ def _view_after_in_place(op: Operation, slot: int, layout: Layout) -> Inputs | N
 
 
 def is_reshape(op: Operation) -> bool:
-    """A Linear's output is a view of a contiguous matrix, and comes back so after `relu_`."""
+    """Tell whether it only reshapes, as does the view of a Linear's output after `relu_`."""
     if op.kind != "AsStrided":
         return op.kind in RESHAPES
     base, shape = op.inputs[0], op.shapes[0]
@@ -423,7 +422,7 @@ def _strides(op: Operation) -> torch.Size:
 
 
 def of_all_pieces(op: Operation, outputs: Mapping[int, Layout]) -> Layout | None:
-    """The layout of a tensor that was cut into pieces of different samples, for a loop or experts.
+    """Return the layout of a tensor cut into pieces of different samples, for a loop or experts.
 
     Slot by slot, each piece would cost as much as all of them do here.
     """
@@ -432,13 +431,14 @@ def of_all_pieces(op: Operation, outputs: Mapping[int, Layout]) -> Layout | None
     if all(layout.owners is None for layout in outputs.values()):
         return None
     lone = {slot: layout.lone_owner() for slot, layout in outputs.items()}
+    owner_of = {slot: owner for slot, owner in lone.items() if owner is not None}
     (dim,) = _axes(op, "dim", len(_first_shape(op)))
-    if None in lone.values() or len(set(lone.values())) < 2:
+    if len(owner_of) < len(outputs) or len(set(owner_of.values())) < 2:
         if op.kind == "Unbind" or any(layout.axis != dim for layout in outputs.values()):
             return None
         pieces = tuple(map(outputs.get, range(len(op.shapes))))
         return joined(pieces, tuple(shape[dim] for shape in op.shapes))
-    owners: list[Any] = []
+    owners: list[int] = []
     for slot, shape in enumerate(op.shapes):
-        owners += [lone.get(slot, NOBODY)] * (1 if op.kind == "Unbind" else shape[dim])
+        owners += [owner_of.get(slot, NOBODY)] * (1 if op.kind == "Unbind" else shape[dim])
     return from_owners(next(iter(outputs.values())).samples, dim, owners)

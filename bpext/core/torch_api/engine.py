@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ run_engine: Engine = torch.autograd.graph._engine_run_backward
 
 
 def autocast_state() -> Callable[[], Any] | None:
-    """If autocast is on, a context that brings it back inside `without_autocast`."""
+    """Return a context that brings autocast back inside `without_autocast`, if it is on."""
     if not autocast_is_on():
         return None
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
@@ -59,7 +60,7 @@ def differentiate(
     keep_graph: bool,
     create_graph: bool = False,
 ) -> Sequence[Tensor | None]:
-    """`autograd.grad` that no block intercepts. An input that is not reached gets `None`."""
+    """Run `autograd.grad` past any block. An input that is not reached gets `None`."""
     if not outputs:
         return [None] * len(inputs)
     arguments = tuple(outputs), tuple(seeds), keep_graph, create_graph, tuple(inputs), True
@@ -72,15 +73,17 @@ def inside_backward() -> bool:
 
 
 def accumulating_threads() -> int:
-    """How many are inside `backward` now, if there are several at all."""
-    frames: list[Any] = list(sys._current_frames().values())
-    count = 0
-    for frame in frames if len(frames) > 1 else ():
-        while frame is not None and frame.f_code is not _BACKWARD:
-            frame = frame.f_back
-        count += frame is not None
+    """Count the threads that are inside `backward`, if there are several threads at all."""
+    frames = list(sys._current_frames().values())
+    count = sum(map(_is_in_backward, frames)) if len(frames) > 1 else 0
     frames.clear()  # This very frame is among them.
     return count
+
+
+def _is_in_backward(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code is not _BACKWARD:
+        frame = frame.f_back
+    return frame is not None
 
 
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__

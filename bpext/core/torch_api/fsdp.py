@@ -23,18 +23,18 @@ def owner_of(leaf: Tensor) -> Tensor:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's numbers of a `DTensor`, and anything else as it is."""
+    """Return this rank's numbers of a `DTensor`, and anything else as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def class_of(module: torch.nn.Module) -> Any:
-    """`fully_shard` gives a module a subclass of its own."""
+    """Return a module's class, and not the subclass that `fully_shard` gives it."""
     kind = type(module)
     return kind.__bases__[-1] if hasattr(kind, "_get_fsdp_state") else kind
 
 
 def is_shard_marker(node: Node) -> bool:
-    """Whether a Python function's node is the one at which FSDP ends a group's turn."""
+    """Tell whether a Python function's node is the one at which FSDP ends a group's turn."""
     return function_of(node).__name__ == "RegisterPostBackwardFunction"
 
 
@@ -55,18 +55,18 @@ class ShardGroup:
         return self.group.mesh_info.shard_process_group
 
     def parameters(self) -> list[list[Tensor]]:
-        """Of each that has been used: itself, its unsharded twin, and any less sharded one."""
+        """List each used parameter with its unsharded twin, and any less sharded one."""
         names = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
         found = ([getattr(one, name, None) for name in names] for one in self.group.fsdp_params)
         return [[x for x in twins if x is not None] for twins in found if twins[1] is not None]
 
     def held_gradients(self) -> list[Tensor]:
-        """Those of passes that have not been reduced yet."""
+        """List the gradients of passes that have not been reduced yet."""
         found = [x.unsharded_accumulated_grad for x in self.group.fsdp_params]
         return [x for x in (*found, *(x[1].grad for x in self.parameters())) if x is not None]
 
     def divisor(self) -> float | None:
-        """What the ranks' sum of gradients is divided by, if not by their number."""
+        """Return what the ranks' sum of gradients is divided by, if not by their number."""
         names = "gradient_divide_factor", "reduce_scatter_divide_factor"
         return next(filter(None, (getattr(self.group, name, None) for name in names)), None)
 
@@ -83,7 +83,7 @@ class ShardGroup:
 
 
 def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[ShardGroup]:
-    """All groups of each sharded model that owns one of the modules or nodes, in a fixed order."""
+    """List the groups of each sharded model that owns one of the modules or nodes, in order."""
     registry = sys.modules.get("torch.distributed._composable_state")
     if not (mapping := getattr(registry, "_module_state_mapping", None)):
         return []
@@ -109,7 +109,7 @@ def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[Sha
 
 
 def _counted(register: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """FSDP's hooks change no gradient, and would have a pass take every care against a user's."""
+    """Count FSDP's hooks as our own. They change no gradient, so a pass need take no care."""
 
     def counted(output: Any) -> Any:
         before = RemovableHandle.next_id

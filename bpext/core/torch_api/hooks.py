@@ -15,7 +15,7 @@ from bpext.core.torch_api.nodes import Node
 
 
 def has_gradient_hooks(leaf: Any) -> bool:
-    """Whether the leaf has hooks of its own. Those on its node, such as DDP's, do not show."""
+    """Tell whether the leaf has hooks of its own. Those on its node, such as DDP's, do not show."""
     return bool(leaf._post_accumulate_grad_hooks or leaf._backward_hooks)
 
 
@@ -35,7 +35,7 @@ _own_hooks_lock = threading.Lock()
 
 
 def users_hook_count() -> int:
-    """How many hooks of any sort others have made in this process. Each takes a handle."""
+    """Count the hooks of any sort that others have made in this process. Each takes a handle."""
     return RemovableHandle.next_id - _own_hooks
 
 
@@ -46,7 +46,7 @@ def count_own_hooks(count: int) -> None:
 
 
 def remove_hooks(handles: Collection[Any]) -> None:
-    """Our own on nodes, for which `remove` would look through further tables in vain."""
+    """Remove our own hooks on nodes. Their `remove` would look through further tables in vain."""
     count_own_hooks(len(handles))
     for handle in handles:
         if (hooks := handle.hooks_dict_ref()) is not None:
@@ -76,12 +76,12 @@ def _prehooks(node: Node) -> dict[int, Any]:
 
 
 def has_posthooks(node: Node) -> bool:
-    """Those written in C++, such as DDP's, do not show."""
+    """Tell whether hooks run after the node. Those written in C++, such as DDP's, do not show."""
     return bool(_hooks_beside(node.register_hook(print)))
 
 
 def _hooks_beside(handle: Any) -> dict[int, Any]:
-    """A node does not list its hooks, but the handle of one leads to all of its sort."""
+    """Remove a node's hook, and return the others of its sort, to which only a handle leads."""
     hooks: dict[int, Any] = handle.hooks_dict_ref()
     remove_hooks([handle])
     return hooks

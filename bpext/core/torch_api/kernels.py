@@ -21,24 +21,24 @@ def onednn_is_on() -> bool:
 
 
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T` in float32 on the CPU. `weight` or its transpose must be contiguous."""
+    """Compute `rows @ weight.T` in float32. `weight` or its transpose must be contiguous."""
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
 
 
 def has_wide_product(factor: Tensor) -> bool:
-    """Whether `wide_bmm` takes this half-precision factor now. It has no derivative."""
+    """Tell whether `wide_bmm`, which has no derivative, takes this half-precision factor."""
     return factor.is_cuda and not torch.is_grad_enabled() and _has_out_dtype(factor.get_device())
 
 
 @functools.cache
 def _has_out_dtype(index: int) -> bool:
-    """It came with torch 2.8, for NVIDIA's cards, and takes bfloat16 from Ampere on."""
+    """Tell whether `bmm` takes `out_dtype`: from torch 2.8, on NVIDIA's cards from Ampere on."""
     known = "dtype_out" in torch.ops.aten.bmm.overloads() and torch.version.hip is None
     return known and torch.cuda.get_device_capability(index) >= (8, 0)
 
 
 def allows_tf32(convolution: bool) -> bool:
-    """Whether CUDA may round the factors of a float32 convolution, or else matrix product."""
+    """Tell whether CUDA may round the factors of a float32 convolution, or else matrix product."""
     backends: Any = torch.backends
     by_cudnn = convolution and backends.cudnn.enabled
     if hasattr(backends.cudnn, "conv"):  # From torch 2.9, where reading the older flags can raise.
@@ -48,29 +48,29 @@ def allows_tf32(convolution: bool) -> bool:
 
 
 def is_cpu_full(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
+    """Tell whether the CPU's allocator has failed, which raises a plain RuntimeError."""
     return "DefaultCPUAllocator" in str(error) or "std::bad_alloc" in str(error)
 
 
 def rounds_to_tf32(like: Tensor, convolution: bool) -> bool:
-    """Whether such a product of tensors like this one has only ten bits of each factor."""
+    """Tell whether such a product of tensors like this one has only ten bits of each factor."""
     return like.is_cuda and like.dtype is torch.float32 and allows_tf32(convolution)
 
 
 def cuda_stream_key() -> tuple[int, int]:
-    """Tells the current stream from others, without making an object of it in Python."""
+    """Return what tells the current stream from others, without making an object of it."""
     device = _C._cuda_getDevice()
     return device, _C._cuda_getCurrentRawStream(device)
 
 
 def memory_fraction(device: torch.device) -> float:
-    """The share of a CUDA device's memory that this process has been limited to."""
+    """Return the share of a CUDA device's memory that this process has been limited to."""
     index = torch.cuda.current_device() if device.index is None else device.index
     return float(getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(index))
 
 
 def cpu_description() -> str:
-    """The processor's name and its instruction sets, from Linux where torch does not tell them."""
+    """Return the processor's name and instruction sets, from Linux where torch lacks them."""
     if hasattr(torch.cpu, "get_capabilities"):
         found = torch.cpu.get_capabilities()
         return " ".join([str(found.get("cpu_name")), *(name for name in found if found[name])])

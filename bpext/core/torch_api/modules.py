@@ -23,12 +23,12 @@ def earlier_hooks_may_alter_output(module: torch.nn.Module, hook: Callable[..., 
 
 
 def uses_batch_statistics(module: torch.nn.Module) -> bool:
-    """Whether it is a BatchNorm of any sort that normalises by those in its present mode."""
+    """Tell whether a module is a BatchNorm that uses the batch's statistics in its mode."""
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
 def without_wrappers(name: str) -> str:
-    """A parameter's name, less what DDP, torch.compile and the checkpoint wrapper put into it."""
+    """Strip a parameter's name of what DDP, torch.compile and the checkpoint wrapper add."""
     wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
     parts = [part for part in name.split(".") if part not in wrappers]
     while len(parts) > 1 and parts[0] == "module":
@@ -37,7 +37,7 @@ def without_wrappers(name: str) -> str:
 
 
 def add_forward_hooks(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """Both get keywords, and `after` runs first and also after an error.
+    """Add two hooks that get keywords. `after` runs first, and also after an error.
 
     They have one key on every module. A compiled block is guarded on its hooks' keys, and with
     those of handles each block would be compiled anew.

@@ -17,12 +17,12 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def sequence_number(node: Node) -> int:
-    """The node's place among those that its thread has created."""
+    """Return the node's place among those that its thread has created."""
     return int(node._sequence_nr())
 
 
 def output_metadata(node: Node) -> Sequence[Any]:
-    """The `shape`, `dtype` and `device` of each output of the node's forward operation."""
+    """Return the `shape`, `dtype` and `device` of each output of the node's forward operation."""
     return node._input_metadata
 
 
@@ -35,7 +35,7 @@ def sequence_numbers(nodes: Iterable[Node]) -> list[int]:
 
 
 def outputs_of(nodes: Iterable[Node]) -> tuple[list[int], list[Sequence[int]], list[torch.dtype]]:
-    """How many outputs each node has, their shapes, and but for leaves their dtypes."""
+    """Return each node's number of outputs, their shapes, and but for leaves their dtypes."""
     counts, shapes, dtypes = [], [], []
     for node in nodes:
         if type(node) is LeafNode:  # The tensor tells in a tenth of the time.
@@ -61,39 +61,39 @@ def is_python_function(node: Node) -> bool:
 
 
 def function_of(node: Node) -> type:
-    """The `autograd.Function` behind the node of a Python function."""
+    """Return the `autograd.Function` behind the node of a Python function."""
     function: type = node._forward_cls
     return function
 
 
 def is_compiled(node: Node) -> bool:
-    """Whether a Python function's node stands for a region that torch.compile has fused."""
+    """Tell whether a Python function's node stands for a region that torch.compile has fused."""
     return function_of(node).__module__.startswith("torch._functorch._aot_autograd")
 
 
 def wrapped_node(node: Node) -> Node | None:
-    """The operation that a `CopySlices` node ran in place on a view."""
+    """Return the operation that a `CopySlices` node ran in place on a view."""
     return getattr(node, "_wrapped_node", None)
 
 
 def is_opaque(node: Node) -> bool:
-    """Before torch 2.14, a `CopySlices` node shows neither its operation nor what that saved."""
+    """Tell whether a `CopySlices` node hides its operation, as it does before torch 2.14."""
     return type(node).__name__ == "CopySlices" and wrapped_node(node) is None
 
 
 def clears_saved_tensors(node: Node) -> bool:
-    """Whether a Python function's node forgets its saved tensors when they are first read."""
+    """Tell whether a Python function's node forgets its saved tensors when they are first read."""
     return bool(getattr(function_of(node), "clear_saved_tensors_on_access", False))
 
 
 @functools.cache
 def option_reader(name: str) -> Callable[[Node], Any]:
-    """Reads what a node saved. Pass an option, such as a stride, through `signed`."""
+    """Return a reader of what a node saved. Pass an option, such as a stride, through `signed`."""
     return operator.attrgetter(f"_saved_{name}")
 
 
 def has_saved(node: Node, name: str) -> bool:
-    """Whether nodes of this type save an option or a tensor of that name."""
+    """Tell whether nodes of this type save an option or a tensor of that name."""
     return hasattr(type(node), f"_saved_{name}")
 
 
@@ -102,7 +102,7 @@ def has_saved_tensor(node: Node, name: str) -> bool:
 
 
 def signed(value: Any) -> Any:
-    """Negative integers among a node's options come back unsigned."""
+    """Restore the negative integers among a node's options, which come back unsigned."""
     if isinstance(value, tuple):
         return tuple(map(signed, value))
     return value - 2**64 if type(value) is int and value >= 2**63 else value

@@ -33,7 +33,7 @@ saved_tensor_hooks: Callable[[], Any] = (
 
 
 def checkpoint_notes(hooks: Any) -> tuple[dict[str, Any] | None, bool]:
-    """A dict that a checkpoint's run shares with its recomputation, and whether this is that."""
+    """Return a dict that a checkpoint shares with its recomputation, and whether this is that."""
     pack = hooks[0]
     if getattr(pack, "__module__", None) != checkpoint.__name__:
         return None, False
@@ -80,7 +80,7 @@ def _unpacking_once(pack: Any, unpack: Any) -> tuple[Any, Any]:
 
 
 def _is_users(pack: Any) -> bool:
-    """Torch tells a checkpoint's hooks, and those that it compiles, by their type or home."""
+    """Tell a user's hook from a checkpoint's or a compiled one, which torch must recognise."""
     if getattr(pack, "func", None) is _Packed or isinstance(pack, torch.nn.Module):
         return False
     return getattr(pack, "__module__", None) != checkpoint.__name__
@@ -135,7 +135,7 @@ def one_recomputation() -> AbstractContextManager[None]:
 
 
 def same_recomputation() -> Callable[[], AbstractContextManager[None]]:
-    """A context in which later reads find what this pass has recomputed and left rereadable."""
+    """Return a context in which later reads find what this pass has recomputed and kept."""
     return functools.partial(_InGroup, _current_group() or _Group())
 
 

@@ -30,9 +30,9 @@ _C: Any = torch._C
 
 
 def despite_donation(nodes: Iterable[Node]) -> AbstractContextManager[Any]:
-    """A compiled backward that overwrites what it saved refuses to run where the graph is kept.
+    """Let a compiled backward that overwrites what it saved run where the graph is kept.
 
-    Inside, it runs. `graph/functions.py` puts back what it has overwritten.
+    It would refuse to. `graph/functions.py` puts back what it has overwritten.
     """
     if not any(map(is_compiled, filter(is_python_function, nodes))):
         return nullcontext()
@@ -141,7 +141,7 @@ class _UntilView(DispatchMode):
 
 
 def written_view(node: Node) -> Any:
-    """For `CopySlices`: the base's strides, and the view's shape, strides and offset; or `None`.
+    """Return the base's strides and the view's shape, strides and offset for a `CopySlices`.
 
     The node does not show them. It first takes that view of its gradient, here one without data.
     """

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import checkpoint
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -21,6 +21,7 @@ from bpext.core.torch_api.nodes import (
 from bpext.core.torch_api.packing import _SHOWS_HOOKS, _HookedError, _Packed, _unpackers, _watched
 from bpext.core.torch_api.tensors import is_freed
 from bpext.errors import UnsupportedError
+from bpext.utils.rounding import repeats
 
 #: What fetches sharded weights for the running pass, before a node or a module reads them.
 lenders: list[Any] = []
@@ -29,7 +30,7 @@ owners: Any = WeakTensorKeyDictionary()
 
 
 def saved_tensor(node: Node, name: str, for_values: bool = True) -> Any:
-    """A tensor that the node saved, leaving it readable for the node itself.
+    """Return a tensor that the node saved, leaving it readable for the node itself.
 
     Unless it is `for_values`, FSDP is not made to fetch it, and it may be `None`.
     """
@@ -49,13 +50,13 @@ def saved_tensor(node: Node, name: str, for_values: bool = True) -> Any:
 
 
 def function_tensors(node: Node) -> tuple[Tensor, ...]:
-    """What a Python function passed to `save_for_backward`, leaving it readable."""
+    """Return what a Python function passed to `save_for_backward`, leaving it readable."""
     make_rereadable(node)
     return tuple(node.saved_tensors)
 
 
 def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
-    """Whether reading the node's saved tensors, or these, runs a checkpoint's or a user's code."""
+    """Tell whether reading the saved tensors, or these, runs a checkpoint's or a user's code."""
     if not _SHOWS_HOOKS:
         return bool(_unpackers) and _peek(node)[1]
     if names is not None:
@@ -80,7 +81,7 @@ def _slot_names(node_type: type) -> tuple[str, ...]:
 
 
 def saved_slots(node: Node) -> list[Any]:
-    """The node's `SavedTensor` objects."""
+    """Return the node's `SavedTensor` objects."""
     node = wrapped_node(node) or node
     slots: list[Any] = []
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
@@ -131,7 +132,9 @@ def make_rereadable(node: Node) -> None:
     """Let what the node saved be read before the node itself does."""
     if lenders and may_read_freed_memory(node):
         lenders[-1].lend()
-    for slot in saved_slots(node) if _SHOWS_HOOKS else ():
+    if not _SHOWS_HOOKS:
+        return
+    for slot in saved_slots(node):
         if slot.unpack_hook not in (None, _unchanged):
             holder = slot.data
             if isinstance(holder, checkpoint._Holder):
@@ -143,14 +146,14 @@ def make_rereadable(node: Node) -> None:
 
 def _require_rereadable(node: Node, slot: Any) -> None:
     first = slot.unpack_hook(slot.data).detach().clone()
-    try:
-        torch.testing.assert_close(slot.unpack_hook(slot.data), first, equal_nan=True)
-    except Exception as error:
-        raise UnsupportedError(
-            f"A tensor that {node.name()} has saved must be read twice, but its unpack hook gives "
-            "it out only once. Set such hooks with `saved_tensors_hooks`, around the call of the "
-            "extended model or inside it."
-        ) from error
+    with suppress(Exception):  # A store that has given the tensor away may raise anything.
+        if repeats(first, slot.unpack_hook(slot.data)):
+            return
+    raise UnsupportedError(
+        f"A tensor that {node.name()} has saved must be read twice, but its unpack hook gives it "
+        "out only once. Set such hooks with `saved_tensors_hooks`, around the call of the extended "
+        "model or inside it."
+    )
 
 
 def unpack_ahead(node: Node) -> None:
@@ -160,7 +163,7 @@ def unpack_ahead(node: Node) -> None:
 
 
 def all_saved(node: Node) -> list[Tensor]:
-    """Every tensor that the node saved, leaving them readable."""
+    """Return every tensor that the node saved, leaving them readable."""
     make_rereadable(node)
     node = wrapped_node(node) or node
     found = [_read(node, name) for name in _slot_names(type(node))]  # type: ignore[arg-type]
@@ -169,7 +172,7 @@ def all_saved(node: Node) -> list[Tensor]:
 
 
 def _peek(node: Node, strict: bool = False) -> tuple[list[tuple[Any, Tensor]], bool]:
-    """The slots that no hook serves with their tensors, and whether there are others."""
+    """Return the slots that no hook serves with their tensors, and whether there are others."""
     plain: list[tuple[Any, Tensor]] = []
     hooked, _watched.peeking = False, True
     try:
@@ -190,7 +193,7 @@ def _peek(node: Node, strict: bool = False) -> tuple[list[tuple[Any, Tensor]], b
 
 
 def may_read_freed_memory(node: Node, name: str | None = None) -> bool:
-    """Whether reading what the node saved, or this one of it, has to wait for the weights."""
+    """Tell whether reading what the node saved, or this one of it, must wait for the weights."""
     if not lenders[-1].can_lend:
         return False
     if is_python_function(node) or not _SHOWS_HOOKS or is_opaque(node):

@@ -20,7 +20,7 @@ _C: Any = torch._C
 
 
 def is_wrapped(tensor: Tensor) -> bool:
-    """Whether `tensor` belongs to `torch.func` or to `autograd.grad(is_grads_batched=True)`."""
+    """Tell whether `tensor` belongs to `torch.func` or to `grad(is_grads_batched=True)`."""
     functorch = _C._functorch
     return bool(
         functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(tensor)
@@ -37,12 +37,12 @@ count_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
 def version_of(tensor: Tensor) -> int:
-    """A number that grows whenever the tensor's memory is changed in place."""
+    """Return a number that grows whenever the tensor's memory is changed in place."""
     return -1 if tensor.is_inference() else tensor._version
 
 
 def gradient_stamps(parameters: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """The `id` and the version of each `.grad`, without a step of Python for each."""
+    """Return the `id` and the version of each `.grad`, without a step of Python for each."""
     grads = list(map(operator.attrgetter("grad"), parameters))
     versions = map(getattr, grads, itertools.repeat("_version"), itertools.repeat(0))
     return zip(map(id, grads), versions)
@@ -56,7 +56,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """Whether the numbers lie in memory of its own, unlike a wrapper's or forward mode's zeros."""
+    """Tell whether the numbers lie in memory of its own, unlike a wrapper's or symbolic zeros."""
     if tensor.layout is not torch.strided or tensor.is_nested or not _C._has_storage(tensor):
         return False
     return not tensor._is_zerotensor() and tensor.data_ptr() != 0
@@ -72,24 +72,24 @@ without_bookkeeping: Callable[[], Any] = _C._AutoDispatchBelowADInplaceOrView
 
 
 def holds_other_tensors(tensor: Tensor | type) -> bool:
-    """Whether it is a subclass made of plain tensors, as jagged and distributed ones are."""
+    """Tell whether it is a subclass made of plain tensors, as jagged and distributed ones are."""
     return hasattr(tensor, "__tensor_flatten__")
 
 
 def pieces(stack: Tensor) -> Sequence[Tensor]:
-    """`unbind` for results: each has a version counter of its own, and is no view of a base."""
+    """Unbind results, so that each has a version counter of its own and is no view of a base."""
     with without_bookkeeping():
         return stack.unbind()
 
 
 def each(name: str) -> Callable[..., Any]:
-    """An operation on lists of tensors, in one call and on a GPU in few kernels."""
+    """Return an operation on lists of tensors, which takes one call and on a GPU few kernels."""
     function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
     return function
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
+    """Return the tensor that this one is a view of."""
     return tensor._base
 
 
@@ -206,7 +206,7 @@ def custom_kernel(operator: Operator, args: Sequence[Any]) -> Callable[..., Any]
 def named_arguments(
     operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[str, dict[str, Any]]:
-    """An operator's name, the same if it works in place, and what it was given by name."""
+    """Return an operator's name, the same if it works in place, and what it was given by name."""
     schema = operator._schema
     names = (argument.name for argument in schema.arguments)
     return schema.name.split("::")[-1].rstrip("_"), dict(zip(names, args)) | kwargs

@@ -209,6 +209,7 @@ CHANGING = {
     "sorted by NumPy": (lambda g, keys: by_rows(g, keys.numpy().argsort()), late(rising, falling)),
     "sorted in an operator": (in_order_of, late(rising, falling)),
     "matrix": (lambda grad, matrix: matrix @ grad, MATRIX),
+    "matrix in place": (lambda g, matrix: g + torch.zeros_like(g).addmm_(matrix, g), MATRIX),
     "matrix in a kernel": (matrix_kernel, MATRIX),
     "sparse matrix": (lambda grad, matrix: torch.sparse.mm(matrix.to_sparse(), grad), MATRIX),
     "mask": (
