@@ -61,10 +61,13 @@ def measure(given: Placed, run: Callable[[dict[int, Tensor]], Mapping[int, Tenso
 
 
 def noise(edge: Edge, seed: int = 0) -> Tensor:
-    """Return positive numbers like the tensor, drawn on its device from a stream of their own."""
+    """Return non-zero numbers like the tensor, drawn on its device from a stream of their own."""
     like = edge.zeros(0)
     generator = torch.Generator(like.device).manual_seed(seed)
-    return (torch.rand(edge.shape, generator=generator, device=like.device) + 0.5).to(like.dtype)
+    # Real numbers alone would miss where a gradient's imaginary part goes.
+    dtype = torch.complex64 if like.is_complex() else torch.float32
+    drawn = torch.rand(edge.shape, generator=generator, dtype=dtype, device=like.device)
+    return (drawn + 0.5).to(like.dtype)
 
 
 def likely_layouts(given: Layout, axis: int, size: int) -> list[Layout | None]:

@@ -336,6 +336,16 @@ def test_no_layout_rests_on_gradients_that_cancel(seed):
             _assert_sound(op, 0, layout, choices)
 
 
+def test_the_imaginary_part_of_a_gradient_is_measured():
+    """The real part of this frequency reaches every other position alone."""
+    op = Graph(Scan([torch.fft.rfft(_operand(2, 4))])).order[0]
+    layout = from_owners(2, 1, [NOBODY, 1, NOBODY])
+    (choices,) = input_choices(op, {0: layout}, {})
+    assert choices
+    for choice in choices:
+        _assert_sound(op, 0, layout, [choice])
+
+
 def test_every_rule_is_exercised():
     seen = {op.kind for name in OPERATIONS for op in _operations(name, 0)[0]}
     other_devices_or_compilers = kinds.NORMS - {
