@@ -139,7 +139,7 @@ class _Factors:
         self._sums[name].add_outputs(uses, EXPAND, factor)
         if is_new_batch:
             self._sums[name].add_inputs(uses, EXPAND)
-        if self.biases.get(name) in self._may_join and not isinstance(form, Rows):
+        if self.biases.get(name) in self._may_join and not isinstance(uses[0], Rows):
             self._offer(self.biases[name], "expected", _bias_gradients(form), factor)
             if is_new_batch:
                 self._input_sums[name].add(add_up(map(_input_sum, uses)))

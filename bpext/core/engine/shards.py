@@ -156,8 +156,3 @@ class ShardedDelivery(Delivery):
         self._missing[number := self.shards.in_order(leaf)] -= 1
         if number >= 0 and not self._missing[number]:
             self.shards.groups[number].reduce_if_late()
-
-    def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
-        for leaf, total in zip(leaves, totals):
-            if leaf in self.awaited:
-                self.supply(leaf, total)

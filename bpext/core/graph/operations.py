@@ -207,17 +207,6 @@ class Edge(NamedTuple):
         return dtype
 
 
-class Address(NamedTuple):
-    """A tensor's identity in `SavedQuantities`.
-
-    Views and in-place successors share a `data_ptr`, and a freed address is used again, so
-    `which` tells them apart. A tensor that no rule can see has no known address, and gets 0.
-    """
-
-    data_ptr: int
-    which: Hashable
-
-
 class Scan:
     """The nodes below some roots, from one walk.
 

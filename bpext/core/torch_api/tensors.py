@@ -76,12 +76,6 @@ def holds_other_tensors(tensor: Tensor | type) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
-def pieces(stack: Tensor) -> Sequence[Tensor]:
-    """Unbind results, so that each has a version counter of its own and is no view of a base."""
-    with without_bookkeeping():
-        return stack.unbind()
-
-
 def each(name: str) -> Callable[..., Any]:
     """Return an operation on lists of tensors, which takes one call and on a GPU few kernels."""
     function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
