@@ -93,7 +93,7 @@ class BackpropExtension(ABC):
             )
         self._module_exts[module] = extension
         if not extension.serves_operations_of(module):
-            demand.ask(module, self)
+            demand.for_rule(module, self)
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
         """Return the rule for a class of module, if there is one."""

@@ -144,7 +144,7 @@ def register_derivatives(
     for module_type in _module_types(module_types, "register_derivatives"):
         rule = DERIVATIVE_RULES[module_type] = DerivativeRule(derivatives, params)
         if not rule.serves_operations_of(module_type):
-            demand.ask(module_type, rule)
+            demand.for_rule(module_type, rule)
         GRAD_SAMPLERS.pop(module_type, None)
 
 
@@ -160,7 +160,7 @@ def register_grad_sampler(module_types: ModuleTypes) -> Callable[[Sampler], Samp
         rule = GradSamplerRule(sampler)
         for module_type in types:
             GRAD_SAMPLERS[module_type] = rule
-            demand.ask(module_type, rule)
+            demand.arguments.add(module_type, rule)
         return sampler
 
     return register

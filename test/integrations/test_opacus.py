@@ -212,7 +212,7 @@ def test_losses_that_keep_the_samples_apart(reduction, loss):
         ("mean", lambda m, out, y: out.mean() / out.detach().std(), "divisor that varies"),
         ("mean", lambda m, out, y: (out[:, :1] - y).square().mean(), "pairs each sample"),
         ("mean", lambda m, out, y: Fused.apply(lambda x: x.norm(), out), "hides"),
-        ("mean", lambda m, out, y: Fused.apply(torch.sqrt, each(out, y).mean()), "hides"),
+        ("mean", lambda m, out, y: Fused.apply(torch.sqrt, each(out, y).mean()), "whole batch"),
         ("mean", lambda m, out, y: Fused.apply(lambda x: x @ x.T @ x, out).mean(), "hides"),
         ("sum", lambda m, out, y: each(out, y).topk(2)[0].sum(), "Topk"),
         ("sum", lambda m, out, y: out.amax(0).sum(), "Amax"),

@@ -125,6 +125,7 @@ def test_a_compiled_model_trains_and_is_right_in_eager_steps(compiled):
     reference.assert_results(model, expected)
 
 
+@pytest.mark.filterwarnings("ignore:At CompiledFunction:bpext.CoupledLossWarning")
 @pytest.mark.parametrize("backend", ["aot_eager", "eager"])
 @pytest.mark.parametrize("part", ["model", "wrapper", "layer", "loss"])
 def test_compiled_code_is_right_or_names_the_cause(compiled, backend, part):

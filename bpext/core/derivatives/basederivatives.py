@@ -2,8 +2,8 @@
 
 They hold no tensors, and read `module.input0` and `module.output`. In every product `mat` has a
 leading axis V of columns, which may be left out; the result then lacks it too. A subclass
-implements the methods whose names start with an underscore. Whatever it leaves out is done by
-autograd.
+implements the methods whose names start with an underscore. Autograd supplies a transposed
+Jacobian that it leaves out, and for a stock layer the other products too.
 """
 
 from __future__ import annotations
@@ -85,8 +85,10 @@ class BaseDerivatives:
     def _jac_t_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
     ) -> Tensor:
-        varied, output = replay(module)
-        full = pulled(varied, output, spread(mat, 1, subsampling, len(output)))
+        columns = spread(mat, 1, subsampling, _output_shape(module, g_out)[0])
+        binding = binding_of(module)
+        if binding is None or (full := binding.pull(columns)) is None:
+            full = pulled(*replay(module), columns)
         return subsample(full, 1, subsampling)
 
     def has_own_jacobian(self) -> bool:

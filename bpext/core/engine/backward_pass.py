@@ -440,7 +440,7 @@ class BackwardPass:
             extension.saved_quantities.clear()
         request = self.request
         for record in self.graph.survey.records:
-            if record.arguments is None and not record.pinned:
+            if record.arguments is None and not (record.pinned or record.outermost):
                 continue
             # A partial pass may leave the graph of the call for another one to go through.
             done = record.pinned or record.borrowed or (self._keep_graph and not request.inputs)

@@ -64,6 +64,7 @@ class RuleRun:
         binding = Binding(call.record, (graph, call))
         binding.wants = lambda parameter: id(parameter) in self.leaves
         binding.deliver, binding.arrange = self._deliver, self._arrange
+        binding.pull = self._pull_to_first_input
         binding.output_key = Address(graph, ruled.output.edge, "output")
         binding.input_keys = [Address(graph, edge, ("input", key)) for key, edge in ruled.inputs]
         if 0 in ruled.outputs:
@@ -158,19 +159,33 @@ class RuleRun:
 
     def _input_grads(self, grads: dict[int, Tensor | None]) -> tuple[Tensor | None, ...]:
         """Compute the real gradients at the positional inputs, ahead of autograd."""
-        ruled, graph = self.ruled, self.walk.plan.graph
-        arguments = graph.arguments(ruled.call)
+        ruled = self.ruled
+        arguments = self.walk.plan.graph.arguments(ruled.call)
         arguments = [one for one in arguments if isinstance(one.key, int)] or arguments
         grad = grads[min(grads)]
         is_read = ruled.rule.reads_input_grads and not ruled.rule.optional
         if not is_read or len(grads) > 1 or grad is None:
             return (None,) * len(arguments)
         edges = [argument.edge for argument in arguments]
-        targets = [edge for edge in edges if edge is not None]
-        region = graph.region(ruled.call)
-        ops = graph.ordered(region & graph.leading_to((edge.op for edge in targets), region))
-        found = nodes.pull_through(ops, {ruled.output.edge: grad}, targets, nodes.pull)
+        found = self._pull(grad, [edge for edge in edges if edge is not None], nodes.pull)
         return tuple(
             self._arrange(argument.key, found.get(edge) if edge else None)
             for argument, edge in zip(arguments, edges)
         )
+
+    def _pull(self, seed: Tensor, targets: list[Edge], step: nodes.Step) -> dict[Edge, Tensor]:
+        """Backpropagate from the call's output through its own nodes."""
+        graph = self.walk.plan.graph
+        region = graph.region(self.ruled.call)
+        ops = graph.ordered(region & graph.leading_to((edge.op for edge in targets), region))
+        return nodes.pull_through(ops, {self.ruled.output.edge: seed}, targets, step)
+
+    def _pull_to_first_input(self, columns: Tensor) -> Tensor | None:
+        """Multiply [V, N, *out] by the transposed Jacobian, if that input needs a gradient."""
+        first = next(iter(self.walk.plan.graph.arguments(self.ruled.call)), None)
+        if first is None or first.edge is None:
+            return None
+        seed = columns.movedim(1, self.axis + 1).reshape(-1, *self.ruled.output.edge.shape)
+        found = self._pull(seed, [first.edge], nodes.pull_columns).get(first.edge)
+        pulled = first.edge.zeros(len(columns)) if found is None else found
+        return pulled.movedim(self._axis_of(first.key, first.shape) + 1, 1)

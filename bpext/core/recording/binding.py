@@ -32,6 +32,7 @@ class Binding:
         wants: Tells whether a parameter is to get a result.
         deliver: Takes a parameter and its result from this call.
         arrange: Puts the samples of an argument (by its key) or of the output (`None`) first.
+        pull: Multiplies columns by the transposed Jacobian, if the recorded nodes can.
         output_shape: That of the first output, with the samples first, if it is known.
     """
 
@@ -44,6 +45,7 @@ class Binding:
         self.wants: Callable[[Tensor], bool] = lambda parameter: False
         self.deliver: Callable[[Tensor, Any], None] = lambda parameter, result: None
         self.arrange: Callable[[int | str | None, Any], Any] = lambda key, value: value
+        self.pull: Callable[[Tensor], Tensor | None] = lambda columns: None
         self._values: dict[str, Any] = {}
         self._needs_history = place is not None and torch.is_grad_enabled()
 
@@ -56,7 +58,7 @@ class Binding:
 
     def value(self, name: str) -> Any:
         if name not in self._values:
-            demand.ask(self.module)
+            demand.arguments.add(self.module)
             key = None if name == "output" else argument_keys(self.record)[int(name[5:])]
             try:
                 value = self._own_output() if key is None else self._argument(self.record, key)
@@ -69,9 +71,9 @@ class Binding:
         """Explain a missing value, and ask for it wherever this pass would have read it next."""
         for call in self._place[0].calls if self._place else ():
             if call.module._parameters or type(call.module) is type(self.module):
-                demand.ask(call.module)
+                demand.arguments.add(call.module)
                 if name == "output":
-                    demand.copying.add(call.module)
+                    demand.outputs.add(call.module)
         return AttributeError(
             f"`{name}` of this {type(self.module).__name__} is not available: {cause}. Name the "
             "rule, or open the block that has the hook, before the forward pass; or run the step "
@@ -106,7 +108,7 @@ class Binding:
 
     def _own_output(self) -> Tensor:
         if surviving(self.record, None) is None and not holding.has_intact_output(self.record):
-            demand.copying.add(self.module)
+            demand.outputs.add(self.module)
         end = self._place[0].calls[self._place[1]].get(0) if self._place else None
         edge = None if end is None else (end.edge.op.node, end.edge.slot)
         try:

@@ -7,26 +7,45 @@ from collections import Counter
 
 from torch import nn
 
-#: The `id` of each class and of each module that was asked for, with the number of askers.
-asked: Counter[int] = Counter()
-#: The modules whose `output` has been read when nothing held it. They keep a copy of it.
-copying: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+from bpext.core.recording.records import is_stock
+
+
+class Demand:
+    """Some modules and classes of module, each for as long as one of its askers lives.
+
+    Attributes:
+        counts: The number of askers, by the `id` of the module or class.
+    """
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()
+
+    def add(self, subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:
+        """Ask for a subject. Without an asker, that holds for as long as the subject lives."""
+        if asker is not None or id(subject) not in self.counts:
+            self.counts[id(subject)] += 1
+            lifetime = subject if asker is None else asker
+            weakref.finalize(lifetime, self._withdraw, id(subject)).atexit = False
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self.counts or id(type(module)) in self.counts
+
+    def _withdraw(self, identity: int) -> None:
+        self.counts[identity] -= 1
+        if not self.counts[identity]:
+            del self.counts[identity]
+
+
+#: Their calls hold their arguments.
+arguments = Demand()
+#: Their calls hold a copy of their output too, which no change in place can reach.
+outputs = Demand()
 #: One entry for each open block that has an `extension_hook`, which may read any module.
 hooks: list[object] = []
 
 
-def ask(subject: type[nn.Module] | nn.Module, asker: object | None = None) -> None:
-    """Hold the arguments of a module, or of a class's modules, while `asker` or else it lives."""
-    if asker is not None or id(subject) not in asked:
-        asked[id(subject)] += 1
-        weakref.finalize(subject if asker is None else asker, _withdraw, id(subject)).atexit = False
-
-
-def is_asked(module: nn.Module) -> bool:
-    return id(module) in asked or id(type(module)) in asked
-
-
-def _withdraw(identity: int) -> None:
-    asked[identity] -= 1
-    if not asked[identity]:
-        del asked[identity]
+def for_rule(kind: type[nn.Module], rule: object) -> None:
+    """Ask for all that a rule may read. A stock layer's output can be computed again."""
+    arguments.add(kind, rule)
+    if not is_stock(kind):
+        outputs.add(kind, rule)

@@ -98,7 +98,7 @@ def hold_output(record: CallRecord, module: nn.Module, output: Tensor) -> None:
     arguments = record.arguments or record.origin.spare.get(record.number)
     if arguments is None:
         return
-    copies = record.arguments is not None and module in demand.copying
+    copies = record.arguments is not None and module in demand.outputs
     has_function = _has_function(module)
     if copies or not has_function:
         holder = kept.hooked_detached if arguments.is_hooked else kept.detached
@@ -107,9 +107,9 @@ def hold_output(record: CallRecord, module: nn.Module, output: Tensor) -> None:
         record.stamp, record.autocast = _stamp_of(module), _autocast(output)
 
 
+@torch_api.hidden_from_modes  # A selective checkpoint would expect the same operations again.
 def _copy(output: Tensor) -> Tensor:
-    with torch_api.without_modes():  # A selective checkpoint would expect it in its second run.
-        return output.detach().clone()
+    return output.detach().clone()
 
 
 def _is_custom(module: nn.Module) -> bool:
@@ -125,7 +125,7 @@ def _autocast(output: Tensor) -> tuple[str, torch.dtype] | None:
 def _join_checkpoint(hooks: Any, module: nn.Module) -> bool:
     """Note that a module saves through these hooks. Returns whether they are a checkpoint's."""
     if (notes := torch_api.checkpoint_notes(hooks)[0]) is not None:
-        notes.setdefault(_SAVERS, {})[id(module)] = module in demand.copying
+        notes.setdefault(_SAVERS, {})[id(module)] = module in demand.outputs
     return notes is not None
 
 
@@ -209,7 +209,7 @@ def has_intact_output(record: CallRecord) -> bool:
 def arguments_of(record: CallRecord) -> Arguments:
     """`held_by`, for a rule. The call keeps them past its model's, and its module is asked for."""
     if record.arguments is None:
-        demand.ask(module := record.module())
+        demand.arguments.add(module := record.module())
         record.arguments, record.borrowed = held_by(record), True
         if record.stamp == _stamp_of(module):
             record.arguments.settings = settings_of(module)

@@ -41,7 +41,7 @@ _FIRST_OUTPUT = 0, 0, False
 def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
     """Reroute the parts that have our hooks and no others, and were not extended by themselves."""
     origin.parts, rerouted = parts, origin.rerouted
-    if parts.identities.isdisjoint(list(demand.asked)):
+    if parts.identities.isdisjoint(list(demand.arguments.counts)):
         origin.handles = RemovableHandle.next_id
     if any(GLOBAL_HOOKS):
         return
@@ -60,7 +60,7 @@ def _has_other_hooks(state: dict[str, Any]) -> Any:
 
 def _is_special(module: nn.Module) -> Any:
     is_hooked = _has_other_hooks(vars(module)) or any(GLOBAL_HOOKS)
-    return demand.is_asked(module) or is_hooked or disabled
+    return module in demand.arguments or is_hooked or disabled
 
 
 def restore(origin: OriginRecord) -> None:
@@ -138,7 +138,7 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = type(output) is Tensor and not output.output_nr and not output.is_nested
     outputs = [output] if is_plain else list(tensors_in(output))
     if origin.watch.is_running:
-        origin.watch.after_call(module, outputs)
+        origin.watch.after_call(module, outputs, open_calls[0].frame)
     if may_hold and outputs:
         holding.hold_output(record, module, outputs[0])
     if not is_plain:

@@ -150,7 +150,7 @@ def _tell_watch(record: CallRecord, module: nn.Module, outputs: list[Tensor] | N
     if not watch.is_running:
         return
     if not record.outermost:
-        watch.after_call(module, outputs or ())
+        watch.after_call(module, outputs or (), thread.open_calls[0].frame)
     elif outputs is None:
         watch.stop()
     else:
@@ -162,7 +162,7 @@ def _hold_arguments(
 ) -> None:
     if disabled:
         return
-    if is_loss_type(module) or demand.is_asked(module):
+    if is_loss_type(module) or module in demand.arguments:
         holding.hold_asked(record, module, args, kwargs)
     else:
         holding.hold_spare(record, module, args, kwargs)

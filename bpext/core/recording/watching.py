@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,12 +32,13 @@ class _Habit:
     """What the calls of one signature have needed.
 
     Attributes:
-        samples: The largest batch that was watched to its end. A larger one may be cut in pieces.
+        samples: The largest batch that was watched to its end, since a larger one may be cut in
+            pieces. It goes by which sizes were 1 or the batch's, since those can hide a fold.
         last_module: The `id` of the module whose first return came next after the last meeting.
     """
 
     is_needed: bool = False
-    samples: int = 0
+    samples: dict[Hashable, int] = field(default_factory=dict)
     meetings: int = 0
     last_module: int | None = None
 
@@ -75,14 +77,15 @@ class Watch:
         self.tape = Tape([x for x in inputs if self._has_a_row_for_each(x)])
         self.is_running = self.has_marks = False
         self.marked_samples, self.is_complete = 0, self.samples < 2
-        coincidences = tuple([size == self.samples for size in shape])
+        self._coincidences = tuple([(size == 1, size == self.samples) for size in shape])
         options = *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
-        signature = model.training, axis, coincidences, len(inputs), options
+        signature = model.training, axis, len(inputs), options
         habits = _habits.setdefault(model, {})
         if signature not in habits and len(habits) >= _MOST_SIGNATURES:
             habits.clear()
         self._habit = habits.get(signature) or habits.setdefault(signature, _Habit())
-        self._learns = self.samples > max(self._habit.samples, 1) and _trains(model)
+        is_larger = self.samples > self._habit.samples.get(self._coincidences, 1)
+        self._learns = is_larger and _trains(model)
         self.is_needed = self._habit.is_needed and self.samples > 1
         self.has_followed = self._learns or self.is_needed
         if self.has_followed:
@@ -96,7 +99,7 @@ class Watch:
         self._mode = torch_api.Observer(self.tape.observe)
         self._returned: set[int] = set()
         self._last_module: int | None = None
-        self._meetings = self.tape.meetings
+        self._meetings, self._is_far_enough = self.tape.meetings, False
         self._mode.start()
         self.is_running = True
 
@@ -112,8 +115,8 @@ class Watch:
         self.tape.mark(tensor, owners)
         self.marked_samples = samples
 
-    def after_call(self, module: nn.Module, outputs: Iterable[Tensor]) -> None:
-        """Note that a part of the model has returned, and stop if that is far enough."""
+    def after_call(self, module: nn.Module, outputs: Iterable[Tensor], outer: FrameType) -> None:
+        """Note that a part has returned, and stop if that is far enough. `outer` runs the model."""
         tape, habit = self.tape, self._habit
         for output in outputs:
             tape.look_at(output)
@@ -122,8 +125,9 @@ class Watch:
         if self._last_module is None and id(module) not in self._returned:
             self._last_module = id(module)
         self._returned.add(id(module))
-        is_far_enough = id(module) == habit.last_module and 0 < habit.meetings <= tape.meetings
-        if is_far_enough and not self._learns:
+        if id(module) == habit.last_module and 0 < habit.meetings <= tape.meetings:
+            self._is_far_enough = not self._learns
+        if self._is_far_enough and self._mode.can_stop(outer):
             self.stop()
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
@@ -137,13 +141,14 @@ class Watch:
         self.is_complete, habit.meetings = self.has_followed, tape.meetings
         habit.last_module = self._last_module if self._meetings == tape.meetings else None
         if self._learns:
-            habit.samples = self.samples
+            habit.samples[self._coincidences] = self.samples
             if not (habit.is_needed or self.has_marks):
                 self.is_needed = habit.is_needed = not self._shows_samples(outputs, sightings)
 
     def ask_for_more(self) -> None:
         """Have the next call of this signature watched to its end, and all later ones too."""
-        self._habit.is_needed, self._habit.samples = True, 0
+        self._habit.is_needed = True
+        self._habit.samples.clear()
 
     def keep_watching(self) -> None:
         self._habit.is_needed = True
@@ -164,6 +169,7 @@ class Watch:
         """Return the owners of a view of an input."""
         return reading.of_inputs(self.tape, [labels], self.tape.inputs, self.axis)[0].owners
 
+    @torch_api.hidden_from_modes
     def _shows_samples(self, outputs: list[Tensor], sightings: list[Sighting]) -> bool:
         """Tell whether all data reaches the outputs through tensors that show its samples."""
         shown: set[Node] = set()

@@ -14,7 +14,10 @@ Owned = dict[Edge, Layout]
 
 
 def follow(ops: Sequence[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
-    """Extend `seeds` over `ops`, in forward order, for as long as samples stay apart."""
+    """Extend `seeds` over `ops`, in forward order, for as long as samples stay apart.
+
+    A tensor that mixes the samples gets no layout, and counts as a constant where it is read.
+    """
     owned = _follow(ops, seeds, looping=False)
     alone = [layout for layout in owned.values() if layout.owners and len(layout.present()) == 1]
     whole_ones = {layout.present().pop() for layout in alone if not layout.has_gaps()}
@@ -23,33 +26,45 @@ def follow(ops: Sequence[Operation], seeds: Mapping[Edge, Layout]) -> Owned:
 
 
 def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: bool) -> Owned:
-    """`looping` says that the model takes each sample apart from the others somewhere.
+    """Follow once. `looping` says that the model takes each sample apart somewhere.
 
     Only then does what is joined to one sample's data, such as a class token, count as that
     sample's. Otherwise it may be the rest of the batch.
     """
     owned = dict(seeds)
+    # A state that has passed from one single sample to the next is no constant to either.
+    recurrent: set[Operation] = set()
     for op in ops:
         known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
-        if not known or not slots or len({layout.samples for _, layout in known.values()}) > 1:
-            continue
-        lone = not looping and _has_lone_sample(known)
-        joins_others = op.kind in ("Cat", "Stack") and len(known) < len(op.inputs)
-        found = _of_one_sample(op, known, looping)
-        crossed = None if found or lone else scattered.forwards(op, _layouts(known))
-        if crossed is not None:
-            if crossed.layout is not None:
-                owned[Edge(op, 0)] = _despite_overwriting(crossed.layout, op.shapes[0], known)
-            continue
-        if not found and not (lone and joins_others):
-            found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
-        found = found or assignments.forwards(op, _layouts(known))
-        measured = found or probe.output_layouts(op, known, show_gaps=lone)
-        found = _by_trial(op, known) if measured is None else measured
-        for slot in set(slots) & found.keys():
-            owned[Edge(op, slot)] = _despite_overwriting(found[slot], op.shapes[slot], known)
+        are_single = all(layout.lone_owner() is not None for _, layout in known.values())
+        if slots and are_single and any(edge and edge.op in recurrent for edge in op.inputs):
+            recurrent.add(op)
+        elif known and slots and len({layout.samples for _, layout in known.values()}) == 1:
+            found = _outputs(op, slots, known, looping)
+            for slot in set(slots) & found.keys():
+                owned[Edge(op, slot)] = _despite_overwriting(found[slot], op.shapes[slot], known)
+            if not found and are_single and len(_owners(known)) > 1:
+                recurrent.add(op)
     return owned
+
+
+def _outputs(
+    op: Operation, slots: list[int], known: probe.Placed, looping: bool
+) -> Mapping[int, Layout]:
+    """Find the layouts of the outputs by the cheapest way that knows them."""
+    if found := _of_one_sample(op, known, looping):
+        return found
+    is_lone = not looping and _has_lone_sample(known)
+    if not is_lone and (crossed := scattered.forwards(op, _layouts(known))) is not None:
+        return {} if crossed.layout is None else {0: crossed.layout}
+    joins_others = op.kind in ("Cat", "Stack") and len(known) < len(op.inputs)
+    if not (is_lone and joins_others):
+        found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
+    if found := found or assignments.forwards(op, _layouts(known)):
+        return found
+    measured = probe.output_layouts(op, known, show_gaps=is_lone)
+    return _by_trial(op, known) if measured is None else measured
 
 
 def _layouts(known: probe.Placed) -> dict[int, Layout]:
@@ -61,7 +76,7 @@ def _owners(known: probe.Placed) -> set[int]:
 
 
 def _of_one_sample(op: Operation, known: probe.Placed, looping: bool) -> dict[int, Layout]:
-    """What is computed from one sample alone is that sample's, as in a loop over the batch."""
+    """Give a sample what is computed from it alone, as in a loop over the batch."""
     layouts = [layout for _, layout in known.values()]
     samples, owners = layouts[0].samples, _owners(known)
     if len(owners) != 1 or (samples > 1 and op.kind in kinds.MOVEMENTS | {"CopySlices"}):
@@ -77,7 +92,7 @@ def _has_lone_sample(known: probe.Placed) -> bool:
 
 
 def _despite_overwriting(layout: Layout, shape: tuple[int, ...], known: probe.Placed) -> Layout:
-    """Rows of a batch stay their samples' if they are overwritten, as by `h[dropped] = token`."""
+    """Leave rows of a batch to their samples if they are overwritten, as by `h[dropped] = token`."""
     if layout.has_gaps():
         for edge, before in known.values():
             is_batch = edge.shape == shape and before.is_plain(shape)
@@ -87,7 +102,7 @@ def _despite_overwriting(layout: Layout, shape: tuple[int, ...], known: probe.Pl
 
 
 def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layout]:
-    """The known layout on each axis of an output that has its length."""
+    """Yield the known layout on each axis of an output that has its length."""
     edge, layout = next(iter(known.values()))
     for axis, size in enumerate(op.shapes[slot]):
         if size == edge.shape[layout.axis]:
@@ -95,7 +110,7 @@ def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layo
 
 
 def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
-    """The output layout from which the backward rule arrives at the known ones."""
+    """Return the output layout from which the backward rule arrives at the known ones."""
     if op.kind in RESHAPES:
         return reshaped(known[0][1], known[0][0].shape, op.shapes[slot])
     if op.kind in ("Select", "Unbind"):
@@ -112,7 +127,7 @@ def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
 
 
 def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
-    """The same by measuring backwards, for an operation that cannot be measured forwards."""
+    """Measure backwards, for an operation that cannot be measured forwards."""
     found = {}
     for slot in range(len(op.shapes)):
         dtype = Edge(op, slot).dtype

@@ -92,7 +92,8 @@ def _has_moved_the_batch(graph: CallGraph, origin: Origin, output: Output, layou
     """
     if len(output.shape) == 2 and layout.axis == 0:
         return True
-    return layout.is_plain(output.shape) and graph.guards.observe(_is_ordered, origin)
+    is_batch = layout.is_plain(output.shape) and len(origin.batch_shape) > 1
+    return is_batch and graph.guards.observe(_is_ordered, origin)
 
 
 def _is_ordered(origin: Origin) -> bool:

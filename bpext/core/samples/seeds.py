@@ -36,6 +36,7 @@ def of_inputs(graph: CallGraph, origin: Origin, axis: int, widely: bool = False)
     return graph.guards.observe(_of_inputs, graph, origin, axis, widely)
 
 
+@torch_api.hidden_from_modes
 def _of_inputs(graph: CallGraph, origin: Origin, axis: int, widely: bool) -> Seeds:
     watch: Watch = origin.record.watch
     if not watch.has_followed:
@@ -77,6 +78,7 @@ def of_labels(graph: CallGraph, origin: Origin) -> dict[Edge, Layout]:
     return found
 
 
+@torch_api.hidden_from_modes
 def _labelled(loss: Operation, origin: Origin) -> Layout | None:
     watch: Watch = origin.record.watch
     target = loss.tensor("target")

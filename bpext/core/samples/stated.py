@@ -50,6 +50,7 @@ class _OfView(NamedTuple):
         return _layout_or_groups(owners, self.base.shape, self.layout.samples)
 
 
+@torch_api.hidden_from_modes
 def _owners(layout: Layout | Groups, shape: tuple[int, ...]) -> Tensor:
     ids = layout.owner_tensor(shape, torch.device("cpu"))
     return compact(ids[(None,) * (len(shape) - ids.ndim)].int() + 1)
@@ -84,8 +85,7 @@ def state_of_data(tensor: Tensor, layout: Layout | Groups) -> None:
     axis = (origin.batch_dim if origin else 0) % tensor.ndim
     # Any other mark may be on a teacher's features, and agrees with the outputs anyway.
     says_more = layout != Layout(tensor.shape[axis], axis)
-    with torch_api.without_modes():
-        owners = _owners(layout, tensor.shape)
+    owners = _owners(layout, tensor.shape)
     if origin is None:
         marked_data[tensor] = owners, layout.samples
         thread.has_marked_data |= says_more
@@ -118,6 +118,7 @@ def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
     return found
 
 
+@torch_api.hidden_from_modes
 def _followed(origin: Origin, meeting: Sighting) -> Layout | Groups:
     watch = origin.record.watch
     (found,) = reading.of_marks(watch.tape, [meeting], watch.marked_samples)

@@ -6,12 +6,16 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
 
+from bpext.core.torch_api.engine import _Replacement
+
 _C: Any = torch._C
+P = ParamSpec("P")
+T = TypeVar("T")
 #: How many frames lie between Inductor's entry point and an operator that its code calls, at most.
 _INDUCTOR_DEPTH = 12
 
@@ -46,7 +50,23 @@ class Observer(_python_dispatch.TorchDispatchMode):
         if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
             for operator in torch._ops._higher_order_ops.values():
                 operator.python_key_table[Observer] = functools.partial(_pass_on, operator)
+        _inference_guards.hold(id(self))
+        self._guards = _guards_made
         _C._push_on_torch_dispatch_stack(self)
+
+    def can_stop(self, outer: FrameType | None) -> bool:
+        """Tell whether the mode may end here, while the frame that started it still runs.
+
+        A compiled function and `inference_mode` put the dispatcher's keys back when they end. The
+        key for modes, with none left on the stack, would make every later operator fail.
+        """
+        dynamo = sys.modules.get("torch._dynamo.eval_frame")
+        frame: FrameType | None = sys._getframe(1)
+        while dynamo is not None and frame is not None and frame is not outer:
+            if frame.f_code.co_filename == dynamo.__file__:
+                return False
+            frame = frame.f_back
+        return self._guards == _guards_made
 
     def stop(self) -> bool:
         """Take the mode out from under any others. Returns false while someone has hidden it."""
@@ -58,7 +78,21 @@ class Observer(_python_dispatch.TorchDispatchMode):
         for mode in reversed(later):
             _C._push_on_torch_dispatch_stack(mode)
         vars(self).pop("__torch_dispatch__", None)
+        _inference_guards.release(id(self))
         return True
+
+
+_guards_made = 0
+
+
+def _counted_guard(enabled: bool) -> Any:
+    """Count `inference_mode(False)`. Under any other, no module's call is recorded."""
+    global _guards_made
+    _guards_made += not enabled
+    return _inference_guards.original(enabled)
+
+
+_inference_guards = _Replacement(_C, "_InferenceMode", _counted_guard)
 
 
 @functools.cache
@@ -69,6 +103,19 @@ def _hidden_from_dynamo() -> Callable[..., Any]:
 
 def _pass_on(operator: Any, mode: Observer, *args: Any, **kwargs: Any) -> Any:
     return mode.observe(operator, args, kwargs)
+
+
+def hidden_from_modes(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate work of our own, which no dispatch mode is to see or to change."""
+
+    @functools.wraps(function)
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not _C._len_torch_dispatch_stack():
+            return function(*args, **kwargs)
+        with _python_dispatch._disable_current_modes():
+            return function(*args, **kwargs)
+
+    return hidden
 
 
 def inside_inductor() -> bool:

@@ -1,4 +1,7 @@
-"""Apply the rules to a tape, to learn who owns the numbers of the tensors on it."""
+"""Apply the rules to a tape, to learn who owns the numbers of the tensors on it.
+
+That is work on the host, which callers hide from any dispatch mode.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,13 @@ class Reading(NamedTuple):
     Attributes:
         owners: `None` if it holds no sample, mixes several, or has come through a gap.
         gap: The operation through which the samples could not be followed, if any.
+        is_mixed: It mixes samples.
     """
 
     owners: Tensor | None = None
     motion: Motion = Motion.NONE
     gap: str = ""
+    is_mixed: bool = False
 
 
 class _State(NamedTuple):
@@ -38,6 +43,7 @@ class _State(NamedTuple):
     memory: Memory | None = None
     motion: Motion = Motion.NONE
     gap: str = ""
+    is_mixed: bool = False
 
 
 _UNWATCHED = _State()
@@ -47,19 +53,17 @@ def of_inputs(
     tape: Tape, wanted: Sequence[Sighting], inputs: Iterable[Place], axis: int
 ) -> list[Reading]:
     """Read some tensors, if slice n along `axis` of these inputs is sample n."""
-    with torch_api.without_modes():
-        states: dict[int, _State] = {}
-        samples = 0
-        for place in inputs:
-            samples = place.shape[axis]
-            states.setdefault(place.region, _State(Memory(place, counting(place.shape, axis))))
-        return _Reader(states, samples, obeys_marks=False).read(tape, wanted)
+    states: dict[int, _State] = {}
+    samples = 0
+    for place in inputs:
+        samples = place.shape[axis]
+        states.setdefault(place.region, _State(Memory(place, counting(place.shape, axis))))
+    return _Reader(states, samples, obeys_marks=False).read(tape, wanted)
 
 
 def of_marks(tape: Tape, wanted: Sequence[Sighting], samples: int) -> list[Reading]:
     """Read some tensors, if the samples are what `mark_samples` has stated."""
-    with torch_api.without_modes():
-        return _Reader({}, samples, obeys_marks=True).read(tape, wanted)
+    return _Reader({}, samples, obeys_marks=True).read(tape, wanted)
 
 
 class _Reader:
@@ -87,16 +91,14 @@ class _Reader:
         return found
 
     def _reading(self, place: Place) -> Reading:
-        memory, motion, gap = self.states.get(place.region, _UNWATCHED)
-        if memory is None:
-            return Reading(None, motion, gap)
+        state = self.states.get(place.region, _UNWATCHED)
         try:
-            owners = memory.read(place)
+            owners = None if state.memory is None else state.memory.read(place)
         except LookupError:
-            return Reading(None, motion, "a view of overlapping or finely mixed memory")
-        if owners.numel() == 1 and not owners:
-            return Reading(None, motion, gap)
-        return Reading(owners, motion)
+            return Reading(None, state.motion, "a view of overlapping or finely mixed memory")
+        if owners is None or (owners.numel() == 1 and not owners):
+            return Reading(None, state.motion, state.gap, state.is_mixed)
+        return Reading(owners, state.motion)
 
     def _apply(self, step: Step) -> None:
         if step.schema is MARK:
@@ -124,9 +126,14 @@ class _Reader:
         if rule is rules.pointwise:
             motions.sort(key=lambda motion: motion.value)
         motion = call.motion | next(iter(motions), Motion.NONE)
+        reads_mixture = any([one.is_mixed for one in readings])
         for place, owners in zip(step.outputs, [*found, *[None] * len(step.outputs)]):
-            if place.region >= 0:
-                self._write(place, Reading(owners, motion, gap if owners is None else ""))
+            # Beside a single sample, a mixture may be the state of a recurrence over the batch.
+            if owners is None or (reads_mixture and owners.numel() == 1):
+                is_mixed = reads_mixture or (bool(motions) and not gap)
+                self._write(place, Reading(None, motion, gap, is_mixed))
+            else:
+                self._write(place, Reading(owners, motion))
 
     def _operands(self, value: Any, readings: list[Reading]) -> Any:
         """Turn the tensors in an argument into operands, and add their readings to the list."""
@@ -140,8 +147,10 @@ class _Reader:
         return Operand(place.shape, reading.owners, place.itemsize == 1, values)
 
     def _write(self, place: Place, reading: Reading) -> None:
+        if place.region < 0:
+            return
         earlier = self.states.get(place.region, _UNWATCHED)
-        owners, motion, gap = reading
+        owners, motion, gap, is_mixed = reading
         memory = None
         if owners is not None or earlier.memory is not None:
             owners = nobody(*[1] * len(place.shape)) if owners is None else owners
@@ -149,7 +158,8 @@ class _Reader:
                 memory = Memory(place, owners, earlier.memory)
             except LookupError:
                 gap = "a write into overlapping or finely mixed memory"
-        self.states[place.region] = _State(memory, motion | earlier.motion, gap or earlier.gap)
+        state = _State(memory, motion | earlier.motion, gap or earlier.gap, is_mixed)
+        self.states[place.region] = state
 
 
 def _leading_to(steps: Sequence[Step], needed: set[int]) -> list[Step]:

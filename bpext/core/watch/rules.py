@@ -135,12 +135,13 @@ def pointwise(call: Application) -> Outputs:
 
 @rule("fill zero uniform random exponential")
 def _overwrites(call: Application) -> Outputs:
-    return []
+    return [nobody()]
 
 
 @rule("copy")
 def _copy(call: Application) -> Outputs:
-    return [getattr(call.given["src"], "owners", None)]
+    owners = getattr(call.given["src"], "owners", None)
+    return [nobody() if owners is None else owners]
 
 
 @rule("isin")

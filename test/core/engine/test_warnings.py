@@ -178,9 +178,9 @@ def test_reentrant_checkpointing_is_refused_with_the_way_out():
 
 @pytest.mark.parametrize("reduce", [torch.sum, lambda h: h.flatten(0, 1)])
 def test_end_of_the_record_is_named_with_the_way_out(reduce):
-    model = bpext.extend(Net(lambda m, x: reduce(m.a(torch.linalg.inv(x).flip(0))), a=linear()))
+    model = bpext.extend(Net(lambda m, x: reduce(m.a(x.renorm(2, 0, 1).flip(0))), a=linear()))
     loss = model(torch.randn(D, D, D)).sum()
-    refused(bpext.SampleLayoutError, "`linalg_inv_ex`.*mark_samples", model, loss)
+    refused(bpext.SampleLayoutError, "`renorm`.*mark_samples", model, loss)
 
 
 def test_two_batch_sizes_are_refused():

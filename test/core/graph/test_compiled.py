@@ -48,14 +48,14 @@ def batch(samples):
 def test_an_activation_and_a_loss(nets):
     """The first step is plain, so that the backward is compiled to overwrite what it saved."""
     (model, twin), activation = nets, compiled(gated)
-    loss = compiled(lambda outputs, y: F.cross_entropy(outputs, y))
+    loss = compiled(lambda outputs, y: F.cross_entropy(outputs, y, reduction="none"))
     for extensions in ([], [BatchGrad(), Variance()], [BatchGrad(), Variance()], []):
         x, y = batch(4)
         outputs = twin(x, gated)
         gradients = reference.per_sample_gradients(twin, outputs, F.cross_entropy(outputs, y))
         model.zero_grad()
         with backpack(*extensions):
-            loss(model(x, activation), y).backward()
+            loss(model(x, activation), y).mean().backward()
         reference.assert_results(model, {"grad": {n: g.sum(0) for n, g in gradients.items()}})
         reference.assert_first_order(model, gradients, [one.savefield for one in extensions])
     x, y = batch(4)
@@ -83,7 +83,10 @@ WEIGHTS, PROTOTYPES = torch.linspace(1, 2, 4).double(), torch.eye(3, 4).double()
 #: Each is a region that is compiled, and what runs eagerly after it.
 SOUND = {
     "each": (each, torch.mean),
-    "weighted": (lambda z: F.cross_entropy(FROZEN(z), LABELS, WEIGHTS, reduction="none"), torch.sum),
+    "weighted": (
+        lambda z: F.cross_entropy(FROZEN(z), LABELS, WEIGHTS, reduction="none"),
+        torch.sum,
+    ),
     "prototypes": (lambda z: (F.normalize(z) @ PROTOTYPES.T).logsumexp(1), torch.norm),
     "folded": (lambda z: z.sin().T.flatten(), lambda z: z.exp().sum()),
     "unused total": (lambda z: (z.square().sum(), z.sin()), lambda x: each(x[1]).sum()),
