@@ -15,7 +15,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.forms import Need
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import records
-from bpext.core.recording.records import OriginRecord
+from bpext.core.recording.records import ModelCallRecord
 from bpext.core.torch_api import owner_of
 from bpext.errors import SampleLayoutError, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
@@ -53,28 +53,28 @@ def call_for_per_sample_grads(
                 "Set it to None, or delete it, after each step."
             )
 
-    def attach(origin: OriginRecord) -> None:
-        origin.order = _Order(module, batch_size, loss_reduction == "mean")
-        origin.samples = batch_size or origin.samples
+    def attach(model_call: ModelCallRecord) -> None:
+        model_call.order = _Order(module, batch_size, loss_reduction == "mean")
+        model_call.samples = batch_size or model_call.samples
 
     @functools.wraps(module.forward)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with temporarily_extended(module, 0 if batch_first else 1), _on_origin(attach):
+        with temporarily_extended(module, 0 if batch_first else 1), _on_model_call(attach):
             return module(*args, **kwargs)
 
     return call
 
 
 @contextmanager
-def _on_origin(action: Callable[[OriginRecord], None]) -> Iterator[None]:
+def _on_model_call(action: Callable[[ModelCallRecord], None]) -> Iterator[None]:
     """Make the next call an outermost one, even inside another model, and pass it to `action`."""
     thread = records.thread
-    previous = thread.on_origin, thread.open_calls
-    thread.on_origin, thread.open_calls = action, []
+    previous = thread.on_model_call, thread.open_calls
+    thread.on_model_call, thread.open_calls = action, []
     try:
         yield
     finally:
-        thread.on_origin, thread.open_calls = previous
+        thread.on_model_call, thread.open_calls = previous
 
 
 class _Order(dispatch.Order):
@@ -103,7 +103,7 @@ class _GradSample(GradientStatistic):
 
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         for leaf in plan.leaves:
-            order, found = self.orders.get(id(owner_of(leaf.leaf))), plan.placement.batch_size(leaf)
+            order, found = self.orders.get(id(owner_of(leaf.leaf))), plan.layouts.batch_size(leaf)
             if order is not None and order.batch_size not in (None, found):
                 raise SampleLayoutError(
                     f"batch_size is {order.batch_size}, but '{backward.wanted[leaf]}' met {found} "

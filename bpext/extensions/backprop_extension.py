@@ -201,7 +201,7 @@ class BackpropExtension(ABC):
         bare = [
             call.module
             for call, outputs in backward.graph.calls.items()
-            if call.origin is not None
+            if call.model_call is not None
             and not call.module._modules
             and not is_plain_container(call.module)
             and self.rule_for(call) is None

@@ -12,7 +12,7 @@ from bpext.core.derivatives.basederivatives import BaseDerivatives
 from bpext.core.derivatives.broadcast import BroadcastDerivatives
 from bpext.core.derivatives.convnd import ConvNDDerivatives
 from bpext.core.derivatives.embedding import EmbeddingBagDerivatives, EmbeddingDerivatives
-from bpext.core.derivatives.families import Layouts, OperationDerivatives
+from bpext.core.derivatives.families import OperationDerivatives, OutputLayouts
 from bpext.core.derivatives.linear import BilinearDerivatives, LinearDerivatives
 from bpext.core.derivatives.recurrent import CellDerivatives, CudnnRNNDerivatives, LSTMDerivatives
 from bpext.core.forms import Dense
@@ -220,7 +220,7 @@ class LayerRules:
             return _STOCK_LAYER_RULES
         return LayerRules(rules, sees_modules)
 
-    def derivatives_for(self, op: Operation, layouts: Layouts) -> OperationDerivatives | None:
+    def derivatives_for(self, op: Operation, layouts: OutputLayouts) -> OperationDerivatives | None:
         for family in _FAMILIES:
             if op.kind in family.kinds and (layer := family.layer_of(op, layouts)):
                 return self._derivatives.get(layer)

@@ -25,7 +25,7 @@ from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.recording import kept
-from bpext.core.recording.calls import Call, Origin
+from bpext.core.recording.calls import Call, ModelCall
 from bpext.core.recording.records import tensors_in
 from bpext.core.samples import coupling, lineage
 from bpext.core.samples.layout import Layout, reshaped
@@ -61,16 +61,16 @@ def check_layers(layers: dict[str, Any]) -> None:
 
 def check_graph(plan: Plan) -> None:
     """It reads the plan alone."""
-    models, placement = plan.models, plan.placement
-    if layers := diagnostics.mixing_batch_norms(models, placement):
+    models, layouts = plan.models, plan.layouts
+    if layers := diagnostics.mixing_batch_norms(models, layouts):
         cause = f"BatchNorm {listed(layers)} uses the statistics of the batch"
         refuse(cause, "Use GroupNorm, or call `.eval()`.")
-    if placement.coupled is not None and placement.coupled.kind in functions.KINDS:
-        _refuse_unseen(plan, placement.coupled)
-    if placement.coupled is not None:
-        where = models.locate(placement.coupled)
+    if layouts.coupled is not None and layouts.coupled.kind in functions.KINDS:
+        _refuse_unseen(plan, layouts.coupled)
+    if layouts.coupled is not None:
+        where = models.locate(layouts.coupled)
         refuse(f"At {where}, the loss of one sample reads other samples", _OWN_LOSSES)
-    if names := diagnostics.names_below(plan, (edge.op for edge in placement.left_out)):
+    if names := diagnostics.names_below(plan, (edge.op for edge in layouts.left_out)):
         refuse(
             f"A gradient that belongs to no sample reaches {listed(names)}",
             "For a weight penalty, use the optimiser's `weight_decay`.",
@@ -78,20 +78,20 @@ def check_graph(plan: Plan) -> None:
     # Marked losses may all read an output that has the samples, as those of a contrastive loss do.
     mixed = [
         output.edge
-        for origin, outputs in models.origins.items()
+        for model_call, outputs in models.model_calls.items()
         for output in outputs.values()
-        if output.edge.op in placement.shared
-        and (axis := origin.axis(output.shape)) is not None
-        and output.shape[axis] == origin.samples != 1
+        if output.edge.op in layouts.shared
+        and (axis := model_call.axis(output.shape)) is not None
+        and output.shape[axis] == model_call.samples != 1
         and not lineage.of_parameters_alone(output.edge.op)
     ]
-    for edge in [*placement.mixed, *mixed][:1]:
+    for edge in [*layouts.mixed, *mixed][:1]:
         refuse(f"The samples are mixed after {models.locate(edge.op)}", _OWN_LOSSES)
 
 
 def _stages(plan: Plan) -> dict[Operation, coupling.Stage]:
     graph = plan.graph
-    return graph.planned((coupling.stages, plan), lambda: coupling.stages(graph, plan.placement))
+    return graph.planned((coupling.stages, plan), lambda: coupling.stages(graph, plan.layouts))
 
 
 def check_stages(plan: Plan) -> None:
@@ -111,28 +111,28 @@ def _refuse_unseen(plan: Plan, op: Operation) -> NoReturn:
 def find_pairing(plan: Plan, samples: int) -> str | None:
     """Where the loss gains a second axis as long as the batch. One batch cannot tell why."""
     for op, stage in _stages(plan).items():
-        if op not in plan.placement:
+        if op not in plan.layouts:
             axes = max(op.input(index).shape.count(samples) for index in stage.varied)
             if op.shapes[0].count(samples) > axes > 0:
                 return plan.models.locate(op)
     return None
 
 
-def check_count(plan: Plan, origin: Origin, samples: int) -> None:
+def check_count(plan: Plan, model_call: ModelCall, samples: int) -> None:
     """What is clipped must be the loader's samples, and not their tokens or time steps."""
-    dim = origin.batch_dim
-    if not samples or origin.record.samples is None or plan.graph.survey.stated:
+    dim = model_call.batch_dim
+    if not samples or model_call.record.samples is None or plan.graph.survey.stated:
         return
-    calls = [call for call in plan.graph.contents[origin][1] if call.outermost]
+    calls = [call for call in plan.graph.contents[model_call][1] if call.outermost]
     shapes = [shape for call in calls for _, _, _, shape, *_ in call.record.tensors]
     # A vector may as well hold positions, unless it holds the offsets into another.
     lengths = {shape[dim] for shape in shapes if len(shape) > 1} or {x[0] for x in shapes if x}
-    if len(origin.record.batch_shape) > 1:  # It may be inside a dict.
-        lengths.add(origin.record.samples)
-    if samples not in (lengths or {origin.record.samples}):
+    if len(model_call.record.batch_shape) > 1:  # It may be inside a dict.
+        lengths.add(model_call.record.samples)
+    if samples not in (lengths or {model_call.record.samples}):
         refuse(
             f"{samples} samples would be clipped, but no input of "
-            f"{type(origin.module).__name__} has as many along axis {dim}",
+            f"{type(model_call.module).__name__} has as many along axis {dim}",
             "Correct `batch_first`, or state the samples with `bpext.mark_samples`.",
         )
 
@@ -215,18 +215,20 @@ def _factor(op: Operation, varied: int) -> float | None:
     return abs(float(other if op.kind == "Mul" else 1 / other.double()))
 
 
-def _witnesses(plan: Plan, origin: Origin, samples: int) -> list[tuple[Call, int, Layout | None]]:
+def _witnesses(
+    plan: Plan, model_call: ModelCall, samples: int
+) -> list[tuple[Call, int, Layout | None]]:
     """The outputs of calls that the samples share, and the last that shows them apart."""
     graph, shared = plan.graph, []
     apart: list[tuple[Call, int, Layout | None]] = []
-    for call in sorted(graph.contents[origin][1], key=lambda call: (call.end, call.outermost)):
+    for call in sorted(graph.contents[model_call][1], key=lambda call: (call.end, call.outermost)):
         for index, output in graph.calls[call].items():
-            layout = now(plan.placement.layout(output.edge))
+            layout = now(plan.layouts.layout(output.edge))
             if layout is not None and output.shape != output.edge.shape:
                 layout = reshaped(layout, output.edge.shape, output.shape)
             if layout is not None and layout.owners is None and layout.samples == samples:
                 apart = [*(x for x in apart if x[0] is call), (call, index, layout)]
-            elif output.edge.op in plan.placement.shared:
+            elif output.edge.op in plan.layouts.shared:
                 shared.append((call, index, None))
     return [*shared, *apart]
 
@@ -280,9 +282,13 @@ class _Outcome(NamedTuple):
 class _Trial:
     """Runs a model again on variants of its batch. That shows mixing which has no nodes."""
 
-    def __init__(self, plan: Plan, origin: Origin, samples: int, call: TriedCall) -> None:
-        self.module, self.dim, self.samples = origin.module, origin.record.batch_dim, samples
-        self.call, self.witnesses = call, _witnesses(plan, origin, samples)
+    def __init__(self, plan: Plan, model_call: ModelCall, samples: int, call: TriedCall) -> None:
+        self.module, self.dim, self.samples = (
+            model_call.module,
+            model_call.record.batch_dim,
+            samples,
+        )
+        self.call, self.witnesses = call, _witnesses(plan, model_call, samples)
         self.differentiates = False
         try:
             self.plain = self.run()
@@ -378,7 +384,7 @@ class _Trial:
         return None
 
 
-def check_by_trial(plan: Plan, origin: Origin, samples: int, call: TriedCall | None) -> bool:
+def check_by_trial(plan: Plan, model_call: ModelCall, samples: int, call: TriedCall | None) -> bool:
     """With some samples replaced or removed, neither the rest nor the buffers may notice.
 
     Returns whether this batch allowed the trial.
@@ -386,9 +392,9 @@ def check_by_trial(plan: Plan, origin: Origin, samples: int, call: TriedCall | N
     if call is None or samples < 3:
         return False
     try:
-        finding = _Trial(plan, origin, samples, call).finding()
+        finding = _Trial(plan, model_call, samples, call).finding()
     except Exception as error:  # A model may raise anything on a second run.
-        name = type(origin.module).__name__
+        name = type(model_call.module).__name__
         warn(BpextWarning, f"Whether {name} mixes its samples could not be tried: {error!r}.")
         return True
     if finding:

@@ -147,7 +147,7 @@ def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> None:
     if optimizer is not None:
         bounds.check_layers(optimizer.watched)
         for call in records.thread.open_calls[-1:] if torch.is_grad_enabled() else ():
-            order = call.origin.order = call.origin.order or _Order(optimizer)
+            order = call.model_call.order = call.model_call.order or _Order(optimizer)
             if call.outermost and model.training not in optimizer.tried:
                 order.call = bounds.TriedCall(model, args, kwargs or {})
 
@@ -194,10 +194,12 @@ class _Clipping(ClippedGrad):
         super().prepare(backward, plan)
         optimizer, samples = self.optimizer, max(plan.batch_sizes(), default=0)
         backward.planned((bounds.check_graph, plan), lambda: bounds.check_graph(plan))
-        for origin in [one for one in plan.models.origins if one.record.order is not None]:
-            bounds.check_count(plan, origin, samples)
-            mode, call = origin.module.training, origin.record.order.call
-            if mode not in optimizer.tried and bounds.check_by_trial(plan, origin, samples, call):
+        for model_call in [one for one in plan.models.model_calls if one.record.order is not None]:
+            bounds.check_count(plan, model_call, samples)
+            mode, call = model_call.module.training, model_call.record.order.call
+            if mode not in optimizer.tried and bounds.check_by_trial(
+                plan, model_call, samples, call
+            ):
                 optimizer.tried.add(mode)
         if samples > 1:
             backward.planned((bounds.check_stages, plan), lambda: bounds.check_stages(plan))

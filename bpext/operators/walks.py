@@ -76,7 +76,7 @@ class FactoredCurvature(ColumnStatistic):
         super().start(backward)
         require_curvature(self.objective(backward))
         # Only the real gradients show whether one arrives in a slice that no sample owns.
-        has_gaps = any(layout.has_gaps() for layout in backward.placement.frontier.values())
+        has_gaps = any(layout.has_gaps() for layout in backward.layouts.frontier.values())
         backward.runs_engine = has_gaps or self.plan(backward).has_users_rules()
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
@@ -107,7 +107,7 @@ class _Gradients(GradientStatistic):
 
     def start(self, backward: BackwardPass) -> None:
         plan = backward.plan(self.rule_for, LayerRules.of(self))
-        sizes = plan.batch_sizes() or sorted({x.samples for x in plan.placement.frontier.values()})
+        sizes = plan.batch_sizes() or sorted({x.samples for x in plan.layouts.frontier.values()})
         if len(sizes) != 1:
             raise SampleLayoutError(
                 f"A batch must have one number of samples, but the parameters met {sizes}. State "

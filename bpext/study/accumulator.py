@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 from bpext.context import backpack, distinct
 from bpext.core.engine.report import reports
 from bpext.core.engine.request import Request
-from bpext.core.recording.records import OriginRecord
+from bpext.core.recording.records import ModelCallRecord
 from bpext.core.recording.survey import Survey
 from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad, SumGradSquared, Variance
@@ -86,7 +86,7 @@ class Accumulator:
         #: By `id`. It stays empty if any parameter is sharded.
         self._names: dict[int, str] = {}
         #: A weak set during a step. Between steps a model that holds its meter can be pickled.
-        self._origins: Collection[OriginRecord] = ()
+        self._model_calls: Collection[ModelCallRecord] = ()
         self._sums: SampleSums | None = None
         #: An error has struck in the middle of a merge, which works in place.
         self._is_torn = False
@@ -114,7 +114,7 @@ class Accumulator:
             self._shards.absorb(block.shards)
             self._is_torn = was_torn
             self._passes += block.passes
-            self._origins = weakref.WeakSet([*self._origins, *block.origins])
+            self._model_calls = weakref.WeakSet([*self._model_calls, *block.model_calls])
             self._sums = block.sums
 
     def finish(self) -> None:
@@ -195,7 +195,7 @@ class _Block(backpack):
         self.shards = Tally(meter._rules)
         #: The shards of the running pass, and all ranks' number of samples in it.
         self._parts: tuple[Results, int] = {}, 0
-        self.origins: weakref.WeakSet[OriginRecord] = weakref.WeakSet()
+        self.model_calls: weakref.WeakSet[ModelCallRecord] = weakref.WeakSet()
         self._was_aside = self._was_unrecorded = False
         self._stack = ExitStack()
 
@@ -244,7 +244,8 @@ class _Block(backpack):
                 "would be missing from its results. Give the Accumulator all the extensions."
             )
         if any(
-            origin in self.origins or origin in self.meter._origins for origin in survey.origins
+            model_call in self.model_calls or model_call in self.meter._model_calls
+            for model_call in survey.model_calls
         ):
             raise UnsupportedError(
                 "A second backward pass goes through one forward pass, but an Accumulator takes "
@@ -282,7 +283,7 @@ class _Block(backpack):
         if self._parts[0]:
             self.shards.add(*self._parts)
         self.passes += 1
-        self.origins.update(survey.origins)
+        self.model_calls.update(survey.model_calls)
         if "batch_l2" in self.tally.rules:
             latest = sample_sums.filed.pop(survey.roots[0], SampleSums()).times(self.factor)
             self.sums = latest if self.sums is None else self.sums.followed_by(latest)

@@ -37,8 +37,8 @@ def sum_over_shards(value: float, like: Any) -> float:
         return value
     mesh = like.device_mesh
     total = torch.tensor(value, dtype=torch.float64, device=mesh.device_type)
-    for axis, placement in enumerate(like.placements):
-        if placement.is_shard():
+    for axis, layouts in enumerate(like.placements):
+        if layouts.is_shard():
             distributed.all_reduce(total, group=mesh.get_group(axis))
     return float(total)
 
@@ -75,10 +75,10 @@ def merged_shards(
 
 def _part(whole: Tensor, parameter: Any) -> Tensor:
     mesh, part = parameter.device_mesh, whole
-    for placement, count, index in zip(parameter.placements, mesh.shape, mesh.get_coordinate()):
-        if placement.is_shard():
-            size = -(-part.shape[placement.dim] // count)
-            part = part[(slice(None),) * placement.dim + (slice(index * size, (index + 1) * size),)]
+    for layouts, count, index in zip(parameter.placements, mesh.shape, mesh.get_coordinate()):
+        if layouts.is_shard():
+            size = -(-part.shape[layouts.dim] // count)
+            part = part[(slice(None),) * layouts.dim + (slice(index * size, (index + 1) * size),)]
     part = part.clone()
     for name, note in vars(whole).items():  # Such as the mean behind a variance.
         vars(part)[name] = _part(note[0], parameter), torch_api.version_of(part)

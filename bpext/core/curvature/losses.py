@@ -126,21 +126,29 @@ class Losses:
 
     @functools.cached_property
     def _model_outputs(self) -> set[Operation]:
-        learnable = {call.origin for call in self.graph.calls if self._is_learnable_loss(call)}
-        origins = self.models.origins
-        return {out.edge.op for one in origins.keys() - learnable for out in origins[one].values()}
+        learnable = {call.model_call for call in self.graph.calls if self._is_learnable_loss(call)}
+        model_calls = self.models.model_calls
+        return {
+            out.edge.op
+            for one in model_calls.keys() - learnable
+            for out in model_calls[one].values()
+        }
 
     def _is_learnable_loss(self, call: Call) -> bool:
         """Tell whether a call has parameters, such as a temperature, yet only scores a model."""
-        origins, module = self.models.origins, call.module
-        if not call.outermost or call.origin is None or call.origin not in origins:
+        model_calls, module = self.models.model_calls, call.module
+        if not call.outermost or call.model_call is None or call.model_call not in model_calls:
             return False
         if not is_loss_type(module):
             scalar = not any(output.shape for output in self._outputs(call))
-            if module._modules or is_stock(type(module)) or not (scalar and call.origin.declared):
+            if (
+                module._modules
+                or is_stock(type(module))
+                or not (scalar and call.model_call.declared)
+            ):
                 return False
         earlier = upstream(self._ends([call]))
-        others = (origins[one].values() for one in origins if one is not call.origin)
+        others = (model_calls[one].values() for one in model_calls if one is not call.model_call)
         return any(output.edge.op in earlier for outputs in others for output in outputs)
 
     def _arguments(self, call: Call) -> dict[int | str, Edge]:
@@ -157,13 +165,13 @@ class Losses:
 
     def _is_candidate(self, call: Call) -> bool:
         module = call.module
-        if call.origin is None:
+        if call.model_call is None:
             return False
         if not is_loss_type(module):
             if is_stock(type(module)) or is_plain_container(module):
                 return False
             outputs = self._outputs(call)
-            may_be_unreduced = call.outermost and call.origin.declared and len(outputs) == 1
+            may_be_unreduced = call.outermost and call.model_call.declared and len(outputs) == 1
             if not outputs or (any(output.shape for output in outputs) and not may_be_unreduced):
                 return False
             trains = any(map(self.graph.leaf_of, module.parameters()))
@@ -285,9 +293,9 @@ class Losses:
                 f"The loss's own parameters ({listed(missed.values())}) get `.grad`, but no "
                 "curvature. To get it, apply them in the model, ahead of the loss."
             )
-        calls = [call for call in self.graph.calls if call.origin in self.models.origins]
+        calls = [call for call in self.graph.calls if call.model_call in self.models.model_calls]
         weights = self._ends([x for x in calls if isinstance(x.module, ParametrizationList)])
-        activations = self._ends(calls).union(backward.placement.packed) - upstream(weights)
+        activations = self._ends(calls).union(backward.layouts.has_layout) - upstream(weights)
         penalised = upstream(activations & bypass)
         if names := [missed[leaf] for leaf in of_model if leaf in penalised]:
             raise UnsupportedError(

@@ -18,7 +18,7 @@ from bpext.core.graph.operations import Edge, upstream
 from bpext.core.kernels.precision import widen
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.sweep import Anchor, Placement, sweep
+from bpext.core.samples.sweep import Anchor, Layouts, sweep
 from bpext.errors import SampleLayoutError
 
 
@@ -78,12 +78,12 @@ class Objective:
         return added_by_edge(x for loss in self.losses for x in loss.gradients(loss.edges).items())
 
     @functools.cached_property
-    def layouts(self) -> dict[Edge, Layout]:
+    def loss_layouts(self) -> dict[Edge, Layout]:
         """The samples in the losses' inputs, in this step."""
         return now(self.planned_layouts(*self.edges))
 
     @property
-    def placement(self) -> Placement:
+    def layouts(self) -> Layouts:
         """Where the samples lie, according to the losses' inputs."""
         return self.backward.planned(Objective, self._place)
 
@@ -92,7 +92,7 @@ class Objective:
         return self.backward.planned((Layout, edges), lambda: self._follow_outputs(edges))
 
     def _follow_outputs(self, edges: Sequence[Edge]) -> dict[Edge, Layout]:
-        outputs = self.backward.placement
+        outputs = self.backward.layouts
         found = {edge: layout for edge in edges if (layout := outputs.layout(edge))}
         if not (remaining := [edge for edge in edges if edge not in found]):
             return found
@@ -122,14 +122,14 @@ class Objective:
                 )
         return found
 
-    def _place(self) -> Placement:
-        layouts = self.planned_layouts(*self.edges)
-        anchors = {edge: Anchor(layout, False, False) for edge, layout in layouts.items()}
-        placement = sweep(self.graph, self.below, anchors, roots=self.edges)
+    def _place(self) -> Layouts:
+        by_slot = self.planned_layouts(*self.edges)
+        anchors = {edge: Anchor(layout, False, False) for edge, layout in by_slot.items()}
+        layouts = sweep(self.graph, self.below, anchors, roots=self.edges)
         for edge in self.edges:
-            if placement.layout(edge) is None:
+            if layouts.layout(edge) is None:
                 raise SampleLayoutError(
                     f"{self.who} cannot add losses that disagree about the samples in the output "
                     f"of {edge.op.label}. Give each loss its own backward pass."
                 )
-        return placement
+        return layouts

@@ -27,8 +27,8 @@ from bpext.errors import UnsupportedError, listed
 
 
 def refuse_batch_statistics(objective: Objective, who: str) -> None:
-    backward, placement = objective.backward, objective.placement
-    find = functools.partial(diagnostics.mixing_batch_norms, backward.models, placement)
+    backward, layouts = objective.backward, objective.layouts
+    find = functools.partial(diagnostics.mixing_batch_norms, backward.models, layouts)
     if layers := backward.planned(refuse_batch_statistics, find):
         raise UnsupportedError(
             f"{who} needs independent samples, but BatchNorm {listed(layers)} mixes them with the "
@@ -72,7 +72,7 @@ class Residuals:
         skipped: Collection[Operation] = (),
         serves_entangled: bool = True,
     ) -> None:
-        self.objective, self.graph, self.placement = objective, objective.graph, objective.placement
+        self.objective, self.graph, self.layouts = objective, objective.graph, objective.layouts
         self.who, self.instead, self.serves_entangled = who, instead, serves_entangled
         self.ops = [op for op in self.graph.order if op in objective.below and op.leaf is None]
         self._position = {op: position for position, op in enumerate(self.ops)}
@@ -101,11 +101,11 @@ class Residuals:
         if torch_api.is_opaque(op.node) and is_flat(op, list({e for e in op.inputs if e})):
             return []
         found: dict[Edge, None] = {}
-        packed = self.placement.packed
+        has_layout = self.layouts.has_layout
         for pair in curved_pairs(op):
             if common := self._reaching(op, pair[0]) & self._reaching(op, pair[1]):
                 edges = [edge for index in pair if (edge := op.inputs[index]) is not None]
-                if op in packed and all(edge.op in packed for edge in edges):
+                if op in has_layout and all(edge.op in has_layout for edge in edges):
                     found.update(dict.fromkeys(edges))
                 else:
                     self._entangled |= common
@@ -124,7 +124,7 @@ class Residuals:
     def _is_elementwise(self, op: Operation) -> bool:
         varied = [edge for edge in op.inputs if edge and edge.op in self._bits]
         return op.kind in kinds.ELEMENTWISE and all(
-            edge.shape == op.shapes[0] and edge.op in self.placement.packed for edge in varied
+            edge.shape == op.shapes[0] and edge.op in self.layouts.has_layout for edge in varied
         )
 
     def _closed(self, ops: set[Operation]) -> Activation | None:
@@ -141,7 +141,7 @@ class Residuals:
         found = {}
         for call in self.graph.calls:
             module = call.module
-            if call.origin and not module._modules and not is_plain_container(module):
+            if call.model_call and not module._modules and not is_plain_container(module):
                 ops = self.graph.region(call) & self._position.keys()
                 is_elementwise = len(ops) > 1 and all(map(self._is_elementwise, ops))
                 if is_elementwise and (activation := self._closed(ops)):

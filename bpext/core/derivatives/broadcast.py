@@ -10,9 +10,9 @@ from torch import nn
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
-    Layouts,
     Memo,
     OperationDerivatives,
+    OutputLayouts,
     may_view_parameter,
     sample_axis,
 )
@@ -29,11 +29,11 @@ class BroadcastDerivatives(OperationDerivatives):
     layers: tuple[type[nn.Module], ...] = (nn.Module,)
     kinds = kinds.ELEMENTWISE | {"Expand", "Repeat"}
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         return bind_broadcast(op, index, layouts)
 
 
-def bind_broadcast(op: Operation, index: int, layouts: Layouts) -> Bound | None:
+def bind_broadcast(op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
     if sample_axis(layouts, op.kind != "Repeat") in (None, -1) or Edge(op, 0).dtype.is_complex:
         return None
     if op.kind == "Repeat":

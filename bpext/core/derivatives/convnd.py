@@ -14,8 +14,8 @@ from bpext.core.derivatives.basederivatives import Grads, Subsampling
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
-    Layouts,
     Memo,
+    OutputLayouts,
     may_view_parameter,
     sample_axis,
 )
@@ -36,10 +36,10 @@ class ConvNDDerivatives(StockDerivatives):
     )
     kinds = ("Convolution",)
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module]:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module]:
         return self.layers[len(op.shapes[0]) - 3 + 3 * op.option("transposed")]
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not index or sample_axis(layouts):
             return None
         if index == 2:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
-    Layouts,
     Memo,
     OperationDerivatives,
+    OutputLayouts,
     sample_axis,
 )
 from bpext.core.derivatives.stock import StockDerivatives
@@ -77,7 +77,7 @@ class EmbeddingDerivatives(StockDerivatives):
     layers = (nn.Embedding,)
     kinds = ("Embedding", "Index", "IndexSelect")
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         axis = sample_axis(layouts, or_groups=op.kind == "Embedding")
         if axis == -1:
             return None
@@ -133,7 +133,7 @@ class EmbeddingBagDerivatives(OperationDerivatives):
     layers = (nn.EmbeddingBag,)
     kinds = ("EmbeddingBag",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         is_linear = op.option("mode") < 2 and not op.option("scale_grad_by_freq")
         return Bound(_bagged) if is_linear and sample_axis(layouts) == 0 and not index else None
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, Memo, sample_axis
+from bpext.core.derivatives.families import Bound, Cotangents, Memo, OutputLayouts, sample_axis
 from bpext.core.forms import Form
 from bpext.core.forms.composite import Slabs
 from bpext.core.graph.operations import Operation
@@ -15,7 +15,7 @@ from bpext.core.samples.layout import from_owners
 from bpext.core.samples.transfer import groups_rows
 
 
-def bind_experts(op: Operation, index: int, layouts: Layouts) -> Bound | None:
+def bind_experts(op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
     suits = index == 1 and sample_axis(layouts) == 0 and groups_rows(op)
     return Bound(_experts, True) if suits else None
 

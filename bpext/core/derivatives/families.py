@@ -24,7 +24,7 @@ Cotangents = Mapping[int, Cotangent]
 #: What the inputs of one operation have computed for each other, in this step.
 Memo = dict[str, Any]
 #: The layout of each output, by slot; `None` if each sample has a whole gradient of its own.
-Layouts = Mapping[int, Layout] | None
+OutputLayouts = Mapping[int, Layout] | None
 
 
 class Bound(NamedTuple):
@@ -80,11 +80,11 @@ class OperationDerivatives:
         """Tell whether a module's calls must be served through the module, and not by `bind`."""
         return False
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         """Return the class whose rule is to serve `op`; `None` if it is another family's."""
         return self.layers[0]
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         """Return the way to the form of input `index`, if there is a fast one."""
         return None
 
@@ -93,13 +93,13 @@ class OperationDerivatives:
         return layer_input_product(op, wanted)
 
     def bind_statistic(
-        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: Layouts, need: Need
+        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: OutputLayouts, need: Need
     ) -> DirectStatistic | None:
         """Return a way to `need` alone that beats the forms of `bounds`, if there is one."""
         return None
 
 
-def sample_axis(layouts: Layouts, or_groups: bool = False) -> int | None:
+def sample_axis(layouts: OutputLayouts, or_groups: bool = False) -> int | None:
     """Return the samples' axis in an operation's only output; `None` if shared, -1 for others.
 
     Owners along several axes count as others, unless `or_groups` asks for the last of those axes.

@@ -15,9 +15,9 @@ from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
     DirectStatistic,
-    Layouts,
     Memo,
     OperationDerivatives,
+    OutputLayouts,
     may_view_parameter,
     past_copies,
     sample_axis,
@@ -39,10 +39,10 @@ class LinearDerivatives(StockDerivatives):
     layers = (nn.Linear,)
     kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add", "GroupedMm")
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         return nn.Linear if op.kind != "Add" or _adds_a_bias(op) else None
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if op.kind == "GroupedMm":
             return bind_experts(op, index, layouts)
         axis = sample_axis(layouts, or_groups=op.kind == "Add")
@@ -67,7 +67,7 @@ class LinearDerivatives(StockDerivatives):
         return Bound(form, True, edge, rows=(form.saved,) if is_by_row else None)
 
     def bind_statistic(
-        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: Layouts, need: Need
+        self, op: Operation, bounds: Mapping[int, Bound | None], layouts: OutputLayouts, need: Need
     ) -> DirectStatistic | None:
         if need not in (Need.SQUARED_NORMS, Need.SUM_OF_SQUARES) or not (bounds and layouts):
             return None
@@ -196,7 +196,7 @@ class BilinearDerivatives(OperationDerivatives):
     layers = (nn.Bilinear,)
     kinds = ("Trilinear",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         suits = not sample_axis(layouts) and index == 1 and is_bilinear_layer(op)
         return Bound(_bilinear) if suits else None
 

@@ -14,8 +14,8 @@ from bpext.core.derivatives.broadcast import bind_broadcast
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
-    Layouts,
     Memo,
+    OutputLayouts,
     past_copies,
     sample_axis,
 )
@@ -86,7 +86,7 @@ class LayerNormDerivatives(StockDerivatives):
     layers: tuple[type[nn.Module], ...] = (nn.LayerNorm,)
     kinds: Collection[str] = ("NativeLayerNorm",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         axis, shape = sample_axis(layouts, or_groups=True), op.option("normalized_shape")
         if not index or not (axis is None or 0 <= axis < len(op.shapes[0]) - len(shape)):
             return None
@@ -126,10 +126,10 @@ class RMSNormDerivatives(LayerNormDerivatives):
     layers = (nn.RMSNorm,)
     kinds = ("FusedRmsNorm", "Mul")
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         return None if op.kind == "Mul" else nn.RMSNorm  # A product does not tell its layer.
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         return (bind_broadcast if op.kind == "Mul" else super().bind)(op, index, layouts)
 
 
@@ -137,7 +137,7 @@ class GroupNormDerivatives(_ChannelwiseDerivatives):
     layers = (nn.GroupNorm,)
     kinds = ("NativeGroupNorm",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not index or sample_axis(layouts):
             return None
         if index == 1:
@@ -160,10 +160,10 @@ class BatchNormNdDerivatives(_ChannelwiseDerivatives):
     layers = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     kinds = kinds.BATCH_NORMS
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         return _by_rank(self.layers, op)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not index or sample_axis(layouts) == -1:
             return None
         return Bound(_batch_norm_weight if index == 1 else channel_bias, True)
@@ -205,7 +205,7 @@ class InstanceNormDerivatives(StockDerivatives):
     kinds = kinds.BATCH_NORMS
     samples_axis = 1
 
-    def layer_of(self, op: Operation, layouts: Layouts) -> type[nn.Module] | None:
+    def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         if layouts is None or sample_axis(layouts) != 1 or op.shapes[0][0] != 1:
             return None
         for repeat in [past_copies(edge)[0].op for edge in op.inputs[1:] if edge is not None]:
@@ -216,7 +216,7 @@ class InstanceNormDerivatives(StockDerivatives):
                 return None
         return _by_rank(self.layers, op)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         return Bound(_instance_norm, edge=_repeated(op, index)) if index else None
 
     def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
@@ -239,7 +239,7 @@ class PReLUDerivatives(_ChannelwiseDerivatives):
     layers = (nn.PReLU,)
     kinds = ("PreluKernel",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         return bind_broadcast(op, index, layouts)
 
     def hessian_is_zero(self, module: Any) -> bool:

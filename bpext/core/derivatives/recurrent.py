@@ -10,7 +10,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from bpext.core.derivatives.families import Bound, Cotangents, Layouts, Memo, OperationDerivatives
+from bpext.core.derivatives.families import (
+    Bound,
+    Cotangents,
+    Memo,
+    OperationDerivatives,
+    OutputLayouts,
+)
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
@@ -26,7 +32,7 @@ class LSTMDerivatives(OperationDerivatives):
     layers = (nn.LSTM,)
     kinds = ("MkldnnRnnLayer",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not layouts or not 1 <= index <= 4:
             return None
         by_sample = all(
@@ -98,7 +104,7 @@ class CudnnRNNDerivatives(OperationDerivatives):
     layers = (nn.RNNBase,)
     kinds = ("CudnnRnn",)
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not layouts or not 0 < index < len(op.inputs) - 2 or not fused.can_unroll(op):
             return None
         axes = 0 if op.option("batch_first") else 1, 1, 1
@@ -133,7 +139,7 @@ class CellDerivatives(OperationDerivatives):
     layers = (nn.RNNCellBase,)
     kinds = kinds.FUSED_CELLS
 
-    def bind(self, op: Operation, index: int, layouts: Layouts) -> Bound | None:
+    def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not layouts or index < 3 or op.inputs[index - 3] is None:
             return None
         first, *others = layouts.values()

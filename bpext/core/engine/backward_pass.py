@@ -33,7 +33,7 @@ from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
 from bpext.core.samples import empty
 from bpext.core.samples.placing import place_samples
-from bpext.core.samples.sweep import Placement
+from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
     BpextError,
     GradientHookWarning,
@@ -126,11 +126,11 @@ class BackwardPass:
         return self.graph.planned((self._scope, key), make)
 
     @property
-    def placement(self) -> Placement:
+    def layouts(self) -> Layouts:
         """Where the samples lie, according to the models' outputs."""
-        return self.planned(Placement, self._place)
+        return self.planned(Layouts, self._place)
 
-    def _place(self) -> Placement:
+    def _place(self) -> Layouts:
         if self._is_empty:
             return empty.for_forms(self.models, self.wanted)
         return place_samples(self.graph, self.models, self.scope)
@@ -140,7 +140,7 @@ class BackwardPass:
         rule_for: Callable[[Call], Any],
         operations: OperationRules | None,
         propagates: bool = False,
-        placement: Placement | None = None,
+        layouts: Layouts | None = None,
         serves: Callable[[Call], bool] = lambda call: True,
         checked: bool = True,
     ) -> Plan:
@@ -149,10 +149,10 @@ class BackwardPass:
         Args:
             rule_for: Gives the rule for the class of a call's module.
             operations: As for `Plan`.
-            propagates: As for `Plan`. The quantity is seeded where a `placement` of its own
+            propagates: As for `Plan`. The quantity is seeded where a `layouts` of its own
                 begins, or else made by a loss's rule.
-            placement: By default that of the pass.
-            serves: Which calls may have a rule. It must follow from the placement.
+            layouts: By default that of the pass.
+            serves: Which calls may have a rule. It must follow from the layouts.
             checked: Whether the samples must be independent, and of one number for a parameter.
         """
 
@@ -161,7 +161,7 @@ class BackwardPass:
             return None if replaced else rule_for(call)
 
         def make() -> tuple[Plan, diagnostics.Findings]:
-            placed = placement or self.placement
+            placed = layouts or self.layouts
             if operations is None and self._is_empty:
                 placed = empty.for_rules(self.wanted, self.scope)
             plan = Plan(
@@ -171,14 +171,14 @@ class BackwardPass:
                 lambda call: ruling(call) if serves(call) else None,
                 operations,
                 propagates,
-                from_losses=propagates and placement is None,
+                from_losses=propagates and layouts is None,
             )
             return plan, diagnostics.examine(plan) if checked else diagnostics.Findings([], {})
 
         rules = map(ruling, self.graph.one_of_each_type)
         traits = tuple([None if rule is None else Traits.of(rule) for rule in rules])
         bound = None if operations is None else operations.key
-        key = traits, bound, propagates, id(placement), checked
+        key = traits, bound, propagates, id(layouts), checked
         plan, findings = self.planned(key, make)
         for category, message in findings.warnings:
             self.warn(category, message)
@@ -237,7 +237,7 @@ class BackwardPass:
         chosen = extension.get_subsampling()
         sizes: dict[torch.device, list[int]] = {}
         for leaf in plan.leaves:
-            samples = plan.placement.batch_size(leaf) if chosen is None else len(chosen)
+            samples = plan.layouts.batch_size(leaf) if chosen is None else len(chosen)
             sizes.setdefault(leaf.leaf.device, []).append(copies * samples * leaf.leaf.nbytes)
         for device, parts in sizes.items():
             largest = max(plan.leaves, key=lambda leaf: math.prod(leaf.leaf.shape))
@@ -303,7 +303,7 @@ class BackwardPass:
         if hooks.inside or hooks.editors:
             self._watch_hooks(driver, replaces)
         if self._plans:
-            driver.guard(self.models, self.placement)
+            driver.guard(self.models, self.layouts)
         inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
         # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
         withholds = request.accumulate and not request.create_graph and not hooks.inside
@@ -387,9 +387,9 @@ class BackwardPass:
     def _refuse_lost_terms(self) -> None:
         """Raise for a part of the gradient that `replace_grad` would drop or leave unclipped."""
         for plan in self._plans:
-            if plan.propagates or not plan.placement.left_out:
+            if plan.propagates or not plan.layouts.left_out:
                 continue
-            if names := diagnostics.names_below(plan, [x.op for x in plan.placement.left_out]):
+            if names := diagnostics.names_below(plan, [x.op for x in plan.layouts.left_out]):
                 raise self.lost_term_error(
                     "A gradient that belongs to no sample, such as that of a weight penalty, "
                     f"reaches {listed(names)}, and `replace_grad` would drop it from `.grad`. "

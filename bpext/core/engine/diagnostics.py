@@ -15,7 +15,7 @@ from bpext.core.recording.calls import Call, CallGraph
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import is_stock
 from bpext.core.samples.layout import Layout, reshaped
-from bpext.core.samples.sweep import Placement
+from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
     BatchNormWarning,
     CoupledLossWarning,
@@ -50,7 +50,7 @@ def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
 
 def _check_batch_sizes(plan: Plan) -> None:
     for leaf in plan.leaves:
-        if len(sizes := plan.placement.shared.get(leaf, [])) > 1:
+        if len(sizes := plan.layouts.shared.get(leaf, [])) > 1:
             raise SampleLayoutError(
                 f"'{plan.models.names[leaf]}' was used with two batch sizes, {sizes[0]} and "
                 f"{sizes[1]}, so its uses cannot be added sample by sample. Concatenate the "
@@ -60,15 +60,15 @@ def _check_batch_sizes(plan: Plan) -> None:
 
 def _refuse_fused_heads(plan: Plan) -> None:
     """A Function that takes the samples and a weight, and returns their total, is no penalty."""
-    placement = plan.placement
-    left_out = upstream(edge.op for edge in placement.left_out)
+    layouts = plan.layouts
+    left_out = upstream(edge.op for edge in layouts.left_out)
     for op in plan.graph.order if left_out else ():
-        if op.kind not in functions.KINDS or op in placement:
+        if op.kind not in functions.KINDS or op in layouts:
             continue
         inputs = [edge.op for edge in op.inputs if edge]
-        weights = upstream([x for x in inputs if x not in placement.packed], placement.packed)
+        weights = upstream([x for x in inputs if x not in layouts.has_layout], layouts.has_layout)
         lost = [x for x in weights & left_out if x in plan.wanted]
-        if lost and any(x in placement.packed for x in inputs):
+        if lost and any(x in layouts.has_layout for x in inputs):
             raise UnsupportedError(
                 f"{plan.models.locate(op)} adds up the samples inside its own backward, so "
                 f"{listed(names_below(plan, lost))} cannot get a gradient for each. Compute the "
@@ -77,13 +77,13 @@ def _refuse_fused_heads(plan: Plan) -> None:
             )
 
 
-def mixing_batch_norms(models: Models, placement: Placement) -> list[str]:
+def mixing_batch_norms(models: Models, layouts: Layouts) -> list[str]:
     """The layers that normalise with statistics over several samples."""
     found = []
-    for op, layouts in placement.packed.items():
+    for op, by_slot in layouts.has_layout.items():
         if op.kind not in kinds.BATCH_NORMS or not op.uses_batch_statistics:
             continue
-        if any(layout.axis != 1 and len(layout.present()) > 1 for layout in layouts.values()):
+        if any(layout.axis != 1 and len(layout.present()) > 1 for layout in by_slot.values()):
             call = models.graph.enclosing_call(op)
             name = None if call is None else models.module_names.get(call.module)
             found.append(name or (op.label if call is None else type(call.module).__name__))
@@ -92,14 +92,14 @@ def mixing_batch_norms(models: Models, placement: Placement) -> list[str]:
 
 def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     """At most one warning of each kind."""
-    if layers := mixing_batch_norms(plan.models, plan.placement):
+    if layers := mixing_batch_norms(plan.models, plan.layouts):
         message = (
             f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the "
             "samples. The results are each sample's share of the gradient, and not the gradient "
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
         yield BatchNormWarning, message
-    if (coupled := plan.placement.coupled) is not None:
+    if (coupled := plan.layouts.coupled) is not None:
         reads = "may read" if coupled.kind in functions.KINDS else "reads"
         message = (
             f"At {plan.models.locate(coupled)}, the loss of one sample {reads} other samples. The "
@@ -108,7 +108,7 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "loss, pass the vector of losses through `bpext.mark_samples`."
         )
         yield CoupledLossWarning, message
-    if names := names_below(plan, (edge.op for edge in plan.placement.left_out)):
+    if names := names_below(plan, (edge.op for edge in plan.layouts.left_out)):
         message = (
             "A gradient that belongs to no sample, such as that of a weight penalty, reaches "
             f"{listed(names)}. It is in `.grad`, and the results leave it out. To keep the two "
@@ -118,8 +118,8 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
     if slow := _slow_operations(plan):
         op = slow[0]
         names = names_below(plan, (m.edge.op for one in slow for m in plan.uses[one]))
-        packed = op in plan.placement.packed
-        cause = "has no fast rule" if packed else "lies before samples are mixed"
+        has_layout = op in plan.layouts.has_layout
+        cause = "has no fast rule" if has_layout else "lies before samples are mixed"
         others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
         message = (
             f"{plan.models.locate(op)} {cause}, so it{others} runs once for each sample to serve "
@@ -134,52 +134,52 @@ def _runs_per_sample(use: Use) -> bool:
 
 
 def _slow_operations(plan: Plan) -> list[Operation]:
-    placement = plan.placement
+    layouts = plan.layouts
     slow = [
         op
         for op, uses in plan.uses.items()
-        if plan.layouts(op) and not kinds.is_light(op.kind) and any(map(_runs_per_sample, uses))
+        if plan.output_layouts(op)
+        and not kinds.is_light(op.kind)
+        and any(map(_runs_per_sample, uses))
     ]
     heavy = [
         op
         for op in plan.uses
-        if op in placement.shared and op.kind in kinds.LAYERS and max(placement.shared[op]) > 1
+        if op in layouts.shared and op.kind in kinds.LAYERS and max(layouts.shared[op]) > 1
     ]
     if not heavy:
         return slow
     # Shared operations on parameters alone, such as a parametrization, are in order. Those that
     # work on the batch are not.
     defining = {
-        origin
-        for origin, outputs in plan.models.origins.items()
-        if not any(
-            output.edge.op in placement.shared for output in outputs.values() if output.shape
-        )
+        model_call
+        for model_call, outputs in plan.models.model_calls.items()
+        if not any(output.edge.op in layouts.shared for output in outputs.values() if output.shape)
     }
     readers = [
         output.edge.op
         for call, outputs in plan.graph.calls.items()
         for output in outputs.values()
-        if call.origin in defining
-        and call.origin.samples in placement.shared.get(output.edge.op, ())
+        if call.model_call in defining
+        and call.model_call.samples in layouts.shared.get(output.edge.op, ())
         and _reads_the_batch(plan.graph, call)
     ]
     # The warning about a penalty already says how to avoid what it costs.
-    penalised = upstream(edge.op for edge in placement.left_out)
-    on_batch = upstream(edge.op for edge in placement.mixed) | plan.graph.leading_to(readers)
+    penalised = upstream(edge.op for edge in layouts.left_out)
+    on_batch = upstream(edge.op for edge in layouts.mixed) | plan.graph.leading_to(readers)
     return slow + [op for op in heavy if op in on_batch and op not in penalised]
 
 
 def _reads_the_batch(graph: CallGraph, call: Call) -> bool:
-    origin = call.origin
-    if origin is None or not origin.declared or origin.takes_positions:
+    model_call = call.model_call
+    if model_call is None or not model_call.declared or model_call.takes_positions:
         return False
     is_layer = is_stock(type(call.module)) and call.module._parameters
     first = next(iter(graph.arguments(call)), None) if is_layer else None
     if first is None or len(first.shape) < 2:
         return False
     # Relative positions [T, T] look like a batch of tokens, but little else looks like the input.
-    is_alike = first.shape == origin.batch_shape and not first.needs_gradient
+    is_alike = first.shape == model_call.batch_shape and not first.needs_gradient
     return is_alike and not (isinstance(call.module, nn.Embedding) and len(set(first.shape)) == 1)
 
 
@@ -194,10 +194,10 @@ def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:
     for op in reversed(plan.uses):
         for use in plan.uses[op]:
             leaves = below.get(use.edge.op, {use.edge.op})
-            if op in plan.placement.shared:
+            if op in plan.layouts.shared:
                 below.setdefault(op, set()).update(leaves)
                 continue
-            alone = _runs_per_sample(use) and plan.layouts(op)
+            alone = _runs_per_sample(use) and plan.output_layouts(op)
             rule = use.rule or ("autograd, per sample" if alone else "autograd")
             rule += "" if use.edge.op.rearranged_leaf else ", then autograd"
             for leaf in leaves:
@@ -207,11 +207,11 @@ def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:
 
 def _where(plan: Plan, op: Operation) -> tuple[str, Layout | None, tuple[int, ...]]:
     """A layer of torch's own is shown by its name, and with the shape that it returned."""
-    slot, layout = next(iter(plan.placement.packed[op].items()))
+    slot, layout = next(iter(plan.layouts.has_layout[op].items()))
     call = plan.graph.enclosing_call(op)
     if call is not None and is_stock(type(call.module)) and call.module._parameters:
         outputs = list(plan.graph.calls[call].values())
-        if len(outputs) == 1 and (outer := plan.placement.layout(outputs[0].edge)) is not None:
+        if len(outputs) == 1 and (outer := plan.layouts.layout(outputs[0].edge)) is not None:
             shape = outputs[0].shape
             if shape == outputs[0].edge.shape or (
                 outer := reshaped(outer, outputs[0].edge.shape, shape)

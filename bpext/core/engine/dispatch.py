@@ -156,7 +156,7 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
             is_innermost = block is settings
             if not block.watcher.admits(request, survey, is_innermost) and is_innermost:
                 settings = Settings()
-    orders = [origin.order for origin in survey.origins if origin.order is not None]
+    orders = [model_call.order for model_call in survey.model_calls if model_call.order is not None]
     if not (settings.extensions or settings.extension_hook or orders):
         return NotImplemented
     settings.passes += 1
@@ -228,7 +228,7 @@ def _run_pass(
         )
     with cache.graph_for(survey, key) as graph:
         models = graph.planned(Models, lambda: _supported_models(graph))
-        settings.found_model |= bool(models.origins)
+        settings.found_model |= bool(models.model_calls)
         return BackwardPass(
             request, models, extensions, settings.extension_hook, settings.debug, shards
         ).run()
@@ -250,7 +250,7 @@ def _supported_models(graph: CallGraph) -> Models:
 
 
 def _called_parameters(survey: Survey) -> Iterator[Tensor]:
-    called = (origin.module() for origin in survey.origins)
+    called = (model_call.module() for model_call in survey.model_calls)
     return (p for module in called if module is not None for p in module.parameters())
 
 

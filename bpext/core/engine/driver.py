@@ -27,7 +27,7 @@ from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import Models
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.placing import refuse_stray_gradient
-from bpext.core.samples.sweep import Entry, Placement
+from bpext.core.samples.sweep import Entry, Layouts
 
 #: The share of the batch's queue that noted operations may fill before a hook counts them.
 _UNCOUNTED_ROOM = 0.25
@@ -75,13 +75,13 @@ class Driver:
         while self._notes:
             self._notes.pop().clear()
 
-    def guard(self, models: Models, placement: Placement) -> None:
+    def guard(self, models: Models, layouts: Layouts) -> None:
         """Refuse a gradient that arrives in slices which no sample owns."""
 
         def check(edge: Edge, layout: Layout, grads: Grads) -> None:
             refuse_stray_gradient(models, edge, layout, grads[edge.slot])
 
-        for edge, layout in placement.frontier.items():
+        for edge, layout in layouts.frontier.items():
             if layout.has_gaps():
                 hook = functools.partial(check, edge, now(layout))
                 self._handles.append(edge.op.node.register_prehook(hook))
@@ -128,7 +128,7 @@ class Driver:
             visited: set[Any] = {root.op for root in graph.roots}
             calling: set[Any] = set()
             for plan in plans:
-                shared = plan.placement.shared
+                shared = plan.layouts.shared
                 if hooked:
                     visited.update(op for op in shared if not op.source or is_visible(graph, op))
                 native = graph.leading_to(plan.needs_autograd(), shared)

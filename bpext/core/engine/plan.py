@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.derivatives.families import Bound, Layouts, past_copies
+from bpext.core.derivatives.families import Bound, OutputLayouts, past_copies
 from bpext.core.engine.address import Address
 from bpext.core.engine.protocols import OperationRules, Traits
 from bpext.core.graph import functions, kinds, nodes
@@ -20,7 +20,7 @@ from bpext.core.recording.calls import Call, Output
 from bpext.core.recording.kept import is_ordinary
 from bpext.core.recording.models import Models
 from bpext.core.samples.layout import Layout, reshaped
-from bpext.core.samples.sweep import Placement
+from bpext.core.samples.sweep import Layouts
 from bpext.errors import SampleLayoutError, UnsupportedError
 
 # Their rules keep a structure that is lost if one sample is served by itself.
@@ -127,7 +127,7 @@ class Plan:
 
     Args:
         models: The models, with their graph.
-        placement: Where the samples lie.
+        layouts: Where the samples lie.
         wanted: The leaves of the parameters that are to get results.
         rule_for: Gives the `ModuleExtension` to run for a call, if there is one.
         operations: The rules for all other uses, where autograd serves what they do not. With
@@ -143,14 +143,14 @@ class Plan:
     def __init__(
         self,
         models: Models,
-        placement: Placement,
+        layouts: Layouts,
         wanted: Collection[Operation],
         rule_for: Callable[[Call], Any],
         operations: OperationRules | None,
         propagates: bool,
         from_losses: bool = False,
     ) -> None:
-        self.models, self.graph, self.placement = models, models.graph, placement
+        self.models, self.graph, self.layouts = models, models.graph, layouts
         self.wanted, self.propagates, self.from_losses = wanted, propagates, from_losses
         self.generic = operations is not None
         self.uses: dict[Operation, list[Use]] = {}
@@ -161,16 +161,16 @@ class Plan:
         self.calls = [
             ruled
             for call, outputs in self.graph.calls.items()
-            if call.origin is not None
+            if call.model_call is not None
             and (rule := rule_for(call)) is not None
             and (ruled := self._ruled(call, rule, outputs)) is not None
         ]
         self._schedule(operations)
         self.leaves = [leaf for leaf in self.arrivals if leaf.leaf is not None]
-        sizes = {placement.shared[leaf][-1]: leaf for leaf in self.leaves if leaf in placement}
+        sizes = {layouts.shared[leaf][-1]: leaf for leaf in self.leaves if leaf in layouts}
         #: A leaf for each batch size.
         self.representatives = list(sizes.values())
-        self.layout_table: list[Layouts] = []
+        self.layout_table: list[OutputLayouts] = []
         self.steps = self._steps()
         self._number_stacks()
         self.has_stacks = any(step.stack for step in self.steps.values())
@@ -178,7 +178,7 @@ class Plan:
 
     def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:
         graph, output = self.graph, outputs[min(outputs)]
-        layout = self.placement.layout(output.edge)
+        layout = self.layouts.layout(output.edge)
         if layout is not None and output.shape != output.edge.shape:
             layout = reshaped(layout, output.edge.shape, output.shape)
         if layout is not None and layout.samples == 1 and not layout.is_plain(output.shape):
@@ -202,7 +202,7 @@ class Plan:
             for key, edge, *_ in arguments:
                 if edge is None or key not in keys or edge.op.rearranged_leaf:
                     continue
-                shared = edge.op in self.placement.shared
+                shared = edge.op in self.layouts.shared
                 if not shared and (output.edge.op, edge) not in self._crossed:
                     ruled.inputs.append((key, edge))
             self._crossed.update((op, edge) for op in region for _, edge in ruled.inputs)
@@ -223,7 +223,7 @@ class Plan:
         layout, output = ruled.layout, ruled.output
         if ruled.rule.gives_forms:
             return layout is not None and list(ruled.outputs) == [0]
-        if output.edge.op not in self.placement:
+        if output.edge.op not in self.layouts:
             return False
         who = f"{ruled.rule.name}, the rule for {self.models.describe(ruled.call.module)},"
         if layout is None or not layout.is_plain(output.shape):
@@ -241,34 +241,34 @@ class Plan:
         return True
 
     def _schedule(self, operations: OperationRules | None) -> None:
-        placement, live = self.placement, self._live()
+        layouts, live = self.layouts, self._live()
         for ruled in self.calls:
             ruled.inputs = [pair for pair in ruled.inputs if self._leads_on(pair[1], live)]
             self.arrivals.update(ruled.leaves)
         self.calls = [ruled for ruled in self.calls if ruled.leaves or ruled.inputs]
-        self.entries = [e for e in placement.entries if e.edge.op in live and self.generic]
+        self.entries = [e for e in layouts.entries if e.edge.op in live and self.generic]
         self.arrivals.update(entry.edge.op for entry in self.entries)
         for op in self.graph.order:
             inputs = live.get(op, ())
-            onward = [index for index, edge in inputs if edge.op not in placement.shared]
+            onward = [index for index, edge in inputs if edge.op not in layouts.shared]
             # A user's extension starts at the losses, which lie above all that is placed.
-            inside = op in placement.packed or (self.from_losses and op not in placement.shared)
+            inside = op in layouts.has_layout or (self.from_losses and op not in layouts.shared)
             if onward and self.propagates and inside:
                 self.crossings[op] = self._crossing(op, onward, operations)
-            if operations is not None and (op in placement.packed or op in self.arrivals):
+            if operations is not None and (op in layouts.has_layout or op in self.arrivals):
                 for index, edge in inputs:
-                    if edge.op in placement.shared:
+                    if edge.op in layouts.shared:
                         use = self._use(op, index, operations)
                         self.uses.setdefault(op, []).append(use)
                         self.arrivals[use.edge.op] += 1
 
     def _leads_on(self, edge: Edge, live: Container[Operation]) -> bool:
         """Tell whether a rule backpropagates to `edge`. Without autograd's help it always does."""
-        return edge.op in live or (not self.generic and edge.op in self.placement)
+        return edge.op in live or (not self.generic and edge.op in self.layouts)
 
     def _live(self) -> dict[Operation, list[tuple[int, Edge]]]:
         """Find the operations that reach something wanted, with the inputs that lead there."""
-        shared = self.placement.shared
+        shared = self.layouts.shared
         at: dict[Operation, list[RuledCall]] = {}
         for ruled in self.calls:
             at.setdefault(ruled.output.edge.op, []).append(ruled)
@@ -294,11 +294,11 @@ class Plan:
     def _use(self, op: Operation, index: int, operations: OperationRules) -> Use:
         if op.source:
             return Use(index, op.input(index))
-        layouts = self.layouts(op)
+        layouts = self.output_layouts(op)
         derivatives = operations.derivatives_for(op, layouts)
         bound = None if derivatives is None else derivatives.bind(op, index, layouts)
         edge, _ = past_copies((bound and bound.edge) or op.input(index))
-        handed = None if layouts is None else self.placement.handed[op][index]
+        handed = None if layouts is None else self.layouts.handed[op][index]
         return Use(index, edge, bound, type(derivatives).__name__ if bound else "", handed)
 
     def _crossing(
@@ -307,21 +307,21 @@ class Plan:
         targets = [Address(self.graph, op.input(index)) for index in wanted]
         if operations is None:
             return Crossing(wanted, targets, None, False)
-        derivatives = operations.derivatives_for(op, self.layouts(op))
+        derivatives = operations.derivatives_for(op, self.output_layouts(op))
         product = None if derivatives is None else derivatives.bind_input(op, wanted)
         return Crossing(wanted, targets, product, nodes.answers_exactly(op, wanted))
 
     def _owner(self, op: Operation) -> tuple[int, int] | None:
         """Return the one sample that `op` serves in a loop over the batch, and the batch size."""
-        layouts = list(self.placement.packed.get(op, {}).values())
+        layouts = list(self.layouts.has_layout.get(op, {}).values())
         if not layouts or layouts[0].owners is None or op.kind in _SERVED_AS_BATCH:
             return None
         owner, *others = {layout.lone_owner() for layout in layouts}
         return None if others or owner is None else (owner, int(layouts[0].samples))
 
-    def layouts(self, op: Operation) -> Layouts:
+    def output_layouts(self, op: Operation) -> OutputLayouts:
         """Return the layouts of `op`'s outputs. A batch of one is shared, which suits all rules."""
-        layouts = self.placement.packed.get(op)
+        layouts = self.layouts.has_layout.get(op)
         if layouts is None or next(iter(layouts.values())).samples == 1 or self._owner(op):
             return None
         return layouts
@@ -334,10 +334,10 @@ class Plan:
         places: dict[Any, int] = {}
         steps = {}
         for op in self.graph.order:
-            uses = self.uses.get(op, []) if op in self.placement.packed else []
+            uses = self.uses.get(op, []) if op in self.layouts.has_layout else []
             if not (uses or op in calls or op in self.crossings):
                 continue
-            layouts = self.layouts(op) if uses else None
+            layouts = self.output_layouts(op) if uses else None
             # To compare scattered owners would tie the plan to them.
             key = layouts and tuple((s, *x[:-1], id(x.owners)) for s, x in layouts.items())
             place = places.setdefault(key, len(places))
@@ -376,7 +376,7 @@ class Plan:
         for number, edge, bound, *_ in step.uses:
             if not bound or bound.rows is None or not self.is_used_once(edge.op):
                 return None
-            if self.placement.handed[op][number] is not None:
+            if self.layouts.handed[op][number] is not None:
                 return None  # It has a row for each of the output's, and is not broadcast.
             names |= dict.fromkeys(bound.rows)
             uses.append((number, bound.form, edge.shape, edge.dtype))
@@ -388,13 +388,13 @@ class Plan:
 
     def batch_sizes(self) -> list[int]:
         """List the numbers of samples that the parameters meet in this step, in order."""
-        return sorted(set(map(self.placement.batch_size, self.representatives)))
+        return sorted(set(map(self.layouts.batch_size, self.representatives)))
 
     def unserved_leaves(self) -> list[Operation]:
         """List the wanted parameters with a use inside the model that no call's rule serves."""
         used = {
             edge.op.rearranged_leaf
-            for op in (*self.placement.packed, *self.placement.shared)
+            for op in (*self.layouts.has_layout, *self.layouts.shared)
             for edge in op.inputs
             if edge and not op.source and (op, edge.op.rearranged_leaf) not in self._served
         }
@@ -405,11 +405,11 @@ class Plan:
 
     def needs_autograd(self) -> set[Operation]:
         """Find the leaves whose gradient autograd must compute, since no form's total equals it."""
-        found = {e.op for e in self.placement.left_out} | {entry.edge.op for entry in self.entries}
+        found = {e.op for e in self.layouts.left_out} | {entry.edge.op for entry in self.entries}
         for op, uses in self.uses.items():
             for use in uses:
                 is_replaced = use.bound and use.bound.replaces_autograd
-                if not op.source and not (is_replaced and op in self.placement.packed):
+                if not op.source and not (is_replaced and op in self.layouts.has_layout):
                     found.add(use.edge.op)
         found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
@@ -421,9 +421,9 @@ def _lone_sample(call: Call, shape: tuple[int, ...], layout: Layout, rule: Any) 
     Without one that is certain, autograd serves in place of a rule that could take folded rows.
     """
     ones = [axis for axis, size in enumerate(shape) if size == 1]
-    if rule.optional or not ones or call.origin is None:
+    if rule.optional or not ones or call.model_call is None:
         return layout
-    if (stated := call.origin.axis(shape)) in ones and stated < len(shape) - 1:
+    if (stated := call.model_call.axis(shape)) in ones and stated < len(shape) - 1:
         return Layout(1, stated)
     if ones[0] == len(shape) - 1:
         return layout

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from bpext.core.derivatives.families import Layouts, OperationDerivatives
+from bpext.core.derivatives.families import OperationDerivatives, OutputLayouts
 from bpext.core.graph.operations import Operation, types_of
 from bpext.core.recording.calls import Call
 
@@ -35,7 +35,7 @@ class OperationRules(Protocol):
     #: Equal for two of these if they bind the same rules.
     key: Hashable
 
-    def derivatives_for(self, op: Operation, layouts: Layouts) -> OperationDerivatives | None:
+    def derivatives_for(self, op: Operation, layouts: OutputLayouts) -> OperationDerivatives | None:
         """Return the derivative object of the layer that `op` stands for, if there is one."""
 
     def replace_rule_for(self, call: Call) -> bool:

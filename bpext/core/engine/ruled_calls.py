@@ -103,7 +103,7 @@ class RuleRun:
     def _layout_of(self, key: int | str) -> Layout | None:
         plan = self.walk.plan
         edges = (one.edge for one in plan.graph.arguments(self.ruled.call) if one.key == key)
-        layout: Layout | None = now(plan.placement.layout(next(edges, None)))
+        layout: Layout | None = now(plan.layouts.layout(next(edges, None)))
         return layout
 
     def _axis_of(self, key: int | str | None, shape: Sequence[int]) -> int:
@@ -152,7 +152,7 @@ class RuleRun:
             output = self.ruled.outputs[index]
             if grad is not None:
                 grad = grad if grad.shape == output.shape else grad.reshape(output.shape)
-                layout = self.walk.plan.placement.layout(output.edge)
+                layout = self.walk.plan.layouts.layout(output.edge)
                 axis = self.axis if output is self.ruled.output or not layout else layout.axis
                 found[index] = grad.movedim(axis, 0) if axis else grad
         return tuple(found)

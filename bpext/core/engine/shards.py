@@ -97,7 +97,7 @@ class Shards:
         for plan in plans:
             self._samples = max([self._samples, *plan.batch_sizes()])
             # A walk passes through shared operations ahead of their turn.
-            for op in plan.uses.keys() & plan.placement.shared.keys():
+            for op in plan.uses.keys() & plan.layouts.shared.keys():
                 if torch_api.may_read_freed_memory(op.node):
                     self.lend()
         self.is_running = True

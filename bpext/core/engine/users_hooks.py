@@ -52,9 +52,9 @@ class UsersHooks:
         if last.count != count:
             last.count, last.on_nodes = count, {}
             # What was computed before the first call has no count from its own time.
-            origins = survey.origins
-            last.has_older_nodes = bool(origins) and survey.first_number < origins[0].start
-        has_new_hooks = any([origin.hook_count != count for origin in survey.origins])
+            model_calls = survey.model_calls
+            last.has_older_nodes = bool(model_calls) and survey.first_number < model_calls[0].start
+        has_new_hooks = any([model_call.hook_count != count for model_call in survey.model_calls])
         self.inside = has_new_hooks or last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())
         identities = tuple(survey.leaf_places)
@@ -92,7 +92,7 @@ class HookWatch:
         self._sent: dict[Edge, tuple[Tensor, Tensor]] = {}
         graph = plan.graph
         roots = {root.op for root in graph.roots}
-        watched = [op for op in ops if op in plan.placement.shared and op not in roots]
+        watched = [op for op in ops if op in plan.layouts.shared and op not in roots]
         readers: dict[Operation, list[int]] = {}
         for op in watched:
             for reader, index in graph.consumers[op]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.derivatives.carry import carry
-from bpext.core.derivatives.families import Layouts
+from bpext.core.derivatives.families import OutputLayouts
 from bpext.core.engine.address import Address
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
@@ -66,7 +66,7 @@ class Walk:
         self.stacker: Stacker | None = None
 
     @cached_property
-    def _layouts(self) -> list[Layouts]:
+    def _layouts(self) -> list[OutputLayouts]:
         return now(self.plan.layout_table)
 
     def let_stack(self, batch: Batch, sink: StackSink) -> None:
@@ -142,7 +142,7 @@ class Walk:
         cotangents = {
             slot: Cotangent(one, layouts[slot]) if layouts else Cotangent(one[:, None], None)
             for slot, one in quantities.items()
-            if slot in (layouts or self.plan.placement.packed[op])
+            if slot in (layouts or self.plan.layouts.has_layout[op])
         }
         for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)

@@ -150,7 +150,7 @@ class Binding:
             return self._as_argument(node, slot, version)
         for producer, marks in records_on(node):
             is_it = marks[:3] == (0, slot, False) and producer.made_at == version
-            if is_it and producer.origin is not None and producer is not reader:
+            if is_it and producer.model_call is not None and producer is not reader:
                 with suppress(LookupError):
                     return self._output(producer, (node, slot))
         raise LookupError

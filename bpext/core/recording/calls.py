@@ -16,7 +16,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
 from bpext.core.recording import holding, threads
 from bpext.core.recording.kept import Hooked
-from bpext.core.recording.records import LINEAR_END, CallRecord, OriginRecord
+from bpext.core.recording.records import LINEAR_END, CallRecord, ModelCallRecord
 from bpext.core.recording.survey import Survey
 
 T = TypeVar("T")
@@ -29,27 +29,27 @@ class _Facts(NamedTuple):
     batch_shape: tuple[int, ...]
     batch_sizes: tuple[int, ...]
     output_shapes: Sequence[tuple[int, ...]]
-    packed: dict[int, tuple[int, ...]]
+    packed_rows: dict[int, tuple[int, ...]]
     takes_positions: bool
     is_watched: bool
 
 
-class Origin:
-    """An outermost call, as `OriginRecord` describes it. Its sizes are symbols.
+class ModelCall:
+    """An outermost call, as `ModelCallRecord` describes it. Its sizes are symbols.
 
     Attributes:
         is_watched: The outputs alone do not show the samples, and the watch has followed them.
     """
 
-    def __init__(self, graph: CallGraph, record: OriginRecord, numbers: list[int]) -> None:
+    def __init__(self, graph: CallGraph, record: ModelCallRecord, numbers: list[int]) -> None:
         self.record: Any = record
         self.batch_dim, self.declared = record.batch_dim, record.declared
         self.start, self.end = bisect_left(numbers, record.start), bisect_left(numbers, record.end)
         self.span: Collection[int] = range(self.start, self.end)
-        facts = graph.guards.observe(Origin._facts, self)
+        facts = graph.guards.observe(ModelCall._facts, self)
         self.samples: int | None = facts.samples[0] if facts.samples else None
         self.batch_shape, self.batch_sizes = facts.batch_shape, facts.batch_sizes
-        self.output_shapes, self.packed = facts.output_shapes, facts.packed
+        self.output_shapes, self.packed_rows = facts.output_shapes, facts.packed_rows
         self.takes_positions, self.is_watched = facts.takes_positions, facts.is_watched
 
     def _facts(self) -> _Facts:
@@ -59,7 +59,7 @@ class Origin:
             record.batch_shape,
             torch.Size(record.batch_sizes),
             record.output_shapes,
-            record.packed,
+            record.packed_rows,
             record.takes_positions,
             record.watch.is_needed,
         )
@@ -90,10 +90,10 @@ class Call:
     """One call of a module, and the range of operations that it made."""
 
     def __init__(
-        self, graph: CallGraph, record: CallRecord, origin: Origin | None, numbers: list[int]
+        self, graph: CallGraph, record: CallRecord, model_call: ModelCall | None, numbers: list[int]
     ) -> None:
         self.record: Any = record
-        self.guards, self.origin, self.outermost = graph.guards, origin, record.outermost
+        self.guards, self.model_call, self.outermost = graph.guards, model_call, record.outermost
         self.start, self.end = bisect_left(numbers, record.start), bisect_left(numbers, record.end)
         self.span: Collection[int] = range(self.start, self.end)
 
@@ -164,9 +164,13 @@ class CallGraph(Graph):
         for op, number in zip(self.operations, numbers):
             op.sequence = bisect_left(ordered, number)
         with self.guards.record():
-            origins: dict[Any, Origin] = {one: Origin(self, one, ordered) for one in survey.origins}
-        self.origins = list(origins.values())
-        self._calls = [Call(self, x, origins.get(x.origin), ordered) for x in survey.records]
+            model_calls: dict[Any, ModelCall] = {
+                one: ModelCall(self, one, ordered) for one in survey.model_calls
+            }
+        self.model_calls = list(model_calls.values())
+        self._calls = [
+            Call(self, x, model_calls.get(x.model_call), ordered) for x in survey.records
+        ]
         found: dict[Call, dict[int, Output]] = {}
         for place, number, marks in _triples(survey.marks):
             call, op = self._calls[number], self.operations[place]
@@ -183,7 +187,7 @@ class CallGraph(Graph):
         self.one_of_each_type = list({type(call.module): call for call in self.calls}.values())
         unnumbered = bisect_left(ordered, 2**63)
         disordered = threads.out_of_order(self, unnumbered)
-        if disordered or any(a.end > b.start for a, b in pairwise(self.origins)):
+        if disordered or any(a.end > b.start for a, b in pairwise(self.model_calls)):
             self._span_by_wiring(threads.Wiring(self, unnumbered), disordered)
 
     def _span_by_wiring(self, wiring: threads.Wiring, disordered: list[Operation]) -> None:
@@ -193,26 +197,26 @@ class CallGraph(Graph):
         ends = {c: [output.edge.op for output in self.calls[c].values()] for c in self.calls}
         spans: dict[Any, set[Operation]] = {}
         after: dict[Any, set[Operation]] = {}
-        for origin in self.origins:
-            calls = [call for call in self.calls if call.origin is origin]
+        for model_call in self.model_calls:
+            calls = [call for call in self.calls if call.model_call is model_call]
             own = [call for call in calls if call.outermost]
-            inputs = [self.edge(node, slot) for node, slot in origin.record.input_edges]
+            inputs = [self.edge(node, slot) for node, slot in model_call.record.input_edges]
             stops = {edge.op for edge in inputs if edge}.union(*(given[c] for c in own))
-            spans[origin] = wiring.between(
-                (op for c in calls for op in ends[c]), stops, origin.start
+            spans[model_call] = wiring.between(
+                (op for c in calls for op in ends[c]), stops, model_call.start
             )
-            after[origin] = self.leading_to(op for call in own for op in ends[call])
+            after[model_call] = self.leading_to(op for call in own for op in ends[call])
         unsound = self.leading_to(disordered)
         unclaimed = set(self.order).difference(unsound, *spans.values())
-        for origin in self.origins:
-            spans[origin] |= set(filter(origin.spans, unclaimed - after[origin]))
+        for model_call in self.model_calls:
+            spans[model_call] |= set(filter(model_call.spans, unclaimed - after[model_call]))
         for call in self.calls:
-            inside = spans.get(call.origin, set())
+            inside = spans.get(call.model_call, set())
             led = wiring.between(ends[call], given[call], call.start) & inside
             spans[call] = led.union(filter(call.spans, inside - unsound))
         for op in self.operations:
             op.sequence = op.place
-        holders: list[Origin | Call] = [*self.origins, *self._calls]
+        holders: list[ModelCall | Call] = [*self.model_calls, *self._calls]
         for one in holders:
             one.span = {op.place for op in spans.get(one, ())}
 
@@ -221,8 +225,8 @@ class CallGraph(Graph):
         self.survey = survey
         for call, record in zip(self._calls, survey.records):
             call.record = record
-        for origin, outermost in zip(self.origins, survey.origins):
-            origin.record = outermost
+        for model_call, outermost in zip(self.model_calls, survey.model_calls):
+            model_call.record = outermost
 
     def unbind(self) -> None:
         if self.outlives_pass:
@@ -233,8 +237,8 @@ class CallGraph(Graph):
         del self.survey
         for call in self._calls:
             call.record = None
-        for origin in self.origins:
-            origin.record = None
+        for model_call in self.model_calls:
+            model_call.record = None
 
     def planned(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` returned for this key in an earlier step, or else now, under guards.
@@ -274,22 +278,22 @@ class CallGraph(Graph):
         return self._innermost.get(op.sequence)
 
     @functools.cached_property
-    def _outermost(self) -> dict[int, Origin]:
-        return {rank: one for one in self.origins for rank in one.span}
+    def _outermost(self) -> dict[int, ModelCall]:
+        return {rank: one for one in self.model_calls for rank in one.span}
 
-    def origin_of(self, op: Operation) -> Origin | None:
+    def model_call_of(self, op: Operation) -> ModelCall | None:
         return None if op.leaf is not None else self._outermost.get(op.sequence)
 
     @functools.cached_property
-    def contents(self) -> dict[Origin, tuple[list[Operation], list[Call]]]:
-        """The operations of each origin, in backward order, and its calls."""
+    def contents(self) -> dict[ModelCall, tuple[list[Operation], list[Call]]]:
+        """The operations of each model call, in backward order, and its calls."""
         found: dict[Any, tuple[list[Operation], list[Call]]] = {
-            origin: ([], []) for origin in (None, *self.origins)
+            model_call: ([], []) for model_call in (None, *self.model_calls)
         }
         for op in self.order:
-            found[self.origin_of(op)][0].append(op)
+            found[self.model_call_of(op)][0].append(op)
         for call in self.calls:
-            found[call.origin][1].append(call)
+            found[call.model_call][1].append(call)
         return found
 
 

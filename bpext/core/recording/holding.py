@@ -81,7 +81,9 @@ def hold_spare(record: CallRecord, module: nn.Module, args: Args, kwargs: Keywor
         holder = kept.hooked_detached
     elif not is_trained and all([tensor[1] is None for tensor in record.tensors]):
         return  # The call leaves no node.
-    record.origin.spare[record.number] = Arguments(_kept(args, kwargs, holder), hooks is not None)
+    record.model_call.spare[record.number] = Arguments(
+        _kept(args, kwargs, holder), hooks is not None
+    )
 
 
 def replace_arguments(record: CallRecord, args: Args, kwargs: Keywords, are_lost: bool) -> None:
@@ -95,7 +97,7 @@ def replace_arguments(record: CallRecord, args: Args, kwargs: Keywords, are_lost
 
 def hold_output(record: CallRecord, module: nn.Module, output: Tensor) -> None:
     """Hold the first output of a call that holds its arguments, or note how to compute it again."""
-    arguments = record.arguments or record.origin.spare.get(record.number)
+    arguments = record.arguments or record.model_call.spare.get(record.number)
     if arguments is None:
         return
     copies = record.arguments is not None and module in demand.outputs
@@ -193,7 +195,7 @@ def has_stock_methods(module: nn.Module) -> bool:
 
 def held_by(record: CallRecord) -> Arguments:
     """Return what a call holds. Raises `LookupError` if that is nothing."""
-    spare = record.origin.spare if record.origin is not None else {}
+    spare = record.model_call.spare if record.model_call is not None else {}
     if (arguments := record.arguments or spare.get(record.number)) is None:
         raise LookupError("no rule or hook had asked for it before the forward pass")
     return arguments

@@ -20,7 +20,7 @@ from bpext.core.recording import demand, holding, marks
 from bpext.core.recording.parts import Parts
 from bpext.core.recording.records import (
     CallRecord,
-    OriginRecord,
+    ModelCallRecord,
     disabled,
     is_stock,
     tensors_in,
@@ -38,11 +38,13 @@ _new = object.__new__
 _FIRST_OUTPUT = 0, 0, False
 
 
-def reroute(origin: OriginRecord, parts: Parts, modules: list[Any], states: list[Any]) -> None:
+def reroute(
+    model_call: ModelCallRecord, parts: Parts, modules: list[Any], states: list[Any]
+) -> None:
     """Reroute the parts that have our hooks and no others, and were not extended by themselves."""
-    origin.parts, rerouted = parts, origin.rerouted
+    model_call.parts, rerouted = parts, model_call.rerouted
     if parts.identities.isdisjoint(list(demand.arguments.counts)):
-        origin.handles = RemovableHandle.next_id
+        model_call.handles = RemovableHandle.next_id
     if any(GLOBAL_HOOKS):
         return
     for place in parts.plain:
@@ -63,12 +65,12 @@ def _is_special(module: nn.Module) -> Any:
     return module in demand.arguments or is_hooked or disabled
 
 
-def restore(origin: OriginRecord) -> None:
-    for state in origin.rerouted:
+def restore(model_call: ModelCallRecord) -> None:
+    for state in model_call.rerouted:
         route = state.pop(CALL_ROUTE, None)
         if type(route) is not MethodType and route is not None:  # It was compiled meanwhile.
             state[CALL_ROUTE] = route
-    origin.rerouted = []
+    model_call.rerouted = []
 
 
 def drop_interrupted(frame: FrameType | None) -> None:
@@ -82,7 +84,7 @@ def drop_interrupted(frame: FrameType | None) -> None:
             return
         record, _ = close_innermost()
         if record.outermost:
-            record.origin.watch.stop()
+            record.model_call.watch.stop()
 
 
 def close_innermost() -> Any:
@@ -90,7 +92,7 @@ def close_innermost() -> Any:
     record = thread.open_calls.pop()
     given, record.given, record.frame = record.given, None, None
     if record.outermost:
-        restore(record.origin)
+        restore(record.model_call)
         torch_api.unwatch_saving()
     return record, given
 
@@ -99,46 +101,46 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return module._call_impl(*args, **kwargs)
     open_calls = thread.open_calls
-    origin: Any = open_calls[-1].origin if open_calls else None
-    if origin is None or not origin.depth:
+    model_call: Any = open_calls[-1].model_call if open_calls else None
+    if model_call is None or not model_call.depth:
         drop_interrupted(sys._getframe(1))
         if not open_calls:
             # DataParallel copies a module's attributes to its replicas, and calls those in threads.
             called = sys._getframe(1).f_locals.get("self")
             return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)
-        origin = open_calls[-1].origin
+        model_call = open_calls[-1].model_call
     # A hook that was made since the modules were looked at has taken a handle.
-    if (origin.handles != RemovableHandle.next_id or disabled) and _is_special(module):
+    if (model_call.handles != RemovableHandle.next_id or disabled) and _is_special(module):
         return module._call_impl(*args, **kwargs)
     if not is_grad_enabled() or inside_func_transform():
         return module.forward(*args, **kwargs)
-    if origin.saves_through_hooks and holding.is_recomputing():  # `forward` calls autograd.
+    if model_call.saves_through_hooks and holding.is_recomputing():  # `forward` calls autograd.
         return module._call_impl(*args, **kwargs)
     x: Any = args[0] if len(args) == 1 and not kwargs else None
     if type(x) is Tensor and (node := x.grad_fn) is not None:
         record = _new(CallRecord)  # Each slot is set here or below.
-        record.module, record.origin = ref(module), origin
+        record.module, record.model_call = ref(module), model_call
         record.node, record.slot, record.view_shapes = node, x.output_nr, None
         record.first, record.version, record.output, record.made_at = ref(x), x._version, None, 0
     else:
-        record = CallRecord(ref(module), origin)
+        record = CallRecord(ref(module), model_call)
         marks.note_tensors(record, args, kwargs)
-    record.number = origin.calls
-    origin.calls += 1
+    record.number = model_call.calls
+    model_call.calls += 1
     may_hold = module._parameters or not (module._modules or is_stock(type(module)))
     if may_hold:
         holding.hold_spare(record, module, args, kwargs)
     start = record.start = next_sequence_number()
-    origin.depth += 1
+    model_call.depth += 1
     try:
         output = module.forward(*args, **kwargs)
     finally:
-        origin.depth -= 1
+        model_call.depth -= 1
     end = record.end = next_sequence_number()
     is_plain = type(output) is Tensor and not output.output_nr and not output.is_nested
     outputs = [output] if is_plain else list(tensors_in(output))
-    if origin.watch.is_running:
-        origin.watch.after_call(module, outputs, open_calls[0].frame)
+    if model_call.watch.is_running:
+        model_call.watch.after_call(module, outputs, open_calls[0].frame)
     if may_hold and outputs:
         holding.hold_output(record, module, outputs[0])
     if not is_plain:
@@ -148,7 +150,7 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if made is None:
         return output
     if made is record.node:  # The record must not refer to the node that holds it.
-        record.origin = record.node = None
+        record.model_call = record.node = None
         record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
         return output
     record.output, record.made_at = ref(output), output._version

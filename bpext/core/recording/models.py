@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Operation
-from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.core.recording.calls import CallGraph, ModelCall, Output
 from bpext.errors import UnsupportedError, listed
 
 
@@ -17,7 +17,7 @@ class Models:
 
     Attributes:
         names: The name of each trainable parameter in the graph, by its leaf.
-        origins: The outermost calls of modules with such parameters, and their reached outputs.
+        model_calls: The outermost calls of modules with such parameters, and their reached outputs.
     """
 
     def __init__(self, graph: CallGraph) -> None:
@@ -29,14 +29,18 @@ class Models:
                 leaf = graph.leaf_of(parameter)
                 if leaf is not None and parameter.requires_grad:
                     self.names.setdefault(leaf, name)
-        called = {origin.module for origin in graph.origins}
+        called = {model_call.module for model_call in graph.model_calls}
         weighted = {m for m in called if any(map(graph.leaf_of, m.parameters()))}
-        self.origins: dict[Origin, dict[int, Output]] = {
-            origin: {} for origin in graph.origins if origin.module in weighted
+        self.model_calls: dict[ModelCall, dict[int, Output]] = {
+            model_call: {} for model_call in graph.model_calls if model_call.module in weighted
         }
         for call, outputs in graph.calls.items():
-            if call.outermost and call.origin is not None and call.origin in self.origins:
-                self.origins[call.origin].update(outputs)
+            if (
+                call.outermost
+                and call.model_call is not None
+                and call.model_call in self.model_calls
+            ):
+                self.model_calls[call.model_call].update(outputs)
 
     @property
     def roots(self) -> list[nn.Module]:

@@ -20,7 +20,7 @@ from bpext.core.recording import demand, holding, inner_calls, marks
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import (
     CallRecord,
-    OriginRecord,
+    ModelCallRecord,
     disabled,
     is_loss_type,
     is_stock,
@@ -53,14 +53,14 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     record.given = args, [*map(id, kwargs.values())]
     inner_calls.drop_interrupted(record.frame.f_back)
     if open_calls:
-        origin = record.origin = open_calls[-1].origin
-        if origin.parts is not None and id(module) not in origin.parts.known:
-            origin.parts.known.clear()
+        model_call = record.model_call = open_calls[-1].model_call
+        if model_call.parts is not None and id(module) not in model_call.parts.known:
+            model_call.parts.known.clear()
     else:
-        origin = record.origin = _open_origin(module, args, kwargs)
+        model_call = record.model_call = _open_model_call(module, args, kwargs)
         record.outermost, record.held = True, module
-    record.number = origin.calls
-    origin.calls += 1
+    record.number = model_call.calls
+    model_call.calls += 1
     open_calls.append(record)
     if "_bpext_root" in module.__dict__:
         roots.add(module)
@@ -104,7 +104,7 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
     if record.held is not None and any(map(_is_stored_on_a_module, outputs)):
         record.held = None
     if record.outermost:
-        _close_origin(record, leaves, outputs)
+        _close_model_call(record, leaves, outputs)
 
 
 # Pickled models refer to the hooks by these names.
@@ -115,38 +115,38 @@ def _unpacked(leaves: list[Any]) -> list[Tensor]:
     return [leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves]
 
 
-def _open_origin(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> OriginRecord:
+def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> ModelCallRecord:
     # The inputs are described for finding the samples, which such a loss has no part in.
     is_bare_loss = is_loss_type(module) and is_stock(type(module)) and not module._parameters
     leaves = [] if is_bare_loss and not module._modules else leaves_in((*args, *kwargs.values()))
     inputs = _unpacked(leaves)
-    origin = OriginRecord(module, inputs, next_sequence_number())
+    model_call = ModelCallRecord(module, inputs, next_sequence_number())
     if leaves and isinstance(leaves[0], PackedSequence):
-        origin.samples, origin.batch_shape = int(leaves[0].batch_sizes[0]), torch.Size()
-    if thread.on_origin is not None:
-        thread.on_origin(origin)
-    torch_api.watch_saving(origin)
+        model_call.samples, model_call.batch_shape = int(leaves[0].batch_sizes[0]), torch.Size()
+    if thread.on_model_call is not None:
+        thread.on_model_call(model_call)
+    torch_api.watch_saving(model_call)
     if module._modules and holding.PASSING not in module.__dict__:
-        inner_calls.reroute(origin, *parts_of(module))
-    shape = torch.Size() if disabled else origin.batch_shape
-    origin.watch = Watch(module, inputs, shape, origin.batch_dim, args, kwargs)
+        inner_calls.reroute(model_call, *parts_of(module))
+    shape = torch.Size() if disabled else model_call.batch_shape
+    model_call.watch = Watch(module, inputs, shape, model_call.batch_dim, args, kwargs)
     if (marked_data or thread.has_marked_data) and leaves and not disabled:
-        _take_marks(origin, module, inputs)
-    return origin
+        _take_marks(model_call, module, inputs)
+    return model_call
 
 
-def _take_marks(origin: OriginRecord, model: nn.Module, inputs: list[Tensor]) -> None:
+def _take_marks(model_call: ModelCallRecord, model: nn.Module, inputs: list[Tensor]) -> None:
     """Hand the watch what `mark_samples` has said of the inputs, before the call."""
     if any(parameter.requires_grad for parameter in model.parameters()):
-        origin.unmet_mark, thread.has_marked_data = thread.has_marked_data, False
+        model_call.unmet_mark, thread.has_marked_data = thread.has_marked_data, False
         for x in inputs:
             if x in marked_data:
-                origin.watch.mark(x, *marked_data[x])
+                model_call.watch.mark(x, *marked_data[x])
 
 
 def _tell_watch(record: CallRecord, module: nn.Module, outputs: list[Tensor] | None) -> None:
     """Pass on that a call has ended. Without outputs, it has failed."""
-    watch: Watch = record.origin.watch
+    watch: Watch = record.model_call.watch
     if not watch.is_running:
         return
     if not record.outermost:
@@ -187,17 +187,19 @@ def _replace_arguments(
         record.start = max(made, default=record.start - 1) + 1
 
 
-def _close_origin(record: CallRecord, leaves: list[Any], outputs: list[Tensor]) -> None:
-    origin: OriginRecord = record.origin
-    origin.end = record.end
-    origin.output_shapes = [
+def _close_model_call(record: CallRecord, leaves: list[Any], outputs: list[Tensor]) -> None:
+    model_call: ModelCallRecord = record.model_call
+    model_call.end = record.end
+    model_call.output_shapes = [
         _NO_SHAPE if x.grad_fn is None or x.is_nested else x.shape for x in outputs
     ]
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, PackedSequence):
             sizes, indices = leaf.batch_sizes.tolist(), leaf.sorted_indices
             order = list(range(sizes[0])) if indices is None else indices.tolist()
-            origin.packed[index] = tuple(sample for size in sizes for sample in order[:size])
+            model_call.packed_rows[index] = tuple(
+                sample for size in sizes for sample in order[:size]
+            )
 
 
 def _is_stored_on_a_module(output: Tensor) -> bool:

@@ -44,7 +44,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         #: The records of the calls whose first hook has run, and whose last one has not.
         self.open_calls: list[Any] = []
-        self.on_origin: Any = None
+        self.on_model_call: Any = None
         #: Data was marked outside any call, and the mark says more than the default.
         self.has_marked_data = False
 
@@ -52,7 +52,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class OriginRecord:
+class ModelCallRecord:
     """An outermost call of an extended module: the one whose outputs define the samples.
 
     Attributes:
@@ -61,7 +61,7 @@ class OriginRecord:
         batch_shape: That of the first input of this length, or better of the first such matrix.
         batch_sizes: The lengths of all inputs that could be the batch.
         takes_positions: The inputs are integers, and the first is a vector.
-        packed: The owner of each row, for outputs that are the data of a `PackedSequence`.
+        packed_rows: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: The `dispatch.Order` of a call that needs no `backpack` block.
         unmet_mark: A mark on data, which says more than `batch_dim`, was made for this call.
         spare: The arguments that the calls inside hold just in case, by their number.
@@ -80,7 +80,7 @@ class OriginRecord:
         self.declared: bool = "_bpext_root" in module.__dict__
         self.start, self.end, self.calls = start, 2**63, 0
         self.output_shapes: list[torch.Size] = []
-        self.packed: dict[int, tuple[int, ...]] = {}
+        self.packed_rows: dict[int, tuple[int, ...]] = {}
         self.order: Any = None
         self.unmet_mark = False
         self.spare: dict[int, Arguments] = {}
@@ -125,7 +125,7 @@ class CallRecord:
 
     Attributes:
         module: A weak reference.
-        number: How many calls its origin had made before.
+        number: How many calls its model_call had made before.
         positional: The number of positional arguments, and `keywords` the names of the others.
         node: That of the only argument, if it has one, with its `slot`. `first` is a weak
             reference to it, at `version`. Any other tensor arguments are in `others`.
@@ -142,7 +142,17 @@ class CallRecord:
 
     # Python stores into a slot several times as fast as over a default of the class.
     __slots__ = (
-        *("__dict__", "end", "first", "made_at", "module", "node", "number", "origin", "output"),
+        *(
+            "__dict__",
+            "end",
+            "first",
+            "made_at",
+            "module",
+            "node",
+            "number",
+            "model_call",
+            "output",
+        ),
         *("slot", "start", "version", "view_shapes"),
     )
     given: Any = None
@@ -156,9 +166,9 @@ class CallRecord:
     autocast: tuple[str, torch.dtype] | None = None
     held: nn.Module | None = None
 
-    def __init__(self, module: Any, origin: OriginRecord | None = None) -> None:
+    def __init__(self, module: Any, model_call: ModelCallRecord | None = None) -> None:
         self.module, self.number = module, -1
-        self.origin: Any = origin
+        self.model_call: Any = model_call
         self.node: Any = None
         self.first: Any = None
         self.output: Any = None
@@ -178,7 +188,7 @@ class CallRecord:
     def release(self) -> None:
         self.held = self.arguments = None
         if self.outermost:
-            self.origin.spare.clear()
+            self.model_call.spare.clear()
 
     def release_with_graph(self, grad_inputs: Any, grad_outputs: Any) -> None:
         """Let go of the arguments when autograd lets go of its saved tensors. This is a hook."""

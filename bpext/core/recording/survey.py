@@ -20,7 +20,7 @@ from bpext.core.recording.records import (
     DISABLED,
     STATED,
     CallRecord,
-    OriginRecord,
+    ModelCallRecord,
     Tree,
     keys_in,
     values_in,
@@ -67,12 +67,16 @@ class Survey:
         self.records = list(numbers)
         #: Holding the modules keeps them from dying during the pass.
         self.modules = [record.module() for record in numbers]
-        self._origin_of_each = [record.origin for record in numbers]
+        self._model_call_of_each = [record.model_call for record in numbers]
         called = {
-            o: module for o in set(self._origin_of_each) if o and (module := o.module()) is not None
+            o: module
+            for o in set(self._model_call_of_each)
+            if o and (module := o.module()) is not None
         }
-        self.origins: list[OriginRecord] = sorted(called, key=attrgetter("start"))
-        self.roots = _roots({called[origin]: origin.declared for origin in self.origins})
+        self.model_calls: list[ModelCallRecord] = sorted(called, key=attrgetter("start"))
+        self.roots = _roots(
+            {called[model_call]: model_call.declared for model_call in self.model_calls}
+        )
         self.parameters: list[nn.Parameter] = []
         self.leaf_places = dict(zip(map(id, self.scan.leaves.values()), self.scan.leaves))
 
@@ -96,7 +100,7 @@ class Survey:
         That is the graph's wiring, the order in which its nodes were made, the calls, the trees of
         the models, and which parameter each leaf is. It holds no identity, so copies share plans.
         """
-        spans: list[Any] = [*self.records, *self.origins]
+        spans: list[Any] = [*self.records, *self.model_calls]
         numbers = torch_api.sequence_numbers(self._made)
         ordered = sorted(numbers)
         rank, self.first_number = partial(bisect_left, ordered), min(ordered[:1], default=2**64)
@@ -113,15 +117,17 @@ class Survey:
         tree.add(self.modules)
         if len(tree.modules) > in_roots:
             slots = values_in(own := tree.each("_parameters"))
-        origins: dict[Any, int] = {origin: number for number, origin in enumerate(self.origins)}
+        model_calls: dict[Any, int] = {
+            model_call: number for number, model_call in enumerate(self.model_calls)
+        }
         calls = [
             *map(places.get, self.modules),
-            *map(origins.get, self._origin_of_each),
+            *map(model_calls.get, self._model_call_of_each),
             *map(attrgetter("outermost"), self.records),
             *map(rank, [one.start for one in spans] + [one.end for one in spans]),
         ]
-        for origin in self.origins:
-            calls += places.get(origin.module()), origin.batch_dim, origin.declared
+        for model_call in self.model_calls:
+            calls += places.get(model_call.module()), model_call.batch_dim, model_call.declared
         leaves = self.scan.leaves.values()
         dtypes = tuple([leaf.dtype for leaf in leaves])
         self.dtypes, self.devices = set(dtypes), set(map(Tensor.get_device, leaves))

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.core.recording.calls import CallGraph, ModelCall, Output
 from bpext.core.recording.models import Models
 from bpext.core.samples import lineage, ownership, rows, seeds
 from bpext.core.samples.layout import Groups, Layout, from_owners, reshaped
 from bpext.core.samples.seeds import Seeds
-from bpext.core.samples.sweep import Anchor, Placement
+from bpext.core.samples.sweep import Anchor, Layouts
 from bpext.errors import SampleLayoutError, listed
 
 
@@ -22,7 +22,7 @@ class Anchors:
     Args:
         graph: The graph.
         scope: The operations that lead to a wanted parameter.
-        origin: The call.
+        model_call: The call.
         outputs: Those that the graph reaches, by their index.
         marks: Those that speak of the call.
         is_repeated: The graph has another call of the same model.
@@ -36,14 +36,14 @@ class Anchors:
         self,
         graph: CallGraph,
         scope: Container[Operation],
-        origin: Origin,
+        model_call: ModelCall,
         outputs: Mapping[int, Output],
         marks: Mapping[Edge, Layout | Groups],
         is_repeated: bool,
     ) -> None:
-        self.graph, self.scope, self.origin, self.outputs = graph, scope, origin, outputs
-        self.name = type(origin.module).__name__
-        self.samples, self.primary = origin.samples, dict(marks)
+        self.graph, self.scope, self.model_call, self.outputs = graph, scope, model_call, outputs
+        self.name = type(model_call.module).__name__
+        self.samples, self.primary = model_call.samples, dict(marks)
         self.found: dict[Edge, Anchor] = {}
         self._by_input = False
         if marks:
@@ -53,9 +53,9 @@ class Anchors:
         first = self._first_output(sizes) if sizes else None
         if first is None:
             self._take_input()
-        elif origin.packed:
-            self._take_outputs(next(iter(origin.packed)), sizes, is_repeated)
-        elif first not in outputs or rows.are_samples(graph, origin, outputs[first]):
+        elif model_call.packed_rows:
+            self._take_outputs(next(iter(model_call.packed_rows)), sizes, is_repeated)
+        elif first not in outputs or rows.are_samples(graph, model_call, outputs[first]):
             self._take_outputs(first, sizes, is_repeated)
         else:
             self._take_input()
@@ -63,79 +63,93 @@ class Anchors:
     @cached_property
     def owners(self) -> Seeds:
         """The layouts of the tensors inside the call. Few plans need to ask."""
-        origin = self.origin
+        model_call = self.model_call
         if self._by_input:
-            return ownership.from_input(self.graph, origin, origin.axis(origin.batch_shape) or 0)
+            return ownership.from_input(
+                self.graph, model_call, model_call.axis(model_call.batch_shape) or 0
+            )
         samples = self.samples or 0
-        return ownership.from_anchors(self.graph, origin, self.scope, self.primary, samples)
+        return ownership.from_anchors(self.graph, model_call, self.scope, self.primary, samples)
 
     def _take_input(self) -> None:
-        origin = self.origin
-        if len(origin.batch_shape) == 1 and any(x != self.samples for x in origin.batch_sizes):
+        model_call = self.model_call
+        if len(model_call.batch_shape) == 1 and any(
+            x != self.samples for x in model_call.batch_sizes
+        ):
             problem = f"No output of {self.name} shows the samples, and its inputs disagree"
             cause = f"the first is a vector of length {self.samples}, and another is of another"
-            rows.refuse(origin, problem, cause)
-        if not origin.is_watched and self.samples != 1:
-            self.primary.update(seeds.of_labels(self.graph, origin))
+            rows.refuse(model_call, problem, cause)
+        if not model_call.is_watched and self.samples != 1:
+            self.primary.update(seeds.of_labels(self.graph, model_call))
             self.found = {edge: Anchor(layout) for edge, layout in self.primary.items()}
         self._by_input = not self.primary
 
     def _take_outputs(self, first: int, sizes: Mapping[int, int], is_repeated: bool) -> None:
-        origin = self.origin
-        self.samples = max(origin.packed[first]) + 1 if origin.packed else sizes[first]
+        model_call = self.model_call
+        self.samples = (
+            max(model_call.packed_rows[first]) + 1 if model_call.packed_rows else sizes[first]
+        )
         if not self.samples:
             raise SampleLayoutError(f"{self.name} got an empty batch. Skip it, or fill it.")
         # A part of a model, or a later output, yields to what was computed from it.
-        over_shared = origin.declared and not origin.takes_positions
+        over_shared = model_call.declared and not model_call.takes_positions
         if first in self.outputs and (layout := self._along_batch_dim(first, sizes)):
             edge = self.outputs[first].edge
             self.primary[edge] = layout
-            self.found[edge] = Anchor(layout, is_repeated and origin.declared, over_shared)
+            self.found[edge] = Anchor(layout, is_repeated and model_call.declared, over_shared)
         for index, output in self.outputs.items():
             if index != first and (layout := self._of_later_output(index, sizes)):
                 self.found[output.edge] = Anchor(layout, False, over_shared)
 
     def _lengths_of_outputs(self) -> dict[int, int]:
         """Return the length along `batch_dim` of each output that can hold samples."""
-        origin = self.origin
+        model_call = self.model_call
         edges = {index: output.edge for index, output in self.outputs.items()}
         # An output that the loss does not depend on can only confirm the input's samples.
         sizes = {
             index: shape[axis]
-            for index, shape in enumerate(origin.output_shapes)
-            if (axis := origin.axis(shape)) is not None
+            for index, shape in enumerate(model_call.output_shapes)
+            if (axis := model_call.axis(shape)) is not None
         }
-        if origin.samples is not None or not sizes.keys().isdisjoint(edges):
-            sizes = {i: size for i, size in sizes.items() if i in edges or size == origin.samples}
+        if model_call.samples is not None or not sizes.keys().isdisjoint(edges):
+            sizes = {
+                i: size for i, size in sizes.items() if i in edges or size == model_call.samples
+            }
         if len(sizes) > 1:
             learned = {i for i, edge in edges.items() if lineage.of_parameters_alone(edge.op)}
             sizes = {i: size for i, size in sizes.items() if i not in learned} or sizes
-        if origin.samples is not None and origin.samples not in sizes.values():
+        if model_call.samples is not None and model_call.samples not in sizes.values():
             losses = {i for i, edge in edges.items() if lineage.of_scalars_alone(edge)}
-            batches = origin.batch_sizes
+            batches = model_call.batch_sizes
             sizes = {i: size for i, size in sizes.items() if i not in losses or size in batches}
         return sizes
 
     def _first_output(self, sizes: Mapping[int, int]) -> int:
         """Choose the output that defines the samples: the first that agrees with the input."""
-        origin = self.origin
-        fitting = [index for index, size in sizes.items() if size == origin.samples]
-        if len(fitting) < 2 or not origin.is_watched:
+        model_call = self.model_call
+        fitting = [index for index, size in sizes.items() if size == model_call.samples]
+        if len(fitting) < 2 or not model_call.is_watched:
             return next(iter(fitting or sizes))
         # A recurrent state [layers, N, D] can have as many layers as there are samples, and a mean
         # over the batch as many steps or features.
-        owned = ownership.from_input(self.graph, origin, origin.axis(origin.batch_shape) or 0)
+        owned = ownership.from_input(
+            self.graph, model_call, model_call.axis(model_call.batch_shape) or 0
+        )
         for index in [index for index in fitting if index in self.outputs]:
             layout = ownership.of_output(owned.layouts, self.outputs[index])
-            if layout is not None and layout.axis == origin.axis(origin.output_shapes[index]):
+            if layout is not None and layout.axis == model_call.axis(
+                model_call.output_shapes[index]
+            ):
                 return index
         return fitting[0]
 
     def _along_batch_dim(self, index: int, sizes: Mapping[int, int]) -> Layout | None:
-        origin, output = self.origin, self.outputs[index]
-        if index in origin.packed:
-            return from_owners(max(origin.packed[index]) + 1, 0, origin.packed[index])
-        axis = origin.axis(output.shape)
+        model_call, output = self.model_call, self.outputs[index]
+        if index in model_call.packed_rows:
+            return from_owners(
+                max(model_call.packed_rows[index]) + 1, 0, model_call.packed_rows[index]
+            )
+        axis = model_call.axis(output.shape)
         if axis is None or sizes.get(index) != self.samples:
             return None
         layout = Layout(sizes[index], axis)
@@ -144,37 +158,35 @@ class Anchors:
         return reshaped(layout, output.shape, output.edge.shape)
 
     def _of_later_output(self, index: int, sizes: Mapping[int, int]) -> Layout | None:
-        origin, output = self.origin, self.outputs[index]
+        model_call, output = self.model_call, self.outputs[index]
         literal = self._along_batch_dim(index, sizes)
-        if index in origin.packed or not output.shape:
+        if index in model_call.packed_rows or not output.shape:
             return literal
         owned = self.owners.layouts
         followed = ownership.of_output(owned, output)
         if followed is None:
             return None if lineage.is_batch_statistic(output.edge, owned) else literal
         # Along `batch_dim` the output's own order counts, even if the model sorted the batch.
-        is_along = followed.axis == origin.axis(output.shape) and len(followed.present()) > 1
+        is_along = followed.axis == model_call.axis(output.shape) and len(followed.present()) > 1
         return literal if literal and is_along else owned[output.edge]
 
-    def check_coverage(self, placement: Placement, models: Models) -> None:
+    def check_coverage(self, layouts: Layouts, models: Models) -> None:
         """Raise if a layer inside the call worked on data whose samples could not be told."""
-        ops = self.graph.contents[self.origin][0]
+        ops = self.graph.contents[self.model_call][0]
         lost = [
             op
             for op in ops
             if op.kind in kinds.LAYERS
             and op in self.scope
-            and op not in placement
+            and op not in layouts
             and not all(edge and edge.op.rearranged_leaf for edge in op.inputs)
         ]
-        if not lost and any(op in placement.packed for op in ops):
+        if not lost and any(op in layouts.has_layout for op in ops):
             return
         below = upstream(lost or [output.edge.op for output in self.outputs.values()])
-        if names := [
-            models.names[op] for op in below if op in models.names and op not in placement
-        ]:
+        if names := [models.names[op] for op in below if op in models.names and op not in layouts]:
             problem = (
                 f"Cannot tell the samples of {listed(sorted(names))} in {self.name}, since no "
-                f"output has them along batch_dim={self.origin.batch_dim}"
+                f"output has them along batch_dim={self.model_call.batch_dim}"
             )
-            rows.refuse(self.origin, problem, self.owners.gap)
+            rows.refuse(self.model_call, problem, self.owners.gap)

@@ -13,7 +13,7 @@ from bpext.core.graph.operations import Edge, Graph, Operation
 from bpext.core.samples import grouped, probe, scattered, transfer
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
-from bpext.core.samples.sweep import Placement
+from bpext.core.samples.sweep import Layouts
 from bpext.errors import UnsupportedError
 
 _Held = Layout | Groups
@@ -36,21 +36,21 @@ _TOTALS = (
 )
 
 
-def above(graph: Graph, placement: Placement, seeds: Iterable[Edge]) -> list[Operation]:
+def above(graph: Graph, layouts: Layouts, seeds: Iterable[Edge]) -> list[Operation]:
     """List what was computed from the seeds and has no samples yet, in forward order."""
     reached = set(seeds)
     made: dict[Operation, None] = {}
     for op in reversed(graph.order):
-        if op not in placement and any(e and (e in reached or e.op in made) for e in op.inputs):
+        if op not in layouts and any(e and (e in reached or e.op in made) for e in op.inputs):
             made[op] = None
     return list(made)
 
 
-def first(graph: Graph, placement: Placement, ignored: Container[Operation]) -> Operation | None:
+def first(graph: Graph, layouts: Layouts, ignored: Container[Operation]) -> Operation | None:
     """Return the first operation at which the loss of one sample reads another sample."""
-    entered = {entry.edge: entry.layout for entry in placement.entries}
-    seeds = {edge: x for edge, x in (entered | placement.frontier).items() if x.samples > 1}
-    ops = tuple(op for op in above(graph, placement, seeds) if op not in ignored)
+    entered = {entry.edge: entry.layout for entry in layouts.entries}
+    seeds = {edge: x for edge, x in (entered | layouts.frontier).items() if x.samples > 1}
+    ops = tuple(op for op in above(graph, layouts, seeds) if op not in ignored)
     varied = {edge.op for edge in seeds}
     for op in ops:  # The answer holds for as long as these shapes and options do.
         if any(edge and edge.op in varied for edge in op.inputs) and any(op.shapes):
@@ -111,12 +111,12 @@ class Stage(NamedTuple):
     selects: bool
 
 
-def stages(graph: Graph, placement: Placement) -> dict[Operation, Stage]:
-    seeds = {entry.edge: entry.layout for entry in placement.entries} | placement.frontier
+def stages(graph: Graph, layouts: Layouts) -> dict[Operation, Stage]:
+    seeds = {entry.edge: entry.layout for entry in layouts.entries} | layouts.frontier
     found = {}
     with graph.guards.record(False):
         state = _Dependence(graph, {edge: now(layout) for edge, layout in seeds.items()})
-        for op in above(graph, placement, seeds):
+        for op in above(graph, layouts, seeds):
             given = {i: state.found[e] for i, e in enumerate(op.inputs) if e and e in state.found}
             if not (given and state.passes(op)):
                 continue
@@ -124,10 +124,10 @@ def stages(graph: Graph, placement: Placement) -> dict[Operation, Stage]:
             is_pooled = isinstance(output, _Blend)
             selects = _ranks_samples(op, given.get(0))
             found[op] = Stage([*given], _is_linear(op, [*given]), is_pooled, selects)
-        for op in placement.packed:  # A model may compute its loss itself.
+        for op in layouts.has_layout:  # A model may compute its loss itself.
             if op.kind in _RANKINGS or op.kind in ("Mul", "Div"):
                 varied = [index for index, edge in enumerate(op.inputs) if edge]
-                selects = _ranks_samples(op, now(placement.layout(op.inputs[0])))
+                selects = _ranks_samples(op, now(layouts.layout(op.inputs[0])))
                 found[op] = Stage(varied, _is_linear(op, varied), False, selects)
     return found
 

@@ -6,34 +6,38 @@ from collections.abc import Collection
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.calls import CallGraph, ModelCall
 from bpext.core.recording.models import Models
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.sweep import Entry, Placement
+from bpext.core.samples.sweep import Entry, Layouts
 
 
 def is_empty(models: Models) -> bool:
     """Whether a call of a model had no samples, and all others only add to such a batch."""
     graph = models.graph
-    full = [origin for origin in models.origins if not _has_no_samples(graph, origin)]
-    if len(full) == len(models.origins):
+    full = [
+        model_call for model_call in models.model_calls if not _has_no_samples(graph, model_call)
+    ]
+    if len(full) == len(models.model_calls):
         return False
     hollow = {op for op in graph.order if any(0 in shape for shape in op.shapes)}
     reached = upstream({root.op for root in graph.roots} - hollow, hollow)
-    return not any(x.edge.op in reached for one in full for x in models.origins[one].values())
+    return not any(x.edge.op in reached for one in full for x in models.model_calls[one].values())
 
 
-def _has_no_samples(graph: CallGraph, origin: Origin) -> bool:
+def _has_no_samples(graph: CallGraph, model_call: ModelCall) -> bool:
     """Neither sign is enough: no row of a batch may be selected, and a cache may be empty."""
-    ops, calls = graph.contents[origin]
-    if any(0 in shape for shape in origin.output_shapes):
+    ops, calls = graph.contents[model_call]
+    if any(0 in shape for shape in model_call.output_shapes):
         given = [x.shape for call in calls if call.outermost for x in graph.arguments(call)]
-        return not origin.samples or any(0 in shape for shape in (origin.batch_shape, *given))
+        return not model_call.samples or any(
+            0 in shape for shape in (model_call.batch_shape, *given)
+        )
     layers = [op for op in ops if op.kind in kinds.LAYERS]
-    return origin.samples == 0 and (not layers or any(0 in op.shapes[0] for op in layers))
+    return model_call.samples == 0 and (not layers or any(0 in op.shapes[0] for op in layers))
 
 
-def for_forms(models: Models, wanted: Collection[Operation]) -> Placement:
+def for_forms(models: Models, wanted: Collection[Operation]) -> Layouts:
     """Each parameter gets a form without samples when its gradient would have come."""
     entries = [
         Entry(op, index, Edge(leaf, 0), Layout(0, 0))
@@ -41,14 +45,14 @@ def for_forms(models: Models, wanted: Collection[Operation]) -> Placement:
         for index, edge in enumerate(op.inputs)
         if edge and not op.source and (leaf := edge.op.rearranged_leaf) and leaf in wanted
     ]
-    return Placement(shared={leaf: [0] for leaf in wanted}, entries=entries)
+    return Layouts(shared={leaf: [0] for leaf in wanted}, entries=entries)
 
 
-def for_rules(wanted: Collection[Operation], scope: Collection[Operation]) -> Placement:
+def for_rules(wanted: Collection[Operation], scope: Collection[Operation]) -> Layouts:
     """A module's rule is given tensors whose axis of length 0 is that of the samples."""
-    packed = {
+    has_layout = {
         op: {slot: Layout(0, shape.index(0)) for slot, shape in enumerate(op.shapes) if 0 in shape}
         for op in scope
         if op.rearranged_leaf is None and 0 in op.shapes[0]
     }
-    return Placement(packed, shared={leaf: [0] for leaf in wanted})
+    return Layouts(has_layout, shared={leaf: [0] for leaf in wanted})

@@ -56,14 +56,14 @@ def is_batch_statistic(edge: Edge, owned: Container[Edge]) -> bool:
     return False
 
 
-def is_broadcast(graph: Graph, op: Operation, packed: Container[Operation]) -> bool:
+def is_broadcast(graph: Graph, op: Operation, has_layout: Container[Operation]) -> bool:
     """Whether the output of `op` meets the samples only by being broadcast over them."""
     unseen = [op]
     for _ in range(_MOST_STEPS):
         for reader, index in graph.consumers[unseen.pop()]:
             if reader.kind not in _KEEP_EVERY_AXIS | {"Expand", "Repeat"}:
                 return False
-            if reader not in packed:
+            if reader not in has_layout:
                 unseen.append(reader)
             elif math.prod(reader.shapes[0]) == math.prod(reader.input_shape(index) or ()):
                 return False

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.core.recording.calls import CallGraph, ModelCall, Output
 from bpext.core.samples import seeds
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped, whole
@@ -18,48 +18,48 @@ from bpext.core.samples.seeds import Seeds
 from bpext.core.samples.sweep import Anchor, sweep
 
 
-def from_input(graph: CallGraph, origin: Origin, axis: int) -> Seeds:
+def from_input(graph: CallGraph, model_call: ModelCall, axis: int) -> Seeds:
     """Follow the slices of the input along `axis`."""
-    ops = _operations(graph, origin)
-    if not origin.batch_shape:
+    ops = _operations(graph, model_call)
+    if not model_call.batch_shape:
         return Seeds({})
-    if origin.batch_shape[axis] == 1:
+    if model_call.batch_shape[axis] == 1:
         return Seeds(_of_lone_sample(ops))
-    found = seeds.of_inputs(graph, origin, axis)
+    found = seeds.of_inputs(graph, model_call, axis)
     owned = follow(ops, found.layouts)
-    if axis == origin.axis(origin.batch_shape) and _has_other_data(graph, ops, owned):
-        more = seeds.of_inputs(graph, origin, axis, widely=True)
+    if axis == model_call.axis(model_call.batch_shape) and _has_other_data(graph, ops, owned):
+        more = seeds.of_inputs(graph, model_call, axis, widely=True)
         return Seeds(follow(ops, more.layouts | owned), found.motion | more.motion, more.gap)
     return found._replace(layouts=owned)
 
 
 def from_anchors(
     graph: CallGraph,
-    origin: Origin,
+    model_call: ModelCall,
     scope: Container[Operation],
     anchors: Mapping[Edge, Layout | Groups],
     samples: int,
 ) -> Seeds:
     """Follow what lies below the anchors, and the data of any branch that does not lead to them."""
-    ops = _operations(graph, origin)
+    ops = _operations(graph, model_call)
     has_groups = any(isinstance(layout, Groups) for layout in anchors.values())
     if samples == 1 and not has_groups:
         return Seeds(_of_lone_sample(ops))
     given = {edge: Anchor(layout) for edge, layout in anchors.items()}
     placed = {
         Edge(op, slot): layout
-        for op, layouts in sweep(graph, scope, given, has_groups=has_groups).packed.items()
+        for op, layouts in sweep(graph, scope, given, has_groups=has_groups).has_layout.items()
         for slot, layout in layouts.items()
         if isinstance(layout, Layout)
     }
-    owned, shape = follow(ops, placed), origin.batch_shape
+    owned, shape = follow(ops, placed), model_call.batch_shape
     if has_groups or not shape or not _has_other_data(graph, ops, owned):
         return Seeds(owned)
     # The anchors may show that the samples lie on another axis of the input.
-    own_axis, gap = origin.batch_dim % len(shape), ""
+    own_axis, gap = model_call.batch_dim % len(shape), ""
     others = [axis for axis, size in enumerate(shape) if placed and size == samples]
     for axis in dict.fromkeys([own_axis, *others]):
-        found = seeds.of_inputs(graph, origin, axis, widely=axis == own_axis)
+        found = seeds.of_inputs(graph, model_call, axis, widely=axis == own_axis)
         more = _renumbered(found.layouts, placed, samples, shape[axis] == samples)
         if more is not None:
             return found._replace(layouts=follow(ops, more | owned))
@@ -75,9 +75,9 @@ def of_output(owned: Owned, output: Output) -> Layout | None:
     return reshaped(layout, output.edge.shape, output.shape)
 
 
-def _operations(graph: CallGraph, origin: Origin) -> list[Operation]:
+def _operations(graph: CallGraph, model_call: ModelCall) -> list[Operation]:
     """List those of a call in forward order, but for views of parameters."""
-    return [op for op in reversed(graph.contents[origin][0]) if not op.rearranged_leaf]
+    return [op for op in reversed(graph.contents[model_call][0]) if not op.rearranged_leaf]
 
 
 def _of_lone_sample(ops: list[Operation]) -> Owned:

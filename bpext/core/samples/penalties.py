@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from bpext.core.graph.operations import Edge, Graph, Operation
-from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.calls import CallGraph, ModelCall
 
 # The derivatives of these are constant between kinks.
 _FLAT = frozenset(["ThresholdBackward", "LeakyReluBackward", "HardtanhBackward"])
 
 
-def recorded_by_backward(graph: CallGraph, origins: Collection[Origin]) -> set[Operation]:
+def recorded_by_backward(graph: CallGraph, model_calls: Collection[ModelCall]) -> set[Operation]:
     """The operations outside the models that a pass with `create_graph` has recorded.
 
     Nothing marks them. Some give themselves away, by their kind or by reading a transposed weight
@@ -22,7 +22,7 @@ def recorded_by_backward(graph: CallGraph, origins: Collection[Origin]) -> set[O
     """
 
     def inside(op: Operation) -> bool:
-        return graph.origin_of(op) in origins
+        return graph.model_call_of(op) in model_calls
 
     outputs = {output.edge for outputs in graph.calls.values() for output in outputs.values()}
     unseen = [op for op in graph.order if differentiates_a_derivative(op) and not inside(op)]

@@ -8,20 +8,20 @@ from collections.abc import Container
 from torch import Tensor, nn
 
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.calls import Call, CallGraph, Origin
+from bpext.core.recording.calls import Call, CallGraph, ModelCall
 from bpext.core.recording.models import Models
 from bpext.core.samples import coupling, lineage, rows, stated
 from bpext.core.samples.anchors import Anchors
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import NOBODY, Groups, Layout, reshaped
 from bpext.core.samples.penalties import recorded_by_backward
-from bpext.core.samples.sweep import Anchor, Placement, sweep
+from bpext.core.samples.sweep import Anchor, Layouts, sweep
 from bpext.errors import SampleLayoutError
 
 Marks = dict[Edge, Layout | Groups]
 
 
-def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Placement:
+def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Layouts:
     """Find the layout of every tensor between the models' outputs and their parameters."""
     marks: Marks = dict(graph.guards.observe(stated.marks, graph))
     calls = _anchors_of_calls(graph, models, scope, marks)
@@ -32,63 +32,70 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
         anchors[edge] = Anchor(layout, edge.op not in overruled, edge.op not in overruled)
 
     def owner(edge: Edge) -> Layout | None:
-        call = calls.get(graph.origin_of(edge.op))
+        call = calls.get(graph.model_call_of(edge.op))
         return None if call is None else call.owners.layouts.get(edge)
 
-    def place(penalty: Container[Operation]) -> Placement:
-        placement = sweep(graph, scope, anchors, owner, penalty, has_groups=bool(marks))
-        later = _later_terms(graph, scope, placement) if placement.left_out else {}
+    def place(penalty: Container[Operation]) -> Layouts:
+        layouts = sweep(graph, scope, anchors, owner, penalty, has_groups=bool(marks))
+        later = _later_terms(graph, scope, layouts) if layouts.left_out else {}
         if more := {edge: Anchor(x) for edge, x in later.items() if edge.op not in penalty}:
-            placement = sweep(graph, scope, more | anchors, owner, penalty, has_groups=bool(marks))
-        placement.coupled = coupling.first(graph, placement, penalty) or placement.coupled
-        return placement
+            layouts = sweep(graph, scope, more | anchors, owner, penalty, has_groups=bool(marks))
+        layouts.coupled = coupling.first(graph, layouts, penalty) or layouts.coupled
+        return layouts
 
     # A gradient penalty belongs to the samples, unless it has a batch of its own or pools them.
-    penalty = recorded_by_backward(graph, models.origins)
+    penalty = recorded_by_backward(graph, models.model_calls)
     is_apart = bool(penalty) and len({call.samples for call in calls.values()}) > 1
-    placement = place(penalty if is_apart else ())
-    if not is_apart and penalty and placement.coupled in graph.leading_to(penalty):
-        placement = place(penalty)
+    layouts = place(penalty if is_apart else ())
+    if not is_apart and penalty and layouts.coupled in graph.leading_to(penalty):
+        layouts = place(penalty)
     if not marks:
-        _check_sequence_layers(models, placement)
-    if placement.left_out:
+        _check_sequence_layers(models, layouts)
+    if layouts.left_out:
         for call in calls.values():
-            call.check_coverage(placement, models)
+            call.check_coverage(layouts, models)
     if not marks:
-        _check_parts_agree([call for call in calls.values() if not call.origin.declared], placement)
-    return placement
+        _check_parts_agree(
+            [call for call in calls.values() if not call.model_call.declared], layouts
+        )
+    return layouts
 
 
 def _anchors_of_calls(
     graph: CallGraph, models: Models, scope: Container[Operation], marks: Marks
-) -> dict[Origin | None, Anchors]:
-    marks_of: dict[Origin | None, Marks] = {}
+) -> dict[ModelCall | None, Anchors]:
+    marks_of: dict[ModelCall | None, Marks] = {}
     for edge, layout in marks.items():
-        for origin in {graph.origin_of(op) for op in _governed_by(graph, models, edge)}:
-            marks_of.setdefault(origin, {})[edge] = layout
-    counts = Counter(origin.module for origin in models.origins)
+        for model_call in {graph.model_call_of(op) for op in _governed_by(graph, models, edge)}:
+            marks_of.setdefault(model_call, {})[edge] = layout
+    counts = Counter(model_call.module for model_call in models.model_calls)
     return {
-        origin: Anchors(
-            graph, scope, origin, outputs, marks_of.get(origin, {}), counts[origin.module] > 1
+        model_call: Anchors(
+            graph,
+            scope,
+            model_call,
+            outputs,
+            marks_of.get(model_call, {}),
+            counts[model_call.module] > 1,
         )
-        for origin, outputs in models.origins.items()
+        for model_call, outputs in models.model_calls.items()
     }
 
 
 def _governed_by(graph: CallGraph, models: Models, mark: Edge) -> set[Operation]:
     """Return what a mark speaks for. On a model's output, or after it, that is all it came from."""
-    origin = graph.origin_of(mark.op)
-    outputs = None if origin is None else models.origins.get(origin)
+    model_call = graph.model_call_of(mark.op)
+    outputs = None if model_call is None else models.model_calls.get(model_call)
     is_inside = outputs is not None and all(output.edge != mark for output in outputs.values())
     return {mark.op} if is_inside else upstream([mark.op])
 
 
-def _later_terms(graph: CallGraph, scope: Container[Operation], placement: Placement) -> Owned:
+def _later_terms(graph: CallGraph, scope: Container[Operation], layouts: Layouts) -> Owned:
     """Find the tensors in which the samples meet something left out, as a policy's `log_std`."""
-    frontier = placement.frontier
+    frontier = layouts.frontier
     seeds = {edge: x for edge, x in frontier.items() if isinstance(x, Layout) and not x.has_gaps()}
-    above = coupling.above(graph, placement, frontier)
-    left_out = graph.leading_to(edge.op for edge in placement.left_out).difference(above)
+    above = coupling.above(graph, layouts, frontier)
+    left_out = graph.leading_to(edge.op for edge in layouts.left_out).difference(above)
     ops = [
         op
         for op in above
@@ -102,7 +109,7 @@ def _later_terms(graph: CallGraph, scope: Container[Operation], placement: Place
     return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
 
 
-def _check_sequence_layers(models: Models, placement: Placement) -> None:
+def _check_sequence_layers(models: Models, layouts: Layouts) -> None:
     """Raise if the samples lie along the axis that one of torch's layers takes for its steps."""
     for call, outputs in models.graph.calls.items():
         if 0 not in outputs or not isinstance(call.module, (nn.RNNBase, nn.MultiheadAttention)):
@@ -110,11 +117,11 @@ def _check_sequence_layers(models: Models, placement: Placement) -> None:
         steps, edge, shape = call.observe(_axis_of_steps), outputs[0].edge, outputs[0].shape
         if len(shape) != 3:
             continue
-        if (layout := placement.layout(edge)) is not None:
+        if (layout := layouts.layout(edge)) is not None:
             layout = reshaped(layout, edge.shape, shape)
             is_wrong = layout is not None and layout.axis == steps and len(layout.present()) > 1
         else:  # A later layer has mixed the steps.
-            sizes = placement.shared.get(edge.op, [])
+            sizes = layouts.shared.get(edge.op, [])
             is_wrong = (
                 min(shape[:2]) > 1 and shape[steps] in sizes and shape[1 - steps] not in sizes
             )
@@ -131,23 +138,23 @@ def _axis_of_steps(call: Call) -> int:
     return int(bool(call.module.batch_first))
 
 
-def _check_parts_agree(parts: list[Anchors], placement: Placement) -> None:
+def _check_parts_agree(parts: list[Anchors], layouts: Layouts) -> None:
     """Without a call of the model, its last part defines the samples. The first must not object."""
     anchored = [
         (part, edge, layout)
         for part in parts
         for edge, layout in part.primary.items()
-        if layout.samples > 1 and not part.origin.takes_positions and edge.op in placement
+        if layout.samples > 1 and not part.model_call.takes_positions and edge.op in layouts
     ]
     if len(anchored) < 2:
         return
     (first, edge, own), (last, end, theirs) = anchored[0], anchored[-1]
-    if (found := placement.layout(edge)) is not None:
+    if (found := layouts.layout(edge)) is not None:
         # A matrix of logits after time-major layers is in order; a whole sequence could be either.
         objects = found.axis != own.axis and len(end.shape) > 2
     else:
         subdivided = theirs.samples > own.samples and theirs.samples % own.samples == 0
-        objects = subdivided and not lineage.is_broadcast(first.graph, edge.op, placement.packed)
+        objects = subdivided and not lineage.is_broadcast(first.graph, edge.op, layouts.has_layout)
     if objects:
         raise SampleLayoutError(
             f"Parts of an extended model were called without the model, and its first "
@@ -170,4 +177,6 @@ def refuse_stray_gradient(
     if grad.detach().to_dense().nan_to_num(0, 0, 0).where(unowned, 0).any():
         problem = f"Cannot tell the samples in the output of {models.locate(edge.op)}"
         cause = f"slices along axis {layout.axis} get a gradient, but come from no input"
-        rows.refuse(models.graph.origin_of(edge.op) or next(iter(models.origins)), problem, cause)
+        rows.refuse(
+            models.graph.model_call_of(edge.op) or next(iter(models.model_calls)), problem, cause
+        )

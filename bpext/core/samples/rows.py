@@ -9,7 +9,7 @@ from typing import NoReturn
 from bpext.core.graph.guards import ask
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.recording.calls import CallGraph, Origin, Output
+from bpext.core.recording.calls import CallGraph, ModelCall, Output
 from bpext.core.samples import ownership
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.layout import NOBODY, Layout
@@ -24,45 +24,45 @@ WAY_OUT = (
 _PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect", "Gather"])
 
 
-def refuse(origin: Origin, problem: str, gap: str) -> NoReturn:
+def refuse(model_call: ModelCall, problem: str, gap: str) -> NoReturn:
     """Raise for samples that cannot be told. Later calls are watched, in case that was amiss."""
-    watch = origin.record.watch
-    if origin.batch_shape and not watch.is_complete:
+    watch = model_call.record.watch
+    if model_call.batch_shape and not watch.is_complete:
         watch.ask_for_more()
         if gap == UNWATCHED or not gap:
             raise SampleLayoutError(f"{problem}: {UNWATCHED}. Run the step again. Or: {WAY_OUT}")
     raise SampleLayoutError(f"{problem}: {gap or 'they are mixed on the way'}. {WAY_OUT}")
 
 
-def are_samples(graph: CallGraph, origin: Origin, output: Output) -> bool:
+def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool:
     """Tell whether the output's slices along `batch_dim` count, and not the input's."""
-    samples, axis = origin.samples, origin.axis(output.shape)
+    samples, axis = model_call.samples, model_call.axis(output.shape)
     if not samples or axis is None:
         return True
     rows = output.shape[axis]
     if samples == 1:
-        return rows == 1 or rows in origin.batch_sizes
-    if rows == samples and not origin.is_watched and not _are_positions(origin, output):
+        return rows == 1 or rows in model_call.batch_sizes
+    if rows == samples and not model_call.is_watched and not _are_positions(model_call, output):
         return True
     problem = (
-        f"{type(origin.module).__name__} got {samples} samples and returned {rows} rows, and it "
+        f"{type(model_call.module).__name__} got {samples} samples and returned {rows} rows, and it "
         "cannot be told which of the two count"
     )
-    found = ownership.from_input(graph, origin, origin.axis(origin.batch_shape) or 0)
+    found = ownership.from_input(graph, model_call, model_call.axis(model_call.batch_shape) or 0)
     layout = ownership.of_output(found.layouts, output)
     if layout is None:
-        if _may_be_folded(origin, output, rows, found.gap):
-            refuse(origin, problem, found.gap)
+        if _may_be_folded(model_call, output, rows, found.gap):
+            refuse(model_call, problem, found.gap)
         return True
     is_lone = len(layout.present()) < 2
     if layout.axis != axis and not is_lone:
-        return not _has_moved_the_batch(graph, origin, output, layout)
+        return not _has_moved_the_batch(graph, model_call, output, layout)
     if rows == samples and layout.axis == axis and _are_distinct(layout, rows):
         return True
     motion = _motion_before(output.edge, found)
-    if _are_slices_of_another_axis(graph, origin, output, motion):
+    if _are_slices_of_another_axis(graph, model_call, output, motion):
         if is_lone and motion not in Motion.PAIRS:
-            refuse(origin, problem, "an index has picked one slice, a sample or a time step")
+            refuse(model_call, problem, "an index has picked one slice, a sample or a time step")
         return True
     if rows == samples and motion is Motion.RESAMPLED:
         return True
@@ -71,7 +71,7 @@ def are_samples(graph: CallGraph, origin: Origin, output: Output) -> bool:
     else:
         is_clear = rows != samples and (bool(motion) or rows == 1 or not is_lone)
     if not is_clear:
-        refuse(origin, problem, "the rows come from only some of the input's slices")
+        refuse(model_call, problem, "the rows come from only some of the input's slices")
     return False
 
 
@@ -84,7 +84,9 @@ def _has_no_repeats(owners: tuple[int, ...], _: None) -> bool:
     return len(set(owners) - {NOBODY}) == len(owners) - owners.count(NOBODY)
 
 
-def _has_moved_the_batch(graph: CallGraph, origin: Origin, output: Output, layout: Layout) -> bool:
+def _has_moved_the_batch(
+    graph: CallGraph, model_call: ModelCall, output: Output, layout: Layout
+) -> bool:
     """Tell whether the input's slices count, although they are not along the output's `batch_dim`.
 
     That is so if it names the features of folded logits, or if it was said of the inputs, as
@@ -92,28 +94,28 @@ def _has_moved_the_batch(graph: CallGraph, origin: Origin, output: Output, layou
     """
     if len(output.shape) == 2 and layout.axis == 0:
         return True
-    is_batch = layout.is_plain(output.shape) and len(origin.batch_shape) > 1
-    return is_batch and graph.guards.observe(_is_ordered, origin)
+    is_batch = layout.is_plain(output.shape) and len(model_call.batch_shape) > 1
+    return is_batch and graph.guards.observe(_is_ordered, model_call)
 
 
-def _is_ordered(origin: Origin) -> bool:
-    return origin.record.order is not None
+def _is_ordered(model_call: ModelCall) -> bool:
+    return model_call.record.order is not None
 
 
 def _are_slices_of_another_axis(
-    graph: CallGraph, origin: Origin, output: Output, motion: Motion
+    graph: CallGraph, model_call: ModelCall, output: Output, motion: Motion
 ) -> bool:
     """Tell whether each row has an input slice of its own, as in a time-major `h[-1]`."""
     if Motion.POSITIONS in motion:
         return False
-    shape, axis = origin.batch_shape, origin.axis(output.shape) or 0
+    shape, axis = model_call.batch_shape, model_call.axis(output.shape) or 0
     rows = output.shape[axis]
     # A few picked positions would pass for some of the slices, so those have to be all.
     takes_all = rows == 1 or Motion.PAIRS in motion
     for other, size in enumerate(shape[: max(len(shape) - 1, 2)]):
-        if other == origin.axis(shape) or size < rows or (takes_all and size != rows):
+        if other == model_call.axis(shape) or size < rows or (takes_all and size != rows):
             continue
-        layout = ownership.of_output(ownership.from_input(graph, origin, other).layouts, output)
+        layout = ownership.of_output(ownership.from_input(graph, model_call, other).layouts, output)
         if layout is None or layout.has_gaps():
             continue
         if (rows == 1 or layout.axis == axis) and _are_distinct(layout, rows):
@@ -155,10 +157,10 @@ def _has_several_indices(op: Operation) -> bool:
     return sum(index is not None for index in op.tensor("indices")) > 1
 
 
-def _with_these_rows(origin: Origin, output: Output) -> Iterator[Operation]:
+def _with_these_rows(model_call: ModelCall, output: Output) -> Iterator[Operation]:
     """Yield the output's operation, and those before it for as long as the rows stay as many."""
     edge: Edge | None = output.edge
-    while edge is not None and origin.spans(edge.op):
+    while edge is not None and model_call.spans(edge.op):
         yield edge.op
         inputs = [one for one in edge.op.inputs if one and not one.op.rearranged_leaf]
         if edge.op.kind not in RESHAPES:
@@ -166,10 +168,10 @@ def _with_these_rows(origin: Origin, output: Output) -> Iterator[Operation]:
         edge = next(iter(inputs), None)
 
 
-def _are_positions(origin: Origin, output: Output) -> bool:
+def _are_positions(model_call: ModelCall, output: Output) -> bool:
     """Tell by the graph alone whether the rows were picked, and not one from each slice."""
     rows = output.shape[0]
-    for op in _with_these_rows(origin, output):
+    for op in _with_these_rows(model_call, output):
         source = op.inputs[0] if op.kind in _PICKS else None
         if source is None or source.op.rearranged_leaf or op.shapes[0][:1] != (rows,):
             continue
@@ -179,17 +181,17 @@ def _are_positions(origin: Origin, output: Output) -> bool:
     return False
 
 
-def _may_be_folded(origin: Origin, output: Output, rows: int, gap: str) -> bool:
+def _may_be_folded(model_call: ModelCall, output: Output, rows: int, gap: str) -> bool:
     """Tell whether rows that cannot be followed from the input may still be parts of its slices."""
     if gap == UNWATCHED:
         return True
-    if rows == origin.samples or rows in origin.batch_sizes:
+    if rows == model_call.samples or rows in model_call.batch_sizes:
         return False
-    ops = list(_with_these_rows(origin, output))
+    ops = list(_with_these_rows(model_call, output))
     for op in ops:
         shape = (op.input_shape(0) or ()) if op.kind in RESHAPES else ()
         leading = [shape[:count] for count in range(2, len(shape) + 1)]
-        if any(math.prod(sizes) == rows and origin.samples in sizes for sizes in leading):
+        if any(math.prod(sizes) == rows and model_call.samples in sizes for sizes in leading):
             return True
     is_pooled = any(op.kind in SCATTERS for op in ops)
-    return bool(gap) and not is_pooled and rows not in origin.batch_shape
+    return bool(gap) and not is_pooled and rows not in model_call.batch_shape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.calls import CallGraph, ModelCall
 from bpext.core.recording.watching import Watch
 from bpext.core.samples.layout import Layout, from_owners, layouts_of, whole
 from bpext.core.watch.memory import varying_axes
@@ -31,21 +31,21 @@ class Seeds(NamedTuple):
     gap: str = ""
 
 
-def of_inputs(graph: CallGraph, origin: Origin, axis: int, widely: bool = False) -> Seeds:
+def of_inputs(graph: CallGraph, model_call: ModelCall, axis: int, widely: bool = False) -> Seeds:
     """Return the tensors in which the slices along `axis` of the inputs have met a parameter."""
-    return graph.guards.observe(_of_inputs, graph, origin, axis, widely)
+    return graph.guards.observe(_of_inputs, graph, model_call, axis, widely)
 
 
 @torch_api.hidden_from_modes
-def _of_inputs(graph: CallGraph, origin: Origin, axis: int, widely: bool) -> Seeds:
-    watch: Watch = origin.record.watch
+def _of_inputs(graph: CallGraph, model_call: ModelCall, axis: int, widely: bool) -> Seeds:
+    watch: Watch = model_call.record.watch
     if not watch.has_followed:
         return Seeds({}, gap=UNWATCHED)
     watch.keep_watching()
     meetings = {
         Edge(graph.operations[place], slot): meeting
         for (place, slot), meeting in graph.survey.meetings.items()
-        if graph.origin_of(graph.operations[place]) is origin
+        if graph.model_call_of(graph.operations[place]) is model_call
     }
     if not meetings:
         return Seeds({}, gap="no input reaches a parameter by way of PyTorch's operations")
@@ -67,20 +67,20 @@ def _meet_among(graph: CallGraph, places: frozenset[int]) -> bool:
     return any(place in places for place, _ in graph.survey.meetings)
 
 
-def of_labels(graph: CallGraph, origin: Origin) -> dict[Edge, Layout]:
+def of_labels(graph: CallGraph, model_call: ModelCall) -> dict[Edge, Layout]:
     """Return the layouts of what losses compare with an input, each row with its own label."""
     found = {}
-    for op in graph.contents[origin][0]:
+    for op in graph.contents[model_call][0]:
         edge = op.inputs[0] if op.inputs else None
         is_loss = torch_api.has_saved_tensor(op.node, "target")
-        if edge is not None and is_loss and (layout := op.observe(_labelled, origin)):
+        if edge is not None and is_loss and (layout := op.observe(_labelled, model_call)):
             found[edge] = layout
     return found
 
 
 @torch_api.hidden_from_modes
-def _labelled(loss: Operation, origin: Origin) -> Layout | None:
-    watch: Watch = origin.record.watch
+def _labelled(loss: Operation, model_call: ModelCall) -> Layout | None:
+    watch: Watch = model_call.record.watch
     target = loss.tensor("target")
     if (labels := watch.tape.among_inputs(target)) is None:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge
-from bpext.core.recording.calls import CallGraph, Origin
+from bpext.core.recording.calls import CallGraph, ModelCall
 from bpext.core.recording.records import STATED, marked_data, thread
 from bpext.core.samples.layout import Groups, Layout, from_ids
 from bpext.core.samples.seeds import layout_of
@@ -64,7 +64,7 @@ def _layout_or_groups(owners: Tensor, shape: tuple[int, ...], samples: int) -> L
 def state(tensor: Tensor, layout: Layout | Groups) -> None:
     """Note the layout of a tensor with a history."""
     if thread.open_calls:
-        thread.open_calls[0].origin.watch.has_marks = True
+        thread.open_calls[0].model_call.watch.has_marks = True
     node: Any = tensor.grad_fn
     node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
     base: Any = torch_api.base_of(tensor)
@@ -81,23 +81,23 @@ def state(tensor: Tensor, layout: Layout | Groups) -> None:
 
 def state_of_data(tensor: Tensor, layout: Layout | Groups) -> None:
     """Have the watch follow a tensor without a history: an input, or frozen features."""
-    origin = thread.open_calls[0].origin if thread.open_calls else None
-    axis = (origin.batch_dim if origin else 0) % tensor.ndim
+    model_call = thread.open_calls[0].model_call if thread.open_calls else None
+    axis = (model_call.batch_dim if model_call else 0) % tensor.ndim
     # Any other mark may be on a teacher's features, and agrees with the outputs anyway.
     says_more = layout != Layout(tensor.shape[axis], axis)
     owners = _owners(layout, tensor.shape)
-    if origin is None:
+    if model_call is None:
         marked_data[tensor] = owners, layout.samples
         thread.has_marked_data |= says_more
-    elif any(parameter.requires_grad for parameter in origin.module().parameters()):
-        origin.watch.mark(tensor, owners, layout.samples)
-        origin.unmet_mark |= says_more
+    elif any(parameter.requires_grad for parameter in model_call.module().parameters()):
+        model_call.watch.mark(tensor, owners, layout.samples)
+        model_call.unmet_mark |= says_more
 
 
 def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
     """Return the marked edges of this step, with their layouts."""
     stated = graph.survey.stated
-    if not stated and any(origin.unmet_mark for origin in graph.survey.origins):
+    if not stated and any(model_call.unmet_mark for model_call in graph.survey.model_calls):
         raise SampleLayoutError(
             "`mark_samples` was given a tensor without a history, from which no operation of "
             "PyTorch in the model's call leads to a trainable parameter. If it is an input, mark "
@@ -110,22 +110,22 @@ def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
                 continue
             slot, mark = ~slot, mark.on_base()
         elif isinstance(mark, Sighting):
-            origin = graph.origin_of(graph.operations[place])
-            assert origin is not None
-            mark = _followed(origin, mark)
+            model_call = graph.model_call_of(graph.operations[place])
+            assert model_call is not None
+            mark = _followed(model_call, mark)
         if edge := graph.edge(graph.scan.nodes[place], slot):
             found.append((edge, mark))
     return found
 
 
 @torch_api.hidden_from_modes
-def _followed(origin: Origin, meeting: Sighting) -> Layout | Groups:
-    watch = origin.record.watch
+def _followed(model_call: ModelCall, meeting: Sighting) -> Layout | Groups:
+    watch = model_call.record.watch
     (found,) = reading.of_marks(watch.tape, [meeting], watch.marked_samples)
     if found.owners is None:
         cause = f"cannot be followed through `{found.gap}`" if found.gap else "are mixed"
         raise SampleLayoutError(
-            f"The samples that `mark_samples` has stated for {type(origin.module).__name__} "
+            f"The samples that `mark_samples` has stated for {type(model_call.module).__name__} "
             f"{cause} before they meet a trainable parameter. {_ON_A_LAYER}"
         )
     return _layout_or_groups(found.owners, meeting.place.shape, watch.marked_samples)

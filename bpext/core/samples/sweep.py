@@ -23,12 +23,12 @@ class Anchor(NamedTuple):
     """A tensor whose layout is given, unless the operations after it have a better claim.
 
     Attributes:
-        over_packed: Holds even if later operations found another layout.
+        over_layout: Holds even if later operations found another layout.
         over_shared: Holds even if later operations mix its samples.
     """
 
     layout: Layout | Groups
-    over_packed: bool = True
+    over_layout: bool = True
     over_shared: bool = True
 
 
@@ -45,22 +45,22 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Placement:
+class Layouts:
     """Where the samples lie in every tensor between the anchors and the parameters.
 
     It is a part of a plan, so its sizes are symbols. `guards.now` gives those of a step.
 
     Attributes:
-        packed: The layouts, by slot, of the operations whose outputs all have one.
+        has_layout: The layouts, by slot, of the operations whose outputs all have one.
         handed: For each of those, the layouts that it alone implies for its inputs.
         shared: The batch sizes that meet at each other operation or leaf, in order.
         mixed: Shared tensors that some operation did see samples in.
         left_out: Tensors that receive a gradient which belongs to no sample.
-        frontier: The packed tensors that receive a gradient from outside.
+        frontier: The tensors with a layout that receive a gradient from outside.
         coupled: The operation at which one sample's loss reads another sample, if there is one.
     """
 
-    packed: dict[Operation, dict[int, Any]] = field(default_factory=dict)
+    has_layout: dict[Operation, dict[int, Any]] = field(default_factory=dict)
     handed: dict[Operation, list[Layout | None]] = field(default_factory=dict)
     shared: dict[Operation, list[int]] = field(default_factory=dict)
     mixed: list[Edge] = field(default_factory=list)
@@ -71,7 +71,7 @@ class Placement:
 
     def layout(self, edge: Edge | None) -> Layout | None:
         """That of a tensor whose samples lie along one axis."""
-        layout = None if edge is None else self.packed.get(edge.op, {}).get(edge.slot)
+        layout = None if edge is None else self.has_layout.get(edge.op, {}).get(edge.slot)
         return layout if isinstance(layout, Layout) else None
 
     def batch_size(self, op: Operation) -> int:
@@ -79,7 +79,7 @@ class Placement:
         return int(self.shared[op][-1])
 
     def __contains__(self, op: Operation) -> bool:
-        return op in self.packed or op in self.shared
+        return op in self.has_layout or op in self.shared
 
 
 class _Sweep:
@@ -93,7 +93,7 @@ class _Sweep:
     ) -> None:
         self.has_groups = has_groups
         self.graph, self.anchors, self.owner, self.penalty = graph, anchors, owner, penalty
-        self.placement = Placement()
+        self.layouts = Layouts()
         # What each consumer has claimed for each slot, and then the layouts that all agree on.
         self.pending: dict[Operation, dict[int, list[tuple[Any, ...]]]] = {}
         self.claims: dict[Operation, dict[int, Choices]] = {}
@@ -128,14 +128,14 @@ class _Sweep:
 
     def visit(self, op: Operation) -> None:
         self._reconcile(op)
-        placement, outside = self.placement, self.outside.pop(op, {})
+        layouts, outside = self.layouts, self.outside.pop(op, {})
         slots = range(len(op.shapes)) if self.penalised else ()
         penalised = [Edge(op, slot) for slot in slots if Edge(op, slot) in self.penalised]
         if op.leaf is not None:
             if op in self.claims:
-                placement.shared[op] = sorted(self.sizes[op])
+                layouts.shared[op] = sorted(self.sizes[op])
             if outside or penalised:
-                placement.left_out.append(Edge(op, 0))
+                layouts.left_out.append(Edge(op, 0))
             return
         owned = self._settle(op, outside)
         claims = self.claims.pop(op, None)
@@ -148,38 +148,40 @@ class _Sweep:
             return
         sizes = self.sizes[op]
         if all(claims.values()) and len(sizes) == 1 and not op.source and not penalised:
-            handed = self._note_packed(op, claims, outside, owned)
+            handed = self._note_layouts(op, claims, outside, owned)
         else:
             # The real gradient here is of no use: it includes the penalty's, or mixes samples.
-            placement.shared[op] = sorted(sizes)
-            placement.left_out += penalised
+            layouts.shared[op] = sorted(sizes)
+            layouts.left_out += penalised
             self._note_shared(op, claims, outside, owned)
             handed = [[] for _ in op.inputs]
         for edge, choices in zip(op.inputs, handed):
             if edge is not None:
                 self.claim(edge, choices, sizes)
 
-    def _note_packed(
+    def _note_layouts(
         self,
         op: Operation,
         claims: Mapping[int, Choices],
         outside: Collection[int],
         owned: Container[int],
     ) -> list[Choices]:
-        placement = self.placement
-        layouts = placement.packed[op] = {s: preferred(op, s, claim) for s, claim in claims.items()}
+        layouts = self.layouts
+        by_slot = layouts.has_layout[op] = {
+            s: preferred(op, s, claim) for s, claim in claims.items()
+        }
         for slot in outside:
-            if slot in layouts and (slot in owned or not layouts[slot].has_gaps()):
-                placement.frontier[Edge(op, slot)] = layouts[slot]
+            if slot in by_slot and (slot in owned or not by_slot[slot].has_gaps()):
+                layouts.frontier[Edge(op, slot)] = by_slot[slot]
             else:
-                placement.left_out.append(Edge(op, slot))
-        handed = grouped_choices(op, layouts) if self.has_groups else None
+                layouts.left_out.append(Edge(op, slot))
+        handed = grouped_choices(op, by_slot) if self.has_groups else None
         if handed is None:
-            handed = input_choices(op, layouts, {} if outside else claims)
+            handed = input_choices(op, by_slot, {} if outside else claims)
         for edge, choices in zip(op.inputs, handed):
-            if edge and not choices and _loses_scattered_rows(op, edge, layouts):
+            if edge and not choices and _loses_scattered_rows(op, edge, by_slot):
                 self.contested.add(edge)
-        placement.handed[op] = [choices[0] if choices else None for choices in handed]
+        layouts.handed[op] = [choices[0] if choices else None for choices in handed]
         return handed
 
     def _settle(self, op: Operation, outside: Collection[int]) -> dict[int, Layout | Groups]:
@@ -190,8 +192,8 @@ class _Sweep:
             anchor = self.anchors.get(edge)
             if anchor is not None and self._holds(anchor, edge):
                 owned[slot] = anchor.layout
-                if not anchor.over_packed and claims.get(slot) == [] and anchor.layout.samples > 1:
-                    self.placement.coupled = op  # A later part has mixed the samples of this one.
+                if not anchor.over_layout and claims.get(slot) == [] and anchor.layout.samples > 1:
+                    self.layouts.coupled = op  # A later part has mixed the samples of this one.
                 self.claims.setdefault(op, {})[slot] = [anchor.layout]
                 others = self.sizes[op] if len(claims) > 1 else set()
                 self.sizes[op] = {anchor.layout.samples} | others
@@ -207,12 +209,12 @@ class _Sweep:
         claims = self.claims.get(edge.op, {})
         if edge.slot not in claims:
             return True
-        if anchor.over_packed or claims[edge.slot]:
-            return anchor.over_packed
+        if anchor.over_layout or claims[edge.slot]:
+            return anchor.over_layout
         if not anchor.over_shared or self.sizes[edge.op] != {anchor.layout.samples}:
             return False
-        packed = self.placement.packed
-        return edge in self.contested or not lineage.is_broadcast(self.graph, edge.op, packed)
+        has_layout = self.layouts.has_layout
+        return edge in self.contested or not lineage.is_broadcast(self.graph, edge.op, has_layout)
 
     def _note_shared(
         self,
@@ -221,15 +223,15 @@ class _Sweep:
         outside: Mapping[int, list[tuple[Operation | None, int]]],
         owned: Mapping[int, Layout | Groups],
     ) -> None:
-        placement = self.placement
+        layouts = self.layouts
         edges = [Edge(op, slot) for slot in claims]
-        placement.mixed += [edge for edge in edges if edge in self.contested]
+        layouts.mixed += [edge for edge in edges if edge in self.contested]
         for slot, senders in outside.items():
             edge = Edge(op, slot)
             if slot in owned:
-                placement.entries += [Entry(*sender, edge, owned[slot]) for sender in senders]
+                layouts.entries += [Entry(*sender, edge, owned[slot]) for sender in senders]
             else:
-                placement.left_out.append(edge)
+                layouts.left_out.append(edge)
 
 
 def _loses_scattered_rows(op: Operation, edge: Edge, layouts: Mapping[int, Any]) -> bool:
@@ -247,7 +249,7 @@ def sweep(
     penalty: Container[Operation] = (),
     roots: Sequence[Edge] | None = None,
     has_groups: bool = False,
-) -> Placement:
+) -> Layouts:
     """Place the samples in the operations of `scope`.
 
     Args:
@@ -265,4 +267,4 @@ def sweep(
     for op in graph.order:
         if op in scope:
             state.visit(op)
-    return state.placement
+    return state.layouts

@@ -144,7 +144,7 @@ def note_sums(backward: BackwardPass, plan: Plan, is_merged: bool) -> None:
 
 def _leaves_apart(backward: BackwardPass, plan: Plan) -> set[Operation]:
     """Find those that a penalty reaches, or whose `.grad` a hook, such as an optimiser's, gets."""
-    leaves = upstream(edge.op for edge in plan.placement.left_out) & backward.wanted.keys()
+    leaves = upstream(edge.op for edge in plan.layouts.left_out) & backward.wanted.keys()
     if backward.hooks.on_leaves:
         hooked = {op for op in backward.wanted if torch_api.has_gradient_hooks(op.leaf)}
         leaves |= hooked - backward.hooks.editors

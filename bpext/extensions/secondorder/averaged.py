@@ -108,7 +108,7 @@ class _AveragedWalk(Walk):
 
     def places(self, edge: Edge) -> Tensor:
         """Return where each sample's features lie in the flattened tensor, [N, D]."""
-        layout = now(self.plan.placement.packed[edge.op][edge.slot])
+        layout = now(self.plan.layouts.has_layout[edge.op][edge.slot])
         numbers = torch.arange(math.prod(edge.shape), device=edge.zeros(0).device)
         return Cotangent(numbers.view(1, *edge.shape), layout).by_sample(layout.axis)[0].flatten(1)
 
@@ -189,7 +189,7 @@ def _check_chain(who: str, plan: Plan) -> None:
     readers.update(edge for ruled in plan.calls for _, edge in ruled.inputs)
     by_op = Counter(edge.op for edge in readers.elements() if edge is not None)
     for op in plan.steps:
-        layouts = plan.placement.packed.get(op, {})
+        layouts = plan.layouts.has_layout.get(op, {})
         ragged = not layouts or any(layout.owners is not None for layout in layouts.values())
         if ragged or by_op[op] > 1 or len(sources.get(op, ())) > 1:
             raise UnsupportedError(
@@ -230,6 +230,6 @@ def _seed(extension: CurvatureExtension, objective: Objective, walk: _AveragedWa
             walk.seed(edge, stated * loss.weight.reshape(()))
             continue
         for hessian in extension.hessians_of(objective, loss):
-            for root in hessian.roots(objective.layouts, True):
+            for root in hessian.roots(objective.loss_layouts, True):
                 rows = walk.features(edge, root.make(0, root.count)[edge]).flatten(0, 1)
                 walk.seed(edge, rows.T @ rows * root.sign)

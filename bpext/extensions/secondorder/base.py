@@ -79,7 +79,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             return reached and call not in loss_calls
 
         operations = LayerRules.of(self) if generic else None
-        plan = backward.plan(self.rule_for, operations, True, objective.placement, serves)
+        plan = backward.plan(self.rule_for, operations, True, objective.layouts, serves)
         refuse_batch_statistics(objective, type(self).__name__)
         return plan
 
@@ -121,7 +121,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
 
     def hessians_of(self, objective: Objective, loss: Loss) -> Sequence[Hessian]:
         """Return a loss's Hessian as a sum of forms that have square roots."""
-        layouts = {edge: objective.layouts[edge] for edge in loss.edges}
+        layouts = {edge: objective.loss_layouts[edge] for edge in loss.edges}
         if (stated := self._stated_columns(loss)) is not None:
             return [Given(stated, layouts)]
         closed = self.closed_form(loss)

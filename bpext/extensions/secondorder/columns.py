@@ -96,7 +96,7 @@ class ColumnStatistic(CurvatureExtension):
 
     def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
         """Make the columns at the losses' inputs: the exact ones, or a draw."""
-        hessians, layouts = self.loss_hessians(objective), objective.layouts
+        hessians, layouts = self.loss_hessians(objective), objective.loss_layouts
         self._require_convex(objective, hessians)
         if self._mc_samples is None:
             compact = self.any_root and not plan.has_users_rules()
@@ -209,7 +209,9 @@ class ColumnPass:
         stock = type(extension).backpropagate_operation is BackpropExtension.backpropagate_operation
         if self.plan.calls or backward.extension_hook or backward.request.create_graph or not stock:
             return False
-        if any([origin.saves_through_hooks for origin in backward.graph.survey.origins]):
+        if any(
+            [model_call.saves_through_hooks for model_call in backward.graph.survey.model_calls]
+        ):
             return False
         return not any([torch_api.saves_through_hooks(op.node) for op in self.plan.uses])
 

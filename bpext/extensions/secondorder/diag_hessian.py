@@ -88,7 +88,7 @@ class DiagHessian(DiagGGN):
         instead = "DiagGGNExact or DiagHessianMC" if is_summed else "BatchDiagGGNExact"
         residuals = Residuals(objective, type(self).__name__, instead, skipped)
         hessians = [hessian for _, hessian in self.loss_hessians(objective)]
-        groups = [root for one in hessians for root in one.roots(objective.layouts, True)]
+        groups = [root for one in hessians for root in one.roots(objective.loss_layouts, True)]
         entangled = residuals.entangled
         if entangled:
             backward.warn(
@@ -100,14 +100,14 @@ class DiagHessian(DiagGGN):
             )
         for term in residuals.terms:
             layouts = {
-                edge: now(objective.placement.packed[edge.op][edge.slot]) for edge in term.shapes
+                edge: now(objective.layouts.has_layout[edge.op][edge.slot]) for edge in term.shapes
             }
             if term.scale.any():
                 groups += term.roots(layouts, True)
         walks = ColumnPass(self, backward, plan, groups)
         for leaf in entangled:
             samples: Iterable[int | None]
-            samples = [None] if is_summed else range(objective.placement.batch_size(leaf))
+            samples = [None] if is_summed else range(objective.layouts.batch_size(leaf))
             rows = [_diagonal_by_products(objective, hessians, leaf, n) for n in samples]
             walks.reducers[leaf] = _Known(rows[0] if is_summed else torch.stack(rows))
         walks.start()
@@ -121,7 +121,7 @@ def _diagonal_by_products(
     def selected(parts: Parts) -> Parts:
         if sample is None:
             return parts
-        return {e: Cotangent(x, objective.layouts[e]).only(sample) for e, x in parts.items()}
+        return {e: Cotangent(x, objective.loss_layouts[e]).only(sample) for e, x in parts.items()}
 
     def multiply(hessian: Hessian, vectors: Parts) -> Parts:
         return selected(hessian.multiply(vectors))

@@ -58,7 +58,7 @@ class DiagHessianMC(CurvatureExtension):
         if not objective.leaves:
             return
         with suppress(SampleLayoutError):  # Only merging needs to know the samples.
-            backward.report.batch_sizes.update(x.samples for x in objective.layouts.values())
+            backward.report.batch_sizes.update(x.samples for x in objective.loss_layouts.values())
         ops = backward.graph.ordered(objective.below.union(*(x.ops for x in objective.losses)))
         edges = [Edge(leaf, 0) for leaf in objective.leaves]
         seeds = {loss.output.edge: loss.weight for loss in objective.losses}

@@ -137,7 +137,7 @@ class MatrixProduct(CurvatureExtension):
             lambda call: self._module_exts.get(type(call.module)),
             operations=None,
             propagates=True,
-            placement=objective.placement,
+            layouts=objective.layouts,
             serves=lambda call: call not in loss_calls,
             checked=False,
         )
