@@ -125,7 +125,7 @@ class CallRecord:
 
     Attributes:
         module: A weak reference.
-        number: How many calls its model_call had made before.
+        number: How many calls its model call had made before.
         positional: The number of positional arguments, and `keywords` the names of the others.
         node: That of the only argument, if it has one, with its `slot`. `first` is a weak
             reference to it, at `version`. Any other tensor arguments are in `others`.

@@ -87,7 +87,9 @@ class Watch:
         is_larger = self.samples > self._habit.samples.get(self._coincidences, 1)
         self._learns = is_larger and _trains(model)
         self.is_needed = self._habit.is_needed and self.samples > 1
-        self.has_followed = self._learns or self.is_needed
+        # A loss on derivatives by the inputs, as a differential equation's, may skip the outputs.
+        is_differentiated = self.samples > 1 and any([x.requires_grad for x in inputs])
+        self.has_followed = self._learns or self.is_needed or is_differentiated
         if self.has_followed:
             self._start()
 
@@ -186,7 +188,7 @@ class Watch:
         return _count_meetings(_earlier_nodes(shown, ())) >= self.tape.meetings
 
     def _has_samples_in_order(self, output: Tensor, found: Reading, is_alone: bool) -> bool:
-        if not self._has_a_row_for_each(output) or found.motion not in Motion.PAIRS:
+        if not self._has_a_row_for_each(output) or found.motion not in Motion.PAIRS | Motion.JOINED:
             return False
         if found.owners is None:  # Beside other outputs, a mixture may be a mean over the batch.
             return is_alone or bool(found.gap)

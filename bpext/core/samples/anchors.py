@@ -189,4 +189,5 @@ class Anchors:
                 f"Cannot tell the samples of {listed(sorted(names))} in {self.name}, since no "
                 f"output has them along batch_dim={self.model_call.batch_dim}"
             )
-            rows.refuse(self.model_call, problem, self.owners.gap)
+            mixed = "they are mixed before they meet a parameter" if self.owners.is_mixed else ""
+            rows.refuse(self.model_call, problem, self.owners.gap or mixed)

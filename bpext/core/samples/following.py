@@ -92,7 +92,7 @@ def _has_lone_sample(known: probe.Placed) -> bool:
 
 
 def _despite_overwriting(layout: Layout, shape: tuple[int, ...], known: probe.Placed) -> Layout:
-    """Leave rows of a batch to their samples if they are overwritten, as by `h[dropped] = token`."""
+    """Leave overwritten rows of a batch to their samples, as after `h[dropped] = token`."""
     if layout.has_gaps():
         for edge, before in known.values():
             is_batch = edge.shape == shape and before.is_plain(shape)

@@ -29,7 +29,8 @@ def from_input(graph: CallGraph, model_call: ModelCall, axis: int) -> Seeds:
     owned = follow(ops, found.layouts)
     if axis == model_call.axis(model_call.batch_shape) and _has_other_data(graph, ops, owned):
         more = seeds.of_inputs(graph, model_call, axis, widely=True)
-        return Seeds(follow(ops, more.layouts | owned), found.motion | more.motion, more.gap)
+        owned = follow(ops, more.layouts | owned)
+        return more._replace(layouts=owned, motion=found.motion | more.motion)
     return found._replace(layouts=owned)
 
 
@@ -52,6 +53,7 @@ def from_anchors(
         for slot, layout in layouts.items()
         if isinstance(layout, Layout)
     }
+    placed |= {edge: layout for edge, layout in anchors.items() if isinstance(layout, Layout)}
     owned, shape = follow(ops, placed), model_call.batch_shape
     if has_groups or not shape or not _has_other_data(graph, ops, owned):
         return Seeds(owned)

@@ -45,8 +45,8 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool
     if rows == samples and not model_call.is_watched and not _are_positions(model_call, output):
         return True
     problem = (
-        f"{type(model_call.module).__name__} got {samples} samples and returned {rows} rows, and it "
-        "cannot be told which of the two count"
+        f"{type(model_call.module).__name__} got {samples} samples and returned {rows} rows, and "
+        "it cannot be told which of the two count"
     )
     found = ownership.from_input(graph, model_call, model_call.axis(model_call.batch_shape) or 0)
     layout = ownership.of_output(found.layouts, output)
@@ -67,7 +67,7 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool
     if rows == samples and motion is Motion.RESAMPLED:
         return True
     if motion & (Motion.POSITIONS | Motion.PAIRS):
-        is_clear = rows != samples or Motion.REGROUPED not in motion
+        is_clear = rows != samples or not motion & (Motion.REGROUPED | Motion.JOINED)
     else:
         is_clear = rows != samples and (bool(motion) or rows == 1 or not is_lone)
     if not is_clear:

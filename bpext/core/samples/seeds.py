@@ -24,11 +24,13 @@ class Seeds(NamedTuple):
     Attributes:
         motion: What was done to the rows before they met a parameter.
         gap: Why some of the data could not be followed, if so.
+        is_mixed: Some of it mixed the samples before it met a parameter.
     """
 
     layouts: dict[Edge, Layout]
     motion: Motion = Motion.NONE
     gap: str = ""
+    is_mixed: bool = False
 
 
 def of_inputs(graph: CallGraph, model_call: ModelCall, axis: int, widely: bool = False) -> Seeds:
@@ -50,12 +52,13 @@ def _of_inputs(graph: CallGraph, model_call: ModelCall, axis: int, widely: bool)
     if not meetings:
         return Seeds({}, gap="no input reaches a parameter by way of PyTorch's operations")
     layouts, motion, gap = {}, Motion.NONE, ""
-    for edge, found in zip(meetings, watch.read(list(meetings.values()), axis, widely)):
+    readings = watch.read(list(meetings.values()), axis, widely)
+    for edge, found in zip(meetings, readings):
         if found.gap and not gap:
             gap = f"they cannot be followed from the input through `{found.gap}`"
         if layout := layout_of(found.owners, edge.shape, watch.shape[axis]):
             layouts[edge], motion = layout, motion | found.motion
-    return Seeds(layouts, motion, gap)
+    return Seeds(layouts, motion, gap, any(found.is_mixed for found in readings))
 
 
 def meet_among(graph: CallGraph, ops: Sequence[Operation]) -> bool:

@@ -111,6 +111,8 @@ class Memory:
         if place == self.place:
             return self.owners
         table, steps = self._tabulated(), place.steps
+        if table.grain % place.itemsize:
+            raise LookupError("one number is made of several owners' bytes")
         axes = _axes_across_grains(place, table.grain)
         addresses = nobody(*[size if n in axes else 1 for n, size in enumerate(place.shape)]).long()
         for axis in axes:

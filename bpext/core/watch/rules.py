@@ -26,7 +26,8 @@ class Motion(enum.Flag):
 
     NONE = 0
     RESAMPLED = enum.auto()  # N whole samples were taken from N, as by x[order].
-    REGROUPED = enum.auto()  # Another number of them were taken, or pieces were put together.
+    REGROUPED = enum.auto()  # Another number of them were taken.
+    JOINED = enum.auto()  # Pieces were put together.
     PAIRS = enum.auto()  # As by x[samples, steps].
     POSITIONS = enum.auto()  # Any number for each sample, as by x[mask].
 
@@ -127,7 +128,7 @@ def _by_leading_axes(call: Application, count: int) -> Outputs:
     floor_divide bucketize prelu_kernel log_sigmoid_forward hardswish hardtanh hardsigmoid elu
     leaky_relu softplus gelu silu mish threshold rrelu_with_noise rsub complex polar and or xor
     mse_loss huber_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits
-    native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
+    soft_margin_loss native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
     cudnn_batch_norm miopen_batch_norm batch_norm_with_update batch_norm_no_update""")
 def pointwise(call: Application) -> Outputs:
     return [union(x.owners for x in call.operands)]
@@ -224,7 +225,7 @@ def _join(call: Application) -> Outputs:
     # one sample may be the rest of the batch.
     if shared is not None and (varying_axes(shared) or all(x.equal(shared) for x in pieces)):
         return [shared]
-    call.motion = Motion.REGROUPED
+    call.motion = Motion.JOINED
     sizes = list(map(max, zip(*(x.shape for x in pieces))))
     expanded = [x.expand(*sizes[:axis], n, *sizes[axis + 1 :]) for x, n in zip(pieces, lengths)]
     return [torch.cat(expanded, axis)]

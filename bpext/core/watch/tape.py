@@ -225,8 +225,9 @@ class Tape:
                 node.metadata.setdefault(MET, {})[whole.output_nr] = meeting
                 self._after_meeting[node] = True
                 self.meetings += 1
-            # A Function may return several views of one tensor without a history.
-            region.is_new = whole is x and base is not None
+            # Other parts of the storage may have nodes of their own, as those of `unsafe_split`.
+            is_part = whole.numel() * whole.element_size() < whole.untyped_storage().nbytes()
+            region.is_new = is_part or (whole is x and base is not None)
         return True
 
     def _comes_after_meeting(self, node: Node) -> bool:

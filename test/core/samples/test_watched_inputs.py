@@ -483,9 +483,9 @@ def test_data_from_numpy_is_followed_from_a_mark(layer):
 def test_data_that_cannot_be_followed_is_refused_in_every_step(prepare, cause):
     model = extend(Model(lambda m, x: m.a(prepare(x)).sin().sum()))
     for _ in range(3):
-        with pytest.raises(SampleLayoutError, match=f"'a.bias'.*{cause}.*mark_samples"):
-            with backpack(BatchGrad()):
-                model(torch.randn(4, 3).double()).backward()
+        refusal = pytest.raises(SampleLayoutError, match=f"'a.bias'.*{cause}.*mark_samples")
+        with refusal, backpack(BatchGrad()):
+            model(torch.randn(4, 3).double()).backward()
 
 
 @pytest.mark.parametrize("batch_dim", [0, 1])
@@ -550,9 +550,9 @@ def test_two_towers_and_a_temperature_that_return_only_their_loss():
 )
 def test_the_steps_of_a_sequence_first_layer_are_not_taken_for_samples(layer):
     model, x = extend(layer().double()), torch.randn(7, 5, 4).double()
-    with pytest.raises(SampleLayoutError, match="batch_first=False.*batch_dim=1"):
-        with backpack(BatchGrad()):
-            model(x).sin().sum().backward()
+    refusal = pytest.raises(SampleLayoutError, match=r"batch_first=False.*batch_dim=1")
+    with refusal, backpack(BatchGrad()):
+        model(x).sin().sum().backward()
     expected = gradients_of_terms(model, model(x).sin().sum((0, 2)))
     with backpack(BatchGrad()):
         extend(model, batch_dim=1)(x).sin().sum().backward()

@@ -46,9 +46,10 @@ MORE = {
     "chunks": lambda r, x: torch.cat((x * 2).chunk(2, r.randrange(x.ndim))[::-1]),
 }
 #: In these a mixture of samples may meet their rows again, where it counts as a constant.
-TAKE_STATISTICS = {"bmm", "baddbmm", "bilinear", "attention", "masked_attention", "rms_norm"}
+TAKE_STATISTICS = {"bmm", "baddbmm", "bilinear", "attention", "masked_attention"}
+TAKE_STATISTICS |= {"rms_norm", "instance_norm"}
 #: These have no rule, or always mix the slices along axis 0.
-UNFOLLOWED = {"fill", "zero", "mm", "addmm", "addmv", "bag"}
+UNFOLLOWED = {"fill", "copy", "zero", "mm", "addmm", "addmv", "bag"}
 ALL = {name: x for name, x in (OPERATIONS | MORE).items() if not name.startswith("slope_of")}
 
 
