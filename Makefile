@@ -8,7 +8,7 @@ DEVICE ?= cpu
 # By file, since some start processes that all their tests share.
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-oldest random-models lint docs bench
+.PHONY: demo test test-oldest random-models libraries lint docs bench
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -36,6 +36,12 @@ test-oldest: .venv-oldest/installed
 COUNT ?= 10000
 random-models: .venv/installed-test
 	$(BIN)/python -m test.random_models $(COUNT)
+
+LIBRARIES := $(BIN)/python -m benchmarks.libraries causal seq2seq masked timm
+libraries: .venv/installed-test
+	$(LIBRARIES)
+	$(LIBRARIES) --loss-only
+	$(LIBRARIES) --loss-only --frozen
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from bpext.core.engine.report import reports
 from bpext.core.recording.models import refuse_shards
 from bpext.errors import UsageError
 from bpext.extensions.firstorder import sample_sums
+from bpext.utils.generators import fork_rng
 
 _HOW_TO_PASS = (
     "If those are not its arguments: `explain(model, *args, **kwargs)` takes them as the model "
@@ -52,10 +53,7 @@ def same_state_afterwards(module: nn.Module) -> Iterator[None]:
             for name, buffer in list(part._buffers.items()):
                 stack.callback(part._buffers.__setitem__, name, buffer)
                 part._buffers[name] = None if buffer is None else buffer.clone()
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for device in {parameter.device for parameter in module.parameters()}:
-            if device.type != "cpu":
-                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        stack.enter_context(fork_rng(parameter.device for parameter in module.parameters()))
         yield
 
 

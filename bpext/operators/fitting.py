@@ -29,6 +29,7 @@ from bpext.errors import UsageError
 from bpext.operators.factored import Block, Factored, Matrix
 from bpext.operators.problem import Batch, Problem
 from bpext.operators.walks import FactoredCurvature, own_gradients, pieces, run_pass, weighted
+from bpext.utils.rounding import agree
 
 #: In place of a `Matrix`: the parameter has had the gradients of its layer's bias.
 _JOINED = Matrix(0)
@@ -154,7 +155,7 @@ class _Factors:
     def _settle(self, bias: str) -> None:
         """Compare a bias's gradients with the expected ones. If they differ, add to its block."""
         waiting, rounding = self._waiting.pop(bias), torch.finfo(self.problem.coarsest).eps ** 0.5
-        joins = len(waiting) == 2 and _agree(waiting["found"][0], waiting["expected"][0], rounding)
+        joins = len(waiting) == 2 and agree(waiting["found"][0], waiting["expected"][0], rounding)
         self.seen[bias].add(_JOINED if joins else None)
         if "found" in waiting and not joins:
             gradients, factor = waiting["found"]
@@ -201,12 +202,6 @@ class _Factors:
                 totals["inputs", name] = inputs = sums.inputs.total()
                 totals["terms", name] = inputs.new_zeros(()) + sums.terms
         return totals
-
-
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if found.shape != expected.shape:
-        return False
-    return bool((found.to(expected) - expected).norm() <= tolerance * expected.norm())
 
 
 def _matrix_of(use: Product | Convolution | Rows) -> Matrix:

@@ -27,14 +27,14 @@ _ELEMENTWISE = names(
 )
 #: Positive numbers cannot cancel in these.
 _MOVEMENTS = names(
-    "alias detach view _unsafe_view _reshape_alias squeeze unsqueeze expand t transpose permute "
-    "slice select split split_with_sizes unbind cat stack copy _to_copy lift_fresh fill zero "
+    "alias detach view unsafe_view reshape_alias squeeze unsqueeze expand t transpose permute "
+    "slice select split split_with_sizes unbind cat stack copy to_copy lift_fresh fill zero "
     "slice_backward select_backward sum mean max amax linalg_vector_norm"
 )
 #: Linear in the gradient, with factors that the other operands give.
 _PRODUCTS = names(
     "mm bmm mv addmm baddbmm convolution convolution_backward native_layer_norm_backward "
-    "_softmax_backward_data _log_softmax_backward_data"
+    "softmax_backward_data log_softmax_backward_data"
 )
 _READS_ON_HOST = names("tolist numpy __array__")
 _READING_TAGS = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
@@ -83,7 +83,7 @@ class Flow(Isolation):
             self._may_run_kernel |= bool(carriers)
             self.depends_on_values |= torch_api.is_higher_order(operator)
             return super().call(operator, args, kwargs)
-        name = torch_api.named_arguments(operator, args, kwargs)[0]
+        name = torch_api.schema_of(operator).name
         if not tensors_in(args) or name.startswith("new_") or name.endswith("_like"):
             self._may_run_kernel |= "empty" in name  # A kernel in C++ shows in nothing else.
             carriers = []

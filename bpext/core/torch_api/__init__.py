@@ -11,6 +11,7 @@ from bpext.core.torch_api.kernels import *
 from bpext.core.torch_api.modes import *
 from bpext.core.torch_api.modules import *
 from bpext.core.torch_api.nodes import *
+from bpext.core.torch_api.operators import *
 from bpext.core.torch_api.packing import *
 from bpext.core.torch_api.running import *
 from bpext.core.torch_api.saved import *

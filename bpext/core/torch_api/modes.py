@@ -1,17 +1,21 @@
-"""A dispatch mode that can begin and end at any point of a user's forward pass."""
+"""Dispatch modes, which see the operators below autograd and autocast."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType, MethodType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
 from bpext.core.torch_api.engine import _Replacement
+from bpext.core.torch_api.operators import Operator
 
 _C: Any = torch._C
 P = ParamSpec("P")
@@ -20,21 +24,38 @@ T = TypeVar("T")
 _INDUCTOR_DEPTH = 12
 
 
-class Observer(_python_dispatch.TorchDispatchMode):
-    """Hands each operator below autograd to `observe`, which has to run it.
+without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 
-    It leaves torch.compile as it is: compiled parts are still compiled, and Dynamo is not imported.
-    """
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode that also takes higher-order operators, and does not import Dynamo."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.observe = observe
+        if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
+            for one in torch._ops._higher_order_ops.values():  # Torch 2.6 wants a rule for each.
+                one.python_key_table[type(self)] = functools.partial(_dispatch_to_mode, one)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def _dispatch_to_mode(operator: Operator, mode: DispatchMode, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+
+class Observer(DispatchMode):
+    """Hands each operator to `observe`, which has to run it.
+
+    It can begin and end at any point of a forward pass, in which compiled parts stay compiled.
+    """
+
+    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.observe = observe
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -47,9 +68,6 @@ class Observer(_python_dispatch.TorchDispatchMode):
         """Put the mode on the stack. Entering it would make Dynamo skip frames for good."""
         if "torch._dynamo" in sys.modules:
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
-        if not hasattr(_python_dispatch.TorchDispatchMode, "supports_higher_order_operators"):
-            for operator in torch._ops._higher_order_ops.values():
-                operator.python_key_table[Observer] = functools.partial(_pass_on, operator)
         _inference_guards.hold(id(self))
         self._guards = _guards_made
         _C._push_on_torch_dispatch_stack(self)
@@ -101,10 +119,6 @@ def _hidden_from_dynamo() -> Callable[..., Any]:
     return disabled
 
 
-def _pass_on(operator: Any, mode: Observer, *args: Any, **kwargs: Any) -> Any:
-    return mode.observe(operator, args, kwargs)
-
-
 def hidden_from_modes(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate work of our own, which no dispatch mode is to see or to change."""
 
@@ -112,7 +126,7 @@ def hidden_from_modes(function: Callable[P, T]) -> Callable[P, T]:
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
         if not _C._len_torch_dispatch_stack():
             return function(*args, **kwargs)
-        with _python_dispatch._disable_current_modes():
+        with without_modes():
             return function(*args, **kwargs)
 
     return hidden
@@ -131,40 +145,35 @@ def inside_inductor() -> bool:
     return False
 
 
-class Schema(NamedTuple):
-    """What an operator declares.
-
-    Attributes:
-        name: The same for the variant that works in place. Only ATen's have no namespace.
-        arguments: Their names, in order.
-        written: The names of those that it writes to.
-        only_views: It touches no numbers.
-    """
-
-    name: str
-    arguments: tuple[str, ...] = ()
-    written: tuple[str, ...] = ()
-    only_views: bool = False
-    is_pointwise: bool = False
+@contextmanager
+def under_modes(function_mode: TorchFunctionMode, mode: DispatchMode) -> Iterator[None]:
+    """Enter both, also from a node's hook: the engine drops a thread's modes if the node raises."""
+    with _eagerly(), function_mode, mode:
+        try:
+            yield
+        finally:
+            if _python_dispatch._get_current_dispatch_mode() is not mode:
+                _python_dispatch._push_mode(mode)
+                _C._push_on_torch_function_stack(function_mode)
 
 
-@functools.cache
-def schema_of(operator: Any) -> Schema:
-    if not isinstance(operator, torch._ops.OpOverload):
-        return Schema(operator.name())
-    declared = operator._schema
-    name = declared.name.removeprefix("aten::")
-    name = name.strip("_").removeprefix("i") if name.startswith("__i") else name.strip("_")
-    return Schema(
-        name,
-        tuple(one.name for one in declared.arguments),
-        tuple(x.name for x in declared.arguments if x.alias_info and x.alias_info.is_write),
-        operator.is_view or torch.Tag.inplace_view in operator.tags or name in _UNDECLARED_VIEWS,
-        torch.Tag.pointwise in operator.tags,
-    )
+#: The compiler's stance is one for the process, so threads share the change of it.
+_stance = ExitStack()
+_stance_holders: list[object] = []
+_stance_lock = threading.Lock()
 
 
-_UNDECLARED_VIEWS = "unsafe_view", "unsafe_split", "unsafe_split_with_sizes"
-
-#: Whether `untyped_storage` works on a tensor, even if that storage is empty or only stands in.
-has_any_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Skip compiled code, which a mode would either miss or have compiled anew."""
+    with _stance_lock:
+        if not _stance_holders and "torch._dynamo" in sys.modules:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _stance_holders.append(None)
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _stance_holders.pop()
+            if not _stance_holders:
+                _stance.close()

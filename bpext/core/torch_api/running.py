@@ -14,6 +14,7 @@ from torch import Tensor
 
 from bpext.core.torch_api.engine import _ENGINE
 from bpext.core.torch_api.hooks import _prehooks
+from bpext.core.torch_api.modes import DispatchMode
 from bpext.core.torch_api.nodes import (
     Node,
     function_of,
@@ -24,7 +25,6 @@ from bpext.core.torch_api.nodes import (
 )
 from bpext.core.torch_api.packing import own_recomputation
 from bpext.core.torch_api.saved import make_rereadable
-from bpext.core.torch_api.tensors import DispatchMode
 
 _C: Any = torch._C
 
