@@ -117,7 +117,7 @@ def temporarily_extended(
 
 
 def unwrapped(module: Any, caller: str) -> nn.Module:
-    """The module itself, or the one inside `DistributedDataParallel`."""
+    """Return the module itself, or the one inside `DistributedDataParallel`."""
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"{caller} needs an instance of torch.nn.Module, such as nn.CrossEntropyLoss(), "

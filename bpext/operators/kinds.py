@@ -39,7 +39,7 @@ def curvature_operator(
     forward: Callable[[nn.Module, Any], Any] | None = None,
     normalizer: Stated = None,
 ) -> CurvatureOperator:
-    """The curvature of the loss over all the batches, in the model's trainable parameters.
+    """Return the curvature of the loss over all the batches, in the model's trainable parameters.
 
     The model and the loss need not be extended, and are left as they were. `progress`, `unpack`,
     `forward` and `normalizer` are those of `accumulate`.

@@ -103,7 +103,7 @@ class _Gradients(GradientStatistic):
         self.weights = torch.zeros(0)
 
     def evaluate(self, gradients: Any) -> None:
-        """Not used: the usual reader would make small forms explicit, and lose their factors."""
+        """Do nothing: the usual reader would make small forms explicit, and lose their factors."""
 
     def start(self, backward: BackwardPass) -> None:
         plan = backward.plan(self.rule_for, LayerRules.of(self))

@@ -15,7 +15,7 @@ _captured: dict[int, Tensor] = {}
 def constant(
     values: Iterable[float], device: torch.device, dtype: torch.dtype = torch.long
 ) -> Tensor:
-    """A vector that other steps share, so it must not be changed."""
+    """Return a vector that other steps share, so it must not be changed."""
     tensor = _on_device(tuple(values), device, dtype)
     if is_capturing(tensor.device):
         _captured[id(tensor)] = tensor
@@ -23,7 +23,7 @@ def constant(
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether the device's work is being recorded in a CUDA graph."""
+    """Tell whether the device's work is being recorded in a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

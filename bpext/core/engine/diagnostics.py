@@ -41,7 +41,7 @@ def examine(plan: Plan) -> Findings:
 
 
 def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
-    """The wanted parameters that `ops` were computed from."""
+    """Name the wanted parameters that `ops` were computed from."""
     below = upstream(ops)
     return [
         name for leaf, name in plan.models.names.items() if leaf in below and leaf in plan.wanted
@@ -59,10 +59,12 @@ def _check_batch_sizes(plan: Plan) -> None:
 
 
 def _refuse_fused_heads(plan: Plan) -> None:
-    """A Function that takes the samples and a weight, and returns their total, is no penalty."""
+    """Raise for a Function that totals the samples with a weight, which is no penalty."""
     layouts = plan.layouts
+    if not layouts.left_out:
+        return
     left_out = upstream(edge.op for edge in layouts.left_out)
-    for op in plan.graph.order if left_out else ():
+    for op in plan.graph.order:
         if op.kind not in functions.KINDS or op in layouts:
             continue
         inputs = [edge.op for edge in op.inputs if edge]
@@ -78,7 +80,7 @@ def _refuse_fused_heads(plan: Plan) -> None:
 
 
 def mixing_batch_norms(models: Models, layouts: Layouts) -> list[str]:
-    """The layers that normalise with statistics over several samples."""
+    """Name the layers that normalise with statistics over several samples."""
     found = []
     for op, by_slot in layouts.has_layout.items():
         if op.kind not in kinds.BATCH_NORMS or not op.uses_batch_statistics:
@@ -91,7 +93,7 @@ def mixing_batch_norms(models: Models, layouts: Layouts) -> list[str]:
 
 
 def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
-    """At most one warning of each kind."""
+    """Return at most one warning of each kind."""
     if layers := mixing_batch_norms(plan.models, plan.layouts):
         message = (
             f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the "
@@ -206,7 +208,7 @@ def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:
 
 
 def _where(plan: Plan, op: Operation) -> tuple[str, Layout | None, tuple[int, ...]]:
-    """A layer of torch's own is shown by its name, and with the shape that it returned."""
+    """Describe an operation. A layer of torch's own is shown with the shape that it returned."""
     slot, layout = next(iter(plan.layouts.has_layout[op].items()))
     call = plan.graph.enclosing_call(op)
     if call is not None and is_stock(type(call.module)) and call.module._parameters:

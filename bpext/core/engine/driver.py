@@ -121,7 +121,7 @@ class Driver:
     def divert(
         self, leaves: Collection[Operation], plans: Sequence[Plan], targets: Collection[Operation]
     ) -> tuple[Delivery, tuple[GradientEdge, ...]]:
-        """`withhold` for leaves that autograd's gradient must not reach, however they are used."""
+        """Keep autograd's gradient from these leaves, however they are used."""
         graph, hooked = self.graph, self.hooks.inside
 
         def make() -> tuple[Withheld, list[Any], set[Operation]]:
@@ -245,8 +245,8 @@ class Driver:
         self, op: Operation, leaves: list[Operation], late: bool, _: Any, grads: Grads
     ) -> None:
         with self._lock:
-            for walk in self.walks if late else ():
-                if op in walk.plan.steps:
+            for walk in self.walks:
+                if late and op in walk.plan.steps:
                     walk.visit(op, grads)
             is_due = self.delivery.is_due(leaves)
         if is_due:
@@ -274,7 +274,7 @@ def _unrestricted(op: Operation, hook: Any) -> Any:
 
 
 def _waiting(op: Operation, walks: Sequence[Walk]) -> tuple[bool, tuple[str, ...] | None]:
-    """Whether the work at `op` only reads its gradient and saved tensors; and which, if known."""
+    """Tell whether the work at `op` only reads its gradient and saved tensors, and which."""
     steps = [walk.plan.steps[op] for walk in walks if op in walk.plan.steps]
     bounds = [use.bound for step in steps for use in step.uses]
     if any(step.calls or step.crossing for step in steps):

@@ -451,7 +451,7 @@ def _propagated_keys(call: Call) -> list[int | str]:
 
 
 def _is_as_it_was(call: Call) -> bool:
-    """Whether a stock call ran without autocast, and its mode and input are unchanged since."""
+    """Tell whether a stock call ran without autocast, and its mode and input are unchanged."""
     arguments, module = call.record.arguments, call.module
     parameters = [p for p in module._parameters.values() if p is not None]
     if not parameters or not all(map(is_ordinary, parameters)) or call.record.autocast:

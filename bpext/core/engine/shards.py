@@ -23,7 +23,7 @@ from bpext.core.torch_api import ShardGroup
 
 
 def shards_in(survey: Survey) -> Shards | None:
-    """It lets `survey` know each parameter by its sharded self too."""
+    """Find the sharded parameters, and let `survey` know each by its sharded self too."""
     modules = (module for root in survey.roots for module in root.modules())
     groups = torch_api.shard_groups(modules, survey.scan.nodes)
     return Shards(groups, survey) if groups else None
@@ -61,7 +61,7 @@ class Shards:
         self._samples = 0
 
     def owners(self, parameters: Iterable[Any]) -> list[Any]:
-        """What the user knows them as."""
+        """Return the parameters that the user knows these as."""
         return [self._owners.get(id(parameter), parameter) for parameter in parameters]
 
     # Planning may read weights, which no rank can fetch alone.
@@ -93,7 +93,7 @@ class Shards:
             yield
 
     def begin(self, plans: Iterable[Plan] = ()) -> None:
-        """The plans are made. What was gathered stays until FSDP frees it, after its turn."""
+        """Note that the plans are made. What was gathered stays until FSDP frees it."""
         for plan in plans:
             self._samples = max([self._samples, *plan.batch_sizes()])
             # A walk passes through shared operations ahead of their turn.
@@ -117,15 +117,17 @@ class Shards:
                 flag = torch.tensor(int(needs_weights), device=freed[0].device)
                 distributed.all_reduce(flag, group=ranks.pop() if len(ranks) == 1 else None)
                 needs_weights = bool(flag)
-            for group in freed if needs_weights else ():
+            if not needs_weights:
+                return
+            for group in freed:
                 group.gather()
-        if needs_weights:  # Reading what a checkpoint has saved runs its modules.
-            self._planning.enter_context(torch_api.without_resharding(self.groups))
+        # Reading what a checkpoint has saved runs its modules.
+        self._planning.enter_context(torch_api.without_resharding(self.groups))
 
     # Results
 
     def in_order(self, leaf: Operation) -> int:
-        """A key by which all ranks sort alike, and finish one group before they start the next."""
+        """Return a key by which all ranks sort alike, one group after the other."""
         return self.homes.get(id(leaf.leaf), -1)
 
     def expect(self, leaves: Iterable[Operation]) -> None:

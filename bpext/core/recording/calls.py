@@ -70,7 +70,7 @@ class ModelCall:
         return module
 
     def axis(self, shape: tuple[int, ...]) -> int | None:
-        """The position of `batch_dim` in `shape`."""
+        """Return the position of `batch_dim` in `shape`."""
         return self.batch_dim % len(shape) if -len(shape) <= self.batch_dim < len(shape) else None
 
     def spans(self, op: Operation) -> bool:
@@ -103,7 +103,7 @@ class Call:
         return module
 
     def observe(self, function: Callable[..., T], *arguments: Hashable) -> T:
-        """`function(self, *arguments)`, for a function that reads the record."""
+        """Call a function that reads the record, and guard the plan by its result."""
         return self.guards.observe(function, self, *arguments)
 
     @property
@@ -174,10 +174,13 @@ class CallGraph(Graph):
         found: dict[Call, dict[int, Output]] = {}
         for place, number, marks in _triples(survey.marks):
             call, op = self._calls[number], self.operations[place]
-            for index, slot, on_base in () if survey.modules[number] is None else _triples(marks):
-                for view, _ in self.consumers[op] if marks is LINEAR_END else ():
+            if survey.modules[number] is None:
+                continue
+            if marks is LINEAR_END:
+                for view, _ in self.consumers[op]:
                     if view.kind == "View" and call.spans(view):
                         found[call] = {0: Output(Edge(view, 0))}
+            for index, slot, on_base in _triples(marks):
                 if not on_base:
                     found.setdefault(call, {}).setdefault(index, Output(Edge(op, slot)))
                 elif any(reader.kind not in kinds.RESHAPES for reader, _ in self.consumers[op]):
@@ -241,7 +244,7 @@ class CallGraph(Graph):
             model_call.record = None
 
     def planned(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` returned for this key in an earlier step, or else now, under guards.
+        """Return what `make` gave for this key in an earlier step, or call it under guards.
 
         The result must refer to no node, record, module or tensor.
         """
@@ -259,7 +262,7 @@ class CallGraph(Graph):
         return call.observe(_arguments, self)
 
     def region(self, call: Call) -> set[Operation]:
-        """The operations inside a call that its reached outputs were computed from."""
+        """Return the operations inside a call that its reached outputs were computed from."""
         found = {output.edge.op for output in self.calls[call].values()}
         unseen = list(found)
         while unseen:
@@ -274,7 +277,7 @@ class CallGraph(Graph):
         return {rank: call for call in self.calls for rank in call.span}
 
     def enclosing_call(self, op: Operation) -> Call | None:
-        """The innermost call that ran `op`."""
+        """Return the innermost call that ran `op`."""
         return self._innermost.get(op.sequence)
 
     @functools.cached_property

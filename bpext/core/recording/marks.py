@@ -45,7 +45,7 @@ def mark_outputs(record: CallRecord, outputs: list[Tensor]) -> None:
 
 
 def _follows_from(record: CallRecord, node: Any) -> bool:
-    """Whether the node reads one of the call's. Then another thread made it during the call."""
+    """Tell whether the node reads one of the call's, so that another thread made it meanwhile."""
     seen = {None, *(tensor[1] for tensor in record.tensors if not isinstance(tensor[1], Tensor))}
     unseen = [node] if record.start < record.end else []
     while unseen:
@@ -58,14 +58,14 @@ def _follows_from(record: CallRecord, node: Any) -> bool:
 
 
 def mark_passed_through(record: CallRecord, index: int, tensor: Tensor, node: Any) -> None:
-    """The full record refers to this very node, and would keep it alive for ever."""
+    """Mark an argument that was returned. The full record would keep its node alive for ever."""
     bare = CallRecord(record.module)
     bare.start, bare.end, bare.positional = record.start, record.start, 0
     node.metadata[bare] = index, tensor.output_nr, False
 
 
 def mark_linear_end(record: CallRecord, output: Tensor, node: Any, viewed: Any) -> Any:
-    """If the call's last two nodes are a product and its view, mark the first and return it."""
+    """Mark and return the product, if the call's last two nodes are a product and its view."""
     base: Any = viewed.grad_fn if type(node) is ViewNode and viewed is not None else None
     if type(base) is not AddmmNode or not record.start <= base._sequence_nr() == record.end - 2:
         return None
@@ -74,7 +74,7 @@ def mark_linear_end(record: CallRecord, output: Tensor, node: Any, viewed: Any) 
 
 
 def mark_base(record: CallRecord, index: int, view: Tensor) -> Any:
-    """If the output merely reshapes a tensor of this call, mark that one's node and return it."""
+    """Mark and return the node of a tensor of this call that the output merely reshapes."""
     base = torch_api.base_of(view)
     node: Any = None if base is None else base.grad_fn
     if base is None or node is None or not record.spans(node) or view.is_nested:

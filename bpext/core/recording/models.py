@@ -107,7 +107,7 @@ _SPLIT = (
 
 
 def refuse_shards(model: nn.Module, caller: str) -> None:
-    """For what runs the model itself, and takes its gradients with `autograd.grad`."""
+    """Raise for a sharded model, in what runs it and takes gradients with `autograd.grad`."""
     if any(type(part).__name__ == "FullyShardedDataParallel" for part in model.modules()):
         raise UnsupportedError(_FLAT_SHARDS)
     if torch_api.shard_groups(model.modules()):
@@ -119,7 +119,7 @@ def refuse_shards(model: nn.Module, caller: str) -> None:
 
 
 def _refuse_function(function: type) -> None:
-    """Some of torch's own functions hide a graph, or communicate, in their backward step."""
+    """Raise for those of torch's own Functions whose backward hides a graph or communicates."""
     if function is CheckpointFunction:
         raise UnsupportedError(REENTRANT)
     home = function.__module__
@@ -135,7 +135,7 @@ def _refuse_function(function: type) -> None:
 
 
 def _refuse_compiled_parameters(op: Operation, names: dict[Operation, str]) -> None:
-    """Without trainable parameters, a compiled region is a Function like any other."""
+    """Raise for a compiled region with trainable parameters. Any other is a plain Function."""
     leaves = [edge.op.rearranged_leaf for edge in op.inputs if edge]
     inside = [x for x in leaves if x is not None and isinstance(x.leaf, nn.Parameter)]
     if inside and torch_api.is_compiled(op.node):

@@ -213,7 +213,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def _stores_activations(module: nn.Module | None) -> bool:
-    """Whether an attribute holds a part of the graph, itself or as its latest item."""
+    """Tell whether an attribute holds a part of the graph, itself or as its latest item."""
     if module is None or is_stock(type(module)):
         return False
     for name in module.__dict__.keys() - _MODULE_ATTRIBUTES:

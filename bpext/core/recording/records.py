@@ -197,7 +197,7 @@ class CallRecord:
 
 
 def records_on(node: torch_api.Node) -> list[tuple[CallRecord, tuple[int, ...]]]:
-    """The calls that returned an output of the node, inner ones first, with their marks."""
+    """List the calls that returned an output of the node, inner ones first, with their marks."""
     found = [item for item in node.metadata.items() if type(item[0]) is CallRecord]
     if type(node) is not torch_api.ViewNode:
         return found
@@ -234,7 +234,7 @@ class Tree:
             self.children += (level := values_in(tables))
 
     def each(self, attribute: str) -> list[Any]:
-        """The attribute of each; `None` for a wrapper that forwards it."""
+        """Read the attribute of each, with `None` for a wrapper that forwards it."""
         return list(map(methodcaller("get", attribute), self.states))
 
 
@@ -243,7 +243,7 @@ def values_in(tables: Iterable[Any]) -> list[Any]:
 
 
 def keys_in(tables: list[Any]) -> tuple[Any, ...]:
-    """How many names each table has, and all the names."""
+    """Return how many names each table has, and all the names."""
     return *map(len, tables), *chain.from_iterable(map(methodcaller("keys"), filter(None, tables)))
 
 
@@ -256,7 +256,7 @@ def is_loss_type(module: nn.Module) -> bool:
 
 
 def is_plain_container(module: nn.Module) -> bool:
-    """Whether the module only passes data between its children, so that no rule is for it."""
+    """Tell whether the module only passes data between its children, and so needs no rule."""
     return isinstance(module, torch.fx.GraphModule) or (
         not module._parameters
         and (type(module).forward is nn.Sequential.forward or hasattr(module, "_only_routes"))
@@ -264,12 +264,12 @@ def is_plain_container(module: nn.Module) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses, in order."""
+    """List the tensors in nested tuples, lists, mappings and dataclasses, in order."""
     return (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves_in(value))
 
 
 def leaves_in(value: Any) -> list[Any]:
-    """The tensors and packed sequences. Unlike a pytree, this opens classes nobody registered."""
+    """List the tensors and packed sequences. Unlike a pytree, this opens unregistered classes."""
     if isinstance(value, (Tensor, PackedSequence)):
         return [value]
     if isinstance(value, (tuple, list)):

@@ -141,7 +141,7 @@ class Survey:
 
 
 def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:
-    """Each called module, or the extended model that it is a part of; outer models first."""
+    """List each called module, or the extended model around it, outer models first."""
     if all(called.values()):
         return list(called)
     roots = dict.fromkeys(module for module, declared in called.items() if declared)

@@ -18,7 +18,7 @@ _REMADE = kinds.MOVEMENTS | {"Alias", "ViewAsReal", "ViewAsComplex", "Conj", "Ne
 
 
 def out_of_order(graph: Graph, unnumbered: int) -> list[Operation]:
-    """The operations whose ranks one thread cannot have given. Leaves rank as `unnumbered`."""
+    """List the operations whose ranks one thread cannot have given. Leaves are `unnumbered`."""
     counts = Counter(op.sequence for op in graph.order)
     return [
         op
@@ -47,7 +47,7 @@ class Wiring:
     def between(
         self, outputs: Iterable[Operation], arguments: Collection[Operation], start: int
     ) -> set[Operation]:
-        """What `outputs` were computed from, after the arguments and after the rank `start`."""
+        """Return what `outputs` were computed from, after the arguments and the rank `start`."""
         found: set[Operation] = set()
         unseen = list(outputs)
         while unseen:

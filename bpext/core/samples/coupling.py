@@ -74,7 +74,7 @@ def _first_coupling(
 
 
 def _hangs_on_values(ops: Iterable[Operation], state: _Dependence) -> bool:
-    """Whether other indices or masks could change the verdict, which then is due in every step.
+    """Tell whether other indices or masks could change the verdict, so that each step needs one.
 
     They cannot if rows are only picked and then go their own way, as in `losses[mask].mean()`.
     """
@@ -169,7 +169,7 @@ def _ranks_samples(op: Operation, layout: Any) -> bool:
 
 
 def _hangs_on_zeros(op: Operation, state: _Dependence) -> bool:
-    """Whether the values of a constant, such as a mask or a matrix, decide if samples mix."""
+    """Tell whether the values of a constant, such as a mask, decide if samples mix."""
     layout = state.found.get(Edge(op, 0))
     if op.kind not in kinds.ELEMENTWISE and op.kind not in kinds.MULTILINEAR:
         return False
@@ -291,6 +291,6 @@ def _is_total(op: Operation, owned: Mapping[Edge, _Held]) -> bool:
 
 
 def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:
-    """Whether a loss that reduces at once pairs each number with one of the same sample."""
+    """Tell whether a loss that reduces at once pairs each number with one of the same sample."""
     (edge, layout), *others = owned.items()
     return all(same_groups(layout, x, e.shape) for e, x in others if e.shape == edge.shape)

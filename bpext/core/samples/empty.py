@@ -13,7 +13,7 @@ from bpext.core.samples.sweep import Entry, Layouts
 
 
 def is_empty(models: Models) -> bool:
-    """Whether a call of a model had no samples, and all others only add to such a batch."""
+    """Tell whether a call of a model had no samples, and all others only add to such a batch."""
     graph = models.graph
     full = [
         model_call for model_call in models.model_calls if not _has_no_samples(graph, model_call)
@@ -38,7 +38,7 @@ def _has_no_samples(graph: CallGraph, model_call: ModelCall) -> bool:
 
 
 def for_forms(models: Models, wanted: Collection[Operation]) -> Layouts:
-    """Each parameter gets a form without samples when its gradient would have come."""
+    """Give each parameter a form without samples when its gradient would have come."""
     entries = [
         Entry(op, index, Edge(leaf, 0), Layout(0, 0))
         for op in models.graph.order
@@ -49,7 +49,7 @@ def for_forms(models: Models, wanted: Collection[Operation]) -> Layouts:
 
 
 def for_rules(wanted: Collection[Operation], scope: Collection[Operation]) -> Layouts:
-    """A module's rule is given tensors whose axis of length 0 is that of the samples."""
+    """Place the samples on each tensor's axis of length 0, for the rules of modules."""
     has_layout = {
         op: {slot: Layout(0, shape.index(0)) for slot, shape in enumerate(op.shapes) if 0 in shape}
         for op in scope

@@ -130,8 +130,9 @@ def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
     """Measure backwards, for an operation that cannot be measured forwards."""
     found = {}
     for slot in range(len(op.shapes)):
-        dtype = Edge(op, slot).dtype
-        for layout in _same_owners(op, slot, known) if dtype.is_floating_point else ():
+        if not Edge(op, slot).dtype.is_floating_point:
+            continue
+        for layout in _same_owners(op, slot, known):
             implied = probe.input_choices(op, {slot: layout})
             if all(given in map(completed, implied[index]) for index, (_, given) in known.items()):
                 found[slot] = layout

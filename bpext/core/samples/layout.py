@@ -66,7 +66,7 @@ def _on(owners: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def of_any_owners(function: Function) -> Function:
-    """For a function of layouts. A plan then calls it again for other owners, and stays in use."""
+    """Decorate a function of layouts, which a plan then calls again for other owners."""
 
     @functools.wraps(function)
     def derived(*arguments: Any) -> Any:
@@ -114,7 +114,7 @@ class Layout(NamedTuple):
         return self if axis == self.axis else Layout(self.samples, axis, self.inner, self.owners)
 
     def resized(self, change: Callable[[Any], Any]) -> Layout:
-        """For `guards.with_sizes`: all but the axis follows the batch."""
+        """Give all but the axis the sizes of a step, for `guards.with_sizes`."""
         owners = None if self.owners is None else change(self.owners)
         return Layout(change(self.samples), self.axis, change(self.inner), owners)
 
@@ -124,7 +124,7 @@ class Layout(NamedTuple):
         return _regular_owners(int(self.samples), int(self.inner), int(size))
 
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        """The owners, shaped to broadcast against a tensor of `shape`."""
+        """Return the owners, shaped to broadcast against a tensor of `shape`."""
         size = int(shape[self.axis])
         if self.owners is None:
             owners = torch.arange(size, device=device) // int(self.inner) % int(self.samples)
@@ -133,7 +133,7 @@ class Layout(NamedTuple):
         return owners.view(size, *[1] * (len(shape) - self.axis - 1))
 
     def is_plain(self, shape: Sequence[int]) -> bool:
-        """Whether slice n is sample n, and there are no others."""
+        """Tell whether slice n is sample n, and there are no others."""
         return self.owners is None and shape[self.axis] == self.samples
 
     def is_leading(self, shape: Sequence[int]) -> bool:
@@ -143,13 +143,13 @@ class Layout(NamedTuple):
         return self.owners is not None and ask(operator.contains, self.owners, NOBODY)
 
     def present(self) -> set[int]:
-        """The samples that own a slice. Two stand for any larger number."""
+        """Return the samples that own a slice. Two stand for any larger number."""
         if self.owners is None:
             return {0} if self.samples == 1 else {0, 1}
         return set(ask(_present, self.owners))
 
     def lone_owner(self) -> int | None:
-        """The sample that owns every slice, if there is one."""
+        """Return the sample that owns every slice, if there is one."""
         present = self.present()
         return present.pop() if len(present) == 1 and not self.has_gaps() else None
 
@@ -168,7 +168,7 @@ class Layout(NamedTuple):
         return gathered(with_zero_row(tensor, axis), self.runs().places(), axis)
 
     def runs(self) -> Runs:
-        """For a layout that has `owners`."""
+        """Return the runs of slices with one owner. The layout must have `owners`."""
         return _runs(self.owners, self.samples)
 
     def describe(self, shape: Sequence[int]) -> str:
@@ -216,7 +216,7 @@ class Groups(NamedTuple):
 
 
 def from_ids(samples: int, axes: Sequence[int], ids: Tensor) -> Layout | Groups:
-    """`ids` holds the owners along `axes`. Those along which they do not change are dropped."""
+    """Make a layout of the owners along `axes`, less the axes along which they are constant."""
     kept = list(axes)
     for number in reversed(range(ids.ndim)):
         is_last_long = ids.shape[number] > 1 and ids.numel() == ids.shape[number]
@@ -230,7 +230,7 @@ def from_ids(samples: int, axes: Sequence[int], ids: Tensor) -> Layout | Groups:
 
 
 def _reshaped_ids(layout: Layout | Groups, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """The owners along the leading axes of `new`. Along the others they do not change."""
+    """Return the owners along the leading axes of `new`. They are constant along the others."""
     old, new = tuple(map(int, old)), tuple(map(int, new))
     tails = {math.prod(new[count:]): count for count in range(len(new), 0, -1)}
     count = next(n for n in range(layout.axis + 1, len(old) + 1) if math.prod(old[n:]) in tails)
@@ -242,7 +242,7 @@ def _reshaped_ids(layout: Layout | Groups, old: Sequence[int], new: Sequence[int
 def regrouped(
     layout: Layout | Groups, old: Sequence[int], new: Sequence[int]
 ) -> Layout | Groups | None:
-    """`reshaped`, for owners that may lie on several axes, before or afterwards."""
+    """Reshape owners that may lie on several axes, before or afterwards."""
     if not new or not math.prod(old):
         return None
     found: Layout | Groups = _regrouped(*with_sizes((layout, tuple(old), tuple(new)), pinned))
@@ -251,14 +251,14 @@ def regrouped(
 
 @functools.lru_cache(maxsize=32)
 def _regrouped(layout: Layout | Groups, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
-    """Every layer of a model folds the same tokens in the same way."""
+    """Regroup once, since every layer of a model folds the same tokens in the same way."""
     ids = _reshaped_ids(layout, old, new)
     return from_ids(layout.samples, range(ids.ndim), ids)
 
 
 @of_any_owners
 def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence[int]) -> Any:
-    """`merge`, for owners of which some lie on several axes."""
+    """Merge owners of which some lie on several axes."""
     if first == second or first.samples != second.samples:
         return first if first == second else None
     ours, theirs = (x.owner_tensor(shape, _CPU) for x in (first, second))
@@ -287,7 +287,7 @@ def from_owners(samples: int, axis: int, owners: Sequence[int] | Tensor) -> Layo
 
 
 def whole(samples: int, owner: int, shape: Sequence[int], axis: int = 0) -> Layout | None:
-    """The layout of a tensor that belongs to a single sample, or to `NOBODY`."""
+    """Return the layout of a tensor that belongs to a single sample, or to `NOBODY`."""
     if not shape:
         return None
     if samples == 1 and owner == 0 and shape[axis]:
@@ -297,7 +297,7 @@ def whole(samples: int, owner: int, shape: Sequence[int], axis: int = 0) -> Layo
 
 @of_any_owners
 def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
-    """The layout that agrees with both, if there is one."""
+    """Return the layout that agrees with both, if there is one."""
     if first == second:
         return first
     if first.samples != second.samples:
@@ -315,7 +315,7 @@ def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
 
 @of_any_owners
 def cut(layout: Layout, sizes: tuple[int, ...]) -> list[Layout]:
-    """The layouts of consecutive pieces of the samples' axis."""
+    """Return the layouts of consecutive pieces of the samples' axis."""
     owners, ends = layout.owner_list(sum(sizes)), pairwise([0, *accumulate(sizes)])
     return [from_owners(layout.samples, layout.axis, owners[start:stop]) for start, stop in ends]
 
@@ -339,7 +339,7 @@ def completed(layout: Layout) -> Layout:
 
 @of_any_owners
 def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
-    """The layout after a row-major reshape, unless the samples end up on several axes."""
+    """Return the layout after a row-major reshape, unless the samples end up on several axes."""
     size, after = old[layout.axis], math.prod(old[layout.axis + 1 :])
     if not math.prod(old):
         return whole(layout.samples, NOBODY, new)
@@ -365,7 +365,7 @@ def _split_ragged_axis(layout: Layout, old: Sequence[int], new: Sequence[int]) -
 
 
 def layouts_of(owners: Tensor, samples: int) -> list[Layout]:
-    """Every layout that fits a tensor of elementwise owners."""
+    """List every layout that fits a tensor of elementwise owners."""
     found = []
     for axis, size in enumerate(owners.shape):
         slices = owners.movedim(axis, 0).reshape(size, -1)

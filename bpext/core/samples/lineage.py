@@ -17,7 +17,7 @@ _MOST_STEPS = 16
 
 
 def of_parameters_alone(op: Operation) -> bool:
-    """Whether `op` is an elementwise function of parameters, and has only their axes."""
+    """Tell whether `op` is an elementwise function of parameters, and has only their axes."""
     unseen = [op]
     for _ in range(_MOST_STEPS):
         op = unseen.pop()
@@ -34,7 +34,7 @@ def of_parameters_alone(op: Operation) -> bool:
 
 
 def of_scalars_alone(edge: Edge) -> bool:
-    """Whether `edge` is a loss, or a few, that got an axis after the samples were reduced."""
+    """Tell whether `edge` is a loss, or a few, that got an axis after the samples were reduced."""
     unseen = {edge}
     while unseen:
         edge = unseen.pop()
@@ -45,7 +45,7 @@ def of_scalars_alone(edge: Edge) -> bool:
 
 
 def is_batch_statistic(edge: Edge, owned: Container[Edge]) -> bool:
-    """Whether `edge`, which no sample owns, comes of reducing a tensor that they do own."""
+    """Tell whether `edge`, which no sample owns, comes of reducing a tensor that they do own."""
     for _ in range(_MOST_STEPS):
         inputs = [before for before in edge.op.inputs if before and before.shape]
         if edge.op.kind in kinds.REDUCTIONS and inputs and inputs[0] in owned:
@@ -57,7 +57,7 @@ def is_batch_statistic(edge: Edge, owned: Container[Edge]) -> bool:
 
 
 def is_broadcast(graph: Graph, op: Operation, has_layout: Container[Operation]) -> bool:
-    """Whether the output of `op` meets the samples only by being broadcast over them."""
+    """Tell whether the output of `op` meets the samples only by being broadcast over them."""
     unseen = [op]
     for _ in range(_MOST_STEPS):
         for reader, index in graph.consumers[unseen.pop()]:

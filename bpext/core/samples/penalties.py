@@ -15,7 +15,7 @@ _FLAT = frozenset(["ThresholdBackward", "LeakyReluBackward", "HardtanhBackward"]
 
 
 def recorded_by_backward(graph: CallGraph, model_calls: Collection[ModelCall]) -> set[Operation]:
-    """The operations outside the models that a pass with `create_graph` has recorded.
+    """Find the operations outside the models that a pass with `create_graph` has recorded.
 
     Nothing marks them. Some give themselves away, by their kind or by reading a transposed weight
     that never left its layer, and the others are joined to those by more than a scalar.
@@ -46,7 +46,7 @@ def differentiates_a_derivative(op: Operation) -> bool:
 
 
 def sends_nothing(graph: Graph, op: Operation, index: int) -> bool:
-    """Whether the gradient that such an operation passes to input `index` is always zero."""
+    """Tell whether the gradient that such an operation passes to input `index` is always zero."""
     if index != 1:
         return False
     if op.kind == "ConvolutionBackward":

@@ -139,7 +139,7 @@ def _axis_of_steps(call: Call) -> int:
 
 
 def _check_parts_agree(parts: list[Anchors], layouts: Layouts) -> None:
-    """Without a call of the model, its last part defines the samples. The first must not object."""
+    """Raise if the model was not called, and its first part objects to its last's samples."""
     anchored = [
         (part, edge, layout)
         for part in parts

@@ -35,7 +35,7 @@ class _OfView(NamedTuple):
     version: int
 
     def counts(self) -> bool:
-        """A mere part of the base that the loss does not read says nothing about the rest."""
+        """Tell whether the mark speaks for the base. One on a part that nothing reads does not."""
         is_whole = torch.Size(self.view.shape).numel() == torch.Size(self.base.shape).numel()
         return is_whole or torch_api.version_of(self.witness) != self.version
 

@@ -70,12 +70,12 @@ class Layouts:
     coupled: Operation | None = None
 
     def layout(self, edge: Edge | None) -> Layout | None:
-        """That of a tensor whose samples lie along one axis."""
+        """Return the layout of a tensor whose samples lie along one axis."""
         layout = None if edge is None else self.has_layout.get(edge.op, {}).get(edge.slot)
         return layout if isinstance(layout, Layout) else None
 
     def batch_size(self, op: Operation) -> int:
-        """The number of samples that share a tensor, in the current step."""
+        """Return the number of samples that share a tensor, in the current step."""
         return int(self.shared[op][-1])
 
     def __contains__(self, op: Operation) -> bool:
@@ -235,7 +235,7 @@ class _Sweep:
 
 
 def _loses_scattered_rows(op: Operation, edge: Edge, layouts: Mapping[int, Any]) -> bool:
-    """Whether a shared input is a batch that `op` mixes, and not something that it broadcasts."""
+    """Tell whether a shared input is a batch that `op` mixes, and not one that it broadcasts."""
     if next(iter(layouts.values())).owners is None or edge.op.rearranged_leaf:
         return False
     return op.kind in kinds.RESHAPES | {"Bmm"} or kinds.is_attention(op.kind)

@@ -40,7 +40,7 @@ class _Indices:
         return owners.expand(sizes)[tuple(picks)]
 
     def take_uniform(self, owners: Tensor) -> Tensor:
-        """`take` without the values, for owners that are the same wherever they point."""
+        """Take without the index's values, for owners that are the same wherever it points."""
         picks: list[slice | Tensor] = []
         for x in self.indices:
             rank = 1 if x is None or x.is_mask else len(x.shape)
@@ -144,7 +144,7 @@ def _write(call: Application) -> Outputs:
 
 @rule("masked_scatter")
 def _masked_scatter(call: Application) -> Outputs:
-    """A model puts the features of a sample's images among its tokens in this way."""
+    """Follow features that are put among a sample's tokens, as those of its images are."""
     base, source = call.given["self"], call.given["source"]
     return [base.owners] if source.owners is None else []
 

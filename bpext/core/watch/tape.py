@@ -182,7 +182,7 @@ class Tape:
         return found
 
     def _add_output(self, x: Any, schema: Schema, raw: list[tuple[Tensor, _Region]]) -> Place:
-        """`raw` are the watched operands that have no history."""
+        """Open the region of an output. `raw` are the watched operands without a history."""
         if not isinstance(x, Tensor) or (region := self._claim(x)) is None:
             return _NOTHING
         region.is_new = bool(raw)
