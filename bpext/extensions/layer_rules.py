@@ -1,4 +1,4 @@
-"""The rules that all built-in extensions share, and the ways to add to them."""
+"""Keep the rules that all built-in extensions share, and let users add to them."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ Sampler = TypeVar("Sampler", bound=Callable[..., Mapping[Any, Tensor]])
 
 
 class DerivativeRule(MatToJacMat):
-    """A rule that serves any built-in extension with the forms of a derivative object.
+    """Serves any built-in extension with the forms of a derivative object.
 
-    That of a stock layer is bound to the layer's operations, wherever they were called from. So is
-    that of a subclass, unless its `needs_module` says otherwise.
+    A stock layer's object is bound to the layer's operations, wherever they were called from. So is
+    an object of a subclass, unless its `needs_module` says otherwise.
     """
 
     gives_forms = True
@@ -70,7 +70,7 @@ class DerivativeRule(MatToJacMat):
 
 
 class GradSamplerRule(ModuleExtension):
-    """A rule that serves the first-order extensions with a function in the style of Opacus."""
+    """Serves the first-order extensions with a function in the style of Opacus."""
 
     gives_forms = True
     reads_input_grads = False
@@ -193,7 +193,7 @@ DERIVATIVE_RULES.update(STOCK_RULES)
 
 
 class LayerRules:
-    """An extension's rule for each stock layer, as the engine binds them to operations.
+    """Holds an extension's rule for each stock layer, as the engine binds them to operations.
 
     Args:
         rules: The extension's rule for each of `STOCK_RULES`.

@@ -1,4 +1,4 @@
-"""The rule of one extension for one type of module."""
+"""Define the rule of one extension for one type of module."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from bpext.errors import UsageError
 
 
 class ModuleExtension:
-    """A rule that computes a module's results, and backpropagates the extension's information.
+    """Computes a module's results, and backpropagates the extension's information.
 
     For each name in `params`, a subclass has a method of that name. It is called, as
     `backpropagate` is, with `(ext, module, g_inp, g_out, bpQuantities)`, and what it returns
@@ -42,12 +42,12 @@ class ModuleExtension:
 
     @property
     def name(self) -> str:
-        """What messages call the rule."""
+        """Return what messages call the rule."""
         return type(self).__name__
 
     @property
     def propagates(self) -> bool:
-        """Whether the rule backpropagates. If not, the module's own nodes do."""
+        """Tell whether the rule backpropagates. If not, the module's own nodes do."""
         return type(self).backpropagate is not ModuleExtension.backpropagate
 
     def serves_operations_of(self, module: type[nn.Module]) -> bool:
@@ -61,6 +61,7 @@ class ModuleExtension:
     def parameter_result(
         self, name: str, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
     ) -> Any:
+        """Compute the result of the parameter `name`, by the method of that name."""
         return getattr(self, name)(ext, module, g_inp, g_out, bpQuantities)
 
     def backpropagate(

@@ -1,9 +1,9 @@
-"""Derivative objects: products with the Jacobians and Hessians of one type of module.
+"""Multiply by the Jacobians and Hessians of one type of module.
 
-They hold no tensors, and read `module.input0` and `module.output`. In every product `mat` has a
-leading axis V of columns, which may be left out; the result then lacks it too. A subclass
-implements the methods whose names start with an underscore. Autograd supplies a transposed
-Jacobian that it leaves out, and for a stock layer the other products too.
+A derivative object holds no tensors, and reads `module.input0` and `module.output`. In every
+product `mat` has a leading axis V of columns, which may be left out; the result then lacks it too.
+A subclass implements the methods whose names start with an underscore. Autograd supplies a
+transposed Jacobian that it leaves out, and for a stock layer the other products too.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.derivatives.replay import pulled, pushed, replay
 from bpext.core.forms import Dense, Form
-from bpext.core.recording.binding import binding_of
+from bpext.core.recording import holding
+from bpext.core.recording.binding import argument_keys, binding_of
 from bpext.errors import RuleError, warn
 from bpext.utils.overriding import overrides
 from bpext.utils.subsampling import spread, subsample
@@ -57,8 +57,47 @@ def _output_shape(module: Any, g_out: Grads | None) -> Sequence[int]:
     return tuple(module.output.shape)
 
 
+def _applied(module: Any, parameter: str | None = None) -> tuple[Tensor, Tensor]:
+    """Apply a stock layer's function. Returns the varied input or parameter, and the output."""
+    if not holding.is_repeatable(module):
+        raise NotImplementedError(
+            f"The derivative object of {type(module).__name__} lacks the product that was asked "
+            "for, and bpext does not run a module's `forward` again to find it. Define the "
+            "product's method, whose name starts with an underscore."
+        )
+    binding = binding_of(module)
+    record = None if binding is None else binding.record
+    keys: list[int | str] = argument_keys(record) if record else [0]
+    while record is None and hasattr(module, f"input{len(keys)}"):
+        keys.append(len(keys))
+    values = {key: getattr(module, f"input{index}") for index, key in enumerate(keys)}
+    varied = getattr(module, parameter or "input0").detach().requires_grad_()
+    if parameter is None:
+        values[keys[0]] = varied
+    attributes = {parameter: varied} if parameter else {}
+    with torch.enable_grad():
+        return varied, holding.by_its_function(module, values, record, **attributes)
+
+
+def _pulled(varied: Tensor, output: Tensor, mat: Tensor) -> Tensor:
+    """Multiply the columns of `mat` by the transposed Jacobian of `output`."""
+    columns = [
+        torch.autograd.grad(output, varied, column, retain_graph=True, materialize_grads=True)
+        for column in mat
+    ]
+    return torch.stack([column for (column,) in columns])
+
+
+def _pushed(varied: Tensor, output: Tensor, mat: Tensor) -> Tensor:
+    """Multiply the columns of `mat` by the Jacobian of `output`."""
+    with torch.enable_grad():
+        dummy = torch.zeros_like(output, requires_grad=True)
+        (grad,) = torch.autograd.grad(output, varied, dummy, create_graph=True)
+    return _pulled(dummy, grad, mat)
+
+
 class BaseDerivatives:
-    """The derivatives of a module's output with respect to its first input."""
+    """Differentiates a module's output with respect to its first input."""
 
     def jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
         """Multiply by the Jacobian: [V, N, *in] to [V, N, *out]."""
@@ -66,7 +105,7 @@ class BaseDerivatives:
         return _with_columns(lambda m: self._jac_mat_prod(module, g_inp, g_out, m), mat, *shapes)
 
     def _jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return pushed(*replay(module), mat)
+        return _pushed(*_applied(module), mat)
 
     def jac_t_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor, subsampling: Subsampling = None
@@ -88,7 +127,7 @@ class BaseDerivatives:
         columns = spread(mat, 1, subsampling, _output_shape(module, g_out)[0])
         binding = binding_of(module)
         if binding is None or (full := binding.pull(columns)) is None:
-            full = pulled(*replay(module), columns)
+            full = _pulled(*_applied(module), columns)
         return subsample(full, 1, subsampling)
 
     def has_own_jacobian(self) -> bool:
@@ -110,10 +149,10 @@ class BaseDerivatives:
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, shape, shape)
 
     def _residual_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        varied, output = replay(module)
+        varied, output = _applied(module)
         with torch.enable_grad():
             (grad,) = torch.autograd.grad(output, varied, g_out[0].detach(), create_graph=True)
-        return pulled(varied, grad, mat) if grad.requires_grad else mat * 0
+        return _pulled(varied, grad, mat) if grad.requires_grad else mat * 0
 
     def hessian_diagonal(self, module: Any, g_inp: Grads, g_out: Grads) -> Tensor:
         """Return the residual's diagonal, shaped like the input. It includes `g_out[0]`."""
@@ -142,7 +181,7 @@ class BaseDerivatives:
 
 
 class BaseParameterDerivatives(BaseDerivatives):
-    """The derivatives of a module's output with respect to its input and its parameters.
+    """Differentiates a module's output with respect to its input and its parameters.
 
     A subclass supplies `_<name>_jac_t_mat_prod(module, g_inp, g_out, mat, sum_batch, subsampling)`
     for each parameter.
@@ -194,7 +233,7 @@ class BaseParameterDerivatives(BaseDerivatives):
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, *shapes)
 
     def _weight_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return pushed(*replay(module, "weight"), mat)
+        return _pushed(*_applied(module, "weight"), mat)
 
     def bias_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
         """Multiply by the bias's Jacobian: [V, *P] to [V, N, *out]."""
@@ -202,11 +241,11 @@ class BaseParameterDerivatives(BaseDerivatives):
         return _with_columns(lambda m: product(module, g_inp, g_out, m), mat, *shapes)
 
     def _bias_jac_mat_prod(self, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor) -> Tensor:
-        return pushed(*replay(module, "bias"), mat)
+        return _pushed(*_applied(module, "bias"), mat)
 
 
 class BaseLossDerivatives(BaseDerivatives):
-    """The Hessian of a scalar loss with respect to its first input."""
+    """Gives the Hessian of a scalar loss with respect to its first input."""
 
     def sqrt_hessian(
         self, module: Any, g_inp: Grads, g_out: Grads, subsampling: Subsampling = None

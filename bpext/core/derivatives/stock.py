@@ -1,7 +1,7 @@
-"""BackPACK's methods of the stock layers' derivative objects, for callers that have a module.
+"""Offer BackPACK's methods on the stock layers' derivative objects, to callers with a module.
 
-They call the stock layer's function on `module.input0`, and bind the family to the operations that
-this makes, just as a pass does.
+Each method calls the stock layer's function on `module.input0`, and binds the family to the
+operations that this makes, just as a pass does.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from bpext.core.derivatives.basederivatives import BaseParameterDerivatives, Gra
 from bpext.core.derivatives.families import OperationDerivatives
 from bpext.core.forms import Dense, Form, Need, summarize
 from bpext.core.graph.operations import Graph, Operation, Scan
+from bpext.core.recording.holding import stand_in
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
 from bpext.errors import UnsupportedError
@@ -28,7 +29,7 @@ _PRODUCTS = {"weight": "_weight_jac_t_mat_prod", "bias": "_bias_jac_t_mat_prod"}
 
 
 class StockDerivatives(OperationDerivatives, BaseParameterDerivatives):
-    """The derivatives of a stock layer with `weight` and `bias`.
+    """Differentiates a stock layer with `weight` and `bias`.
 
     Attributes:
         samples_axis: Where the operation that reads the parameters has the samples.
@@ -99,7 +100,7 @@ class StockDerivatives(OperationDerivatives, BaseParameterDerivatives):
         That is a parameter, or "input". The call changes nothing, and runs no code of a subclass.
         """
         dtype = torch.promote_types(module.weight.dtype, inputs.dtype)
-        state = {key: buffer.clone() for key, buffer in module.named_buffers(recurse=False)}
+        state = dict(module.named_buffers(recurse=False))
         state |= {key: getattr(module, key) for key in self.params if hasattr(module, key)}
         state["input"] = inputs.contiguous()
         for key, tensor in state.items():
@@ -107,11 +108,9 @@ class StockDerivatives(OperationDerivatives, BaseParameterDerivatives):
                 state[key] = tensor.to(dtype)
         varied = state[name] = state[name].detach().requires_grad_()
         stock = next((kind for kind in self.layers if isinstance(module, kind)), self.layers[0])
-        twin = object.__new__(stock)
-        # With `max_norm`, an embedding would write into its table.
-        vars(twin).update(vars(module), **state, max_norm=None)
+        layer = stand_in(module, stock, **state)
         has_size = getattr(module, "transposed", False) and hasattr(module, "input1")
         output_size = [module.input1] if has_size else []
         with torch.enable_grad():
-            graph = Graph(Scan([stock.forward(twin, state["input"], *output_size)]))
+            graph = Graph(Scan([stock.forward(layer, state["input"], *output_size)]))
         return graph.ordered(graph.leading_to(op for op in graph.order if op.leaf is varied))

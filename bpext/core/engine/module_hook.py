@@ -57,16 +57,18 @@ class ModuleHook:
                 self._ready.append(module)
 
     def fire(self) -> None:
+        """Call the hook for the modules that are ready, each showing its first call."""
         ready, self._ready = self._ready, []
         for module in sorted(ready, key=lambda module: sum(1 for _ in module.modules())):
             call = self.first_calls.get(module)
             if call is None:
                 self.hook(module)
                 continue
-            with bound(Binding(call.record, (self.graph, call))):
+            with bound(Binding(call.record, (self.graph, call), is_late=True)):
                 self.hook(module)
 
     def finish(self) -> None:
+        """Call the hook for the modules that still wait when the pass ends."""
         for op in list(self._waiters):
             self.done(op)
         self.fire()

@@ -35,7 +35,7 @@ def map_columns(quantity: Any, shape: Sequence[int], change: Callable[[Tensor], 
 
 
 class RuleRun:
-    """One run of a rule, which translates between the graph's tensors and those that it sees."""
+    """Runs a rule once, and translates between the graph's tensors and those that it sees."""
 
     def __init__(self, walk: Any, ruled: RuledCall) -> None:
         self.walk, self.ruled = walk, ruled

@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from bpext.core import torch_api
 from bpext.core.recording import demand, holding, kept
 from bpext.core.recording.calls import Call, CallGraph
-from bpext.core.recording.records import CallRecord, records_on, tensors_in
+from bpext.core.recording.records import CallRecord, is_stock, records_on, tensors_in
 
 
 class Binding:
-    """What a `ModuleExtension` needs to know of the call that it is run for.
+    """Tells a `ModuleExtension` or a hook of the call that it is run for.
 
     Args:
-        record: That of the call.
+        record: The record of the call.
         place: The graph and the call in it, while their nodes are those of the record.
+        is_late: Parameters that the call used may have received their gradients.
 
     Attributes:
         output_key: Where the quantity for the module's output is saved.
@@ -33,10 +34,12 @@ class Binding:
         deliver: Takes a parameter and its result from this call.
         arrange: Puts the samples of an argument (by its key) or of the output (`None`) first.
         pull: Multiplies columns by the transposed Jacobian, if the recorded nodes can.
-        output_shape: That of the first output, with the samples first, if it is known.
+        output_shape: The shape of the first output, with the samples first, if it is known.
     """
 
-    def __init__(self, record: CallRecord, place: tuple[CallGraph, Call] | None = None) -> None:
+    def __init__(
+        self, record: CallRecord, place: tuple[CallGraph, Call] | None = None, is_late: bool = False
+    ) -> None:
         self.record, self.module, self._place = record, record.module(), place
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
@@ -48,51 +51,53 @@ class Binding:
         self.pull: Callable[[Tensor], Tensor | None] = lambda columns: None
         self._values: dict[str, Any] = {}
         self._needs_history = place is not None and torch.is_grad_enabled()
+        self._is_late = is_late
+        # A call that returns what it was given, as `nn.Identity` does, has no record of arguments.
+        self._passes_through = record.model_call is None
 
     def offers(self, name: str) -> bool:
+        """Tell whether `name` is that of one of the call's arguments, or of its output."""
         if name == "output":
             return name not in self.module._modules  # BERT has a child of that name.
+        if self._passes_through:
+            return name == "input0" and is_stock(type(self.module))
         if not name.startswith("input") or not name[5:].isdecimal():
             return False
         return int(name[5:]) < self.record.positional + len(self.record.keywords)
 
     def value(self, name: str) -> Any:
+        """Return what is offered as `name`. Raises `AttributeError` if it cannot be had."""
         if name not in self._values:
-            demand.arguments.add(self.module)
-            key = None if name == "output" else argument_keys(self.record)[int(name[5:])]
+            is_output = name == "output" or self._passes_through
+            key = None if is_output else argument_keys(self.record)[int(name[5:])]
+            if not self._passes_through:
+                demand.arguments.add(self.module)
             try:
                 value = self._own_output() if key is None else self._argument(self.record, key)
             except LookupError as error:
-                raise self._refusal(name, error) from None
+                self._ask_for_similar_modules(name)
+                kind = type(self.module).__name__
+                raise AttributeError(
+                    f"`{name}` of this {kind} is not available: {error}."
+                ) from None
             self._values[name] = self.arrange(key, value)
         return self._values[name]
 
-    def _refusal(self, name: str, cause: LookupError) -> AttributeError:
-        """Explain a missing value, and ask for it wherever this pass would have read it next."""
+    def _ask_for_similar_modules(self, name: str) -> None:
+        """Ask for a missing value wherever this pass would have read it next."""
         for call in self._place[0].calls if self._place else ():
-            if call.module._parameters or type(call.module) is type(self.module):
+            is_similar = call.module._parameters or type(call.module) is type(self.module)
+            if is_similar and call.record.model_call is not None:
                 demand.arguments.add(call.module)
                 if name == "output":
                     demand.outputs.add(call.module)
-        return AttributeError(
-            f"`{name}` of this {type(self.module).__name__} is not available: {cause}. Name the "
-            "rule, or open the block that has the hook, before the forward pass; or run the step "
-            "again, since the module holds its tensors from now on. An input that is changed in "
-            "place cannot be held, so turn `inplace` off."
-        )
-
-    def _checked(self, value: Any) -> Any:
-        if self._needs_history and not value.requires_grad:
-            raise LookupError(
-                "under `create_graph` it needs its history, and only a forward hook of yours can "
-                "hold an output with that"
-            )
-        return value
 
     def _held(self, record: CallRecord, key: int | str) -> Any:
         value = kept.restore(holding.held_by(record).values[key])
-        has_history = any(x[0] == key and x[1] is not None for x in record.tensors)
-        return self._checked(value) if has_history else value
+        had_history = any(x[0] == key and x[1] is not None for x in record.tensors)
+        if self._needs_history and had_history and not value.requires_grad:
+            raise LookupError(f"under `create_graph` it needs its history. {holding.ASK_IN_TIME}")
+        return value
 
     def _argument(self, record: CallRecord, key: int | str) -> Any:
         if (tensor := surviving(record, key)) is not None:
@@ -107,70 +112,76 @@ class Binding:
             raise
 
     def _own_output(self) -> Tensor:
-        if surviving(self.record, None) is None and not holding.has_intact_output(self.record):
+        record = self.record
+        if (tensor := surviving(record, None)) is not None:
+            return tensor
+        if not (self._passes_through or holding.has_intact_output(record)):
             demand.outputs.add(self.module)
         end = self._place[0].calls[self._place[1]].get(0) if self._place else None
-        edge = None if end is None else (end.edge.op.node, end.edge.slot)
-        try:
-            return self._output(self.record, edge)
-        except LookupError:
-            if end is not None and end.view is None:
-                with suppress(LookupError):
-                    return self._as_argument(end.edge.op.node, end.edge.slot, self.record.made_at)
-            raise
+        if not self._passes_through:
+            with suppress(LookupError):
+                return self._output(record, end and (end.edge.op.node, end.edge.slot))
+        if end is not None and end.view is None:
+            with suppress(LookupError):
+                node, slot = end.edge.op.node, end.edge.slot
+                return self._from_other_calls(node, slot, record.made_at, record)
+        if self._passes_through:
+            raise LookupError("it returned its input, which nothing holds. Use a forward hook")
+        if self._needs_history:
+            raise LookupError(
+                "under `create_graph` it needs its history. Let a forward hook keep it"
+            )
+        raise LookupError(
+            "nothing holds it unchanged, and it cannot be computed again from unchanged inputs and "
+            f"weights. {holding.ASK_IN_TIME}"
+        )
 
     def _output(self, record: CallRecord, edge: tuple[torch_api.Node, int] | None) -> Tensor:
         """Return the first output of a call, which is or reshapes the tensor at `edge`."""
-        made = None if edge is None else torch_api.output_metadata(edge[0])[edge[1]]
         if (tensor := surviving(record, None)) is not None:
             return tensor
         if holding.has_intact_output(record) and not self._needs_history:
             output: Tensor = kept.restore(holding.held_by(record).output)
             return output
         module = record.module()
-        if not holding.is_repeatable(module):
-            self._checked(torch.empty(0))
-            raise LookupError("nothing holds it, or it was changed in place")
-        if not holding.is_unchanged(record):
-            raise LookupError("nothing holds it, and the layer's weights or mode have changed")
+        if not (holding.is_repeatable(module) and holding.is_unchanged(record)):
+            raise LookupError
+        # An optimiser that steps inside the pass may write through `.data`, past all versions.
+        if self._is_late and torch_api.any_has_gradient_hooks(module.parameters()):
+            raise LookupError
         values = {key: self._argument(record, key) for key in argument_keys(record)}
         output = next(tensors_in(holding.by_its_function(module, values, record)))
-        if made is not None and (made.dtype, math.prod(made.shape)) != (
-            output.dtype,
-            output.numel(),
-        ):
-            raise LookupError("nothing holds it, and the layer ran under autocast or has changed")
+        if edge is not None:  # A layer that held nothing has no note of autocast.
+            made = torch_api.output_metadata(edge[0])[edge[1]]
+            if made.dtype != output.dtype or math.prod(made.shape) != output.numel():
+                raise LookupError
         return output
 
     def _from_other_calls(
-        self, node: torch_api.Node, slot: int, version: int, reader: CallRecord
+        self, node: torch_api.Node, slot: int, version: int, asker: CallRecord
     ) -> Tensor:
         """Find a tensor among the arguments of other calls, or as the output of one."""
-        with suppress(LookupError):
-            return self._as_argument(node, slot, version)
+        readers = self._place[0].survey.readers if self._place else {}
+        for reader, key in readers.get((node, slot, version), ()):
+            with suppress(LookupError):
+                tensor: Tensor = self._held(reader, key)
+                return tensor
         for producer, marks in records_on(node):
             is_it = marks[:3] == (0, slot, False) and producer.made_at == version
-            if is_it and producer.model_call is not None and producer is not reader:
+            if is_it and producer.model_call is not None and producer is not asker:
                 with suppress(LookupError):
                     return self._output(producer, (node, slot))
         raise LookupError
 
-    def _as_argument(self, node: torch_api.Node, slot: int, version: int) -> Tensor:
-        readers = self._place[0].survey.readers if self._place else {}
-        for record, key in readers.get((node, slot, version), ()):
-            with suppress(LookupError):
-                tensor: Tensor = self._held(record, key)
-                return tensor
-        raise LookupError
-
 
 def binding_of(module: nn.Module) -> Binding | None:
+    """Return the call that a module shows, if a rule or a hook is running for it."""
     buffers = module.__dict__["_buffers"]
     return buffers.binding if isinstance(buffers, _BoundBuffers) else None
 
 
 class _BoundBuffers(dict[str, Any]):
-    """`Module.__getattr__` looks here, so values can be made on demand, and on no class."""
+    """Makes a call's values on demand, where `Module.__getattr__` looks for buffers."""
 
     binding: Binding
 
@@ -180,6 +191,10 @@ class _BoundBuffers(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         return self.binding.value(name)
 
+    def __delitem__(self, name: str) -> None:
+        """Accept `del module.input0`, by which programs for BackPACK free memory."""
+        self.pop(name, None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Give a copy of the module that is made meanwhile ordinary buffers."""
         return dict, (list(self.items()),)
@@ -187,6 +202,7 @@ class _BoundBuffers(dict[str, Any]):
 
 @contextmanager
 def bound(binding: Binding) -> Iterator[None]:
+    """Show a call on its module inside a `with` block."""
     state = binding.module.__dict__
     original = state["_buffers"]
     buffers = state["_buffers"] = _BoundBuffers(original)
@@ -195,9 +211,9 @@ def bound(binding: Binding) -> Iterator[None]:
         yield
     finally:
         state["_buffers"] = original
-        original.update(
-            {name: value for name, value in buffers.items() if not binding.offers(name)}
-        )
+        for name, value in buffers.items():
+            if name in original or not binding.offers(name):
+                original[name] = value
 
 
 @functools.lru_cache(maxsize=128)

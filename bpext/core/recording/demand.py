@@ -1,4 +1,4 @@
-"""Which modules a rule or a hook has asked for. Their calls hold all that it may read."""
+"""Track the modules that a rule or a hook has asked for. Their calls hold all that it may read."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from bpext.core.recording.records import is_stock
 
 
 class Demand:
-    """Some modules and classes of module, each for as long as one of its askers lives.
+    """Lists modules and classes of module, each for as long as one of its askers lives.
 
     Attributes:
         counts: The number of askers, by the `id` of the module or class.
@@ -36,9 +36,9 @@ class Demand:
             del self.counts[identity]
 
 
-#: Their calls hold their arguments.
+#: The modules whose calls hold their arguments.
 arguments = Demand()
-#: Their calls hold a copy of their output too, which no change in place can reach.
+#: The modules whose calls also hold a copy of their output, which no change in place can reach.
 outputs = Demand()
 #: One entry for each open block that has an `extension_hook`, which may read any module.
 hooks: list[object] = []

@@ -8,15 +8,15 @@
 
 Spare tensors are for a rule that is named after the forward pass. They are let go as soon as a
 pass begins that has no such rule. Under autocast they would be wider than what autograd saves, so
-there are none. A custom module holds its output too. That of a stock layer is computed again.
+there are none. A custom module holds its output too. A stock layer's output is computed again by
+its function, if the versions of its tensors are unchanged.
 """
 
 from __future__ import annotations
 
-import copy
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -31,8 +31,11 @@ from bpext.core.torch_api import version_of
 
 #: The attribute of a module whose hooks are gone by the time of the backward pass.
 PASSING = "_bpext_passing"
-#: In a checkpoint's notes: the modules that have saved through it, and whether they copy outputs.
-_SAVERS = "bpext"
+ASK_IN_TIME = (
+    "Run the step again: the module holds its tensors from here on. A rule gets them in the first "
+    "step if it is named before the forward pass. So does a hook whose block is open by then, for "
+    "modules with trainable parameters"
+)
 _STOCK_FOLDER = os.path.dirname(nn.modules.__file__)
 _RANDOM_LAYERS = (
     *(nn.modules.dropout._DropoutNd, nn.RReLU),
@@ -46,10 +49,11 @@ Keywords = Mapping[str, Any]
 def _kept(args: Args, kwargs: Keywords, holder: Holder) -> dict[int | str, Any]:
     if len(args) == 1 and not kwargs:
         return {0: keep(args[0], holder)}
-    return {key: keep(x, holder) for key, x in (*enumerate(args), *kwargs.items())}
+    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    return {key: keep(x, holder) for key, x in named}
 
 
-def trains(module: nn.Module) -> bool:
+def _trains(module: nn.Module) -> bool:
     for parameter in module._parameters.values():
         if parameter is not None and parameter.requires_grad:
             return True
@@ -57,9 +61,10 @@ def trains(module: nn.Module) -> bool:
 
 
 def hold_asked(record: CallRecord, module: nn.Module, args: Args, kwargs: Keywords) -> None:
+    """Hold the arguments of a module that was asked for, or is a loss, with their history."""
     holder: Holder = kept.WithHistory
-    if (hooks := torch_api.saved_tensor_hooks()) is not None and PASSING not in module.__dict__:
-        _join_checkpoint(hooks, module)
+    if torch_api.saved_tensor_hooks() is not None and PASSING not in module.__dict__:
+        _note_in_checkpoint(module, "arguments")
         holder = kept.Hooked
     elif is_loss_type(module) and is_stock(type(module)):  # Nothing is written back into these.
         holder = kept.Kept
@@ -71,12 +76,12 @@ def hold_spare(record: CallRecord, module: nn.Module, args: Args, kwargs: Keywor
     if torch_api.autocast_is_on() and not demand.hooks:
         return
     holder: Holder = kept.detached
-    is_trained = trains(module)
+    is_trained = _trains(module)
     if not is_trained and (module._modules or is_stock(type(module))):
         return
     if (hooks := torch_api.saved_tensor_hooks()) is not None:
         # A user's hooks are not to see tensors that nobody has asked for.
-        if PASSING in module.__dict__ or not _join_checkpoint(hooks, module):
+        if PASSING in module.__dict__ or not _note_in_checkpoint(module, "arguments"):
             return
         holder = kept.hooked_detached
     elif not is_trained and all([tensor[1] is None for tensor in record.tensors]):
@@ -100,13 +105,28 @@ def hold_output(record: CallRecord, module: nn.Module, output: Tensor) -> None:
     arguments = record.arguments or record.model_call.spare.get(record.number)
     if arguments is None:
         return
-    copies = record.arguments is not None and module in demand.outputs
-    has_function = _has_function(module)
-    if copies or not has_function:
-        holder = kept.hooked_detached if arguments.is_hooked else kept.detached
-        arguments.output = keep(_copy(output) if copies else output, holder)
+    is_asked = record.arguments is not None
+    copies = is_asked and module in demand.outputs
+    # Pruning and `spectral_norm` set a plain `weight` in each call, which no version tells of.
+    has_function = _has_function(module) and "weight" not in module.__dict__
     if has_function:
-        record.stamp, record.autocast = _stamp_of(module), _autocast(output)
+        record.stamp, record.autocast = _stamp_of(module, module.training), _autocast(output)
+    if has_function and not copies:
+        return
+    holder: Holder = kept.detached
+    if arguments.is_hooked:
+        # To save an output, a checkpoint runs the module to its end, where it would stop early.
+        if not is_asked and _may_have_state(module):
+            return
+        _note_in_checkpoint(module, "copy" if copies else "output")
+        holder = kept.hooked_detached
+    arguments.output = keep(_copy(output) if copies else output, holder)
+
+
+def _may_have_state(module: nn.Module) -> bool:
+    """Tell whether a module is anything but a layer whose tensors are all trained."""
+    trained = [x.requires_grad for x in module._parameters.values() if x is not None]
+    return bool(module._buffers or module._modules) or not (trained and all(trained))
 
 
 @torch_api.hidden_from_modes  # A selective checkpoint would expect the same operations again.
@@ -124,65 +144,79 @@ def _autocast(output: Tensor) -> tuple[str, torch.dtype] | None:
     return None
 
 
-def _join_checkpoint(hooks: Any, module: nn.Module) -> bool:
-    """Note that a module saves through these hooks. Returns whether they are a checkpoint's."""
-    if (notes := torch_api.checkpoint_notes(hooks)[0]) is not None:
-        notes.setdefault(_SAVERS, {})[id(module)] = module in demand.outputs
-    return notes is not None
+def _saved_in_checkpoint(module: nn.Module) -> set[str] | None:
+    """Return what a module saves in the checkpoint in force; `None` under other hooks."""
+    notes = torch_api.checkpoint_notes(torch_api.saved_tensor_hooks())[0]
+    if notes is None:
+        return None
+    key = id(module), torch_api.autocast_is_on()  # A module holds less under autocast.
+    saved: set[str] = notes.setdefault("bpext", {}).setdefault(key, set())
+    return saved
+
+
+def _note_in_checkpoint(module: nn.Module, what: str) -> bool:
+    """Note what a module saves through the hooks in force. Tell whether they are a checkpoint's."""
+    if (saved := _saved_in_checkpoint(module)) is not None:
+        saved.add(what)
+    return saved is not None
 
 
 def is_recomputing() -> bool:
-    """Tell whether a checkpoint is running its block again. That needs no record."""
+    """Tell whether a checkpoint is recomputing its block. That needs no record."""
     hooks = torch_api.saved_tensor_hooks()
     return hooks is not None and torch_api.checkpoint_notes(hooks)[1]
 
 
-def _savers() -> dict[int, bool]:
-    notes = torch_api.checkpoint_notes(torch_api.saved_tensor_hooks())[0] or {}
-    savers: dict[int, bool] = notes.get(_SAVERS, {})
-    return savers
-
-
 def save_arguments_again(module: nn.Module, args: Args, kwargs: Keywords) -> None:
-    """Save in a checkpoint's second run what was held in its first, as the checkpoint expects."""
-    if id(module) in _savers():
+    """Save the arguments in a checkpoint's recomputation, if its forward pass has saved them."""
+    if _saved_in_checkpoint(module):
         _kept(args, kwargs, kept.Hooked)
 
 
 def save_output_again(module: nn.Module, output: Tensor) -> None:
-    copies = _savers().get(id(module))
-    if copies or (copies is not None and not _has_function(module)):
-        keep(_copy(output) if copies else output, kept.Hooked)
+    """Save the output in a checkpoint's recomputation, if its forward pass has saved it."""
+    saved = _saved_in_checkpoint(module) or ()
+    if "copy" in saved or "output" in saved:
+        keep(_copy(output) if "copy" in saved else output, kept.Hooked)
 
 
-def _stamp_of(module: nn.Module) -> list[Any]:
-    """Return what tells, as autograd's own test does, that a layer's tensors are unchanged."""
-    tensors = *module._parameters.values(), *module._buffers.values()
-    return [module.training, *[(id(x), version_of(x)) for x in tensors if x is not None]]
+def _stamp_of(module: nn.Module, training: bool) -> list[Any]:
+    """Return a layer's mode and options, and its tensors' versions as autograd would test them."""
+    tensors: list[Tensor | None] = [*module._parameters.values()]
+    if not (training and "running_mean" in module._buffers):  # Training writes, and reads none.
+        tensors += module._buffers.values()
+    versions = [(id(x), version_of(x)) for x in tensors if x is not None]
+    return [training, *_options_of(module), *versions]
+
+
+def _options_of(module: nn.Module) -> Iterator[Any]:
+    return map(module.__dict__.get, getattr(type(module), "__constants__", ()))
 
 
 def is_unchanged(record: CallRecord) -> bool:
-    """Tell whether a stock layer would compute now what it computed in this call."""
+    """Tell whether a stock layer is known to have the options and tensors of this call."""
     module = record.module()
+    if any(isinstance(value, Tensor) for value in vars(module).values()):
+        return False
     if record.stamp is None:
         return not (module._parameters or module._buffers)
-    is_freed = any(map(torch_api.is_freed, module._parameters.values()))
-    return bool(record.stamp) and record.stamp[1:] == _stamp_of(module)[1:] and not is_freed
+    if not record.stamp or any(map(torch_api.is_freed, module._parameters.values())):
+        return False
+    return record.stamp == _stamp_of(module, record.stamp[0])
 
 
 def settings_of(module: nn.Module) -> list[Any] | None:
     """Return the options and tensors that a stock layer computes with; `None` for any other."""
-    if _is_custom(module) or not has_stock_methods(module):
+    if _is_custom(module) or not _has_stock_methods(module):
         return None
-    state = module.__dict__
-    options = [state.get(name) for name in getattr(type(module), "__constants__", ())]
+    options = list(_options_of(module))
     if not module.training:  # Running statistics are read then, and updated in place otherwise.
         options += [version_of(x) for x in module._buffers.values() if x is not None]
     tensors = [*module._parameters.values(), *module._buffers.values(), *options]
     return [id(x) if isinstance(x, Tensor) else tuple(x) if type(x) is list else x for x in tensors]
 
 
-def has_stock_methods(module: nn.Module) -> bool:
+def _has_stock_methods(module: nn.Module) -> bool:
     """Tell whether nobody has replaced a stock layer's methods, on the module or on its class."""
     for name in ("forward", "_conv_forward"):
         if (method := getattr(module, name, None)) is not None:
@@ -197,11 +231,12 @@ def held_by(record: CallRecord) -> Arguments:
     """Return what a call holds. Raises `LookupError` if that is nothing."""
     spare = record.model_call.spare if record.model_call is not None else {}
     if (arguments := record.arguments or spare.get(record.number)) is None:
-        raise LookupError("no rule or hook had asked for it before the forward pass")
+        raise LookupError(f"nothing had asked for it before the forward pass. {ASK_IN_TIME}")
     return arguments
 
 
 def has_intact_output(record: CallRecord) -> bool:
+    """Tell whether a call holds its output, and nothing has changed that in place."""
     with suppress(LookupError):
         output = held_by(record).output
         return output is not None and output.is_intact()
@@ -209,37 +244,47 @@ def has_intact_output(record: CallRecord) -> bool:
 
 
 def arguments_of(record: CallRecord) -> Arguments:
-    """`held_by`, for a rule. The call keeps them past its model's, and its module is asked for."""
+    """Return what a call holds, keep that past its model's call, and ask for its module."""
     if record.arguments is None:
         demand.arguments.add(module := record.module())
         record.arguments, record.borrowed = held_by(record), True
-        if record.stamp == _stamp_of(module):
+        if record.stamp == _stamp_of(module, module.training):
             record.arguments.settings = settings_of(module)
     return record.arguments
 
 
 def _has_function(module: nn.Module) -> bool:
-    """Tell whether a module is a stock layer that draws nothing, and writes to no weight."""
-    state = module.__dict__
-    draws = isinstance(module, _RANDOM_LAYERS) or state.get("dropout")
-    return not (draws or _is_custom(module) or state.get("max_norm"))
+    """Tell whether a module is a stock layer that draws no random numbers."""
+    draws = isinstance(module, _RANDOM_LAYERS) or module.__dict__.get("dropout")
+    return not (draws or _is_custom(module))
 
 
 def is_repeatable(module: nn.Module) -> bool:
-    return _has_function(module) and has_stock_methods(module)
+    """Tell whether `by_its_function` serves a module, and so runs no code of a user's."""
+    return _has_function(module) and _has_stock_methods(module)
+
+
+def stand_in(module: nn.Module, kind: type[nn.Module], **attributes: Any) -> nn.Module:
+    """Copy a module as the stock class `kind`, so that calls write to neither it nor its input."""
+    layer = object.__new__(kind)
+    state = vars(layer)
+    state.update(vars(module), inplace=False, max_norm=None, **attributes)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            state[name] = attributes.get(name, buffer).clone()
+    return layer
 
 
 def by_its_function(
-    module: nn.Module, values: Mapping[int | str, Any], record: CallRecord | None = None
+    module: nn.Module,
+    values: Mapping[int | str, Any],
+    record: CallRecord | None,
+    **attributes: Any,
 ) -> Any:
-    """Compute what a repeatable layer returns, in the mode of a call. The layer is left alone."""
-    twin = copy.copy(module)
-    twin._buffers = {name: x if x is None else x.clone() for name, x in module._buffers.items()}
-    if record is not None and record.stamp:
-        twin.training = record.stamp[0]
-    if getattr(module, "inplace", False):
-        vars(twin)["inplace"] = False
+    """Compute what a repeatable layer returns in the modes of a call, with other `attributes`."""
+    training = record.stamp[0] if record and record.stamp else module.training
+    layer = stand_in(module, type(module), training=training, **attributes)
     args = [value for key, value in values.items() if isinstance(key, int)]
     kwargs = {key: value for key, value in values.items() if isinstance(key, str)}
     with torch.autocast(*record.autocast) if record and record.autocast else nullcontext():
-        return twin.forward(*args, **kwargs)
+        return layer.forward(*args, **kwargs)

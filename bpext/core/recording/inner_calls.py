@@ -66,6 +66,7 @@ def _is_special(module: nn.Module) -> Any:
 
 
 def restore(model_call: ModelCallRecord) -> None:
+    """Undo `reroute`."""
     for state in model_call.rerouted:
         route = state.pop(CALL_ROUTE, None)
         if type(route) is not MethodType and route is not None:  # It was compiled meanwhile.
@@ -74,7 +75,7 @@ def restore(model_call: ModelCallRecord) -> None:
 
 
 def drop_interrupted(frame: FrameType | None) -> None:
-    """A KeyboardInterrupt skips the closing hooks, so forget the calls that no longer run."""
+    """Forget the open calls that have ended, since a KeyboardInterrupt skips the closing hooks."""
     open_calls = thread.open_calls
     while open_calls:
         caller, enclosing = frame, open_calls[-1].frame
@@ -98,6 +99,7 @@ def close_innermost() -> Any:
 
 
 def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a rerouted module, and record the call as the two forward hooks would."""
     if is_dynamo_compiling():
         return module._call_impl(*args, **kwargs)
     open_calls = thread.open_calls
@@ -149,11 +151,11 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     made: Any = output.grad_fn
     if made is None:
         return output
+    record.output, record.made_at = ref(output), output._version
     if made is record.node:  # The record must not refer to the node that holds it.
         record.model_call = record.node = None
         record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT
         return output
-    record.output, record.made_at = ref(output), output._version
     if (base := output._base) is None and start <= made._sequence_nr() < end:
         made.metadata[record] = _FIRST_OUTPUT
     elif base is None or marks.mark_linear_end(record, output, made, base) is None:

@@ -1,10 +1,11 @@
-"""Ways to keep a value of the forward pass without lengthening the graph's life."""
+"""Keep a value of the forward pass without lengthening the graph's life."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from bpext.core.torch_api import version_of
 
 
 class Kept:
-    """A tensor, which is lost if it is changed in place."""
+    """Keeps a tensor, which is lost if it is changed in place."""
 
     __slots__ = ("tensor", "version")
 
@@ -31,6 +32,7 @@ class Kept:
 
 
 def detached(tensor: Tensor) -> Kept:
+    """Keep a tensor without its history."""
     return Kept(tensor.detach())
 
 
@@ -55,7 +57,7 @@ class _Save(torch.autograd.Function):
 
 
 class Hooked(Kept):
-    """Saved through the active saved-tensor hooks, so that checkpointing still frees it."""
+    """Saves a tensor through the saved-tensor hooks, so that checkpointing still frees it."""
 
     __slots__ = ("output",)
     _TRIGGER = torch.empty(0, device="cpu", requires_grad=True)
@@ -74,17 +76,19 @@ class Hooked(Kept):
 
 
 def hooked_detached(tensor: Tensor) -> Kept:
+    """Save a tensor through the saved-tensor hooks, without its history."""
     return Hooked(tensor.detach())
 
 
 #: Makes what stands in for a tensor.
 Holder = Callable[[Tensor], Kept]
-_HARMLESS = (type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size)
+_HARMLESS = (type(None), str, slice, range, torch.dtype, torch.device, torch.Size, Number)
 #: Stands for a value that could not be kept.
 LOST = object()
 
 
 def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tensor is dense, and of no special subclass."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     return plain and tensor.layout is torch.strided and not tensor.is_nested
 
@@ -110,10 +114,12 @@ def restore(kept: Any) -> Any:
     """Undo `keep`. Raises `LookupError` if some part is gone."""
     if isinstance(kept, Kept):
         if not kept.is_intact():
-            raise LookupError("it was changed in place")
+            raise LookupError(
+                "it was changed in place. Turn `inplace` off, or pass the module a copy"
+            )
         return kept.get()
     if type(kept) is tuple:
         return pytree.tree_unflatten(list(map(restore, kept[1])), kept[0])
     if kept is LOST or (type(kept) is weakref.ref and kept() is None):
-        raise LookupError("it is an object that nothing holds any more")
+        raise LookupError("it is an object that nothing holds. Keep it until the backward pass")
     return kept() if type(kept) is weakref.ref else kept

@@ -15,7 +15,7 @@ from bpext.core.recording.records import Tree
 
 
 class Parts:
-    """The modules that can be called, by weak references and the model first.
+    """Lists the modules that can be called, by weak references and the model first.
 
     Attributes:
         plain: The places of those inside that can be called past their hooks.
@@ -55,7 +55,7 @@ def _only_holds(module: nn.Module) -> bool:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """A class with its own way of being called, or of being copied, keeps the usual route."""
+    """Tell whether a module is no loss, and is called and copied in the usual way."""
     kind = type(module)
     is_usual = (
         kind._call_impl is nn.Module._call_impl and kind.__getstate__ is nn.Module.__getstate__
