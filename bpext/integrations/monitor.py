@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from bpext.core.torch_api import eagerly
 from bpext.errors import BpextWarning, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad
 from bpext.extensions.firstorder import sample_sums
@@ -60,7 +61,7 @@ class Monitor:
         """Measure one micro-batch. Outside, neither the model nor autograd has a trace of bpext."""
         model = passes.innermost(wrapped, type(self).__name__)
         with ExitStack() as stack:
-            stack.enter_context(passes.eagerly())
+            stack.enter_context(eagerly())
             if not passes.is_extended(model):
                 stack.enter_context(temporarily_extended(model, passing=False))
             meter = self._meter = self._meter or _Meter(wrapped, scaler)

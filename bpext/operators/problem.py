@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, distributed, nn
 
 from bpext.core.recording.records import tensors_in
+from bpext.core.torch_api import eagerly
 from bpext.diagnosis.trial import without_trace
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.instrument import temporarily_extended
 from bpext.study.batches import pairs, progress_bar
 from bpext.study.normalizers import Stated
-from bpext.study.passes import eagerly
 from bpext.study.ranks import Ranks
 from bpext.study.setting import Setting, trainable
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from bpext.core.torch_api import eagerly
 from bpext.errors import UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.firstorder.sample_sums import file_sums, sums_of
@@ -133,7 +134,7 @@ class _Run(Setting):
         earlier_sums = sums_of(self.parameters.values())
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(passes.eagerly())
+            stack.enter_context(eagerly())
             needed: list[object] = [self.model] if self.extensions else []
             if any(one.expects_backpropagation_quantities() for one in self.extensions):
                 needed.append(self.loss)

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-import torch
 from torch import nn
 
 from bpext.core.engine.report import Report, last_report, reports
@@ -29,14 +25,6 @@ def is_extended(module: nn.Module) -> bool:
     """Tell whether the module or a part with parameters is. That part may be all that is wanted."""
     parts = (part for part in module.modules() if "_bpext_batch_dim" in vars(part))
     return any(part is module or any(True for _ in part.parameters()) for part in parts)
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Make a context in which compiled code runs as it was written. Enter it at once."""
-    if "torch._dynamo" not in sys.modules:  # Nothing is compiled without this slow import.
-        return nullcontext()
-    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
 
 
 def data_parallel_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:

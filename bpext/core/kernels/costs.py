@@ -2,7 +2,7 @@
 
 Costs are counted in multiply-adds of a matrix product. On a CPU, a sweep over a block that is
 already in cache is bound by memory traffic, and costs `SWEEP` of them for each number. The second
-half of this file is about accelerators. docs_src/kernels.md states the model.
+half of this file is about accelerators.
 """
 
 from __future__ import annotations

@@ -144,7 +144,7 @@ class Watch:
         habit.last_module = self._last_module if self._meetings == tape.meetings else None
         if self._learns:
             habit.samples[self._coincidences] = self.samples
-            if not (habit.is_needed or self.has_marks):
+            if not (habit.is_needed or self.has_marks or tape.has_marked_meeting):
                 self.is_needed = habit.is_needed = not self._shows_samples(outputs, sightings)
 
     def ask_for_more(self) -> None:
@@ -213,7 +213,7 @@ class Watch:
             return False
         (found,) = self.read([prediction], self.axis)
         if found.owners is None:
-            return bool(found.gap) or not self.tape.meetings
+            return bool(found.gap) or prediction.place.region < 0
         same_axis = found.owners.shape[: labels.ndim] == labels.shape
         return same_axis and found.owners.flatten().equal(labels.flatten())
 

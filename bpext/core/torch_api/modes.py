@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 from bpext.core.torch_api.engine import _Replacement
 from bpext.core.torch_api.operators import Operator
@@ -65,12 +66,20 @@ class Observer(DispatchMode):
         return self.observe(func, args, kwargs or {})
 
     def start(self) -> None:
-        """Put the mode on the stack. Entering it would make Dynamo skip frames for good."""
+        """Put the mode under all others, whose blocks may then end before it does.
+
+        Entering it would make Dynamo skip frames for good.
+        """
         if "torch._dynamo" in sys.modules:
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
         _inference_guards.hold(id(self))
         self._guards = _guards_made
-        _C._push_on_torch_dispatch_stack(self)
+        others = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        for mode in self, *reversed(others):
+            _C._push_on_torch_dispatch_stack(mode)
+
+    def is_on(self) -> bool:
+        return self in _python_dispatch._get_current_dispatch_mode_stack()
 
     def can_stop(self, outer: FrameType | None) -> bool:
         """Tell whether the mode may end here, while the frame that started it still runs.
@@ -88,7 +97,7 @@ class Observer(DispatchMode):
 
     def stop(self) -> bool:
         """Take the mode out from under any others. Returns false while someone has hidden it."""
-        if self not in _python_dispatch._get_current_dispatch_mode_stack():
+        if not self.is_on():
             return False
         later = []
         while (mode := _C._pop_torch_dispatch_stack(None)) is not self:
@@ -98,6 +107,26 @@ class Observer(DispatchMode):
         vars(self).pop("__torch_dispatch__", None)
         _inference_guards.release(id(self))
         return True
+
+
+class FunctionObserver(TorchFunctionMode):
+    """Hands each call of torch's Python interface to `observe`, which has to run it."""
+
+    def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self.observe = observe
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.observe(func, args, kwargs or {})
+
+    def switch(self, on: bool) -> None:
+        """Put the mode under all others but a default device's, which has to be the lowest."""
+        stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+        stack = [mode for mode in reversed(stack) if mode is not self]
+        if on:
+            stack.insert(sum(isinstance(mode, DeviceContext) for mode in stack[:1]), self)
+        for mode in stack:
+            _C._push_on_torch_function_stack(mode)
 
 
 _guards_made = 0
@@ -148,7 +177,7 @@ def inside_inductor() -> bool:
 @contextmanager
 def under_modes(function_mode: TorchFunctionMode, mode: DispatchMode) -> Iterator[None]:
     """Enter both, also from a node's hook: the engine drops a thread's modes if the node raises."""
-    with _eagerly(), function_mode, mode:
+    with eagerly(), function_mode, mode:
         try:
             yield
         finally:
@@ -164,7 +193,7 @@ _stance_lock = threading.Lock()
 
 
 @contextmanager
-def _eagerly() -> Iterator[None]:
+def eagerly() -> Iterator[None]:
     """Skip compiled code, which a mode would either miss or have compiled anew."""
     with _stance_lock:
         if not _stance_holders and "torch._dynamo" in sys.modules:

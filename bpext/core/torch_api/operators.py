@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ class Schema(NamedTuple):
         arguments: Their names, in order.
         written: The names of those that it writes to.
         only_views: It touches no numbers.
+        numbers: The names of the arguments for which a Python number is a value, and no size.
     """
 
     name: str
@@ -29,6 +31,7 @@ class Schema(NamedTuple):
     written: tuple[str, ...] = ()
     only_views: bool = False
     is_pointwise: bool = False
+    numbers: frozenset[str] = frozenset()
 
 
 @functools.cache
@@ -44,9 +47,11 @@ def schema_of(operator: Operator) -> Schema:
         tuple(x.name for x in declared.arguments if x.alias_info and x.alias_info.is_write),
         operator.is_view or torch.Tag.inplace_view in operator.tags or name in _UNDECLARED_VIEWS,
         torch.Tag.pointwise in operator.tags,
+        frozenset(x.name for x in declared.arguments if _NUMBER.fullmatch(str(x.type))),
     )
 
 
+_NUMBER = re.compile(r"(Optional\[)?(Tensor|number|float)\]?")
 _UNDECLARED_VIEWS = "unsafe_view", "unsafe_split", "unsafe_split_with_sizes"
 
 

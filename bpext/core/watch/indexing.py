@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from bpext.core.watch.memory import nobody, varying_axes
-from bpext.core.watch.rules import Application, Motion, Operand, Outputs, pooled, rule, union
+from bpext.core.watch.rules import Application, Mixed, Motion, Operand, Outputs, pooled, rule, union
 
 _READS = "index unsafe_index index_select embedding gather masked_select"
 _ADDITIONS = "index_add index_reduce scatter_add scatter_reduce"
@@ -33,6 +34,7 @@ class _Indices:
         self.used = [x for x in indices if x is not None]
         taken = [x is not None for x in indices for _ in range(_span(x))]
         self.axes = [axis for axis, is_taken in enumerate(taken) if is_taken]
+        self.rank = max(1 if x.is_mask else len(x.shape) for x in self.used)
 
     def take(self, owners: Tensor) -> Tensor:
         sizes = [size if n in self.axes else -1 for n, size in enumerate(self.table.shape)]
@@ -49,20 +51,30 @@ class _Indices:
 
     def askers(self, rank: int) -> Tensor | None:
         """Return the owners of the indices, placed as in an output of this rank."""
-        owners = union(x.owners for x in self.used)
-        if owners is None or any(x.is_mask for x in self.used):
+        owners = union(x.owners for x in self.used if not x.is_mask)
+        if owners is None:
             return None
         is_adjacent = self.axes[-1] - self.axes[0] < len(self.axes)
         before = self.axes[0] if is_adjacent else 0
-        after = rank - before - max(len(x.shape) for x in self.used)
-        return owners.reshape((*owners.shape, *[1] * after))
+        return owners.reshape((*owners.shape, *[1] * (rank - before - self.rank)))
+
+    def table_owners(self) -> Tensor | None:
+        """Return the owners of the table, with those of the masks that choose among its numbers."""
+        parts, axis = [self.table.owners], 0
+        for x in self.indices:
+            if x is not None and x.is_mask and x.owners is not None:
+                after = len(self.table.shape) - axis - len(x.shape)
+                parts.append(x.owners.reshape((*[1] * axis, *x.owners.shape, *[1] * after)))
+            axis += _span(x)
+        return union(parts)
 
 
 class _Along(_Indices):
     """The index of `gather` or `scatter`, which names a place for each number."""
 
     def __init__(self, table: Operand, index: Operand, axis: int) -> None:
-        self.table, self.used, self.axes = table, [index], [axis]
+        self.table, self.used, self.axes, self.indices = table, [index], [axis], []
+        self.rank = 1
 
     def take(self, owners: Tensor) -> Tensor:
         index = self.used[0].values()
@@ -98,15 +110,16 @@ def _indices_of(call: Application) -> _Indices:
 def _read(call: Application) -> Outputs:
     indices = _indices_of(call)
     table, axes = indices.table, indices.axes
-    if table.owners is None:  # What is looked up in a constant belongs to the sample that asks.
-        return [indices.askers(len(call.shapes[0]))]
-    if set(axes).isdisjoint(varying_axes(table.owners)):
-        return [indices.take_uniform(table.owners)]
-    found = indices.take(table.owners)
+    owners, askers = indices.table_owners(), indices.askers(len(call.shapes[0]))
+    if owners is None:  # What is looked up in a constant belongs to the sample that asks.
+        return [askers]
+    if set(axes).isdisjoint(varying_axes(owners)):
+        return [union([indices.take_uniform(owners), askers])]
+    found = union([indices.take(owners), askers])
     slices = math.prod(table.shape[axis] for axis in axes)
     if len(indices.used) > 1:
         call.motion = Motion.PAIRS
-    elif len(axes) > 1 or slices > len(table.owners.unique()):
+    elif len(axes) > 1 or slices > len(owners.unique()):
         call.motion = Motion.POSITIONS
     elif slices == call.samples and call.shapes[0] == table.shape:
         call.motion = Motion.RESAMPLED
@@ -119,13 +132,19 @@ def _read(call: Application) -> Outputs:
 def _write(call: Application) -> Outputs:
     indices, given = _indices_of(call), call.given
     base, source = indices.table, given.get("values", given.get("source", given.get("src")))
-    if source is None or source.owners is None:
-        if base.owners is None and isinstance(indices, _Along):  # As one_hot does.
-            return [pooled(indices.askers(0), indices.axes)]
-        return [base.owners]  # Rows stay their samples' if constants are written into them.
-    owners = indices.take_uniform(source.owners) if isinstance(indices, _Along) else source.owners
+    before, owners = indices.table_owners(), getattr(source, "owners", None)
+    askers = indices.askers(len(base.shape) - len(indices.axes) + indices.rank)
+    if isinstance(indices, _Along):
+        owners = None if owners is None else indices.take_uniform(owners)
+        with suppress(Mixed):  # As one_hot does, each writes within its own slice.
+            if _fills_other_axes(indices):
+                return [union([before, pooled(union([owners, askers]), indices.axes)])]
+    if (owners := union([owners, askers])) is None:
+        return [before]  # Rows stay their samples' if constants are written into them.
     adds = call.name in _ADDITIONS.split() or given.get("accumulate") or given.get("reduce")
-    before = nobody(*[1] * len(base.shape)) if base.owners is None else base.owners
+    # If the data chooses what is overwritten, the old numbers and their absence both count.
+    adds = adds or any(x.owners is not None for x in indices.used)
+    before = nobody(*[1] * len(base.shape)) if before is None else before
     # The fewest leading axes that keep the samples apart, since the last one is often long.
     for count in range(max(indices.axes + varying_axes(before)) + 1, len(base.shape) + 1):
         grid = [size if axis < count else 1 for axis, size in enumerate(base.shape)]
@@ -139,14 +158,20 @@ def _write(call: Application) -> Outputs:
             if found is not None and not found.equal(before.expand_as(found)):
                 call.motion = Motion.REGROUPED
             return [found]
-    return []
+    raise Mixed
+
+
+def _fills_other_axes(indices: _Along) -> bool:
+    sizes = enumerate(zip(indices.table.shape, indices.used[0].shape))
+    return all(whole == part for axis, (whole, part) in sizes if axis not in indices.axes)
 
 
 @rule("masked_scatter")
 def _masked_scatter(call: Application) -> Outputs:
     """Follow features that are put among a sample's tokens, as those of its images are."""
     base, source = call.given["self"], call.given["source"]
-    return [base.owners] if source.owners is None else []
+    mask = call.given["mask"]
+    return [base.owners] if source.owners is None and mask.owners is None else []
 
 
 @rule("pack_padded_sequence")

@@ -1,6 +1,7 @@
 """Apply the rules to a tape, to learn who owns the numbers of the tensors on it.
 
-That is work on the host, which callers hide from any dispatch mode.
+A tensor that mixes samples has no owners, and counts as a constant wherever it is read, as the mean
+of a batch does. This is work on the host, which callers hide from any dispatch mode.
 """
 
 from __future__ import annotations
@@ -15,11 +16,11 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.watch import rules
 from bpext.core.watch.memory import Memory, Place, compact, counting, nobody
-from bpext.core.watch.rules import Application, Motion, Operand
+from bpext.core.watch.rules import Application, Mixed, Motion, Operand
 from bpext.core.watch.tape import MARK, Index, Sighting, Step, Tape
 
 #: What a rule raises for operands that it does not expect, such as sparse or fake ones.
-_FAILURES = RuntimeError, LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError
+FAILURES = RuntimeError, LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError
 
 
 class Reading(NamedTuple):
@@ -119,8 +120,10 @@ class _Reader:
             gap = call.name
         elif motions and rule is not None:
             try:
-                found = list(map(_fitted, rule(call), call.shapes))
-            except _FAILURES:
+                found = list(map(fitted, rule(call), call.shapes))
+            except Mixed:
+                pass
+            except FAILURES:
                 gap = call.name
         # Each term of a sum explains its rows, so the one that was moved least does.
         if rule is rules.pointwise:
@@ -172,7 +175,7 @@ def _leading_to(steps: Sequence[Step], needed: set[int]) -> list[Step]:
     return found
 
 
-def _fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
+def fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
     """Give owners the rank of their tensor. Those of a reduced loss do not fit, and are none."""
     if owners is None or owners.ndim > len(shape):
         return None
@@ -186,7 +189,11 @@ def _fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
 def _values_of(index: Place | Index) -> Tensor:
     if not isinstance(index, Index) or torch_api.version_of(index.tensor) != index.version:
         raise LookupError("the index was changed in place")
-    values = index.tensor
+    return on_host(index.tensor)
+
+
+def on_host(values: Tensor) -> Tensor:
+    """Copy an index or a mask to the CPU, without the repetitions of an expanded one."""
     distinct = values[tuple(slice(None if step else 1) for step in values.stride())]
     dtype = torch.bool if values.element_size() == 1 else torch.long
     return distinct.to("cpu", dtype).expand(values.shape)

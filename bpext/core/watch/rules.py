@@ -1,8 +1,7 @@
 """The table of how ATen operations move samples: from the owners of operands to those of outputs.
 
 A rule sees shapes, options and owners. It reads values only of an index that moves samples, and
-those rules are in `indexing.py`. A tensor in which some number depends on two samples has no
-owners, and counts as a constant wherever it is read, as the mean of a batch does.
+those rules are in `indexing.py`. It raises `Mixed` if a number would depend on two samples.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ class Motion(enum.Flag):
     JOINED = enum.auto()  # Pieces were put together.
     PAIRS = enum.auto()  # As by x[samples, steps].
     POSITIONS = enum.auto()  # Any number for each sample, as by x[mask].
+
+
+class Mixed(Exception):
+    """A number depends on two samples."""
 
 
 class Operand(NamedTuple):
@@ -85,18 +89,18 @@ def rule_for(schema: Schema) -> Rule | None:
     if _SPATIAL.fullmatch(schema.name):
         return _spatial
     if schema.name.startswith("scaled_dot_product_"):
-        return _by_first_axis
+        return attention
     return _by_matrix if schema.name.startswith("linalg_") else None
 
 
 def union(parts: Iterable[Tensor | None]) -> Tensor | None:
-    """Return the owners of a sum, or `None` if two of its terms disagree."""
+    """Return the owners of a sum, whose terms must agree."""
     found = None
     for part in parts:
         if found is None or part is None or part is found:
             found = part if found is None else found
         elif ((found != part) & (torch.minimum(found, part) > 0)).any():
-            return None
+            raise Mixed
         else:
             found = torch.maximum(found, part)
     return found
@@ -110,18 +114,25 @@ def pooled(owners: Tensor | None, axes: Iterable[int]) -> Tensor | None:
     if not varying:
         return owners
     highest = owners.amax(varying, keepdim=True)
-    return highest if ((owners == highest) | (owners == 0)).all() else None
+    if not ((owners == highest) | (owners == 0)).all():
+        raise Mixed
+    return highest
 
 
-def _by_leading_axes(call: Application, count: int) -> Outputs:
-    """Give each slice along the first `count` axes of the first operand an output of its own."""
-    first = call.operands[0]
-    owners = pooled(first.owners, range(count, len(first.shape)))
-    if owners is None:
+def _by_leading_axes(call: Application, count: int, aligned: int = 1) -> Outputs:
+    """Give each slice along the first `count` axes an output of its own.
+
+    The first `aligned` operands have those axes. The others are weights, which all slices read.
+    """
+    parts = []
+    for number, x in enumerate(call.operands):
+        kept = count if number < aligned else 0
+        if (owners := pooled(x.owners, range(kept, len(x.shape)))) is not None:
+            parts.append(owners.reshape((*owners.shape[:kept], *[1] * (count - kept))))
+    owners, shape = union(parts), call.shapes[0]
+    if owners is None or shape[:count] != call.operands[0].shape[:count]:
         return []
-    leading = owners.shape[:count]
-    fitting = [shape for shape in call.shapes[:1] if shape[:count] == first.shape[:count]]
-    return [owners.reshape((*leading, *[1] * (len(shape) - count))) for shape in fitting]
+    return [owners.reshape((*owners.shape, *[1] * (len(shape) - count)))]
 
 
 @rule("""to_copy clone where masked_fill tril triu bernoulli normal poisson native_dropout
@@ -147,7 +158,14 @@ def _copy(call: Application) -> Outputs:
 
 @rule("isin")
 def _of_first_operand(call: Application) -> Outputs:
-    return [call.operands[0].owners]
+    tested, *known = call.operands
+    return [union([tested.owners, *(_of_all(x) for x in known)])]
+
+
+def _of_all(x: Operand) -> Tensor | None:
+    """Return the one owner of an operand that every number of the output reads."""
+    owners = pooled(x.owners, range(len(x.shape)))
+    return None if owners is None else owners.reshape(())
 
 
 @rule("""sum nansum mean prod amax amin aminmax max min argmax argmin median any all var std
@@ -159,24 +177,50 @@ def _along_axes(call: Application) -> Outputs:
         return pointwise(call)
     dims = call.given.get("dim", -1 if call.name in ("sort", "topk", "kthvalue", "glu") else None)
     axes = [dims] if isinstance(dims, int) else dims or range(len(first.shape))
-    if (owners := pooled(first.owners, axes)) is None:
-        return []
+    owners = pooled(first.owners, axes)
+    assert owners is not None
     return [owners if len(x) == owners.ndim else owners.squeeze(tuple(axes)) for x in call.shapes]
 
 
 @rule("mm addmm bmm baddbmm addmm_activation sparse_addmm")
-def _product(call: Application) -> Outputs:
+def product(call: Application) -> Outputs:
     *added, left, right = call.operands
     factors = pooled(left.owners, [-1]), pooled(right.owners, [-2])
     return [union([*factors, *(x.owners for x in added)])]
 
 
-@rule("""convolution native_group_norm grid_sampler_2d grid_sampler_3d cudnn_grid_sampler mv im2col
-    col2im affine_grid_generator pixel_shuffle pixel_unshuffle channel_shuffle trilinear grouped_mm
-    transformer_encoder_layer_fwd native_multi_head_attention nll_loss_forward nll_loss2d_forward
-    multinomial cdist_forward euclidean_dist""")
+@rule("""convolution native_group_norm mv im2col col2im affine_grid_generator pixel_shuffle
+    pixel_unshuffle channel_shuffle transformer_encoder_layer_fwd multinomial euclidean_dist
+    grouped_mm grouped_mm_fallback""")
 def _by_first_axis(call: Application) -> Outputs:
     return _by_leading_axes(call, 1)
+
+
+@rule("""grid_sampler_2d grid_sampler_3d cudnn_grid_sampler nll_loss_forward nll_loss2d_forward
+    multi_margin_loss multilabel_margin_loss_forward""")
+def by_rows_of_two(call: Application) -> Outputs:
+    return _by_leading_axes(call, 1, aligned=2)
+
+
+@rule("cdist_forward")
+def _distances(call: Application) -> Outputs:
+    first, second = (pooled(x.owners, [-1]) for x in call.operands)
+    return [union([first, None if second is None else second.mT])]
+
+
+@rule("trilinear")
+def _bilinear(call: Application) -> Outputs:
+    left, weight, right = call.operands
+    return [union([pooled(left.owners, [-1]), _of_all(weight), pooled(right.owners, [-1])])]
+
+
+@rule("native_multi_head_attention")
+def attention(call: Application) -> Outputs:
+    """Follow queries, keys, values and a mask that has their rank."""
+    query, *others = call.operands
+    parts = [_of_all(x) for x in others if len(x.shape) != len(query.shape)]
+    alike = [x for x in call.operands if len(x.shape) == len(query.shape)]
+    return [union([*parts, *(pooled(x.owners, range(1, len(x.shape))) for x in alike)])]
 
 
 def _spatial(call: Application) -> Outputs:
@@ -185,7 +229,9 @@ def _spatial(call: Application) -> Outputs:
 
 
 def _by_matrix(call: Application) -> Outputs:
-    return _by_leading_axes(call, len(call.operands[0].shape) - 2)
+    rank = len(call.operands[0].shape)
+    aligned = len(call.operands) if all(len(x.shape) == rank for x in call.operands) else 1
+    return _by_leading_axes(call, max(rank - 2, 0), aligned)
 
 
 @rule("native_layer_norm fused_rms_norm")
@@ -200,18 +246,26 @@ def _cell(call: Application) -> Outputs:
 
 @rule("mkldnn_rnn_layer cudnn_rnn miopen_rnn")
 def _recurrent(call: Application) -> Outputs:
-    """Packed rows keep their owners too, but their final states get none."""
+    """Follow a fused layer. Packed rows keep their owners too, but their final states get none."""
     steps = pooled(call.operands[0].owners, [-1])
-    if steps is None or steps.ndim < 3:
+    if steps is not None and steps.ndim < 3:
         return [steps]
     time = int(call.name != "mkldnn_rnn_layer" and call.given["batch_first"])
-    if (last := pooled(steps, [time])) is None:
-        return []
-    return [steps, *[last.squeeze(time)] * 2]
+    parts = [] if steps is None else [pooled(steps.movedim(time, 0), [0])]
+    for name, x in call.given.items():
+        if name in ("hx", "cx", "hx_", "cx_") and x is not None:
+            parts.append(pooled(x.owners, [0, -1] if len(x.shape) == 3 else [-1]))
+        elif name != "input":
+            weights = x if isinstance(x, list) else [x]
+            parts += [_of_all(one) for one in weights if isinstance(one, Operand)]
+    last = union(parts)
+    assert last is not None
+    last = last.reshape(-1, 1)
+    return [last.unsqueeze(time), last, last]
 
 
 @rule("cat stack")
-def _join(call: Application) -> Outputs:
+def join(call: Application) -> Outputs:
     axis = call.given.get("dim", 0) % len(call.shapes[0])
     is_stack = call.name == "stack"
     pieces, lengths = [], []
@@ -220,7 +274,9 @@ def _join(call: Application) -> Outputs:
             owners = nobody(*[1] * len(x.shape)) if x.owners is None else x.owners
             pieces.append(owners.unsqueeze(axis) if is_stack else owners)
             lengths.append(1 if is_stack else x.shape[axis])
-    shared = union(pieces) if all(x.shape[axis] == 1 for x in pieces) else None
+    shared = None
+    with suppress(Mixed):
+        shared = union(pieces) if all(x.shape[axis] == 1 for x in pieces) else None
     # What is joined to a batch, as a class token is, counts for each sample. What is joined to
     # one sample may be the rest of the batch.
     if shared is not None and (varying_axes(shared) or all(x.equal(shared) for x in pieces)):

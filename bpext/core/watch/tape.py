@@ -91,6 +91,7 @@ class Tape:
     def __init__(self, inputs: Iterable[Tensor]) -> None:
         self.steps: list[Step] = []
         self.meetings = self._count = 0
+        self.has_marked_meeting = False
         self._regions: dict[weakref.ref[Any], list[_Region]] = {}
         self._after_meeting: dict[Node, bool] = {}
         self.inputs = [self._add_input(x) for x in inputs if x.numel() and _has_memory(x)]
@@ -225,6 +226,7 @@ class Tape:
                 node.metadata.setdefault(MET, {})[whole.output_nr] = meeting
                 self._after_meeting[node] = True
                 self.meetings += 1
+                self.has_marked_meeting |= region.is_marked
             # Other parts of the storage may have nodes of their own, as those of `unsafe_split`.
             is_part = whole.numel() * whole.element_size() < whole.untyped_storage().nbytes()
             region.is_new = is_part or (whole is x and base is not None)

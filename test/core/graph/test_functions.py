@@ -260,7 +260,7 @@ def test_a_backward_that_raises_inside_the_engine_leaves_no_mode_behind():
     x = torch.ones(3, requires_grad=True)
     with pytest.raises((KeyError, bpext.UnsupportedError), match="mine"):
         L_op(hostile.sine("Raises", hostile.save, slope)(x), x, torch.ones(3))
-    assert not torch_api.count_modes() and not torch.overrides.has_torch_function([x])
+    assert not torch._C._len_torch_dispatch_stack() and not torch.overrides.has_torch_function([x])
 
 
 def test_a_function_that_adds_to_grad_itself_does_so_once():
