@@ -150,6 +150,8 @@ def mark_samples(
     axis, size = dim % tensor.ndim, tensor.shape[dim]
     if not (size or batch_size):  # An empty batch, as Poisson sampling yields.
         return tensor
+    if thread.has_given_samples and thread.has_given_samples(tensor):
+        return tensor
     if groups is not None:
         layout = _grouped(tensor, axis, batch_size, groups)
     else:

@@ -101,6 +101,18 @@ class Order(ABC):
         """Make the extension that serves all the orders of a pass."""
 
 
+@contextmanager
+def claimed_by(claim: Callable[[Request, Survey], Extension | None]) -> Iterator[None]:
+    """Let `claim` add an extension to this thread's pass, whether or not a block is open."""
+    hold()
+    _thread.claim = claim
+    try:
+        yield
+    finally:
+        _thread.claim = None
+        release()
+
+
 def _block() -> tuple[Settings, bool]:
     """Find the block that holds for this thread, and tell whether it is another thread's."""
     thread, opened = threading.current_thread(), blocks[::-1]
@@ -157,14 +169,16 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
             if not block.watcher.admits(request, survey, is_innermost) and is_innermost:
                 settings = Settings()
     orders = [model_call.order for model_call in survey.model_calls if model_call.order is not None]
-    if not (settings.extensions or settings.extension_hook or orders):
+    extensions = list(settings.extensions)
+    if orders:
+        extensions.append(orders[0].extension(orders))
+    if (claim := getattr(_thread, "claim", None)) and (claimed := claim(request, survey)):
+        extensions.append(claimed)
+    if not (extensions or settings.extension_hook):
         return NotImplemented
     settings.passes += 1
     if shards and settings.watcher:
         shards.on_results = settings.watcher.take_group
-    extensions = list(settings.extensions)
-    if orders:
-        extensions.append(orders[0].extension(orders))
     if request.accumulate:
         # The engine does this itself, but not once its inputs are restated as edges.
         for tensor in request.inputs:

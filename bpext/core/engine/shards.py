@@ -84,14 +84,6 @@ class Shards:
     def lend(self) -> None:
         self._agree(True)
 
-    @contextmanager
-    def second_run(self) -> Iterator[None]:
-        if self.is_running:
-            raise LookupError("a sharded model cannot be run again during its backward pass")
-        self.lend()
-        with torch_api.without_resharding(self.groups):
-            yield
-
     def begin(self, plans: Iterable[Plan] = ()) -> None:
         """Note that the plans are made. What was gathered stays until FSDP frees it."""
         for plan in plans:

@@ -128,7 +128,8 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     torch_api.watch_saving(model_call)
     if module._modules and holding.PASSING not in module.__dict__:
         inner_calls.reroute(model_call, *parts_of(module))
-    shape = torch.Size() if disabled else model_call.batch_shape
+    are_given = thread.has_given_samples and any(map(thread.has_given_samples, inputs))
+    shape = torch.Size() if disabled or are_given else model_call.batch_shape
     model_call.watch = Watch(module, inputs, shape, model_call.batch_dim, args, kwargs)
     if (marked_data or thread.has_marked_data) and leaves and not disabled:
         _take_marks(model_call, module, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, filterfalse
 from operator import itemgetter, methodcaller
 from typing import Any
@@ -47,6 +47,8 @@ class _Thread(threading.local):
         self.on_model_call: Any = None
         #: Data was marked outside any call, and the mark says more than the default.
         self.has_marked_data = False
+        #: Tells the tensors whose samples a private loader has given. They need no watch or mark.
+        self.has_given_samples: Callable[[Tensor], bool] | None = None
 
 
 thread = _Thread()

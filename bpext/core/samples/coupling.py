@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
@@ -96,42 +96,6 @@ def _hangs_on_values(ops: Iterable[Operation], state: _Dependence) -> bool:
     return False
 
 
-class Stage(NamedTuple):
-    """An operation of the loss.
-
-    Attributes:
-        varied: The inputs that depend on the samples.
-        is_pooled: Its numbers depend on several samples.
-        selects: It ranks the numbers of several samples against each other.
-    """
-
-    varied: list[int]
-    is_linear: bool
-    is_pooled: bool
-    selects: bool
-
-
-def stages(graph: Graph, layouts: Layouts) -> dict[Operation, Stage]:
-    seeds = {entry.edge: entry.layout for entry in layouts.entries} | layouts.frontier
-    found = {}
-    with graph.guards.record(False):
-        state = _Dependence(graph, {edge: now(layout) for edge, layout in seeds.items()})
-        for op in above(graph, layouts, seeds):
-            given = {i: state.found[e] for i, e in enumerate(op.inputs) if e and e in state.found}
-            if not (given and state.passes(op)):
-                continue
-            output = state.found.get(Edge(op, 0))
-            is_pooled = isinstance(output, _Blend)
-            selects = _ranks_samples(op, given.get(0))
-            found[op] = Stage([*given], _is_linear(op, [*given]), is_pooled, selects)
-        for op in layouts.has_layout:  # A model may compute its loss itself.
-            if op.kind in _RANKINGS or op.kind in ("Mul", "Div"):
-                varied = [index for index, edge in enumerate(op.inputs) if edge]
-                selects = _ranks_samples(op, now(layouts.layout(op.inputs[0])))
-                found[op] = Stage(varied, _is_linear(op, varied), False, selects)
-    return found
-
-
 def _candidates(output: Edge, held: Mapping[int, _Held]) -> list[_Held]:
     """List where a Function's output may have the samples: as an input has, or folded."""
     shape, found = output.shape, []
@@ -158,14 +122,6 @@ def _keeps_rows(output: Edge, layout: _Held, held: Mapping[int, _Held]) -> bool:
         any(same_groups(found, own, op.input(index).shape) for found in choices[index])
         for index, own in held.items()
     )
-
-
-def _ranks_samples(op: Operation, layout: Any) -> bool:
-    if op.kind not in _RANKINGS or not isinstance(layout, _Held) or len(layout.present()) < 2:
-        return False
-    rank, dims = len(op.input(0).shape), op.option_or("dim", ())
-    axes = {dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
-    return not axes.isdisjoint(getattr(layout, "axes", [layout.axis]))
 
 
 def _hangs_on_zeros(op: Operation, state: _Dependence) -> bool:

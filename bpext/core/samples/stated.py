@@ -47,7 +47,7 @@ class _OfView(NamedTuple):
                 "A tensor that `mark_samples` was given repeats numbers for several samples, and "
                 "what it views was changed in place. Mark a clone of it."
             ) from None
-        return _layout_or_groups(owners, self.base.shape, self.layout.samples)
+        return layout_or_groups(owners, self.base.shape, self.layout.samples)
 
 
 @torch_api.hidden_from_modes
@@ -56,7 +56,7 @@ def _owners(layout: Layout | Groups, shape: tuple[int, ...]) -> Tensor:
     return compact(ids[(None,) * (len(shape) - ids.ndim)].int() + 1)
 
 
-def _layout_or_groups(owners: Tensor, shape: tuple[int, ...], samples: int) -> Layout | Groups:
+def layout_or_groups(owners: Tensor, shape: tuple[int, ...], samples: int) -> Layout | Groups:
     layout = layout_of(owners, shape, samples)
     return layout or from_ids(samples, range(owners.ndim), owners.long() - 1)
 
@@ -128,4 +128,4 @@ def _followed(model_call: ModelCall, meeting: Sighting) -> Layout | Groups:
             f"The samples that `mark_samples` has stated for {type(model_call.module).__name__} "
             f"{cause} before they meet a trainable parameter. {_ON_A_LAYER}"
         )
-    return _layout_or_groups(found.owners, meeting.place.shape, watch.marked_samples)
+    return layout_or_groups(found.owners, meeting.place.shape, watch.marked_samples)

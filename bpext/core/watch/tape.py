@@ -94,7 +94,7 @@ class Tape:
         self.has_marked_meeting = False
         self._regions: dict[weakref.ref[Any], list[_Region]] = {}
         self._after_meeting: dict[Node, bool] = {}
-        self.inputs = [self._add_input(x) for x in inputs if x.numel() and _has_memory(x)]
+        self.inputs = [self._add_input(x) for x in inputs if x.numel() and has_memory(x)]
 
     def _add_input(self, x: Tensor) -> Place:
         """Inputs may be slices of one data set, so each gets a region of its own."""
@@ -106,7 +106,7 @@ class Tape:
         return self.place_of(x)
 
     def _region_of(self, x: Tensor) -> _Region | None:
-        regions = self._regions.get(weakref.ref(x.untyped_storage())) if _has_memory(x) else None
+        regions = self._regions.get(weakref.ref(x.untyped_storage())) if has_memory(x) else None
         if not regions or not x.numel():
             return None
         if regions[0].stop is None:
@@ -194,7 +194,7 @@ class Tape:
 
     def _claim(self, x: Tensor) -> _Region | None:
         """Return the region of a tensor, and open one if its storage has none."""
-        if _has_memory(x) and (key := weakref.ref(x.untyped_storage())) not in self._regions:
+        if has_memory(x) and (key := weakref.ref(x.untyped_storage())) not in self._regions:
             self._regions[key] = [_Region(self._count)]
             self._count += 1
         return self._region_of(x)
@@ -258,7 +258,7 @@ class Tape:
 _NOTHING = Place(-1, (), (), 0, 0)
 
 
-def _has_memory(x: Tensor) -> bool:
+def has_memory(x: Tensor) -> bool:
     return x.layout is torch.strided and not x.is_nested and torch_api.has_any_storage(x)
 
 

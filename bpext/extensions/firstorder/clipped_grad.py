@@ -137,17 +137,23 @@ class ClippedGrad(GradientStatistic):
             elif isinstance(gradients, Form):
                 total = gradients.weighted_sum(factors)
                 if self.replace_grad:
+                    self._note_totals(leaves, [total])
                     backward.delivery.supply(leaves[0], total)
                 else:
                     backward.publish(self, leaves[0], as_result(total, leaves[0]))
             elif self.replace_grad:
-                backward.delivery.supply_all(leaves, weighted_sums(gradients, factors))
+                totals = weighted_sums(gradients, factors)
+                self._note_totals(leaves, totals)
+                backward.delivery.supply_all(leaves, totals)
             else:
                 for leaf, total in zip(leaves, unstack(weighted_sums(gradients, factors))):
                     setattr(leaf.leaf, self.savefield, total)
             if backward.extension_hook or shards:
                 for leaf in leaves:
                     backward.settle(leaf)
+
+    def _note_totals(self, leaves: list[Operation], totals: Sequence[Tensor] | Tensor) -> None:
+        """See the sums that replace the gradients, before they take the parameters' dtypes."""
 
     def _factors(self, parts: Sequence[Tensor], max_norm: float) -> Tensor:
         """Compute the samples' factors from squared norms, with a finite derivative at zero."""

@@ -1,0 +1,203 @@
+"""The private loader. Each batch tells which draw it is of, whatever loader passes it on.
+
+BatchMemoryManager and the trainers build loaders of their own from this one's data set, sampler and
+collate function. So those three do all the work, and hand the draw from one to the next.
+"""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
+from torch import Generator, distributed
+from torch.utils import data
+
+from bpext.errors import PrivacyError
+from bpext.privacy.collating import Collation, Owned
+from bpext.privacy.knowledge import Draw, Piece, Run
+from bpext.privacy.tracker import tracker
+
+_runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def unseeded(device: torch.device | str = "cpu") -> Generator:
+    """Make a generator that follows no seed of the user's."""
+    return Generator(device).manual_seed(secrets.randbits(63))
+
+
+@dataclass(frozen=True)
+class Pick:
+    """An index into the data set, as a member of a draw."""
+
+    index: int
+    draw: Draw
+
+    def __index__(self) -> int:
+        return self.index
+
+
+class Sampler(UniformWithReplacementSampler):
+    """Draws from `population` by Poisson sampling, or else numbers the `fixed` batches.
+
+    Each rank draws for all examples and keeps its own, so equal seeds do no harm.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        population: Sequence[int],
+        steps: int,
+        generator: Generator,
+        group: Any = None,
+        fixed: Any = None,
+    ) -> None:
+        super().__init__(num_samples=len(population), sample_rate=1 / steps, steps=steps)
+        self.run, self.population, self.generator, self.fixed = run, population, generator, fixed
+        self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
+
+    def __iter__(self) -> Iterator[list[Pick]]:
+        epoch = next(_numbers)
+        self.run.open_epochs.add(epoch)
+        try:
+            for indices in self.fixed or (self._draw() for _ in range(self.steps)):
+                draw = Draw(epoch, next(_numbers), len(indices) or 1, not len(indices))
+                # Not every model can run on no examples.
+                yield [Pick(int(index), draw) for index in indices or self.population[:1]]
+        finally:
+            self.run.open_epochs.discard(epoch)
+            tracker().settle()
+
+    def _draw(self) -> list[int]:
+        with tracker().paused():
+            options = {"generator": self.generator, "device": self.generator.device}
+            chances = torch.rand(self.num_samples, dtype=torch.float64, **options)
+            drawn = (chances < self.sample_rate).nonzero().flatten().tolist()
+        return [self.population[n] for n in drawn if n % self.ranks == self.rank]
+
+
+def population_of(loader: data.DataLoader[Any], is_shared: bool) -> Sequence[int]:
+    """Return the indices that a loader's sampler goes through, each once in an epoch."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(loader.batch_sampler, Sampler):
+        return loader.batch_sampler.population
+    if type(loader.batch_sampler) is data.BatchSampler:
+        everything = range(len(loader.dataset)) if hasattr(loader.dataset, "__len__") else ()
+        if type(sampler) is data.SubsetRandomSampler:
+            sampler = list(map(int, sampler.indices))
+        if isinstance(sampler, (list, range)) and len(set(sampler)) == len(sampler):
+            return sampler
+        is_whole = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+        if is_whole and len(sampler) == len(everything) and not getattr(sampler, "replacement", 0):
+            return everything
+        if type(sampler) is data.DistributedSampler and is_shared and distributed.is_initialized():
+            return everything
+    raise PrivacyError(
+        f"The loader's sampler, {type(sampler or loader.batch_sampler).__name__}, cannot be turned "
+        "into Poisson sampling, which takes each example with the same probability. Pass a loader "
+        "of a data set with a length and with a batch_size, and use a Subset for a part of it."
+    )
+
+
+class _Fetched(list[Any]):
+    """The examples of a piece."""
+
+    draw: Draw
+
+
+class Examples(data.Dataset[Any]):
+    """The user's data set, which also takes picks."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset._dataset if isinstance(dataset, Examples) else dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __getitems__(self, picks: list[Any]) -> list[Any]:
+        indices = [pick.index if isinstance(pick, Pick) else pick for pick in picks]
+        with tracker().paused():
+            fetch = getattr(self._dataset, "__getitems__", None)
+            examples = fetch(indices) if fetch else [self._dataset[index] for index in indices]
+        draws = {getattr(pick, "draw", None) for pick in picks}
+        if len(draws) != 1 or None in draws or len(set(indices)) < len(indices):
+            return list(examples)
+        fetched = _Fetched(examples)
+        (fetched.draw,) = draws
+        return fetched
+
+
+class Collate:
+    """Collates a piece, and has it followed in the process that trains."""
+
+    def __init__(self, run: Run, collation: Collation, pins: bool) -> None:
+        self.collation, self.key, self.pins = collation, id(run), pins
+        _runs[self.key] = run
+
+    def __call__(self, examples: list[Any]) -> Any:
+        if not isinstance(examples, _Fetched):
+            return self.collation.collate(examples)
+        with tracker().paused():
+            batch, owned = self.collation(list(examples))
+        parcel = _Parcel(self.key, examples.draw, len(examples), batch, owned, self.pins)
+        return _receive(*vars(parcel).values()) if data.get_worker_info() is None else parcel
+
+
+@dataclass
+class _Parcel:
+    """A batch on its way from a worker. It arrives as the batch itself."""
+
+    key: int
+    draw: Draw
+    size: int
+    batch: Any
+    owned: Owned
+    pins: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, tuple(vars(self).values())
+
+
+def _receive(key: int, draw: Draw, size: int, batch: Any, owned: Owned, pins: bool) -> Any:
+    with tracker().paused():
+        # The loader's own thread for pinning would copy the tensors unseen.
+        for x, _ in owned:
+            if pins and torch.cuda.is_available():
+                x.data = x.pin_memory()
+        if (run := _runs.get(key)) is not None:
+            tracker().receive(Piece(run, draw, size), owned)
+    return batch
+
+
+def private_loader(
+    loader: data.DataLoader[Any], sampler: Sampler, padding_is_masked: bool
+) -> data.DataLoader[Any]:
+    """Make a loader like the user's that yields the sampler's draws."""
+    collate = loader.collate_fn
+    collate = collate.collation.collate if isinstance(collate, Collate) else collate
+    collation = Collation(collate, sampler.run.batch_dim, padding_is_masked)
+    names = "num_workers timeout worker_init_fn multiprocessing_context prefetch_factor"
+    options = {name: getattr(loader, name) for name in (*names.split(), "persistent_workers")}
+    private = data.DataLoader(
+        Examples(loader.dataset),
+        batch_sampler=sampler,
+        collate_fn=Collate(sampler.run, collation, loader.pin_memory),
+        generator=loader.generator,
+        **options,
+    )
+    vars(private)["sample_rate"] = sampler.sample_rate
+    return private

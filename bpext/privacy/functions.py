@@ -1,0 +1,189 @@
+"""See what the operators do not show: sizes and values that Python reads, losses, and hooks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.privacy import knowledge, numbers
+from bpext.privacy.following import Follower, escape, refuse_record
+from bpext.privacy.knowledge import UNSCALED, Known, Piece, refuse
+
+Keywords = dict[str, Any]
+_CLASS_LOSSES = F.cross_entropy, F.nll_loss
+_LOSSES = [getattr(F, name) for name in dir(F) if name.endswith("_loss") and name != "ctc_loss"]
+_LOSSES += [F.cross_entropy, F.kl_div, F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
+_SIZES = Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__  # type: ignore[attr-defined]
+_EXPORTS = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr
+
+
+class Functions:
+    """Sees the calls of PyTorch's Python interface, and stands in for a few."""
+
+    def __init__(self, follower: Follower) -> None:
+        self.follower = follower
+        self.handlers: dict[Any, Callable[[Any, Any, Keywords], Any]] = {
+            **dict.fromkeys(_LOSSES, self._loss),
+            **dict.fromkeys(_SIZES, self._size),
+            **dict.fromkeys(_EXPORTS, self._export),
+            **dict.fromkeys([Tensor.__repr__, Tensor.__format__], self._text),
+            **dict.fromkeys([torch.tensor, torch.as_tensor, Tensor.new_tensor], self._constant),
+            F.one_hot: self._one_hot,
+            Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            Tensor.register_hook: self._hook,
+            torch.autograd.grad: self._gradient,
+        }
+
+    def observe(self, function: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
+        handler = None if self.follower.is_hidden else self.handlers.get(function)
+        return function(*args, **kwargs) if handler is None else handler(function, args, kwargs)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        was_hidden, self.follower.is_hidden = self.follower.is_hidden, True
+        try:
+            yield
+        finally:
+            self.follower.is_hidden = was_hidden
+
+    def read(self, x: Any) -> Known | None:
+        with self.hidden():
+            return knowledge.read(x) if isinstance(x, Tensor) else None
+
+    def _size(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        result, x = function(*args, **kwargs), args[0]
+        if not (frame := _caller()) or not (known := self.read(x)) or not known.owners:
+            return result
+        axis = 0 if function is Tensor.__len__ else kwargs.get("dim", args[1] if args[1:] else None)
+        axes = set(range(x.ndim)) if axis is None else {axis % x.ndim}
+        counts = {x.shape[axis] for axis in axes.intersection(known.owners.axes)}
+        others = {x.shape[axis] for axis in axes.difference(known.owners.axes)}
+        if function is Tensor.numel and counts:
+            counts, others = {result}, set()
+        if known.owners.is_even(known.piece.size):
+            numbers.note_sizes(known.piece, frame, counts, others)
+        else:
+            known.piece.uneven_sizes |= counts
+        return result
+
+    def _export(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        if _caller() and (known := self.read(args[0])):
+            escape(known.piece, f"`{function.__name__}`", function is not Tensor.data_ptr)
+        return function(*args, **kwargs)
+
+    def _text(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        with self.hidden():
+            return function(*args, **kwargs)
+
+    def _constant(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        """Follow the batch's size into a tensor that is made of it."""
+        result, piece = function(*args, **kwargs), self.follower.piece()
+        value = args[-1] if args else None
+        if piece and type(value) in (int, float) and 0 < abs(value) < torch.inf and value != 1:
+            if 0 not in numbers.powers_of(piece, value):
+                with self.hidden():
+                    knowledge.write(result, Known(piece, cause="a tensor holds the batch's size"))
+        return result
+
+    def _one_hot(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        """Given the number of classes, it reads the labels only to check their range."""
+        labels, classes = (*args, *kwargs.values(), -1)[:2]
+        known = self.read(labels)
+        if known is None or not isinstance(classes, int) or classes < 0:
+            return function(*args, **kwargs)
+        with self.hidden():
+            result = function(*args, **kwargs)
+            owners = known.owners and knowledge.interned(known.owners.ids[..., None])
+            knowledge.write(result, known._replace(owners=owners))
+        return result
+
+    def _set_data(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        if known := self.read(args[1]):
+            refuse_record(known.piece, known.piece.state_names.get(id(args[0].untyped_storage())))
+        return function(*args, **kwargs)
+
+    def _hook(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        if not _caller() or not self.read(args[0]):
+            return function(*args, **kwargs)
+        hook = (*args, *kwargs.values())[1]
+
+        def only_reading(grad: Tensor) -> None:
+            changed = hook(grad)
+            if changed is not None and changed is not grad:
+                cause = "A hook changes the gradient of the batch, which cannot be followed"
+                refuse(cause, "Let it only read, or put the change into `forward`.")
+
+        return function(args[0], only_reading)
+
+    def _gradient(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        """The gradient of a mean holds 1 / N, which no operand shows."""
+        for known in map(self.read, args[0] if isinstance(args[0], tuple) else args[:1]):
+            if known and (known.cause or 0 not in known.powers):
+                escape(known.piece, "`autograd.grad` of a mean or a mixture, in place of a sum,")
+        return function(*args, **kwargs)
+
+    def _loss(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        """Compute each term first, and reduce afterwards, so that the terms have owners."""
+        reduction = kwargs.get("reduction", "none")
+        is_plain = kwargs.get("size_average") is None and kwargs.get("reduce") is None
+        if not is_plain or not any(map(self.read, args)):
+            return function(*args, **kwargs)
+        self.follower.is_in_loss = True
+        try:
+            each = function(*args, **kwargs | {"reduction": "none"})
+            if reduction in ("none", "sum"):
+                return each if reduction == "none" else each.sum()
+            if reduction == "batchmean":
+                return each.reshape(len(each), -1).sum(1).mean() if each.ndim else each
+            has_classes = function in _CLASS_LOSSES and not args[1].is_floating_point()
+            if kwargs.get("weight") is not None and (
+                has_classes or function in (F.mse_loss, F.l1_loss)
+            ):
+                return self._weighted_mean(function, args, kwargs)
+            return self._own_means(each, args[1], kwargs) if has_classes else each.mean()
+        finally:
+            self.follower.is_in_loss = False
+
+    def _weighted_mean(self, function: Any, args: Any, kwargs: Keywords) -> Tensor:
+        result: Tensor = function(*args, **kwargs)
+        cause = (
+            f"`{function.__name__}` divides by the sum of the batch's weights. Take "
+            '`reduction="none"` and then `.mean()`, since its divisor mixes the examples'
+        )
+        with self.hidden():
+            if known := knowledge.read(result):
+                knowledge.write(result, Known(known.piece, cause=cause))
+        return result
+
+    def _own_means(self, each: Tensor, labels: Tensor, kwargs: Keywords) -> Tensor:
+        """Average each example over its own labels, as a call on it alone would, and then all."""
+        counted, known = labels != kwargs["ignore_index"], self.read(each)
+        if known is None or known.owners is None:
+            return each.sum() / counted.sum()
+        piece: Piece = known.piece
+        if len(known.owners.present) < piece.size and not known.is_routed:
+            return each.sum() / counted.sum()
+        with self.hidden():
+            owners = known.owners.ids.to(each.device, torch.long).expand(each.shape)
+            counts = owners.new_zeros(piece.size + 1)
+            counts.scatter_add_(0, owners.flatten(), counted.flatten().long())
+            dtype = torch.promote_types(each.dtype, torch.float32)
+            shares = 1 / (counts.clamp(min=1) * piece.size).to(dtype)[owners]
+            powers = frozenset([-1.0]) if piece.size > 1 else UNSCALED
+            knowledge.write(shares, known._replace(powers=powers))
+        return (each * shares).sum().to(each.dtype)
+
+
+def _caller() -> FrameType | None:
+    """Return the frame that has called the function, unless it is PyTorch's own or ours."""
+    frame = sys._getframe(4)
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+        frame = frame.f_back
+    return None if frame.f_globals.get("__name__", "").startswith(("torch.", "bpext.")) else frame

@@ -1,0 +1,162 @@
+"""Find who owns the outputs of one operation, by the watch's rules and a few for routing.
+
+A result that needs no values is cached, so its cost does not grow with the tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bpext.core.torch_api import Schema
+from bpext.core.watch import reading, rules
+from bpext.core.watch.rules import Application, Mixed, Operand, Outputs, pooled, union
+from bpext.privacy.knowledge import CACHED, Owners, interned
+
+#: The gradients for the inputs of these have the rows of all that they read.
+_GRADIENTS_BY_ROWS = frozenset(
+    [
+        "convolution_backward",
+        "native_layer_norm_backward",
+        "native_group_norm_backward",
+        "nll_loss_backward",
+        "softmax_backward_data",
+        "log_softmax_backward_data",
+        "select_backward",
+        "slice_backward",
+        "max_pool2d_with_indices_backward",
+        "avg_pool2d_backward",
+        "adaptive_avg_pool2d_backward",
+    ]
+)
+
+
+class Seen(NamedTuple):
+    """A tensor argument, without its values."""
+
+    shape: tuple[int, ...]
+    owners: Owners | None
+    is_mask: bool
+
+
+class Result(NamedTuple):
+    """The owners of the first outputs, or why there are none. The other outputs are mixed."""
+
+    owners: Sequence[Owners | None] = ()
+    failure: str = ""
+    read_values: bool = False
+
+
+MIXES = "combines several examples"
+_NEEDS_VALUES = Result(failure="needs values")
+
+
+class _NeedsValues(Exception):
+    pass
+
+
+def of_outputs(
+    schema: Schema,
+    arguments: tuple[tuple[str, Any], ...],
+    tensors: Sequence[Tensor],
+    outputs: Sequence[Any],
+    examples: int,
+) -> Result:
+    """Apply the operation's rule. `tensors` are those that `arguments` describe, in order."""
+    shapes = tuple([x.shape if isinstance(x, Tensor) else () for x in outputs])
+    found = _without_values(schema, arguments, shapes, examples)
+    if found is _NEEDS_VALUES:
+        found = _apply(schema, arguments, shapes, examples, iter(tensors))
+        return found._replace(read_values=True)
+    if schema.name == "nonzero" or (schema.name == "sort" and found.failure == MIXES):
+        return _routed(schema.name, dict(arguments), outputs)
+    return found
+
+
+@functools.lru_cache(CACHED)
+def _without_values(
+    schema: Schema, arguments: Any, shapes: tuple[tuple[int, ...], ...], examples: int
+) -> Result:
+    try:
+        return _apply(schema, arguments, shapes, examples, None)
+    except _NeedsValues:
+        return _NEEDS_VALUES
+
+
+def _apply(
+    schema: Schema,
+    arguments: Any,
+    shapes: Sequence[tuple[int, ...]],
+    examples: int,
+    tensors: Iterator[Tensor] | None,
+) -> Result:
+    if (rule := rule_for(schema)) is None:
+        return Result(failure="has no rule by which the examples could be followed")
+    given = {name: _operands(value, tensors) for name, value in arguments}
+    try:
+        found = rule(Application(schema.name, given, list(shapes), examples))
+        fitted = [reading.fitted(ids, shape) for ids, shape in zip(found, shapes)]
+    except Mixed:
+        return Result(failure=MIXES)
+    except reading.FAILURES:
+        return Result(failure="is used in a way that cannot be followed")
+    if not fitted or fitted[0] is None:
+        return Result(failure=MIXES)
+    return Result([interned(ids) for ids in fitted if ids is not None])
+
+
+def _operands(value: Any, tensors: Iterator[Tensor] | None) -> Any:
+    if isinstance(value, Seen):
+        values = functools.partial(_values_of, None if tensors is None else next(tensors))
+        return Operand(value.shape, value.owners and value.owners.ids, value.is_mask, values)
+    return [_operands(item, tensors) for item in value] if isinstance(value, tuple) else value
+
+
+def _values_of(index: Tensor | None) -> Tensor:
+    if index is None:
+        raise _NeedsValues
+    return reading.on_host(index)
+
+
+@functools.cache
+def rule_for(schema: Schema) -> rules.Rule | None:
+    if "batch_norm" in schema.name:
+        return None if "backward" in schema.name else _batch_norm
+    if schema.name in _GRADIENTS_BY_ROWS:
+        return _gradient_by_rows
+    return rules.rule_for(schema)
+
+
+def _batch_norm(call: Application) -> Outputs:
+    """Pool all but the channels, if it trains. InstanceNorm folds the batch into those."""
+    x, *others = call.operands
+    if any(other.owners is not None for other in others):
+        raise Mixed
+    if call.given.get("training", "with_update" in call.name):
+        return [pooled(x.owners, [axis for axis in range(len(x.shape)) if axis != 1])]
+    return [x.owners]
+
+
+def _gradient_by_rows(call: Application) -> Outputs:
+    shape = call.shapes[0]
+    private = [x for x in call.operands if x.owners is not None and x.shape]
+    if any(x.shape[0] != shape[0] for x in private):
+        raise Mixed
+    rows = (pooled(x.owners, range(1, len(x.shape))) for x in private)
+    return [union(x.reshape(-1, *[1] * (len(shape) - 1)) for x in rows if x is not None)]
+
+
+def _routed(name: str, given: dict[str, Any], outputs: Sequence[Tensor]) -> Result:
+    """Give each entry of a list of positions, or of a sorted list, to the example it came from."""
+    source: Seen = given["self"]
+    assert source.owners is not None
+    ids = source.owners.ids.expand(source.shape)
+    if name == "nonzero":
+        found = ids[tuple(outputs[0].cpu().T)][:, None]
+    else:
+        found = torch.gather(ids, given.get("dim", -1), outputs[1].cpu())
+    return Result([interned(found)] * len(outputs), read_values=True)
