@@ -1,6 +1,6 @@
 """A whole private step, with its noise and its update, beside Opacus's hooks and ghost clipping.
 
-python -m benchmarks.private [cnn resnet transformer] [--rounds 5]
+python -m benchmarks.private [cnn resnet transformer] [--rounds 9]
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 
 import opacus
 import torch
+from opacus.data_loader import DPDataLoader
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -22,6 +23,8 @@ from benchmarks.timing import seconds
 from benchmarks.workloads import WORKLOADS
 from bpext.integrations.opacus import PrivacyEngine
 
+#: The data set has as many examples as this many batches.
+DRAWS = 10
 #: Each engine, with its `grad_sample_mode`.
 CONTENDERS = {
     "bpext": (PrivacyEngine, "hooks"),
@@ -33,13 +36,18 @@ CONTENDERS = {
 def training_step(
     model: nn.Module, x: Tensor, y: Tensor, engine: Any = None, mode: str = ""
 ) -> Step:
+    """Make a step that draws its batch. All contenders get the same Poisson batches."""
     optimizer, loss = torch.optim.SGD(model.parameters(), 1e-3), nn.CrossEntropyLoss()
-    if engine is not None:
-        model, optimizer, *losses, _ = engine().make_private(
+    data = TensorDataset(*(torch.cat([part] * DRAWS) for part in (x, y)))
+    loader = DataLoader(data, len(x), generator=torch.Generator().manual_seed(0))
+    if engine is None:
+        loader = DPDataLoader.from_data_loader(loader)
+    else:
+        model, optimizer, *losses, loader = engine().make_private(
             module=model,
             optimizer=optimizer,
             criterion=loss,
-            data_loader=DataLoader(TensorDataset(x, y), len(x)),
+            data_loader=loader,
             noise_multiplier=1.0,
             max_grad_norm=MAX_NORM,
             grad_sample_mode=mode,
@@ -47,27 +55,29 @@ def training_step(
         (loss,) = losses or [loss]
 
     def step() -> None:
+        # An epoch of one step, so that bpext's check is off while the others are timed.
+        inputs, targets = next(iter(loader))
         optimizer.zero_grad(set_to_none=True)
-        loss(model(x), y).backward()
+        loss(model(inputs), targets).backward()
         optimizer.step()
 
     return step
 
 
 def row(workload: str, rounds: int) -> list[float]:
-    """The median times, in plain steps. All take turns, so that a drift hits them alike."""
+    """Return the median times, in plain steps. All take turns, so that a drift hits them alike."""
     torch.manual_seed(0)
     model, x, y = WORKLOADS[workload]()
     steps = [training_step(copy.deepcopy(model), x, y, *one) for one in ((), *CONTENDERS.values())]
     _, *timed = [list(map(seconds, steps)) for _ in range(1 + rounds)]
-    unit, *others = map(statistics.median, zip(*timed))
-    return [time / unit for time in others]
+    ratios = [[time / unit for time in others] for unit, *others in timed]
+    return list(map(statistics.median, zip(*ratios)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["cnn", "resnet", "transformer"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     rows = {name: row(name, options.rounds) for name in options.workloads}

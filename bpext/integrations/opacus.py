@@ -80,7 +80,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         wrapper, group = data_parallel_in(module), None
         if is_wrapped or wrapper or shard_groups(model.modules()):
             group = wrapper.process_group if wrapper else distributed.group.WORLD
-        run = Run(model, batch_dim=0 if batch_first else 1)
+        run = Run(model, 0 if batch_first else 1, padding_is_masked)
         sampler = self._sampler(run, data_loader, group, poisson_sampling)
         private = PrivateOptimizer(
             getattr(optimizer, "original_optimizer", optimizer),
@@ -94,20 +94,27 @@ class PrivacyEngine(opacus.PrivacyEngine):
             generator=self.secure_rng if self.secure_mode else noise_generator,
             secure_mode=self.secure_mode,
         )
-        private.attach_step_hook(self.accountant.get_optimizer_hook_fn(sampler.sample_rate))
-        run.claim = private.claim
-        self._samplers.append(sampler)
-        self._optimizers.append(private)
+        self.join(run, sampler, private)
         if wrapper is not None:
             # Ranks split their batches into different numbers of passes, so only steps communicate.
             wrapper.require_backward_grad_sync = wrapper.static_graph = False
-        extend(model, batch_dim=run.batch_dim)
-        if _order_clipping not in model._forward_pre_hooks.values():
-            model.register_forward_pre_hook(_order_clipping, with_kwargs=True)
-        loader = draws.private_loader(data_loader, sampler, padding_is_masked)
+        loader = draws.private_loader(data_loader, sampler)
         if "ghost" in grad_sample_mode:
             return module, private, criterion or nn.CrossEntropyLoss(), loader
         return module, private, loader
+
+    def join(self, run: Run, sampler: draws.Sampler, optimizer: PrivateOptimizer) -> None:
+        """Connect the parts of a private run, and keep its account.
+
+        :meta private:
+        """
+        optimizer.attach_step_hook(self.accountant.get_optimizer_hook_fn(sampler.sample_rate))
+        run.claim = optimizer.claim
+        self._samplers.append(sampler)
+        self._optimizers.append(optimizer)
+        extend(run.model, batch_dim=run.batch_dim)
+        if _order_clipping not in run.model._forward_pre_hooks.values():
+            run.model.register_forward_pre_hook(_order_clipping, with_kwargs=True)
 
     def _sampler(
         self, run: Run, loader: DataLoader[Any], group: Any, is_poisson: bool
@@ -120,13 +127,14 @@ class PrivacyEngine(opacus.PrivacyEngine):
     def load_checkpoint(self, **options: Any) -> dict[str, Any]:
         """Load what `save_checkpoint` has saved. Seeded generators go on with new numbers."""
         checkpoint: dict[str, Any] = super().load_checkpoint(**options)
-        self.draw_anew()
+        self._draw_anew()
         return checkpoint
 
-    def draw_anew(self) -> None:
+    def _draw_anew(self) -> None:
         """Seed the generators by their seed and the account, so that no step repeats another's."""
         steps = sum(count for *_, count in self.accountant.history)
-        generators = {one.generator for one in (*self._samplers, *self._optimizers)}
+        generators = {one.generator for one in self._samplers}
+        generators |= {one.generator for one in self._optimizers}
         for generator in generators - {None, self.secure_rng}:
             digest = hashlib.sha256(f"{generator.initial_seed()} {steps}".encode()).digest()
             generator.manual_seed(int.from_bytes(digest[:7], "big"))
@@ -164,4 +172,4 @@ def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> None:
     if optimizers.get(model, type(None))() is not None:
         for name, layer in model.named_modules():
             _check_layer(name, layer)
-        tracker().adopt(tensors_in((args, kwargs)))
+        tracker().adopt(list(tensors_in((args, kwargs))))

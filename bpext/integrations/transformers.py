@@ -1,10 +1,10 @@
-"""A callback for the Hugging Face Trainer. It needs the extra `transformers`."""
+"""Statistics and privacy for the Hugging Face Trainer. It needs the extra `transformers`."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bpext.errors import UsageError
 from bpext.integrations.monitor import Monitor, require_whole_gradients, wrap_method
@@ -16,7 +16,40 @@ except ImportError as error:
         "This callback needs transformers. Install it with `pip install bpext[transformers]`."
     ) from error
 
-__all__ = ["GradientStatistics"]
+if TYPE_CHECKING:
+    from bpext.integrations.opacus import PrivacyEngine
+
+__all__ = ["GradientStatistics", "make_private"]
+
+
+def make_private(
+    trainer: Trainer,
+    *,
+    max_grad_norm: float,
+    noise_multiplier: float | None = None,
+    target_epsilon: float | None = None,
+    target_delta: float | None = None,
+) -> PrivacyEngine:
+    """Let `trainer.train()` train with differential privacy. It needs the extra `opacus`.
+
+    Each update is made from a Poisson draw of the training set, whose expected size is the
+    trainer's batch size over all devices and accumulation steps. Each line of the log gets
+    `epsilon` and `delta`, and each checkpoint the account.
+
+    Args:
+        trainer: A `Trainer`, or one of TRL's, such as `SFTTrainer` and `DPOTrainer`.
+        max_grad_norm: The norm to which each example's gradient is clipped.
+        noise_multiplier: The noise's deviation, in units of that norm.
+        target_epsilon: In its place, what the whole run may spend at `target_delta`.
+        target_delta: Without it, epsilon is logged for 1e-5, or for less on a large data set.
+
+    Returns:
+        The engine, whose `get_epsilon(delta)` tells what has been spent.
+    """
+    from bpext.integrations.private_trainer import PrivateTraining
+
+    options = max_grad_norm, noise_multiplier, target_epsilon, target_delta
+    return PrivateTraining(trainer, *options).engine
 
 
 class GradientStatistics(Monitor, TrainerCallback):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +34,11 @@ def unseeded(device: torch.device | str = "cpu") -> Generator:
 
 @dataclass(frozen=True)
 class Pick:
-    """An index into the data set, as a member of a draw."""
+    """An index into the data set, with its place in a draw."""
 
     index: int
     draw: Draw
+    place: int
 
     def __index__(self) -> int:
         return self.index
@@ -46,7 +47,8 @@ class Pick:
 class Sampler(UniformWithReplacementSampler):
     """Draws from `population` by Poisson sampling, or else numbers the `fixed` batches.
 
-    Each rank draws for all examples and keeps its own, so equal seeds do no harm.
+    Each rank draws for all examples and keeps its own, so equal seeds do no harm. Without a
+    `rate`, an epoch of `steps` draws takes each example once on average.
     """
 
     def __init__(
@@ -57,10 +59,12 @@ class Sampler(UniformWithReplacementSampler):
         generator: Generator,
         group: Any = None,
         fixed: Any = None,
+        rate: float | None = None,
     ) -> None:
-        super().__init__(num_samples=len(population), sample_rate=1 / steps, steps=steps)
+        super().__init__(num_samples=len(population), sample_rate=rate or 1 / steps, steps=steps)
         self.run, self.population, self.generator, self.fixed = run, population, generator, fixed
-        self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.ranks: int = 1 if group is None else group.size()
 
     def __iter__(self) -> Iterator[list[Pick]]:
         epoch = next(_numbers)
@@ -69,22 +73,27 @@ class Sampler(UniformWithReplacementSampler):
             for indices in self.fixed or (self._draw() for _ in range(self.steps)):
                 draw = Draw(epoch, next(_numbers), len(indices) or 1, not len(indices))
                 # Not every model can run on no examples.
-                yield [Pick(int(index), draw) for index in indices or self.population[:1]]
+                members = enumerate(indices or self.population[:1])
+                yield [Pick(int(index), draw, place) for place, index in members]
         finally:
             self.run.open_epochs.discard(epoch)
-            tracker().settle()
+            tracker().end_if_done()
 
     def _draw(self) -> list[int]:
         with tracker().paused():
-            options = {"generator": self.generator, "device": self.generator.device}
-            chances = torch.rand(self.num_samples, dtype=torch.float64, **options)
+            # Float32 gives Opacus's batches for the same seed, but is too coarse for a small rate.
+            dtype = torch.float32 if self.sample_rate > 2**-12 else torch.float64
+            device = self.generator.device
+            chances = torch.rand(
+                self.num_samples, dtype=dtype, device=device, generator=self.generator
+            )
             drawn = (chances < self.sample_rate).nonzero().flatten().tolist()
         return [self.population[n] for n in drawn if n % self.ranks == self.rank]
 
 
 def population_of(loader: data.DataLoader[Any], is_shared: bool) -> Sequence[int]:
     """Return the indices that a loader's sampler goes through, each once in an epoch."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(loader.batch_sampler, Sampler):
         return loader.batch_sampler.population
     if type(loader.batch_sampler) is data.BatchSampler:
@@ -105,17 +114,22 @@ def population_of(loader: data.DataLoader[Any], is_shared: bool) -> Sequence[int
     )
 
 
-class _Fetched(list[Any]):
+class Fetched(list[Any]):
     """The examples of a piece."""
 
-    draw: Draw
+    def __init__(self, examples: Iterable[Any], picks: list[Pick]) -> None:
+        super().__init__(examples)
+        self.picks = picks
+
+    def part(self, numbers: list[int]) -> Fetched:
+        return Fetched([self[n] for n in numbers], [self.picks[n] for n in numbers])
 
 
 class Examples(data.Dataset[Any]):
     """The user's data set, which also takes picks."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset._dataset if isinstance(dataset, Examples) else dataset
+        self._dataset: Any = dataset._dataset if isinstance(dataset, Examples) else dataset
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -134,11 +148,9 @@ class Examples(data.Dataset[Any]):
             fetch = getattr(self._dataset, "__getitems__", None)
             examples = fetch(indices) if fetch else [self._dataset[index] for index in indices]
         draws = {getattr(pick, "draw", None) for pick in picks}
-        if len(draws) != 1 or None in draws or len(set(indices)) < len(indices):
+        if len(draws) != 1 or None in draws or len(set(picks)) < len(picks):
             return list(examples)
-        fetched = _Fetched(examples)
-        (fetched.draw,) = draws
-        return fetched
+        return Fetched(examples, picks)
 
 
 class Collate:
@@ -149,11 +161,11 @@ class Collate:
         _runs[self.key] = run
 
     def __call__(self, examples: list[Any]) -> Any:
-        if not isinstance(examples, _Fetched):
+        if not isinstance(examples, Fetched):
             return self.collation.collate(examples)
         with tracker().paused():
             batch, owned = self.collation(list(examples))
-        parcel = _Parcel(self.key, examples.draw, len(examples), batch, owned, self.pins)
+        parcel = _Parcel(self.key, examples.picks, batch, owned, self.pins)
         return _receive(*vars(parcel).values()) if data.get_worker_info() is None else parcel
 
 
@@ -162,8 +174,7 @@ class _Parcel:
     """A batch on its way from a worker. It arrives as the batch itself."""
 
     key: int
-    draw: Draw
-    size: int
+    picks: list[Pick]
     batch: Any
     owned: Owned
     pins: bool
@@ -172,24 +183,23 @@ class _Parcel:
         return _receive, tuple(vars(self).values())
 
 
-def _receive(key: int, draw: Draw, size: int, batch: Any, owned: Owned, pins: bool) -> Any:
+def _receive(key: int, picks: list[Pick], batch: Any, owned: Owned, pins: bool) -> Any:
     with tracker().paused():
         # The loader's own thread for pinning would copy the tensors unseen.
         for x, _ in owned:
             if pins and torch.cuda.is_available():
                 x.data = x.pin_memory()
         if (run := _runs.get(key)) is not None:
-            tracker().receive(Piece(run, draw, size), owned)
+            places = frozenset(pick.place for pick in picks)
+            tracker().receive(Piece(run, picks[0].draw, places, len(picks)), owned)
     return batch
 
 
-def private_loader(
-    loader: data.DataLoader[Any], sampler: Sampler, padding_is_masked: bool
-) -> data.DataLoader[Any]:
+def private_loader(loader: data.DataLoader[Any], sampler: Sampler) -> data.DataLoader[Any]:
     """Make a loader like the user's that yields the sampler's draws."""
     collate = loader.collate_fn
     collate = collate.collation.collate if isinstance(collate, Collate) else collate
-    collation = Collation(collate, sampler.run.batch_dim, padding_is_masked)
+    collation = Collation(collate, sampler.run.batch_dim, sampler.run.padding_is_masked)
     names = "num_workers timeout worker_init_fn multiprocessing_context prefetch_factor"
     options = {name: getattr(loader, name) for name in (*names.split(), "persistent_workers")}
     private = data.DataLoader(

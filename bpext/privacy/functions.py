@@ -12,15 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bpext.privacy import knowledge, numbers
+from bpext.core.torch_api import tensors_in
+from bpext.privacy import knowledge, numbers, packed
 from bpext.privacy.following import Follower, escape, refuse_record
 from bpext.privacy.knowledge import UNSCALED, Known, Piece, refuse
+from bpext.privacy.numbers import Size
 
 Keywords = dict[str, Any]
 _CLASS_LOSSES = F.cross_entropy, F.nll_loss
 _LOSSES = [getattr(F, name) for name in dir(F) if name.endswith("_loss") and name != "ctc_loss"]
 _LOSSES += [F.cross_entropy, F.kl_div, F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
 _SIZES = Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__  # type: ignore[attr-defined]
+#: The modules that lie between a call of a function and its handler here.
+_PASSING_ON = "bpext.privacy.", "bpext.core.torch_api.modes", "torch.overrides", "torch._tensor"
 _EXPORTS = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr
 
 
@@ -35,6 +39,8 @@ class Functions:
             **dict.fromkeys(_EXPORTS, self._export),
             **dict.fromkeys([Tensor.__repr__, Tensor.__format__], self._text),
             **dict.fromkeys([torch.tensor, torch.as_tensor, Tensor.new_tensor], self._constant),
+            **dict.fromkeys([packed.UNPACK, *packed.LAYERS], self._on_packed),
+            packed.PACK: self._pack,
             F.one_hot: self._one_hot,
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
             Tensor.register_hook: self._hook,
@@ -59,18 +65,18 @@ class Functions:
 
     def _size(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         result, x = function(*args, **kwargs), args[0]
-        if not (frame := _caller()) or not (known := self.read(x)) or not known.owners:
+        if not (frame := _caller()) or not (known := self.read(x)) or known.is_total:
             return result
-        axis = 0 if function is Tensor.__len__ else kwargs.get("dim", args[1] if args[1:] else None)
-        axes = set(range(x.ndim)) if axis is None else {axis % x.ndim}
-        counts = {x.shape[axis] for axis in axes.intersection(known.owners.axes)}
-        others = {x.shape[axis] for axis in axes.difference(known.owners.axes)}
-        if function is Tensor.numel and counts:
-            counts, others = {result}, set()
-        if known.owners.is_even(known.piece.size):
-            numbers.note_sizes(known.piece, frame, counts, others)
-        else:
-            known.piece.uneven_sizes |= counts
+        counting = range(min(x.ndim, 1)) if known.owners is None else known.owners.axes
+        is_even = known.owners is not None and known.owners.is_even(known.piece.size)
+        kind = Size.EXAMPLES if is_even else Size.UNEVEN
+        if function is Tensor.numel:
+            numbers.note_size(known.piece, frame, result, kind if counting else Size.OTHER)
+            return result
+        asked = 0 if function is Tensor.__len__ else next(iter((*args[1:], *kwargs.values())), None)
+        for axis in range(x.ndim) if asked is None else [asked % x.ndim]:
+            own = kind if axis in counting else Size.OTHER
+            numbers.note_size(known.piece, frame, x.shape[axis], own)
         return result
 
     def _export(self, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -85,11 +91,11 @@ class Functions:
     def _constant(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         """Follow the batch's size into a tensor that is made of it."""
         result, piece = function(*args, **kwargs), self.follower.piece()
-        value = args[-1] if args else None
-        if piece and type(value) in (int, float) and 0 < abs(value) < torch.inf and value != 1:
-            if 0 not in numbers.powers_of(piece, value):
-                with self.hidden():
-                    knowledge.write(result, Known(piece, cause="a tensor holds the batch's size"))
+        value: Any = args[-1] if args else None
+        is_number = type(value) in (int, float) and 0 < abs(value) < torch.inf and value != 1
+        if piece and is_number and 0 not in numbers.powers_of(piece, value):
+            with self.hidden():
+                knowledge.write(result, Known(piece, cause="a tensor holds the batch's size"))
         return result
 
     def _one_hot(self, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -104,9 +110,26 @@ class Functions:
             knowledge.write(result, known._replace(owners=owners))
         return result
 
+    def _pack(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        """Leave `batch_sizes` public. PyTorch reads it only to find each sequence's rows."""
+        rows, batch_sizes = function(*args, **kwargs)
+        if known := self.read(args[0]):
+            known.piece.packed_length = args[0].shape[int(args[2])]
+            knowledge.note_public(batch_sizes, random=False)
+        return rows, batch_sizes
+
+    def _on_packed(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        is_packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
+        if not is_packed or not any(map(self.read, tensors_in(args))):
+            return function(*args, **kwargs)
+        with self.hidden():
+            outputs = function(*args, **kwargs)
+            packed.follow(function, args, outputs)
+        return outputs
+
     def _set_data(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         if known := self.read(args[1]):
-            refuse_record(known.piece, known.piece.state_names.get(id(args[0].untyped_storage())))
+            refuse_record(known.piece.state_names.get(id(args[0].untyped_storage())))
         return function(*args, **kwargs)
 
     def _hook(self, function: Any, args: Any, kwargs: Keywords) -> Any:
@@ -183,7 +206,7 @@ class Functions:
 
 def _caller() -> FrameType | None:
     """Return the frame that has called the function, unless it is PyTorch's own or ours."""
-    frame = sys._getframe(4)
-    while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
         frame = frame.f_back
     return None if frame.f_globals.get("__name__", "").startswith(("torch.", "bpext.")) else frame

@@ -6,6 +6,7 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core.watch.memory import Memory, Place, varying_axes
+from bpext.core.watch.rules import Mixed, pooled
 from bpext.core.watch.tape import has_memory
 from bpext.errors import PrivacyError
 
@@ -32,6 +34,7 @@ class Run:
     """What the draws for one model have in common.
 
     Attributes:
+        padding_is_masked: The user vouches that padding to the longest changes no gradient.
         numbers: What `numbers.py` remembers of each place in the code.
         open_epochs: The iterations over the loader that have not ended.
         claim: Gives a backward pass of a piece the extension that clips it.
@@ -39,6 +42,7 @@ class Run:
 
     model: nn.Module
     batch_dim: int
+    padding_is_masked: bool = False
     numbers: dict[Hashable, Any] = field(default_factory=dict)
     open_epochs: set[int] = field(default_factory=set)
     claim: Any = None
@@ -58,21 +62,25 @@ class Piece:
     """A batch that the loop is given: a draw, or some of its examples.
 
     Attributes:
+        places: Those of its examples in the draw.
         escape: How values of the data have reached Python, which may have carried them anywhere.
         is_logged: They were read as numbers, and nothing has been decided or cut since.
-        sizes: The lengths of the examples' axis that each line of code has read, with their power.
-        uneven_sizes: The lengths that were read of axes on which the examples have unequal shares.
+        sizes: The lengths that each function and each line of code has read, by their kind.
+        last_sizes: Those of the last read, which a view may then take for its shape.
+        packed_length: That of the last tensor that was packed into a `PackedSequence`.
         visits: How often each place in the code has used a number.
     """
 
     run: Run
     draw: Draw
+    places: frozenset[int]
     size: int
     is_spent: bool = False
     escape: str = ""
     is_logged: bool = False
     sizes: dict[Hashable, set[int]] = field(default_factory=dict)
-    uneven_sizes: set[int] = field(default_factory=set)
+    last_sizes: set[int] = field(default_factory=set)
+    packed_length: int = 0
     visits: dict[Hashable, int] = field(default_factory=dict)
 
     @functools.cached_property
@@ -97,8 +105,13 @@ class Owners:
         self.shares = tuple(count // math.gcd(*counts) for count in counts)
         self.present = frozenset(owner for owner, count in enumerate(counts) if owner and count)
 
+    def is_in_order(self, examples: int) -> bool:
+        """Tell whether slice n is example n."""
+        ids = self.ids.flatten()
+        return len(ids) == examples and ids.equal(torch.arange(1, examples + 1).to(ids))
+
     def is_even(self, examples: int) -> bool:
-        """Tell whether all examples own equally many numbers, so that their count is N times one."""
+        """Tell whether all examples own equally many numbers, N times a constant in all."""
         has_equal_shares = len(self.present) == examples and len(set(self.shares[1:])) == 1
         return has_equal_shares and self.shares[0] % examples == 0
 
@@ -177,7 +190,7 @@ def read(x: Tensor) -> Known | None:
         return Known(known.piece, cause="a view combines the bytes of several examples")
     if known.is_routed and known.owners and (not owners or owners.shares != known.owners.shares):
         return Known(known.piece, cause="rows that the data has picked or sorted are cut off")
-    return owners and known._replace(owners=owners)
+    return None if owners is None else known._replace(owners=owners)
 
 
 def write(x: Tensor, known: Known, in_place: bool = False) -> None:
@@ -217,4 +230,10 @@ def _written(place: Place, owners: Owners, earlier: Memory | None) -> Memory:
 
 @functools.lru_cache(CACHED)
 def _seen(memory: Memory, place: Place) -> Owners | None:
-    return interned(memory.read(place))
+    """Read a view. Constants among the numbers of one example's row count as that example's."""
+    ids = memory.read(place)
+    for axis in reversed(varying_axes(ids)):
+        with suppress(Mixed):
+            if len(varying_axes(ids)) > 1 and (rows := pooled(ids, [axis])) is not None:
+                ids = rows
+    return interned(ids)

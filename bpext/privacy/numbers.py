@@ -6,6 +6,7 @@ step of another size. Until there is one, a number is taken for N if its own lin
 
 from __future__ import annotations
 
+import enum
 import math
 import sys
 from collections.abc import Hashable
@@ -20,12 +21,26 @@ _SMALLEST_TELLING = 5
 _OURS = "torch.", "bpext."
 
 
+class Size(enum.Enum):
+    """What a length counts."""
+
+    EXAMPLES = enum.auto()  # N times a constant.
+    UNEVEN = enum.auto()  # Rows of which the data decides how many there are.
+    OTHER = enum.auto()
+
+
 class _Sight(NamedTuple):
-    """A number that a place has used, and its powers if an earlier size has proved them."""
+    """A number that a place has used.
+
+    Attributes:
+        powers: Those that a step of another size has proved.
+        is_scheduled: It has changed in a way that N does not explain, so any later match is chance.
+    """
 
     size: int
     value: float
-    powers: frozenset[float] | None
+    powers: frozenset[float] | None = None
+    is_scheduled: bool = False
 
 
 def users_frame() -> FrameType:
@@ -36,25 +51,41 @@ def users_frame() -> FrameType:
     return frame
 
 
-def note_sizes(piece: Piece, frame: FrameType, counts: set[int], others: set[int]) -> None:
-    """Note that a line has read lengths that count the examples, and `others` that do not."""
-    line = frame.f_code, frame.f_lineno
-    piece.sizes.setdefault((line, True), set()).update(counts)
-    piece.sizes.setdefault((line, False), set()).update(others)
+def users_line() -> str:
+    frame = users_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def powers_of(piece: Piece, value: float) -> frozenset[float]:
+def note_size(piece: Piece, frame: FrameType, size: int, kind: Size) -> None:
+    """Note that a line has read a length of a private tensor."""
+    on_line = piece.sizes.setdefault((frame.f_code, frame.f_lineno, kind), set())
+    on_line.add(size)
+    if kind is Size.EXAMPLES:
+        piece.last_sizes = on_line
+    piece.sizes.setdefault((frame.f_code, kind), set()).add(size)
+
+
+def powers_of(piece: Piece, value: float, divides_total: bool = False) -> frozenset[float]:
     """Return the powers of N that `value` may be a multiple of; none if it is another function."""
     frame, value = users_frame(), abs(value)
     place = frame.f_code, frame.f_lasti
     visit = piece.visits[place] = piece.visits.get(place, 0) + 1
     earlier: _Sight | None = piece.run.numbers.get((place, visit))
-    proved = None if earlier is None else _compared(earlier, piece.size, value)
-    piece.run.numbers[place, visit] = _Sight(piece.size, value, proved)
-    if proved is not None:
-        return proved
-    if (power := _on_its_line(piece, (frame.f_code, frame.f_lineno), value)) is not None:
-        return frozenset([power])
+    sight = _Sight(piece.size, value)
+    if earlier is not None and not earlier.is_scheduled:
+        sight = sight._replace(powers=_compared(earlier, piece.size, value))
+    if earlier is not None and sight.powers is None:
+        sight = sight._replace(is_scheduled=earlier.is_scheduled or value != earlier.value)
+    piece.run.numbers[place, visit] = sight
+    if sight.powers is not None:
+        return sight.powers
+    line = frame.f_code, frame.f_lineno
+    if _power_among(piece, (*line, Size.OTHER), value) is None:
+        if value in piece.sizes.get((*line[: 1 if divides_total else 2], Size.UNEVEN), ()):
+            return frozenset()
+        power = _power_among(piece, (*line, Size.EXAMPLES), value)
+        if power is not None and piece.size >= _SMALLEST_TELLING:
+            return frozenset([power])
     return UNSCALED.union(power for power in (1.0, -1.0) if _is_whole(value**power / piece.size))
 
 
@@ -78,14 +109,9 @@ def _is_near(value: float, size: int) -> bool:
     return any(math.isclose(abs(number - size), 1) for number in (value, 1 / value))
 
 
-def _on_its_line(piece: Piece, line: Hashable, value: float) -> float | None:
-    def power_in(is_count: bool) -> float | None:
-        sizes = [x for x in piece.sizes.get((line, is_count), ()) if x]
-        return next((k for k in _POWERS for x in sizes if math.isclose(value, x**k)), None)
-
-    if piece.size < _SMALLEST_TELLING or power_in(False) is not None:
-        return None
-    return power_in(True)
+def _power_among(piece: Piece, key: Hashable, value: float) -> float | None:
+    sizes = piece.sizes.get(key, ())
+    return next((k for k in _POWERS for x in sizes if x and math.isclose(value, x**k)), None)
 
 
 def _is_whole(number: float) -> bool:

@@ -21,7 +21,7 @@ from bpext.core.torch_api import local_part, shard_groups, version_of
 from bpext.errors import PrivacyError, UnsupportedError, listed
 from bpext.privacy.clipping import Clipping
 from bpext.privacy.draws import unseeded
-from bpext.privacy.knowledge import Draw, Known, refuse
+from bpext.privacy.knowledge import Draw, Known, Piece, refuse
 from bpext.privacy.tracker import check_loss, tracker
 from bpext.utils.rounding import agree
 
@@ -72,13 +72,14 @@ class PrivateOptimizer(DPOptimizer):
         #: The last pass, while `.grad` shows it, with the identity and version of each `.grad`.
         self._pending: Clipping | None = None
         self._stamps: dict[int, tuple[Any, int]] = {}
+        self._released: set[int] = set()
         self._start_over()
         optimizers[model] = weakref.ref(self)
 
     def _start_over(self) -> None:
         self._sums: dict[int, Tensor] = {}
-        #: How many examples each draw in the sums still lacks.
-        self._lacking: dict[Draw, int] = {}
+        #: The places of the examples that each draw in the sums still lacks.
+        self._lacking: dict[Draw, frozenset[int]] = {}
         self._largest_norm = 0.0
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -99,7 +100,7 @@ class PrivateOptimizer(DPOptimizer):
             return None
         piece, is_mean = loss.piece, self.loss_reduction == "mean"
         self._check_gradients()
-        if piece.is_spent or (self._pending and self._pending.piece is piece):
+        if self._is_used(piece):
             way_out = "Add a batch's losses, call `backward` once, and draw anew for the next step."
             refuse(
                 "A batch is backpropagated twice, but the account takes it for a new draw", way_out
@@ -112,6 +113,13 @@ class PrivateOptimizer(DPOptimizer):
             )
         self._take_pending()
         return Clipping(piece, self._groups(), is_mean, self._note_pass)
+
+    def _is_used(self, piece: Piece) -> bool:
+        """Tell whether some of its examples have been clipped before, in the same draw."""
+        lacking = self._lacking.get(piece.draw, piece.places)
+        if self._pending and self._pending.piece.draw == piece.draw:
+            lacking -= self._pending.piece.places
+        return piece.is_spent or piece.draw.number in self._released or not piece.places <= lacking
 
     def _note_pass(self, clipping: Clipping) -> None:
         self._pending = clipping
@@ -148,7 +156,8 @@ class PrivateOptimizer(DPOptimizer):
         if not is_resumed and (any(self._lacking.values()) or not self.accumulates):
             self._start_over()  # The loop has left a draw half done, which is never released.
         piece.is_spent = True
-        self._lacking[piece.draw] = self._lacking.get(piece.draw, piece.draw.size) - piece.size
+        lacking = self._lacking.get(piece.draw, frozenset(range(piece.draw.size)))
+        self._lacking[piece.draw] = lacking - piece.places
         norms = [group["max_norm"] for group in clipping.max_norm]
         self._largest_norm = max(self._largest_norm, math.hypot(*norms))
         for p in self.params:
@@ -164,6 +173,11 @@ class PrivateOptimizer(DPOptimizer):
                 refuse(cause, "Remove it, or change the weights after the step.")
             earlier = self._sums.get(id(p))
             self._sums[id(p)] = total if earlier is None else earlier + total
+
+    def undo_pass(self) -> None:
+        """Keep the passes that have ended, and drop what a refused one has left in `.grad`."""
+        self._take_pending()
+        self.zero_grad()
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Ignore BatchMemoryManager's signal, which a `break` puts out of step with the batches."""
@@ -194,6 +208,7 @@ class PrivateOptimizer(DPOptimizer):
         self._check_ranks_agree()
         if self._is_last_step_skipped:
             return False
+        self._released.update(draw.number for draw in self._lacking)
         try:
             self.add_noise()
         finally:

@@ -112,7 +112,8 @@ def _apply(
 def _operands(value: Any, tensors: Iterator[Tensor] | None) -> Any:
     if isinstance(value, Seen):
         values = functools.partial(_values_of, None if tensors is None else next(tensors))
-        return Operand(value.shape, value.owners and value.owners.ids, value.is_mask, values)
+        ids = None if value.owners is None else value.owners.ids
+        return Operand(value.shape, ids, value.is_mask, values)
     return [_operands(item, tensors) for item in value] if isinstance(value, tuple) else value
 
 

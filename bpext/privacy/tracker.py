@@ -22,10 +22,12 @@ from bpext.core import torch_api
 from bpext.core.engine import dispatch
 from bpext.core.recording import records
 from bpext.core.watch.memory import counting
+from bpext.errors import PrivacyError
 from bpext.privacy import knowledge
 from bpext.privacy.following import Follower, refuse_record
 from bpext.privacy.functions import Functions
 from bpext.privacy.knowledge import Known, Piece, interned, refuse
+from bpext.privacy.outcomes import TO_PYTHON
 
 _OWN_LOSSES = "Give each example a loss of its own, and take the sum or the mean of these."
 
@@ -39,7 +41,7 @@ class Tracker:
         for function in Tensor.backward, torch.autograd.backward:
             self.functions.handlers[function] = self._backward
         self._operators = torch_api.Observer(self.follower.observe)
-        self._calls = torch_api.FunctionObserver(self.functions.observe)
+        self._calls = torch_api.FunctionObserver(self._observe_call)
         self._pieces: weakref.WeakSet[Piece] = weakref.WeakSet()
         self._while_on: ExitStack | None = None
         self._thread, self._pauses = threading.current_thread(), 0
@@ -54,7 +56,7 @@ class Tracker:
                     knowledge.write(x, Known(piece, owners))
             self._pieces.add(piece)
             self.follower.piece = weakref.ref(piece)
-            weakref.finalize(piece, self._after_piece).atexit = False
+            weakref.finalize(piece, self.end_if_done).atexit = False
 
     def adopt(self, inputs: list[Tensor]) -> None:
         """Give row n of a model's random input, such as a GAN's fakes, to example n."""
@@ -67,25 +69,39 @@ class Tracker:
                 if x.shape[axis : axis + 1] == (piece.size,) and not x.requires_grad:
                     knowledge.write(x, Known(piece, interned(counting(x.shape, axis))))
 
-    def _after_piece(self) -> None:
-        if not self.follower.is_hidden and not torch_api.inside_backward():
-            self.settle()
+    def end_if_done(self) -> None:
+        """Turn the check off if no piece needs it. This may be called at any point of a program."""
+        if not self._is_due() and not torch_api.inside_backward():
+            self._settle()
+
+    def _is_due(self) -> bool:
+        return any(not x.is_spent or x.draw.epoch in x.run.open_epochs for x in self._pieces)
+
+    def _observe_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._while_on is None:
+            return function(*args, **kwargs)
+        try:
+            return self.functions.observe(function, args, kwargs)
+        except PrivacyError:
+            self._pieces.clear()  # The traceback may keep them, and the check would stay on.
+            self._settle()
+            raise
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._pauses += 1
-        self.settle()
+        self._settle()
         try:
             yield
         finally:
             self._pauses -= 1
-            self.settle()
+            self._settle()
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Turn the check on or off, as the pieces need it."""
         if threading.current_thread() is not self._thread or torch.is_inference_mode_enabled():
             return
-        is_due = any(not x.is_spent or x.draw.epoch in x.run.open_epochs for x in self._pieces)
+        is_due = self._is_due()
         if is_due and self._while_on is None:
             self._while_on = self._surroundings()
         elif not is_due and self._while_on is not None:
@@ -113,7 +129,7 @@ class Tracker:
         if known := self.functions.read(value):
             for path, part in known.piece.run.model.named_modules():
                 if part is module:
-                    refuse_record(known.piece, f"{path}.{name}".lstrip("."))
+                    refuse_record(f"{path}.{name}".lstrip("."))
 
     def _backward(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a backward pass unseen, and offer it to the optimiser if the loss is private."""
@@ -160,7 +176,7 @@ def check_loss(loss: Known, is_mean: bool) -> None:
     """Raise unless the loss is the sum or the mean of terms that each read one example."""
     size = loss.piece.size
     if loss.cause:
-        way_out = "Log it afterwards." if "to Python" in loss.cause else _OWN_LOSSES
+        way_out = "Log it afterwards." if TO_PYTHON in loss.cause else _OWN_LOSSES
         refuse(f"The loss is no sum of terms that each read one example: {loss.cause}", way_out)
     if size == 1:
         return

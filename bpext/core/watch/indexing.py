@@ -20,7 +20,8 @@ _ADDITIONS = "index_add index_reduce scatter_add scatter_reduce"
 _WRITES = f"index_put index_put_impl index_copy index_fill scatter {_ADDITIONS}"
 #: The operations whose integer and boolean operands a rule may read.
 READ_VALUES = frozenset(
-    f"{_READS} {_WRITES} pack_padded_sequence embedding_bag embedding_bag_forward_only".split()
+    f"""{_READS} {_WRITES} pack_padded_sequence repeat_interleave embedding_bag
+    embedding_bag_forward_only""".split()
 )
 #: Those that put an operand's numbers beside or over another's.
 INSERTIONS = frozenset(f"{_WRITES} cat stack copy masked_scatter".split())
@@ -174,6 +175,13 @@ def _masked_scatter(call: Application) -> Outputs:
     return [base.owners] if source.owners is None and mask.owners is None else []
 
 
+@rule("repeat_interleave")
+def _repeated_indices(call: Application) -> Outputs:
+    """Give each index to the owner of the count that asks for it."""
+    counts = call.given["repeats"]
+    return [counts.owners.expand(counts.shape).repeat_interleave(counts.values())]
+
+
 @rule("pack_padded_sequence")
 def _pack(call: Application) -> Outputs:
     data, lengths = call.operands
@@ -181,15 +189,18 @@ def _pack(call: Application) -> Outputs:
         return []
     owners = data.owners.expand(*data.shape[:2], *data.owners.shape[2:])
     owners = owners.transpose(0, 1) if call.given["batch_first"] else owners
+    if lengths.owners is not None:
+        union([owners, lengths.owners.view(-1, *[1] * (owners.ndim - 2))])
     return [owners[torch.arange(len(owners), device="cpu")[:, None] < lengths.values()]]
 
 
 @rule("embedding_bag embedding_bag_forward_only")
 def _bags(call: Application) -> Outputs:
     indices, count = call.given["indices"], call.shapes[0][0]
-    if indices.owners is None:
+    owners = union([indices.owners, getattr(call.given.get("per_sample_weights"), "owners", None)])
+    if owners is None or call.given["weight"].owners is not None:
         return []
-    owners = indices.owners.expand(indices.shape)
+    owners = owners.expand(indices.shape)
     starts = call.given["offsets"].values()[:count]
     bags = torch.bucketize(torch.arange(len(owners), device="cpu"), starts, right=True) - 1
     found = nobody(count).scatter_reduce_(0, bags, owners, "amax")

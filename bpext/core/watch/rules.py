@@ -162,6 +162,13 @@ def _of_first_operand(call: Application) -> Outputs:
     return [union([tested.owners, *(_of_all(x) for x in known)])]
 
 
+@rule("searchsorted")
+def _search(call: Application) -> Outputs:
+    table, wanted = call.operands[:2]
+    owners = pooled(table.owners, [-1]) if len(table.shape) > 1 else _of_all(table)
+    return [union([owners, wanted.owners])]
+
+
 def _of_all(x: Operand) -> Tensor | None:
     """Return the one owner of an operand that every number of the output reads."""
     owners = pooled(x.owners, range(len(x.shape)))

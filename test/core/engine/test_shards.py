@@ -361,11 +361,11 @@ def opacus_steps(rank, wrap):
     from bpext.integrations.opacus import PrivacyEngine
 
     model, tokens, gradients = problem()
-    plain, module = copy.deepcopy(model), wrap(model)
+    plain, module, draws = copy.deepcopy(model), wrap(model), torch.Generator().manual_seed(0)
     _, optimizer, loader = PrivacyEngine().make_private(
         module=module,
         optimizer=torch.optim.SGD(model.parameters(), 0.0),
-        data_loader=DataLoader(TensorDataset(torch.arange(7)), 2),
+        data_loader=DataLoader(TensorDataset(tokens, torch.arange(7)), 2, generator=draws),
         noise_multiplier=1.0,
         max_grad_norm=0.5,
         loss_reduction="sum",
@@ -376,9 +376,10 @@ def opacus_steps(rank, wrap):
     with BatchMemoryManager(
         data_loader=loader, max_physical_batch_size=most, optimizer=optimizer
     ) as parts:
-        for (indices,) in [*parts, *parts]:
-            chosen += indices.tolist()
-            loss_of(module, tokens[indices.long()]).backward()
+        for batch, indices in [*parts, *parts]:
+            loss_of(module, batch).backward()
+            if not optimizer._pending.piece.draw.is_empty:
+                chosen += indices.tolist()
             optimizer.step()
             if model.head.bias.grad is not None:
                 distributed.all_gather_object(batches, chosen)

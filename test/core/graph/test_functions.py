@@ -18,7 +18,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
-from bpext.core import torch_api
 from bpext.hessianfree.lop import L_op
 from test import hostile
 from test.hostile import Net
