@@ -147,10 +147,11 @@ def _kind_of_pick(op: Operation, before: Layout, after: Layout) -> Motion:
     old, new = op.input(0).shape, op.shapes[0]
     if op.kind == "Index" and op.observe(_has_several_indices):
         return Motion.PAIRS
-    if len(old) > len(new) or not _are_distinct(before, old[before.axis]):
+    if len(old) > len(new):
         return Motion.POSITIONS
-    keeps_size = old[before.axis] == before.samples == new[after.axis]
-    return Motion.RESAMPLED if keeps_size else Motion.REGROUPED
+    if old[before.axis] == before.samples == new[after.axis]:
+        return Motion.RESAMPLED  # If samples repeat already, an earlier pick tells why.
+    return Motion.REGROUPED if _are_distinct(before, old[before.axis]) else Motion.POSITIONS
 
 
 def _has_several_indices(op: Operation) -> bool:

@@ -120,10 +120,10 @@ def _read(call: Application) -> Outputs:
     slices = math.prod(table.shape[axis] for axis in axes)
     if len(indices.used) > 1:
         call.motion = Motion.PAIRS
+    elif len(axes) == 1 and slices == call.samples and call.shapes[0] == table.shape:
+        call.motion = Motion.RESAMPLED
     elif len(axes) > 1 or slices > len(owners.unique()):
         call.motion = Motion.POSITIONS
-    elif slices == call.samples and call.shapes[0] == table.shape:
-        call.motion = Motion.RESAMPLED
     else:
         call.motion = Motion.REGROUPED
     return [found]
