@@ -32,6 +32,7 @@ PRETRAINED = {
     "distilbert_norms": ("distilbert/distilbert-base-uncased", "check passed"),
     "influential_sentences": ("sentence-transformers/all-MiniLM-L6-v2", "predicted"),
 }
+IN_TRAINERS = "trainer_lora", "private_sft"
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -86,7 +87,7 @@ def test_code_of_a_page_runs(page, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", "trainer_lora", *PRETRAINED}),
+    sorted({p.stem for p in EXAMPLES.glob("*.py")} - {"ddp_torchrun", *IN_TRAINERS, *PRETRAINED}),
 )
 def test_example_runs(name, tmp_path, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot") if name in PICTURES else None
@@ -127,9 +128,10 @@ def test_pretrained_example_runs(example, tmp_path, monkeypatch):
     assert printed in run_python(script, HF_HOME=str(tmp_path / "hub"))
 
 
-def test_trainer_example_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", IN_TRAINERS)
+def test_trainer_example_runs(name, tmp_path, monkeypatch, capsys):
     """For one step, and only if the model is in the user's cache."""
-    for package in ("accelerate", "peft"):
+    for package in ("accelerate", "peft", "trl"):
         pytest.importorskip(package)
     hub, pyplot = map(pytest.importorskip, ["huggingface_hub", "matplotlib.pyplot"])
     files = "config.json", "model.safetensors", "tokenizer.json"
@@ -138,9 +140,13 @@ def test_trainer_example_runs(tmp_path, monkeypatch):
     ):
         pytest.skip("distilbert/distilgpt2 has not been downloaded")
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
-    run_example(EXAMPLES / "trainer_lora.py", monkeypatch, str(tmp_path), "1")
-    pyplot.close("all")
-    assert (tmp_path / "trainer_lora.png").exists()
+    if name == "private_sft":
+        run_example(EXAMPLES / "private_sft.py", monkeypatch, "1")
+        assert "at epsilon" in capsys.readouterr().out
+    else:
+        run_example(EXAMPLES / "trainer_lora.py", monkeypatch, str(tmp_path), "1")
+        pyplot.close("all")
+        assert (tmp_path / "trainer_lora.png").exists()
 
 
 def exported(module, base):

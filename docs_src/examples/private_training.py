@@ -59,4 +59,4 @@ accuracy = (model(x[test]).argmax(1) == y[test]).float().mean().item()
 spent = engine.get_epsilon(DELTA)
 print(f"test accuracy {accuracy:.1%} at epsilon {spent:.2f} and delta {DELTA}")
 
-assert accuracy > 0.8 and spent <= EPSILON
+assert accuracy >= 0.9 and spent <= EPSILON

@@ -1,6 +1,7 @@
 """Each kind of operator against dense matrices, on uneven batches."""
 
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -240,3 +241,12 @@ def test_scipy_finds_the_extreme_eigenvalues():
     close(torch.from_numpy(found).sort()[0], torch.linalg.eigvalsh(matrix)[[0, -1]], 1e-7)
     v = torch.randn(len(matrix), 2, dtype=torch.complex128)
     torch.testing.assert_close(torch.from_numpy(operator.H @ v.numpy()), matrix.to(v) @ v)
+
+
+@pytest.mark.parametrize("kind", ["diag_ggn", "kfac", "ekfac"])
+def test_an_operator_of_version_1_opens(kind):
+    """The files, and what they gave when they were saved, are from the release of that format."""
+    stored = torch.load(Path(__file__).parents[1] / "data" / "operators_v1.pt")
+    operator = bpext.load_operator(io.BytesIO(bytes(stored[kind]["file"].tolist())))
+    torch.testing.assert_close(operator @ stored["vector"], stored[kind]["product"])
+    torch.testing.assert_close(operator.solve(stored["vector"], 0.1), stored[kind]["solution"])
