@@ -126,20 +126,29 @@ def _values_of(index: Tensor | None) -> Tensor:
 @functools.cache
 def rule_for(schema: Schema) -> rules.Rule | None:
     if "batch_norm" in schema.name:
-        return None if "backward" in schema.name else _batch_norm
+        return _batch_norm
     if schema.name in _GRADIENTS_BY_ROWS:
         return _gradient_by_rows
+    if rules.RULES.get(schema.name.removesuffix("_backward")) is rules.pointwise:
+        return rules.pointwise
+    if schema.name == "ctc_loss":
+        return _alignment
     return rules.rule_for(schema)
 
 
 def _batch_norm(call: Application) -> Outputs:
     """Pool all but the channels, if it trains. InstanceNorm folds the batch into those."""
-    x, *others = call.operands
-    if any(other.owners is not None for other in others):
-        raise Mixed
-    if call.given.get("training", "with_update" in call.name):
-        return [pooled(x.owners, [axis for axis in range(len(x.shape)) if axis != 1])]
-    return [x.owners]
+    axes = [axis for axis in range(len(call.shapes[0])) if axis != 1]
+    parts = [
+        x.owners if len(x.shape) > 1 else x.owners.reshape(1, -1, *[1] * (len(axes) - 1))
+        for x in call.operands
+        if x.owners is not None
+    ]
+    if not call.given.get("training", "no_" not in call.name):
+        return [union(parts)]
+    channels = union(pooled(x, axes) for x in parts)
+    assert channels is not None
+    return [channels] if "backward" in call.name else [channels, *[channels.flatten()] * 2]
 
 
 def _gradient_by_rows(call: Application) -> Outputs:
@@ -149,6 +158,15 @@ def _gradient_by_rows(call: Application) -> Outputs:
         raise Mixed
     rows = (pooled(x.owners, range(1, len(x.shape))) for x in private)
     return [union(x.reshape(-1, *[1] * (len(shape) - 1)) for x in rows if x is not None)]
+
+
+def _alignment(call: Application) -> Outputs:
+    """Follow CTC's scores [steps, batch, classes], its padded targets, and their lengths."""
+    scores, targets, *lengths = call.operands
+    if len(targets.shape) != 2:
+        return []
+    rows = pooled(scores.owners, [0, 2]), pooled(targets.owners, [1]), *(x.owners for x in lengths)
+    return [union(x.flatten() for x in rows if x is not None)]
 
 
 def _routed(name: str, given: dict[str, Any], outputs: Sequence[Tensor]) -> Result:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -129,10 +130,11 @@ def _by_leading_axes(call: Application, count: int, aligned: int = 1) -> Outputs
         kept = count if number < aligned else 0
         if (owners := pooled(x.owners, range(kept, len(x.shape)))) is not None:
             parts.append(owners.reshape((*owners.shape[:kept], *[1] * (count - kept))))
-    owners, shape = union(parts), call.shapes[0]
-    if owners is None or shape[:count] != call.operands[0].shape[:count]:
+    if (owners := union(parts)) is None:
         return []
-    return [owners.reshape((*owners.shape, *[1] * (len(shape) - count)))]
+    leading = call.operands[0].shape[:count]
+    shapes = takewhile(lambda shape: shape[:count] == leading, call.shapes)
+    return [owners.reshape((*owners.shape, *[1] * (len(shape) - count))) for shape in shapes]
 
 
 @rule("""to_copy clone where masked_fill tril triu bernoulli normal poisson native_dropout
