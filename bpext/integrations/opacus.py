@@ -18,7 +18,7 @@ from bpext.core.torch_api import shard_groups, uses_batch_statistics
 from bpext.errors import PrivacyError, UnsupportedError
 from bpext.instrument import extend
 from bpext.privacy import draws
-from bpext.privacy.knowledge import Run, refuse
+from bpext.privacy.knowledge import Run, is_private, refuse
 from bpext.privacy.optimizer import PrivateOptimizer, optimizers
 from bpext.privacy.tracker import tracker
 from bpext.study.passes import data_parallel_in, innermost
@@ -114,7 +114,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         self._optimizers.append(optimizer)
         extend(run.model, batch_dim=run.batch_dim)
         if _order_clipping not in run.model._forward_pre_hooks.values():
-            run.model.register_forward_pre_hook(_order_clipping, with_kwargs=True)
+            run.model.register_forward_pre_hook(_order_clipping, prepend=True, with_kwargs=True)
 
     def _sampler(
         self, run: Run, loader: DataLoader[Any], group: Any, is_poisson: bool
@@ -168,8 +168,12 @@ def _check_layer(name: str, layer: Any) -> None:
 
 # Pickled models refer to this hook by its name.
 @torch.compiler.disable
-def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> None:
-    if optimizers.get(model, type(None))() is not None:
-        for name, layer in model.named_modules():
-            _check_layer(name, layer)
-        tracker().adopt(list(tensors_in((args, kwargs))))
+def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> Any:
+    if optimizers.get(model, type(None))() is None:
+        return None
+    for name, layer in model.named_modules():
+        _check_layer(name, layer)
+    if any(map(is_private, tensors_in((args, kwargs)))):
+        return None
+    adopted = tracker().adopted
+    return tuple(map(adopted, args)), {name: adopted(x) for name, x in kwargs.items()}

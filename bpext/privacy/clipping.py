@@ -14,7 +14,7 @@ from bpext.core.forms import Form
 from bpext.core.graph.operations import Operation
 from bpext.errors import PrivacyError
 from bpext.extensions import ClippedGrad
-from bpext.privacy.knowledge import Piece, refuse
+from bpext.privacy.knowledge import Piece, lasting, refuse
 
 
 class Clipping(ClippedGrad):
@@ -28,6 +28,7 @@ class Clipping(ClippedGrad):
 
     Attributes:
         totals: The clipped sums before any rounding to the parameters' dtypes, by their `id`.
+        mark: What the check knows of each `.grad` that the pass leaves.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Clipping(ClippedGrad):
         self.piece, self.max_norm, self.finish = piece, groups, finish
         self.count = piece.size if is_mean else 1
         self.totals: dict[int, Tensor] = {}
+        self.mark = lasting(piece, "it reads what comes from a gradient without noise")
 
     def start(self, backward: BackwardPass) -> None:
         backward.lost_term_error = PrivacyError

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.torch_api import Operator, Schema
+from bpext.core.watch.rules import pointwise
 from bpext.core.watch.tape import has_memory
 from bpext.privacy import knowledge, numbers, places
 from bpext.privacy.knowledge import Known, Piece, refuse
 from bpext.privacy.outcomes import BY_SIZE, Call, located, powers_in
+from bpext.privacy.ownership import rule_for
 
 _SAMPLERS = frozenset(
     [
@@ -94,11 +96,13 @@ class Follower:
         self.piece = weakref.ref(piece)
         self._settle_question(schema, tensors)
         if given.get("training") and given.get("running_mean") is not None:
-            self._refuse_record(piece, given["running_mean"])  # BatchNorm's schema is silent on it.
+            for x in given["running_mean"], given["running_var"]:  # The schema is silent on them.
+                self._refuse_record(piece, x)
+                knowledge.write(x, knowledge.lasting(piece, "it reads the batches' statistics"))
         for x in written:
             self._refuse_record(piece, x)
         call = Call(schema, given, tensors, reads, piece)
-        is_changed = bool(written) and reads[0] is None and schema.is_pointwise
+        is_changed = bool(written) and reads[0] is None and rule_for(schema) is pointwise
         if is_changed and not knowledge.is_random(tensors[0]):
             call.tensors = [tensors[0].clone(), *tensors[1:]]  # Its rows are compared afterwards.
         result = operator(*args, **kwargs)
@@ -201,4 +205,6 @@ def _read_operands(
         reads[0] = None
     if schema.name.startswith("grouped_mm") or schema.name.endswith("grouped_mm_fallback"):
         reads[2:3] = [None] * len(reads[2:3])  # The offsets only say where each expert's rows end.
+    if schema.name == "nll_loss_backward" and tensors[0].ndim:
+        reads[-1] = None  # Only a mean divides by the total weight.
     return reads

@@ -158,6 +158,8 @@ class Functions:
         is_plain = kwargs.get("size_average") is None and kwargs.get("reduce") is None
         if not is_plain or not any(map(self.read, args)):
             return function(*args, **kwargs)
+        if (piece := self.follower.piece()) and piece.is_logged:
+            piece.is_logged = not self._takes_outside_numbers(args, kwargs)
         self.follower.is_in_loss = True
         try:
             each = function(*args, **kwargs | {"reduction": "none"})
@@ -173,6 +175,11 @@ class Functions:
             return self._own_means(each, args[1], kwargs) if has_classes else each.mean()
         finally:
             self.follower.is_in_loss = False
+
+    def _takes_outside_numbers(self, args: Any, kwargs: Keywords) -> bool:
+        """Tell whether a loss has weights, targets or a width that may be made of logged values."""
+        has_width = any(kwargs.get(name, 0) not in (0, 1) for name in ("delta", "beta", "margin"))
+        return has_width or not all(map(self.read, tensors_in([*args, *kwargs.values()])))
 
     def _weighted_mean(self, function: Any, args: Any, kwargs: Keywords) -> Tensor:
         result: Tensor = function(*args, **kwargs)

@@ -152,6 +152,17 @@ class Known(NamedTuple):
     question: tuple[bool, int] | None = None
 
 
+def lasting(piece: Piece, cause: str) -> Known:
+    """Return a mixture for a tensor that a model keeps, without a reference to that model.
+
+    The garbage collector does not find a cycle that leads through a storage.
+    """
+    run = Run(nn.Module(), piece.run.batch_dim, claim=lambda *_: None)
+    past = Piece(run, piece.draw, piece.places, piece.size, is_spent=True)
+    past.state_names = piece.state_names
+    return Known(past, cause=cause)
+
+
 class _Note(NamedTuple):
     known: Known
     memory: Memory | None

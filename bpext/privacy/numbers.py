@@ -79,6 +79,8 @@ def powers_of(piece: Piece, value: float, divides_total: bool = False) -> frozen
     piece.run.numbers[place, visit] = sight
     if sight.powers is not None:
         return sight.powers
+    if sight.is_scheduled and (frame.f_code, Size.UNEVEN) in piece.sizes:
+        return frozenset()  # Its function has counted rows that the data has picked.
     line = frame.f_code, frame.f_lineno
     if _power_among(piece, (*line, Size.OTHER), value) is None:
         if value in piece.sizes.get((*line[: 1 if divides_total else 2], Size.UNEVEN), ()):
@@ -94,6 +96,8 @@ def _compared(earlier: _Sight, size: int, value: float) -> frozenset[float] | No
         return earlier.powers if value == earlier.value else None
     if value == earlier.value:
         return UNSCALED
+    if earlier.powers == UNSCALED:  # It has stayed while N changed, as an epoch's weight does.
+        return None
     for power in _POWERS:
         if math.isclose(value / earlier.value, (size / earlier.size) ** power):
             return frozenset([power])

@@ -18,7 +18,9 @@ from bpext.core.engine.request import Request
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.survey import Survey
 from bpext.core.torch_api import local_part, shard_groups, version_of
+from bpext.core.watch.tape import has_memory
 from bpext.errors import PrivacyError, UnsupportedError, listed
+from bpext.privacy import knowledge
 from bpext.privacy.clipping import Clipping
 from bpext.privacy.draws import unseeded
 from bpext.privacy.knowledge import Draw, Known, Piece, refuse
@@ -125,6 +127,9 @@ class PrivateOptimizer(DPOptimizer):
         self._pending = clipping
         grads = {id(p): local_part(p.grad) for p in self.params if p.grad is not None}
         self._stamps = {key: (weakref.ref(x), version_of(x)) for key, x in grads.items()}
+        # The check then sees an update by hand, and a change that leaves the version as it is.
+        for x in filter(has_memory, grads.values()):
+            knowledge.write(x, clipping.mark)
 
     def _check_gradients(self) -> None:
         """Raise unless each `.grad` is as the last pass left it, or cleared. That undoes it."""
@@ -133,7 +138,7 @@ class PrivateOptimizer(DPOptimizer):
             if p.grad is not None:
                 grad = local_part(p.grad)
                 known, version = self._stamps.get(id(p), (type(None), 0))
-                if version == version_of(grad) and known() is grad:
+                if version == version_of(grad) and known() is grad and self._is_marked(grad):
                     is_intact = True
                 elif grad.to_dense().any():
                     foreign.append(self.names.get(id(p), "a new parameter"))
@@ -145,6 +150,10 @@ class PrivateOptimizer(DPOptimizer):
             )
         if not is_intact:
             self._pending, self._stamps = None, {}
+
+    def _is_marked(self, grad: Tensor) -> bool:
+        assert self._pending is not None
+        return (known := knowledge.read(grad)) is None or known is self._pending.mark
 
     def _take_pending(self) -> None:
         """Move the last pass from `.grad` into the sums, and spend its piece."""

@@ -20,8 +20,10 @@ from torch.nn.modules import module as modules
 
 from bpext.core import torch_api
 from bpext.core.engine import dispatch
+from bpext.core.graph.operations import Scan
 from bpext.core.recording import records
 from bpext.core.watch.memory import counting
+from bpext.core.watch.tape import has_memory
 from bpext.errors import PrivacyError
 from bpext.privacy import knowledge
 from bpext.privacy.following import Follower, refuse_record
@@ -58,16 +60,21 @@ class Tracker:
             self.follower.piece = weakref.ref(piece)
             weakref.finalize(piece, self.end_if_done).atexit = False
 
-    def adopt(self, inputs: list[Tensor]) -> None:
-        """Give row n of a model's random input, such as a GAN's fakes, to example n."""
+    def adopted(self, x: Any) -> Any:
+        """Give row n of a model's random input, such as a GAN's fakes, to example n.
+
+        That is done in a copy, since the generator's own step reads the fakes again.
+        """
         piece = self.follower.piece()
-        if piece is None or piece.is_spent or any(map(knowledge.is_private, inputs)):
-            return
+        if piece is None or piece.is_spent or not isinstance(x, Tensor):
+            return x
         axis = piece.run.batch_dim
         with self.functions.hidden():
-            for x in filter(knowledge.is_random, inputs):
-                if x.shape[axis : axis + 1] == (piece.size,) and not x.requires_grad:
-                    knowledge.write(x, Known(piece, interned(counting(x.shape, axis))))
+            has_rows = x.shape[axis : axis + 1] == (piece.size,)
+            if has_rows and knowledge.is_random(x) and not x.requires_grad:
+                x = x.clone()
+                knowledge.write(x, Known(piece, interned(counting(x.shape, axis))))
+        return x
 
     def end_if_done(self) -> None:
         """Turn the check off if no piece needs it. This may be called at any point of a program."""
@@ -147,8 +154,18 @@ class Tracker:
             }
         if (known := read(losses[0])) is None:
             return self._unseen(function, losses, kwargs)
-        with dispatch.claimed_by(functools.partial(known.piece.run.claim, known)):
-            return self._unseen(function, losses, kwargs)
+        leaves: list[Tensor] = []
+
+        def claim(request: Any, survey: Any) -> Any:
+            leaves.extend(survey.scan.leaves.values())
+            return known.piece.run.claim(known, request, survey)
+
+        with dispatch.claimed_by(claim):
+            self._unseen(function, losses, kwargs)
+        with self.functions.hidden():
+            # A pass that reaches no extended model is not offered.
+            _mark_gradients(leaves or Scan(losses).leaves.values(), known.piece)
+        return None
 
     def _unseen(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         was_on = self._operators.is_on()
@@ -158,6 +175,15 @@ class Tracker:
                 return function(*args, **kwargs)
         finally:
             self._switch_operators(was_on)
+
+
+def _mark_gradients(leaves: Iterable[Tensor], piece: Piece) -> None:
+    """Follow the data into what learns without noise beside the private model, as a critic may."""
+    grads = [x.grad for x in leaves if x.grad is not None and has_memory(x.grad)]
+    if others := [x for x in grads if not knowledge.is_private(x)]:
+        mark = knowledge.lasting(piece, "it reads what has learnt from the data without noise")
+        for x in others:
+            knowledge.write(x, mark)
 
 
 class _Trackers(threading.local):

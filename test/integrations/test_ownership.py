@@ -87,6 +87,7 @@ SOUND_STAGES = {
     "token": lambda m, x: m.a.bias.repeat(x.shape[0], 1) * x + torch.ones(len(x), 4),
     "recurrent": lambda m, x: m.core(torch.stack([x, x.cos()]))[0][-1],
     "checkpoint": lambda m, x: checkpoint(m.b, x, use_reentrant=False),
+    "filled in place": lambda m, x: m.a(x) + torch.zeros_like(x).masked_fill_(x > 0, -2),
     "assertion": lambda m, x: x if x.isfinite().all() else None,
 }
 UNSOUND_STAGES = {
@@ -120,6 +121,9 @@ SOUND_LOSSES = {
     "soft labels": lambda out, y: F.cross_entropy(out, F.one_hot(y, 3).double()),
     "divergence": lambda out, y: F.kl_div(out, F.one_hot(y, 3).double(), reduction="batchmean"),
     "picked": lambda out, y: -out.log_softmax(1)[torch.arange(len(y)), y].mean(),
+    "aligned": lambda out, y: F.ctc_loss(
+        torch.stack([out, -out]).log_softmax(2), y[:, None] % 2 + 1, 0 * y + 2, 0 * y + 1
+    ),
     "by feature": lambda out, y: out.square().mean(0).sum(),
     "tokens": lambda out, y: F.cross_entropy(
         torch.stack([out, -out], 2), torch.stack([y, y.where(y > 0, -100)], 1)
@@ -139,6 +143,11 @@ UNSOUND_LOSSES = {
     "other labels": lambda out, y: F.cross_entropy(out, y.roll(1)),
     "foreign labels": lambda out, y: F.cross_entropy(out, torch.arange(len(y)) % 3),
     "balanced": lambda out, y: (out.mean(0) * y.bincount(minlength=3)).sum(),
+    "logged weights": lambda out, y: F.cross_entropy(
+        out, y, out.new_tensor([1 + y.tolist().count(n) for n in range(3)]), reduction="none"
+    ).mean(),
+    "logged target": lambda out, y: F.mse_loss(out, torch.full_like(out, y.sum().item())),
+    "logged width": lambda out, y: F.huber_loss(out, out.detach(), delta=out.std().item()),
     "scaled by itself": lambda out, y: (loss := each(out, y).mean()) / loss.item(),
 }
 
@@ -216,6 +225,27 @@ def test_constants_and_schedules_are_not_taken_for_the_batchs_size():
     assert len(train(loss, steps=40)) == 40
 
 
+def test_a_weight_that_has_stayed_may_change_as_the_batchs_size_happens_to():
+    model, optimizer, loader = private(mlp(), examples(12), 4, poisson_sampling=False)
+    loader.batch_sampler.fixed = [range(5), range(3), range(6)]
+    for batch, weight in zip(loader, [0.2, 0.2, 0.4]):
+
+        def loss(model, x, y, weight=weight):
+            return weight * classify(model, x, y)
+
+        found = step(model, optimizer, batch, loss)
+    torch.testing.assert_close(found, expected(mlp(), loss, examples(12)[:6]))
+
+
+def test_a_number_that_is_made_of_a_count_of_the_data_is_refused():
+    def loss(model, x, y):
+        weight = 1 / (1 + len(y[y > 0]))
+        return (weight * each(model(x), y)).mean()
+
+    with pytest.raises(PrivacyError, match="count of its data"):
+        train(loss)
+
+
 @pytest.mark.parametrize("factor", [lambda n: 0.3 * n, lambda n: n**0.5, lambda n: 1 / (n - 1)])
 def test_a_factor_that_follows_the_batchs_size_is_refused(factor):
     with pytest.raises(PrivacyError, match=r"batch's size|is a sum"):
@@ -274,7 +304,35 @@ def test_a_penalty_on_the_weights_is_refused_and_one_on_the_inputs_gradient_is_s
         (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
         return F.cross_entropy(out, y) + slope.square().sum(1).mean()
 
-    assert_as_if_alone(mlp(nn.Tanh()), loss)
+    for layer in nn.Tanh(), nn.LeakyReLU(), nn.LayerNorm(6), nn.GroupNorm(2, 6):
+        assert_as_if_alone(mlp(layer), loss)
+    by_channel = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2), nn.Flatten())
+    assert_as_if_alone(mlp(by_channel), loss)
+
+
+def test_adversarial_examples_are_served():
+    def loss(model, x, y):
+        (slope,) = torch.autograd.grad(each(model(x.requires_grad_()), y).sum(), x)
+        return classify(model, x.detach() + 0.1 * slope.sign(), y)
+
+    assert_as_if_alone(mlp(), loss)
+
+
+def trained(other, x, y):
+    classify(other, x, y).backward()
+    torch.optim.SGD(other.parameters(), 1.0).step()
+
+
+@pytest.mark.parametrize(
+    ("layer", "learn"), [(nn.Tanh, trained), (lambda: nn.BatchNorm1d(6), classify)]
+)
+def test_a_teacher_that_learns_from_the_batch_without_noise_is_refused(layer, learn):
+    def loss(model, x, y):
+        learn(teacher := mlp(layer()), x, y)
+        return F.mse_loss(model(x), teacher.eval()(x).detach())
+
+    with pytest.raises(PrivacyError, match="no sum of terms"):
+        released(mlp(), loss)
 
 
 def test_the_weights_of_a_vector_of_losses_are_followed():
@@ -300,6 +358,31 @@ def test_random_rows_are_clipped_with_the_examples():
     data = [(x, y, torch.tensor(fake, dtype=x.dtype)) for x, y, fake in data]
     wanted = expected(mlp(), lambda m, x, y, z: classify(m, x, y) + m(z).square().mean(), data)
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_generator_may_train_on_the_fakes_that_the_private_model_has_seen():
+    (model, optimizer, loader), generator = private(mlp()), nn.Linear(2, 4).double()
+    for batch in loader:
+        noise = torch.randn(7, 2).double()
+        fakes = generator(noise)
+        step(model, optimizer, batch, lambda m, x, _, z=fakes: (m(z.detach()) - m(x)).mean())
+        model(fakes).mean().backward()
+    (wanted,) = torch.autograd.grad(mlp()(generator(noise)).mean(), generator.weight)
+    torch.testing.assert_close(generator.weight.grad, wanted)
+
+
+def test_the_clipped_sum_is_not_for_use_before_it_has_noise():
+    model, optimizer, loader = private(mlp())
+    classify(model, *next(iter(loader))).backward()
+    weight = model[0].weight
+    with pytest.raises(PrivacyError, match=r"'0\.weight' would record"):
+        weight.data -= 0.1 * weight.grad
+    assert weight.equal(mlp()[0].weight)
+    optimizer.zero_grad()
+    classify(model, *next(iter(loader))).backward()
+    weight.grad.data /= weight.grad.norm()
+    with pytest.raises(PrivacyError, match="holds something else"):
+        optimizer.step()
 
 
 def test_another_model_may_train_on_the_same_batch():
