@@ -8,7 +8,7 @@ DEVICE ?= cpu
 # By file, since some start processes that all their tests share.
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-oldest random-models libraries lint docs bench
+.PHONY: demo test test-simulated test-oldest random-models libraries lint docs bench
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -24,6 +24,11 @@ demo: .venv/installed-examples
 
 test: .venv/installed-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST)
+
+# The CUDA tests without a GPU. It needs Linux, a C compiler and a CUDA 13 build of torch.
+test-simulated: .venv/installed-test
+	OMP_NUM_THREADS=1 $(BIN)/python test/simulated_device.py -m pytest -q test/test_cuda.py \
+		test/test_zoo_on_cuda.py
 
 .venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest

@@ -62,9 +62,9 @@ class backpack:
     def __enter__(self) -> None:
         extensions = distinct(self.exts)
         settings = dispatch.Settings(extensions, self.extension_hook, self.debug, self._watcher)
+        dispatch.hold()
         self._open.append(settings)
         dispatch.blocks.append(settings)
-        dispatch.hold()
         if self.extension_hook is not None:
             demand.hooks.append(settings)
 

@@ -5,6 +5,7 @@ The graph-capture tests come last, because a failed capture can poison the proce
 
 import copy
 import os
+import sys
 import warnings
 
 import pytest
@@ -24,6 +25,9 @@ pytestmark = [
     pytest.mark.skipif(CUDA and not torch.cuda.is_available(), reason="needs CUDA"),
 ]
 cuda_only = pytest.mark.skipif(not CUDA, reason="has no CPU counterpart")
+
+SIMULATED = "simulated_device" in sys.modules
+real_card = pytest.mark.skipif(SIMULATED, reason="the simulated device has no NCCL and no capture")
 
 
 @pytest.fixture(autouse=True)
@@ -207,6 +211,8 @@ def rnn_model(kind):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("kind", RNNS)
 def test_rnn_values(kind, autocast):
+    if SIMULATED and kind == "lstm_deep":
+        pytest.skip("the simulated device has no dropout between layers")
     """CudnnRnn, whose weights are views of one buffer, and under autocast copies into another."""
     model = rnn_model(kind)
     with torch.autocast(DEVICE, enabled=autocast and CUDA):
@@ -653,6 +659,7 @@ def test_a_step_does_not_wait_for_the_device(name):
 @pytest.mark.parametrize(
     "option", ["", "gradient_as_bucket_view", "find_unused_parameters", "static_graph"]
 )
+@real_card
 def test_ddp_of_one_rank(option, tmp_path):
     """Withheld gradients reach the Reducer from a callback on the device thread."""
     import torch.distributed as dist
@@ -678,6 +685,7 @@ def test_ddp_of_one_rank(option, tmp_path):
 
 @cuda_only
 @pytest.mark.parametrize("case", ["stock_with_block", "custom_no_block", "custom_with_block"])
+@real_card
 def test_graph_capture(case):
     """`extend` alone must not break capture (it reads the generator's state), nor BatchGrad."""
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2))
@@ -712,6 +720,7 @@ def test_graph_capture(case):
 
 @cuda_only
 @pytest.mark.parametrize("kind", [E.BatchL2Grad, E.Variance, E.DiagGGNMC, E.KFAC])
+@real_card
 def test_a_captured_step_follows_its_input(kind):
     model, loss = extend(nn.Linear(4, 3).to(DEVICE)), extend(nn.CrossEntropyLoss())
     x, y, extension = randn(6, 4), torch.randint(3, (6,), device=DEVICE), kind()

@@ -101,10 +101,11 @@ def first_order():
     return bpext.backpack(BatchGrad(), BatchL2Grad(), SumGradSquared(), Variance())
 
 
-def compare(case, samples=WIDTH, length=WIDTH, dtype=torch.float64, precision=None):
+def compare(case, samples=WIDTH, length=WIDTH, dtype=torch.float64, precision=None, device="cpu"):
     """Assert that `.grad` and all first-order results of a case equal the reference's."""
     torch.manual_seed(0)
     model, inputs = case.build(), case.data(samples, length)
+    model, inputs = model.to(device), [x.to(device) for x in inputs]
     plain, model = reference.double_copy(model), copy.deepcopy(model).to(dtype)
     case.extend(model)
     compare_step(case, model, plain, inputs, dtype, precision)
@@ -349,7 +350,7 @@ def _add_recurrent(name, kind, use="output", start=False, packed=False, **option
             state = m.b(x[:, 0]).expand(layers, -1, -1).contiguous()
             state = (state, m.cell.expand_as(state).contiguous()) if kind is nn.LSTM else state
         if packed:
-            h = rnn.pack_padded_sequence(h, lengths, batch_first=True, enforce_sorted=False)
+            h = rnn.pack_padded_sequence(h, lengths.cpu(), batch_first=True, enforce_sorted=False)
         elif not m.core.batch_first:
             h = h.transpose(0, 1)
         output, state = m.core(h, state)

@@ -124,6 +124,11 @@ class _Meter(Accumulator):
 
 def require_whole_gradients(wrapped: nn.Module, processes: int, is_deepspeed: bool) -> None:
     """Refuse at the start of training, and not at the first measured step."""
+    if isinstance(wrapped, nn.DataParallel) and len(wrapped.device_ids) > 1:
+        raise UnsupportedError(
+            "DataParallel spreads each batch over copies of the model, which cannot be measured. "
+            "Start one process for each GPU with torchrun, or make only one GPU visible."
+        )
     if is_deepspeed or (processes > 1 and passes.data_parallel_in(wrapped) is None):
         raise UnsupportedError(
             "The callback reads the whole gradient from `.grad`, which DeepSpeed, FSDP and other "

@@ -84,7 +84,7 @@ class Problem(Setting):
         seed: int,
         read_once: bool = False,
     ) -> None:
-        self.ranks = Ranks(group)
+        self.ranks = Ranks(group, model)
         with self.ranks.together():
             super().__init__(model, loss, batches, group, unpack, forward, normalizer)
             self.parameters = _trainable(self.model)

@@ -57,7 +57,7 @@ def accumulate(
     Returns:
         The loss over all the data, detached.
     """
-    ranks = Ranks(group)
+    ranks = Ranks(group, model)
     with ranks.together():
         run = _Run(extensions, model, loss, batches, group, unpack, forward, normalizer)
     ranks.require_same("extensions, parameters or losses", run.signature())

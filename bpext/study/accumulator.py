@@ -62,7 +62,7 @@ class Accumulator:
         group: distributed.ProcessGroup | None = None,
     ) -> None:
         self.model, self.extensions = passes.innermost(model, "Accumulator"), extensions
-        self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group)
+        self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group, model)
         if not extensions:
             raise UsageError("Accumulator needs extensions after the model, such as Variance().")
         if not passes.is_extended(self.model):

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
+from bpext.core.torch_api import local_part
 from bpext.errors import BpextError, UsageError
 from bpext.extensions.merging import BulkRule, MergeRule
 from bpext.study.parcels import Outline, split
@@ -25,7 +26,7 @@ BUCKET_BYTES = 2**25
 class Ranks:
     """The members of a process group. `None` stands for this process alone."""
 
-    def __init__(self, group: distributed.ProcessGroup | None) -> None:
+    def __init__(self, group: distributed.ProcessGroup | None, model: nn.Module) -> None:
         if group is not None and not (
             distributed.is_available() and isinstance(group, distributed.ProcessGroup)
         ):
@@ -37,11 +38,16 @@ class Ranks:
         self.rank = 0 if group is None else distributed.get_rank(group)
         self.size = 1 if group is None else distributed.get_world_size(group)
         backends = "cpu" if group is None else distributed.get_backend_config(group)
+        # Without `set_device`, the current card of every rank would be the first.
+        devices = (local_part(parameter).device for parameter in model.parameters())
+        self._card = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
         self._served = [backend.split(":")[0] for backend in backends.split(",")]
 
     def _carrier(self, device: torch.device) -> torch.device:
         """Choose the device for a collective. NCCL, for one, takes no tensor from the CPU."""
-        return device if device.type in self._served else torch.device(self._served[0])
+        if device.type in self._served:
+            return device
+        return self._card if self._card.type in self._served else torch.device(self._served[0])
 
     def gather(self, value: Any) -> list[Any]:
         """Collect every rank's `value`, in the order of the ranks."""
@@ -148,6 +154,12 @@ class Ranks:
         total.add(merged | rest.take(), sum(counts))
         return total
 
+    def _home(self, parameter: Tensor) -> torch.device:
+        """Return the card for results that were on one. FSDP may keep the parameter on the CPU."""
+        if not parameter.is_cpu or not torch.accelerator.is_available():
+            return parameter.device
+        return torch.device(torch.accelerator.current_accelerator() or "cpu")
+
     def _received(
         self,
         outlines: Mapping[Key, Outline],
@@ -158,7 +170,7 @@ class Ranks:
         if rank == self.rank:
             tensors = {key: own[key][1] for key in outlines}
         else:
-            tensors = {key: x.blanks(parameters[key[1]].device) for key, x in outlines.items()}
+            tensors = {key: x.blanks(self._home(parameters[key[1]])) for key, x in outlines.items()}
         self._broadcast([tensor for parts in tensors.values() for tensor in parts], rank)
         return {key: outline.filled(tensors[key]) for key, outline in outlines.items()}
 

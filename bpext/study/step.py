@@ -46,7 +46,7 @@ def merge_ranks(
     if group is None:
         wrapper = passes.data_parallel_in(model)
         group = distributed.group.WORLD if wrapper is None else wrapper.process_group
-    ranks, parameters = Ranks(group), sharded.named_parameters(inner)
+    ranks, parameters = Ranks(group, inner), sharded.named_parameters(inner)
     with ranks.together():
         check_extensions(extensions, "merge_ranks")
         rules = merge_rules([one for one in extensions if not one.replace_grad], "merge_ranks")

@@ -27,7 +27,7 @@ def curved_pairs(op: Operation) -> Iterable[tuple[int, int]]:
         return []
     if kind in kinds.MATMULS:
         return [(len(op.inputs) - 2, len(op.inputs) - 1)]
-    if kind in ("Mul", "PreluKernel", "Convolution", "Embedding", "EmbeddingBag"):
+    if kind in ("Mul", "PreluKernel", "Linear", "Convolution", "Embedding", "EmbeddingBag"):
         return [(0, 1)] if len(op.inputs) > 1 else []
     if kind == "Trilinear":
         return [(0, 1), (0, 2), (1, 2)]

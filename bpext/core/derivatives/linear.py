@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,7 @@ class LinearDerivatives(StockDerivatives):
     """The derivatives of a linear map of [N, *, in], whose middle axes share the weight."""
 
     layers = (nn.Linear,)
-    kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add", "GroupedMm")
+    kinds = ("Mm", "Addmm", "Bmm", "Baddbmm", "Mv", "Add", "GroupedMm", "Linear")
 
     def layer_of(self, op: Operation, layouts: OutputLayouts) -> type[nn.Module] | None:
         return nn.Linear if op.kind != "Add" or _adds_a_bias(op) else None
@@ -50,6 +51,8 @@ class LinearDerivatives(StockDerivatives):
             return None
         if op.kind == "Add":
             return Bound(_Bias(1), True, is_bias=True, rows=()) if index else None
+        if op.kind == "Linear":
+            return _bind_whole_layer(op, index, axis)
         if op.kind == "Mv":
             return Bound(_matrix_vector) if not axis and index == 1 else None
         left, names, scale = nodes.matmul_factors(op)
@@ -93,6 +96,28 @@ class LinearDerivatives(StockDerivatives):
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True
+
+
+def _bind_whole_layer(op: Operation, index: int, axis: int | None) -> Bound | None:
+    """Serve the one node that Apple's MPS makes for `linear`, on an input of any rank."""
+    rank = len(op.shapes[0])
+    if not index or rank < 2 or axis == rank - 1 or Edge(op, 0).dtype.is_complex:
+        return None
+    if index == 2:
+        return Bound(_Bias(1), True, is_bias=True)
+    return Bound(_whole_layers_weight, True) if len(op.input(1).shape) == 2 else None
+
+
+def _whole_layers_weight(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+    cotangent, inputs = cotangents[0], op.tensor("input")
+    if inputs.ndim == 2:
+        return cotangent.product(inputs, False)
+    axis = 0 if cotangent.layout is None else cotangent.layout.axis
+    grads, rows = cotangent.by_sample(axis), cotangent.matching(inputs, axis)
+    real = cotangent.real()
+    if real is not None:
+        real = real.repeat_interleave(math.prod(rows.shape[2:-1]), 1)
+    return Product(grads.flatten(2, -2), rows.flatten(1, -2), False, real=real)
 
 
 def _adds_a_bias(op: Operation) -> bool:

@@ -70,6 +70,11 @@ def hold() -> None:
     """Watch the engine until `release` has been called as often."""
     global _holders, _undo
     with _lock:
+        if broken := torch_api.broken_contract():
+            raise UnsupportedError(
+                f"bpext cannot work with torch {torch.__version__}, in which {broken}. Upgrade "
+                "bpext, or install an older torch."
+            )
         _holders += 1
         _undo = _undo or torch_api.intercept_engine(_dispatch)
 

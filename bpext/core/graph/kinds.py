@@ -73,7 +73,7 @@ MOVEMENTS = (
 )
 MATMULS = names("Mm Addmm Bmm Baddbmm Mv Addmv Dot")
 #: Linear in each input while the others are held fixed.
-MULTILINEAR = MATMULS | names("Convolution Trilinear Embedding EmbeddingBag")
+MULTILINEAR = MATMULS | names("Linear Convolution Trilinear Embedding EmbeddingBag")
 BATCH_NORMS = names(
     "NativeBatchNorm NativeBatchNormLegit NativeBatchNormLegitNoTraining CudnnBatchNorm "
     "MiopenBatchNorm BatchNormWithUpdate BatchNormNoUpdate"
@@ -82,8 +82,10 @@ LAYER_NORMS = names("NativeLayerNorm FusedRmsNorm")
 NORMS = BATCH_NORMS | LAYER_NORMS | {"NativeGroupNorm"}
 #: CUDA's kernels for `LSTMCell` and `GRUCell`: two products, a state and two biases go in.
 FUSED_CELLS = names("ThnnFusedLstmCell ThnnFusedGruCell")
+#: All layers and steps of a recurrent network on a GPU, with its output and its final states.
+FUSED_RNNS = names("CudnnRnn MiopenRnn")
 #: Where weights meet data in earnest.
-LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | names("MkldnnRnnLayer CudnnRnn MiopenRnn GroupedMm")
+LAYERS = MULTILINEAR | NORMS | FUSED_CELLS | FUSED_RNNS | names("MkldnnRnnLayer GroupedMm")
 
 _SPATIAL = re.compile(r"(Adaptive)?(Avg|Max)Pool(\d)D|(Upsample|Re\w+Pad|MaxUnpool)\D*(\d)D")
 

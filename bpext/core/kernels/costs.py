@@ -252,6 +252,8 @@ def card_of(device: torch.device) -> Card | None:
 
 
 def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
     return device.type != "mps"
 
 

@@ -158,7 +158,7 @@ def _launch(
     if Need.DENSE in needs:
         dense = found[Need.DENSE] = memory.allocate((columns, samples, *shape), like)
     if Need.SQUARED_NORMS in needs:
-        norms = like.new_empty(samples, plan.tiles * plan.high)
+        norms = like.new_empty(samples, plan.tiles * (plan.high if only is None else 1))
     if centred or Need.TOTAL in needs:
         sums = like.new_empty(partial)
     if centred or Need.SUM_OF_SQUARES in needs:

@@ -63,7 +63,7 @@ def sweep(
 
     The results are `dense` [V, N, height, channels, taps], `norms` [N, tiles, HIGH], and `sums`
     and `squares` [parts, height, taps, channels]. With CENTRED, the squares are those around the
-    part's mean, divided by `samples`.
+    part's mean, divided by `samples`. With `only`, a mask of samples, `norms` is [N, tiles].
     """
     TAPS: tl.constexpr = KERNEL0 * KERNEL1 * KERNEL2
     tile = tl.program_id(0)
@@ -135,7 +135,13 @@ def sweep(
             if TAPS > 1:
                 entries += tap
             tl.store(dense + entries, one, in_height & in_width)
-        if norms is not None:
+        if only is not None:
+            # Hardly any sample is repaired, so a sum for each row would be a waste of memory.
+            norm = 0.0
+            if length > 0:
+                norm = tl.sum(one * one)
+            tl.store(norms + n * tl.num_programs(0) + tile, norm)
+        elif norms is not None:
             # One sum for each row: a sum over the tile would make the warps wait for each other.
             rows = (n * tl.num_programs(0) + tile) * HIGH + tl.arange(0, HIGH)
             tl.store(norms + rows, tl.sum(one * one, 1))

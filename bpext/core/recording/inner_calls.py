@@ -106,7 +106,7 @@ def _record_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     model_call: Any = open_calls[-1].model_call if open_calls else None
     if model_call is None or not model_call.depth:
         drop_interrupted(sys._getframe(1))
-        if not open_calls:
+        if not open_calls or "_is_replica" in vars(open_calls[0].module()):
             # DataParallel copies a module's attributes to its replicas, and calls those in threads.
             called = sys._getframe(1).f_locals.get("self")
             return (called if type(called) is type(module) else module)._call_impl(*args, **kwargs)

@@ -174,11 +174,11 @@ class Watch:
     @torch_api.hidden_from_modes
     def _shows_samples(self, outputs: list[Tensor], sightings: list[Sighting]) -> bool:
         """Tell whether all data reaches the outputs through tensors that show its samples."""
-        shown: set[Node] = set()
+        ends: set[Node] = {output.grad_fn for output in outputs}
+        shown = set(ends)
         for output, found in zip(outputs, self.read(sightings, self.axis)):
-            if self._has_samples_in_order(output, found, len(outputs) == 1):
-                shown.add(output.grad_fn)
-        ends = {output.grad_fn for output in outputs}
+            if not self._has_samples_in_order(output, found, len(outputs) == 1):
+                shown.discard(output.grad_fn)  # A fused layer's output and state share a node.
         if not ends <= shown:
             labelled = self._labelled_losses()
             reached = _earlier_nodes(ends, shown)

@@ -35,6 +35,8 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
     # A state that has passed from one single sample to the next is no constant to either.
     recurrent: set[Operation] = set()
     for op in ops:
+        if len(op.shapes) > 1 and op.kind in kinds.LAYERS:
+            _add_siblings(op, owned)
         known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
         are_single = all(layout.lone_owner() is not None for _, layout in known.values())
@@ -47,6 +49,15 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
             if not found and are_single and len(_owners(known)) > 1:
                 recurrent.add(op)
     return owned
+
+
+def _add_siblings(op: Operation, owned: Owned) -> None:
+    """Place a layer's outputs by one of them. Its inputs may be data, which have no layout."""
+    slots = range(len(op.shapes))
+    for slot in [slot for slot in slots if Edge(op, slot) in owned][:1]:
+        for other in slots:
+            if layout := transfer.of_sibling(op, slot, owned[Edge(op, slot)], other):
+                owned.setdefault(Edge(op, other), layout)
 
 
 def _outputs(

@@ -169,7 +169,7 @@ def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
 
 def _sliced(op: Operation, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
-    places = range(size)[op.option("start") : op.option("end") : op.option("step")]
+    places = range(size)[op.option("start") :: op.option("step")][: op.shapes[0][layout.axis]]
     return [_picked(layout, places, layout.axis, size)]
 
 
@@ -345,6 +345,12 @@ def _matmul(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [_unbroadcast(op, 0, layout), *factors] if len(op.inputs) == 3 else factors
 
 
+@_rule("Linear")
+def _linear(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    """Cross the one node that Apple's MPS makes for a linear layer."""
+    return _before_last(op, layout, 1)
+
+
 def is_bilinear_layer(op: Operation) -> bool:
     expansions = [op.option(name) for name in ("expand1", "expand2", "expand3", "sumdim")]
     return expansions == [(1, 3), (0,), (1, 2), (2, 3)]
@@ -378,7 +384,19 @@ def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout.on_axis(1), None, None, None, None, *states]
 
 
-@_rule("CudnnRnn")
+def of_sibling(op: Operation, slot: int, layout: Layout, other: int) -> Layout | None:
+    """Return the layout of another output of a fused recurrent layer, such as its final state."""
+    if op.kind in kinds.FUSED_RNNS and not op.option("batch_sizes"):
+        axes = [0 if op.option("batch_first") else 1, 1, 1]
+    elif op.kind == "MkldnnRnnLayer":
+        axes = [len(shape) - 2 for shape in op.shapes[:3]]
+    else:
+        return None
+    fits = max(slot, other) < len(axes) and layout.axis == axes[slot] and len(op.shapes[other]) > 1
+    return layout.on_axis(axes[other]) if fits else None
+
+
+@_rule(kinds.FUSED_RNNS)
 def _cudnn_rnn(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     """Place the data and the two states, around the weights. Packed sequences are measured."""
     axis = 0 if op.option("batch_first") else 1
@@ -401,7 +419,18 @@ def _in_place_on_view(op: Operation, slot: int, layout: Layout) -> Inputs | None
 
 @_rule("AsStrided")
 def _view_after_in_place(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    if _restrides_a_mean(op):
+        return [layout]
     return _reshape(op, slot, layout) if is_reshape(op) else None
+
+
+def _restrides_a_mean(op: Operation) -> bool:
+    """Recognise how `adaptive_avg_pool2d(x, 1)` makes its result [N, C, 1, 1] channels-last."""
+    base, shape = op.inputs[0], op.shapes[0]
+    if base is None or base.op.kind != "Mean" or base.shape != shape or len(shape) < 4:
+        return False
+    is_pooled = math.prod(shape[2:]) == 1 and not op.option("storage_offset")
+    return is_pooled and tuple(op.observe(_strides))[:2] == (shape[1], 1)
 
 
 def is_reshape(op: Operation) -> bool:

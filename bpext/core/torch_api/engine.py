@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from bpext.core.torch_api.hooks import count_own_hooks
 
@@ -45,6 +46,40 @@ def intercept_engine(replacement: Engine) -> Callable[[], None]:
         replacement = _never_compiled(replacement)
     autograd._engine_run_backward = replacement
     return functools.partial(setattr, autograd, "_engine_run_backward", original)
+
+
+def broken_contract() -> str | None:
+    """Name something undocumented that this torch no longer does as bpext expects, if any."""
+    autograd: Any = torch.autograd
+    if inside_func_transform() or torch.compiler.is_compiling():
+        return None
+    return _try_contracts(Tensor.backward, autograd.backward, autograd.grad)
+
+
+@functools.cache
+def _try_contracts(method: Any, backward: Any, grad: Any) -> str | None:
+    seen = []
+
+    def note(*args: Any, **kwargs: Any) -> tuple[Tensor]:
+        seen.append(len(args) + len(kwargs))
+        return (x,)
+
+    with torch.inference_mode(False), _C.DisableTorchFunction(), _disable_current_modes():
+        x = torch.zeros(2, 3, device="cpu", requires_grad=True)
+        loss = (rows := x.sum(-1)).sum()
+        undo = intercept_engine(note)
+        try:
+            method(loss, retain_graph=True), backward(loss, retain_graph=True), grad(loss, x)
+        except (AttributeError, TypeError):
+            seen.clear()
+        finally:
+            undo()
+    if seen != [7] * 3:  # Three calls, each with the arguments that `dispatch.py` expects.
+        return "`backward` does not go through `torch.autograd._engine_run_backward`"
+    # A missing option would be taken for another variant of an operation.
+    needed = "_saved_dim", "_input_metadata", "_sequence_nr"
+    lost = [name for name in needed if not hasattr(rows.grad_fn, name)]
+    return f"autograd's nodes have no `{lost[0]}`" if lost else None
 
 
 @functools.cache

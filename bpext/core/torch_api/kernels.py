@@ -27,14 +27,28 @@ def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
 
 def has_wide_product(factor: Tensor) -> bool:
     """Tell whether `wide_bmm`, which has no derivative, takes this half-precision factor."""
-    return factor.is_cuda and not torch.is_grad_enabled() and _has_out_dtype(factor.get_device())
+    if not factor.is_cuda or torch.is_grad_enabled():
+        return False
+    # With this flag, cuBLAS refuses to give a float32 result.
+    is_narrow = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    is_refused = is_narrow and factor.dtype is torch.float16
+    return not is_refused and _has_out_dtype(factor.get_device(), factor.dtype)
 
 
 @functools.cache
-def _has_out_dtype(index: int) -> bool:
-    """Tell whether `bmm` takes `out_dtype`: from torch 2.8, on NVIDIA's cards from Ampere on."""
-    known = "dtype_out" in torch.ops.aten.bmm.overloads() and torch.version.hip is None
-    return known and torch.cuda.get_device_capability(index) >= (8, 0)
+def _has_out_dtype(index: int, dtype: torch.dtype) -> bool:
+    """Tell whether `bmm` takes `out_dtype`: from torch 2.8, and at NVIDIA from Ampere on."""
+    if "dtype_out" not in torch.ops.aten.bmm.overloads():
+        return False
+    if torch.version.hip is None:
+        return torch.cuda.get_device_capability(index) >= (8, 0)
+    factors = torch.zeros(2, 8, 8, dtype=dtype, device=torch.device("cuda", index))
+    try:  # On ROCm it depends on the card and on the BLAS library, which nothing else tells.
+        wide_bmm(factors, factors)
+        wide_bmm(factors[0], factors[0])
+    except RuntimeError:
+        return False
+    return True
 
 
 def allows_tf32(convolution: bool) -> bool:

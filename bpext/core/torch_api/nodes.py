@@ -102,7 +102,13 @@ def has_saved_tensor(node: Node, name: str) -> bool:
 
 
 def signed(value: Any) -> Any:
-    """Restore the negative integers among a node's options, which come back unsigned."""
+    """Restore the negative integers among a node's options, which come back unsigned.
+
+    They pass through C's `unsigned long`, which has 32 bits on Windows. There the open end of a
+    slice looks like -1, so no rule may read a slice's end.
+    """
     if isinstance(value, tuple):
         return tuple(map(signed, value))
+    if type(value) is int and 2**32 - 2**30 <= value < 2**32:
+        return value - 2**32
     return value - 2**64 if type(value) is int and value >= 2**63 else value

@@ -187,7 +187,7 @@ def gradient_norms(parameters: Iterable[Tensor]) -> dict[int, Tensor]:
 def norms_of(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
     """Take the norm of each tensor's local numbers, in at least float32 and in few kernels."""
     norms: dict[int, Tensor] = {}
-    alike: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+    alike: dict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if type(tensor) is not Tensor:
             tensor = torch_api.local_part(tensor)
@@ -196,8 +196,8 @@ def norms_of(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
         if tensor.numel() > _LONGEST_SUM and tensor.is_cpu:
             norms[key] = squared_norms(tensor.reshape(1, -1))[0].sqrt()
         else:
-            alike[tensor.dtype][key] = tensor
-    for dtype, group in alike.items():
+            alike[tensor.dtype, tensor.device][key] = tensor
+    for (dtype, _), group in alike.items():
         wide = torch.promote_types(dtype, torch.float32)
         norms.update(zip(group, torch_api.each("norm")(list(group.values()), 2, dtype=wide)))
     return norms
