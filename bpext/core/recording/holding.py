@@ -16,9 +16,10 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,8 @@ ASK_IN_TIME = (
     "step if it is named before the forward pass. So does a hook whose block is open by then, for "
     "modules with trainable parameters"
 )
+#: The layers whose output depends on no option that a program would change.
+_WEIGHT_AND_BIAS = frozenset([nn.Linear, nn.LayerNorm])
 _STOCK_FOLDER = os.path.dirname(nn.modules.__file__)
 _RANDOM_LAYERS = (
     *(nn.modules.dropout._DropoutNd, nn.RReLU),
@@ -44,6 +47,7 @@ _RANDOM_LAYERS = (
 
 Args = tuple[Any, ...]
 Keywords = Mapping[str, Any]
+Shortcut = Callable[[CallRecord, nn.Module, Tensor, Tensor], None]
 
 
 def _kept(args: Args, kwargs: Keywords, holder: Holder) -> dict[int | str, Any]:
@@ -89,6 +93,37 @@ def hold_spare(record: CallRecord, module: nn.Module, args: Args, kwargs: Keywor
     record.model_call.spare[record.number] = Arguments(
         _kept(args, kwargs, holder), hooks is not None
     )
+
+
+def hold_for_stock(record: CallRecord, module: nn.Module, x: Tensor, output: Tensor) -> None:
+    """Do the work of `hold_spare` and `hold_output` for one of the commonest stock layers."""
+    weight: Any = module._parameters.get("weight")
+    if weight is not None and weight.requires_grad:
+        record.model_call.spare[record.number] = x.detach()
+        record.stamp = _stamp_of(module, module.training)
+        return
+    record.first, record.output = ref(x), ref(output)
+    if _trains(module):  # Its bias does.
+        hold_spare(record, module, (x,), {})
+        hold_output(record, module, output)
+
+
+def hold_for_custom(record: CallRecord, module: nn.Module, x: Tensor, output: Tensor) -> None:
+    """Do that for a custom module without children."""
+    record.model_call.spare[record.number] = x.detach(), output.detach()
+
+
+def way_of_holding(module: nn.Module) -> tuple[bool, Shortcut | None]:
+    """Return whether a module may hold spare tensors, and a shortcut for that, if it has one.
+
+    A shortcut is for a call with one tensor in and one out, without autocast or saved-tensor
+    hooks. It only notes the tensors, and `held_by` does the rest if anyone asks.
+    """
+    if type(module) in _WEIGHT_AND_BIAS:
+        return True, hold_for_stock
+    if not (module._modules or is_stock(type(module))):
+        return True, hold_for_custom
+    return bool(module._parameters), None
 
 
 def replace_arguments(record: CallRecord, args: Args, kwargs: Keywords, are_lost: bool) -> None:
@@ -182,6 +217,12 @@ def save_output_again(module: nn.Module, output: Tensor) -> None:
 
 def _stamp_of(module: nn.Module, training: bool) -> list[Any]:
     """Return a layer's mode and options, and its tensors' versions as autograd would test them."""
+    if type(module) in _WEIGHT_AND_BIAS:
+        stamp: list[Any] = [training]
+        for x in module._parameters.values():
+            if x is not None:
+                stamp += id(x), x._version
+        return stamp
     tensors: list[Tensor | None] = [*module._parameters.values()]
     if not (training and "running_mean" in module._buffers):  # Training writes, and reads none.
         tensors += module._buffers.values()
@@ -232,6 +273,10 @@ def held_by(record: CallRecord) -> Arguments:
     spare = record.model_call.spare if record.model_call is not None else {}
     if (arguments := record.arguments or spare.get(record.number)) is None:
         raise LookupError(f"nothing had asked for it before the forward pass. {ASK_IN_TIME}")
+    if not isinstance(arguments, Arguments):
+        x, output = arguments if isinstance(arguments, tuple) else (arguments, None)
+        arguments = spare[record.number] = Arguments({0: kept.Kept(x, record.version)}, False)
+        arguments.output = None if output is None else kept.Kept(output, record.made_at)
     return arguments
 
 

@@ -21,8 +21,8 @@ class Kept:
 
     __slots__ = ("tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor, version_of(tensor)
+    def __init__(self, tensor: Tensor, version: int | None = None) -> None:
+        self.tensor, self.version = tensor, version_of(tensor) if version is None else version
 
     def is_intact(self) -> bool:
         return version_of(self.tensor) == self.version

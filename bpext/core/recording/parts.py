@@ -27,6 +27,8 @@ class Parts:
         found = [x for x in Tree([model]).modules if x is model or not _only_holds(x)]
         self.references = list(map(weakref.ref, found))
         self.plain = [place for place, part in enumerate(found) if place and _is_plain(part)]
+        #: The function that records the calls of each of those. `inner_calls.py` fills it.
+        self.routes: list[Any] = []
         self.known = set(map(id, found))
         self.classes = [id(type(part)) for part in found]
         self.identities = self.known.union(self.classes)

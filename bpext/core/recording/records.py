@@ -85,7 +85,7 @@ class ModelCallRecord:
         self.packed_rows: dict[int, tuple[int, ...]] = {}
         self.order: Any = None
         self.unmet_mark = False
-        self.spare: dict[int, Arguments] = {}
+        self.spare: dict[int, Arguments | Tensor | tuple[Tensor, Tensor]] = {}
         self.parts: Any = None
         self.rerouted: list[dict[str, Any]] = []
         self.depth, self.handles = 0, -1
@@ -144,18 +144,8 @@ class CallRecord:
 
     # Python stores into a slot several times as fast as over a default of the class.
     __slots__ = (
-        *(
-            "__dict__",
-            "end",
-            "first",
-            "made_at",
-            "module",
-            "node",
-            "number",
-            "model_call",
-            "output",
-        ),
-        *("slot", "start", "version", "view_shapes"),
+        *("__dict__", "end", "first", "made_at", "model_call", "module", "node", "number"),
+        *("output", "slot", "stamp", "start", "version", "view_shapes"),
     )
     given: Any = None
     frame: Any = None
@@ -164,7 +154,6 @@ class CallRecord:
     keywords: tuple[str, ...] = ()
     others: Sequence[TensorRecord] = ()
     arguments: Arguments | None = None
-    stamp: list[Any] | None = None
     autocast: tuple[str, torch.dtype] | None = None
     held: nn.Module | None = None
 
@@ -175,6 +164,7 @@ class CallRecord:
         self.first: Any = None
         self.output: Any = None
         self.view_shapes: Any = None
+        self.stamp: list[Any] | None = None
         self.start = self.end = self.slot = self.version = self.made_at = 0
 
     @property
