@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bpext.core import torch_api
+from bpext.core.graph.kinds import names
 from bpext.core.torch_api import Operator, Schema
 from bpext.core.watch.rules import pointwise
 from bpext.core.watch.tape import has_memory
@@ -16,25 +17,9 @@ from bpext.privacy.knowledge import Known, Piece, refuse
 from bpext.privacy.outcomes import BY_SIZE, Call, located, powers_in
 from bpext.privacy.ownership import rule_for
 
-_SAMPLERS = frozenset(
-    [
-        "rand",
-        "randn",
-        "randint",
-        "rand_like",
-        "randn_like",
-        "randint_like",
-        "uniform",
-        "normal",
-        "bernoulli",
-        "exponential",
-        "random",
-        "multinomial",
-        "poisson",
-        "standard_gamma",
-        "sample_dirichlet",
-        "native_dropout",
-    ]
+_SAMPLERS = names(
+    "rand randn randint rand_like randn_like randint_like uniform normal bernoulli exponential "
+    "random multinomial poisson standard_gamma sample_dirichlet native_dropout"
 )
 _SELECTIONS = frozenset(["index", "nonzero", "masked_select", "index_put", "index_put_impl"])
 _HOST_READS = frozenset(["local_scalar_dense", "equal", "allclose"])

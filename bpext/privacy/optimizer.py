@@ -104,9 +104,8 @@ class PrivateOptimizer(DPOptimizer):
         self._check_gradients()
         if self._is_used(piece):
             way_out = "Add a batch's losses, call `backward` once, and draw anew for the next step."
-            refuse(
-                "A batch is backpropagated twice, but the account takes it for a new draw", way_out
-            )
+            cause = "A batch is backpropagated twice, but the account takes it for a new draw"
+            refuse(cause, way_out)
         check_loss(loss, is_mean)
         if self._pending and not self.accumulates and self._pending.piece.draw != piece.draw:
             raise PrivacyError(
@@ -289,9 +288,8 @@ def _refuse_other_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if private.is_stepping or optimizer is private:
             continue
         params = (p for group in optimizer.param_groups for p in group["params"])
-        if names := [
-            private.names[id(p)] for p in params if id(p) in private.names and p.grad is not None
-        ]:
+        stepped = [id(p) for p in params if p.grad is not None]
+        if names := [private.names[key] for key in stepped if key in private.names]:
             raise PrivacyError(
                 f"{type(optimizer).__name__} would change {listed(names)} of a private model "
                 "without noise. Step only the optimiser that `make_private` returned, and give it "

@@ -12,26 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bpext.core.graph.kinds import names
 from bpext.core.torch_api import Schema
 from bpext.core.watch import reading, rules
 from bpext.core.watch.rules import Application, Mixed, Operand, Outputs, pooled, union
 from bpext.privacy.knowledge import CACHED, Owners, interned
 
 #: The gradients for the inputs of these have the rows of all that they read.
-_GRADIENTS_BY_ROWS = frozenset(
-    [
-        "convolution_backward",
-        "native_layer_norm_backward",
-        "native_group_norm_backward",
-        "nll_loss_backward",
-        "softmax_backward_data",
-        "log_softmax_backward_data",
-        "select_backward",
-        "slice_backward",
-        "max_pool2d_with_indices_backward",
-        "avg_pool2d_backward",
-        "adaptive_avg_pool2d_backward",
-    ]
+_GRADIENTS_BY_ROWS = names(
+    "convolution_backward native_layer_norm_backward native_group_norm_backward nll_loss_backward "
+    "softmax_backward_data log_softmax_backward_data select_backward slice_backward "
+    "max_pool2d_with_indices_backward avg_pool2d_backward adaptive_avg_pool2d_backward"
 )
 
 
