@@ -396,7 +396,7 @@ def of_sibling(op: Operation, slot: int, layout: Layout, other: int) -> Layout |
     return layout.on_axis(axes[other]) if fits else None
 
 
-@_rule(kinds.FUSED_RNNS)
+@_rule("CudnnRnn")
 def _cudnn_rnn(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     """Place the data and the two states, around the weights. Packed sequences are measured."""
     axis = 0 if op.option("batch_first") else 1

@@ -356,6 +356,7 @@ def test_every_rule_is_exercised():
     fused = set() if torch.backends.mkldnn.is_available() else {"MkldnnRnnLayer"}
     fused |= {"CudnnRnn", *kinds.FUSED_CELLS}  # In test_fused.py.
     seen.add("GroupedMm")  # In test_scattered.py, since it takes no float64.
+    seen.add("Linear")  # In test_other_devices.py, since only MPS makes it.
     assert set(transfer.RULES) - seen - other_devices_or_compilers - fused == {"GridSampler3D"}
 
 
