@@ -1,6 +1,7 @@
 """A sample of the architectures of transformers and timm. `benchmarks.libraries` runs them all."""
 
 import pytest
+import torch
 
 from benchmarks.libraries import Mode, judge, make_case
 from bpext.extensions import BatchGrad
@@ -26,6 +27,8 @@ MODES = {
 @pytest.mark.parametrize(("task", "name"), SAMPLE)
 def test_two_steps_are_exact_run_the_model_once_and_draw_no_warning(task, name, mode):
     pytest.importorskip("timm" if task == "timm" else "transformers")
+    if name == "mixtral" and torch.__version__ < "2.11":
+        pytest.skip("without a grouped product, transformers hides the experts in an operator")
     assert judge(make_case(task, name, MODES[mode]), MODES[mode]) == ("served", "")
 
 

@@ -56,7 +56,7 @@ class Observer(DispatchMode):
 
     def __init__(self, observe: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
         super().__init__()
-        self.observe = observe
+        self.observe, self._stance = observe, ExitStack()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -72,6 +72,10 @@ class Observer(DispatchMode):
         """
         if "torch._dynamo" in sys.modules:
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
+        # Torch 2.6 would compile a block again in each call under the mode, up to its limit.
+        is_old = not hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+        if is_old and not _inside_compiled_call(None):
+            self._stance.enter_context(eagerly())
         _inference_guards.hold(id(self))
         self._guards = _guards_made
         others = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
@@ -87,13 +91,7 @@ class Observer(DispatchMode):
         A compiled function and `inference_mode` put the dispatcher's keys back when they end. The
         key for modes, with none left on the stack, would make every later operator fail.
         """
-        dynamo = sys.modules.get("torch._dynamo.eval_frame")
-        frame: FrameType | None = sys._getframe(1)
-        while dynamo is not None and frame is not None and frame is not outer:
-            if frame.f_code.co_filename == dynamo.__file__:
-                return False
-            frame = frame.f_back
-        return self._guards == _guards_made
+        return not _inside_compiled_call(outer) and self._guards == _guards_made
 
     def stop(self) -> bool:
         """Take the mode out from under any others. Returns false while someone has hidden it."""
@@ -106,7 +104,19 @@ class Observer(DispatchMode):
             _C._push_on_torch_dispatch_stack(mode)
         vars(self).pop("__torch_dispatch__", None)
         _inference_guards.release(id(self))
+        self._stance.close()
         return True
+
+
+def _inside_compiled_call(outer: FrameType | None) -> bool:
+    """Tell whether a function of torch.compile's has been entered since the frame `outer`."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    frame: FrameType | None = sys._getframe(1)
+    while dynamo is not None and frame is not None and frame is not outer:
+        if frame.f_code.co_filename == dynamo.__file__:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class FunctionObserver(TorchFunctionMode):

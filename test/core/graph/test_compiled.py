@@ -71,7 +71,8 @@ def test_an_activation_and_a_loss(nets):
 def test_a_region_with_trainable_parameters_is_refused_by_name(nets):
     model, _ = nets
     model.frozen.bias.requires_grad_()
-    outputs = model(batch(4)[0], compiled(gated))
+    model(batch(4)[0], region := compiled(gated))  # Torch 2.6 runs a watched call eagerly.
+    outputs = model(batch(4)[0], region)
     refusal = r"torch\.compile has fused the use of 'frozen\.bias'.*force_eager"
     with pytest.raises(UnsupportedError, match=refusal), backpack(Variance()):
         outputs.sum().backward()

@@ -86,13 +86,14 @@ def test_blocks_that_are_compiled_one_by_one_share_their_graph(x):
 
     graphs = []
     torch.compiler.reset()
-    model = extend(nn.Sequential(*(Block(nn.Linear(3, 3)) for _ in range(4))).double())
+    blocks = [Block(nn.Linear(3, 3)) for _ in range(4)]
+    model = extend(nn.Sequential(nn.Linear(3, 3), *blocks).double())
 
     def backend(graph, _):
         graphs.append(graph)
         return graph
 
-    for block in model:
+    for block in blocks:
         block.compile(backend=backend)
     for _ in range(2):
         model(x.requires_grad_()).sum().backward()
