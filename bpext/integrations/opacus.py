@@ -53,6 +53,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         clipping: str = "flat",
         noise_generator: torch.Generator | None = None,
         padding_is_masked: bool = False,
+        numbers_ignore_batch_size: bool = False,
         criterion: Any = None,
         grad_sample_mode: str = "hooks",
         wrap_model: bool = True,
@@ -64,7 +65,9 @@ class PrivacyEngine(opacus.PrivacyEngine):
         The arguments are those of Opacus. `clipping` is "flat", or "per_layer" with a norm for
         each parameter. A `grad_sample_mode` of "ghost" only makes it return `criterion` too, and
         `wrap_model` and `rand_on_empty` change nothing. With `padding_is_masked` you vouch that
-        padding to the longest example of a batch changes no example's loss or gradient.
+        padding to the longest example of a batch changes no example's loss or gradient. With
+        `numbers_ignore_batch_size` you vouch that the Python numbers which change from step to
+        step, such as a warm-up's weight, are not made of the batch's size.
         """
         if unknown := sorted(others.keys() - _FOR_THE_ACCOUNTANT):
             raise TypeError(f"make_private got an unexpected keyword argument {unknown[0]!r}.")
@@ -80,7 +83,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         wrapper, group = data_parallel_in(module), None
         if is_wrapped or wrapper or shard_groups(model.modules()):
             group = wrapper.process_group if wrapper else distributed.group.WORLD
-        run = Run(model, 0 if batch_first else 1, padding_is_masked)
+        run = Run(model, 0 if batch_first else 1, padding_is_masked, numbers_ignore_batch_size)
         sampler = self._sampler(run, data_loader, group, poisson_sampling)
         private = PrivateOptimizer(
             getattr(optimizer, "original_optimizer", optimizer),
@@ -88,6 +91,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             group,
             max_grad_norm,
             accumulates=not poisson_sampling,
+            has_public_size=not poisson_sampling or len(sampler) == 1,
             noise_multiplier=noise_multiplier,
             expected_batch_size=sampler.num_samples / len(sampler),
             loss_reduction=loss_reduction,

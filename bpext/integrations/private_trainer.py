@@ -85,6 +85,7 @@ class PrivateTraining(TrainerCallback):
             group,
             max_grad_norm,
             accumulates=False,
+            has_public_size=rate == 1,
             noise_multiplier=noise_multiplier,
             expected_batch_size=expected,
         )

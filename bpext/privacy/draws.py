@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Generator, distributed
+from torch.utils import _pytree as pytree
 from torch.utils import data
 
 from bpext.errors import PrivacyError
@@ -191,8 +192,16 @@ def _receive(key: int, picks: list[Pick], batch: Any, owned: Owned, pins: bool) 
                 x.data = x.pin_memory()
         if (run := _runs.get(key)) is not None:
             places = frozenset(pick.place for pick in picks)
-            tracker().receive(Piece(run, picks[0].draw, places, len(picks)), owned)
+            piece = Piece(run, picks[0].draw, places, len(picks), _lists_examples(batch, owned))
+            tracker().receive(piece, owned)
     return batch
+
+
+def _lists_examples(batch: Any, owned: Owned) -> bool:
+    """Tell whether a batch has a string or a tensor for each example, which Python can count."""
+    leaves = pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    has_strings = any(isinstance(leaf, (str, bytes)) for leaf in leaves)
+    return has_strings or any(ids.numel() == 1 for _, ids in owned)
 
 
 def private_loader(loader: data.DataLoader[Any], sampler: Sampler) -> data.DataLoader[Any]:

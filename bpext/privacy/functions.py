@@ -17,12 +17,19 @@ from bpext.privacy import knowledge, numbers, packed
 from bpext.privacy.following import Follower, escape, refuse_record
 from bpext.privacy.knowledge import UNSCALED, Known, Piece, refuse
 from bpext.privacy.numbers import Size
+from bpext.privacy.outcomes import BY_SIZE
 
 Keywords = dict[str, Any]
 _CLASS_LOSSES = F.cross_entropy, F.nll_loss
 _LOSSES = [getattr(F, name) for name in dir(F) if name.endswith("_loss") and name != "ctc_loss"]
 _LOSSES += [F.cross_entropy, F.kl_div, F.binary_cross_entropy, F.binary_cross_entropy_with_logits]
-_SIZES = Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__  # type: ignore[attr-defined]
+_COUNTS = Tensor.numel, Tensor.nelement, torch.numel
+_SIZES = *_COUNTS, Tensor.__len__, Tensor.size, Tensor.shape.__get__  # type: ignore[attr-defined]
+#: What these return tells the lengths too.
+_TELLING_SIZES = (
+    *(Tensor.unbind, torch.unbind, Tensor.split, torch.split, Tensor.stride),
+    *(Tensor.untyped_storage, Tensor.nbytes.__get__),  # type: ignore[attr-defined]
+)
 #: The modules that lie between a call of a function and its handler here.
 _PASSING_ON = "bpext.privacy.", "bpext.core.torch_api.modes", "torch.overrides", "torch._tensor"
 _EXPORTS = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr
@@ -36,6 +43,7 @@ class Functions:
         self.handlers: dict[Any, Callable[[Any, Any, Keywords], Any]] = {
             **dict.fromkeys(_LOSSES, self._loss),
             **dict.fromkeys(_SIZES, self._size),
+            **dict.fromkeys(_TELLING_SIZES, self._telling_size),
             **dict.fromkeys(_EXPORTS, self._export),
             **dict.fromkeys([Tensor.__repr__, Tensor.__format__], self._text),
             **dict.fromkeys([torch.tensor, torch.as_tensor, Tensor.new_tensor], self._constant),
@@ -70,7 +78,7 @@ class Functions:
         counting = range(min(x.ndim, 1)) if known.owners is None else known.owners.axes
         is_even = known.owners is not None and known.owners.is_even(known.piece.size)
         kind = Size.EXAMPLES if is_even else Size.UNEVEN
-        if function is Tensor.numel:
+        if function in _COUNTS:
             numbers.note_size(known.piece, frame, result, kind if counting else Size.OTHER)
             return result
         asked = 0 if function is Tensor.__len__ else next(iter((*args[1:], *kwargs.values())), None)
@@ -78,6 +86,12 @@ class Functions:
             own = kind if axis in counting else Size.OTHER
             numbers.note_size(known.piece, frame, x.shape[axis], own)
         return result
+
+    def _telling_size(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        # A `for` over a tensor arrives as PyTorch's own call of `unbind`.
+        if (function is Tensor.unbind or _caller()) and (known := self.read(args[0])):
+            known.piece.shows_size = True
+        return function(*args, **kwargs)
 
     def _export(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         if _caller() and (known := self.read(args[0])):
@@ -95,7 +109,7 @@ class Functions:
         is_number = type(value) in (int, float) and 0 < abs(value) < torch.inf and value != 1
         if piece and is_number and 0 not in numbers.powers_of(piece, value):
             with self.hidden():
-                knowledge.write(result, Known(piece, cause="a tensor holds the batch's size"))
+                knowledge.write(result, Known(piece, cause=f"a tensor of a number {BY_SIZE}"))
         return result
 
     def _one_hot(self, function: Any, args: Any, kwargs: Keywords) -> Any:

@@ -35,6 +35,7 @@ class Run:
 
     Attributes:
         padding_is_masked: The user vouches that padding to the longest changes no gradient.
+        numbers_ignore_batch_size: The user vouches that a number which changes is a schedule.
         numbers: What `numbers.py` remembers of each place in the code.
         open_epochs: The iterations over the loader that have not ended.
         claim: Gives a backward pass of a piece the extension that clips it.
@@ -43,6 +44,7 @@ class Run:
     model: nn.Module
     batch_dim: int
     padding_is_masked: bool = False
+    numbers_ignore_batch_size: bool = False
     numbers: dict[Hashable, Any] = field(default_factory=dict)
     open_epochs: set[int] = field(default_factory=set)
     claim: Any = None
@@ -63,6 +65,8 @@ class Piece:
 
     Attributes:
         places: Those of its examples in the draw.
+        shows_size: The script can know how many they are: it has read a length, or got a list.
+        has_unproved_numbers: It has then used Python numbers that no other size has been seen with.
         escape: How values of the data have reached Python, which may have carried them anywhere.
         is_logged: They were read as numbers, and nothing has been decided or cut since.
         sizes: The lengths that each function and each line of code has read, by their kind.
@@ -75,6 +79,8 @@ class Piece:
     draw: Draw
     places: frozenset[int]
     size: int
+    shows_size: bool = False
+    has_unproved_numbers: bool = False
     is_spent: bool = False
     escape: str = ""
     is_logged: bool = False

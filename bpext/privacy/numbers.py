@@ -1,7 +1,9 @@
 """Tell whether a Python number follows the batch's size N, and with which power.
 
-Python does not show where a number came from. So each place in the code is compared with the last
-step of another size. Until there is one, a number is taken for N if its own line has just read N.
+Python does not show where a number came from, so once a script has learnt N, any number may be made
+of it. Each place in the code is compared with its last step: the number has stayed, or is a power
+of N, or is refused. Until the size has changed, it is taken for N if its own line has just read N,
+and the optimiser can still undo the updates.
 """
 
 from __future__ import annotations
@@ -30,17 +32,11 @@ class Size(enum.Enum):
 
 
 class _Sight(NamedTuple):
-    """A number that a place has used.
-
-    Attributes:
-        powers: Those that a step of another size has proved.
-        is_scheduled: It has changed in a way that N does not explain, so any later match is chance.
-    """
+    """A number that a place has used, with the powers that a step of another size has proved."""
 
     size: int
     value: float
-    powers: frozenset[float] | None = None
-    is_scheduled: bool = False
+    powers: frozenset[float] | None
 
 
 def users_frame() -> FrameType:
@@ -62,6 +58,8 @@ def note_size(piece: Piece, frame: FrameType, size: int, kind: Size) -> None:
     on_line.add(size)
     if kind is Size.EXAMPLES:
         piece.last_sizes = on_line
+    if kind is not Size.OTHER:
+        piece.shows_size = True
     piece.sizes.setdefault((frame.f_code, kind), set()).add(size)
 
 
@@ -71,16 +69,11 @@ def powers_of(piece: Piece, value: float, divides_total: bool = False) -> frozen
     place = frame.f_code, frame.f_lasti
     visit = piece.visits[place] = piece.visits.get(place, 0) + 1
     earlier: _Sight | None = piece.run.numbers.get((place, visit))
-    sight = _Sight(piece.size, value)
-    if earlier is not None and not earlier.is_scheduled:
-        sight = sight._replace(powers=_compared(earlier, piece.size, value))
-    if earlier is not None and sight.powers is None:
-        sight = sight._replace(is_scheduled=earlier.is_scheduled or value != earlier.value)
-    piece.run.numbers[place, visit] = sight
-    if sight.powers is not None:
-        return sight.powers
-    if sight.is_scheduled and (frame.f_code, Size.UNEVEN) in piece.sizes:
-        return frozenset()  # Its function has counted rows that the data has picked.
+    powers = None if earlier is None else _compared(earlier, piece, frame, value)
+    piece.run.numbers[place, visit] = _Sight(piece.size, value, powers)
+    if powers is not None:
+        return powers
+    piece.has_unproved_numbers |= piece.shows_size
     line = frame.f_code, frame.f_lineno
     if _power_among(piece, (*line, Size.OTHER), value) is None:
         if value in piece.sizes.get((*line[: 1 if divides_total else 2], Size.UNEVEN), ()):
@@ -91,26 +84,24 @@ def powers_of(piece: Piece, value: float, divides_total: bool = False) -> frozen
     return UNSCALED.union(power for power in (1.0, -1.0) if _is_whole(value**power / piece.size))
 
 
-def _compared(earlier: _Sight, size: int, value: float) -> frozenset[float] | None:
-    if size == earlier.size:
-        return earlier.powers if value == earlier.value else None
+def _compared(
+    earlier: _Sight, piece: Piece, frame: FrameType, value: float
+) -> frozenset[float] | None:
     if value == earlier.value:
+        return earlier.powers if piece.size == earlier.size else UNSCALED
+    if not piece.shows_size:
         return UNSCALED
-    if earlier.powers == UNSCALED:  # It has stayed while N changed, as an epoch's weight does.
-        return None
-    for power in _POWERS:
-        if math.isclose(value / earlier.value, (size / earlier.size) ** power):
-            return frozenset([power])
-    shifts = value - earlier.value, 1 / value - 1 / earlier.value
-    is_shifted = min(size, earlier.size) >= _SMALLEST_TELLING and any(
-        math.isclose(shift, size - earlier.size) for shift in shifts
-    )
-    return frozenset() if is_shifted and _is_near(value, size) else None
-
-
-def _is_near(value: float, size: int) -> bool:
-    """Tell N - 1 and N + 1 from a count of the steps, which may grow as the size happens to."""
-    return any(math.isclose(abs(number - size), 1) for number in (value, 1 / value))
+    is_vouched = piece.run.numbers_ignore_batch_size
+    # What has stayed while N changed is no power of it, whatever this step's change may look like.
+    if earlier.powers != UNSCALED:
+        for power in _POWERS:
+            if math.isclose(value / earlier.value, (piece.size / earlier.size) ** power):
+                # A schedule can match by chance, so it is believed only of a function that reads N.
+                if not is_vouched or (frame.f_code, Size.EXAMPLES) in piece.sizes:
+                    return frozenset([power])
+    is_own_length = _power_among(piece, (frame.f_code, Size.OTHER), value) is not None
+    has_counted_rows = (frame.f_code, Size.UNEVEN) in piece.sizes
+    return UNSCALED if is_own_length or (is_vouched and not has_counted_rows) else frozenset()
 
 
 def _power_among(piece: Piece, key: Hashable, value: float) -> float | None:

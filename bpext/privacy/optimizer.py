@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ class PrivateOptimizer(DPOptimizer):
         group: The ranks that share each draw, if several do.
         max_norm: One norm, or one for each parameter.
         accumulates: The batches are not Poisson draws, so that several may make one update.
+        has_public_size: Each draw has all examples, or is no Poisson draw.
     """
 
     # A GradScaler then says that it is there.
@@ -52,6 +54,7 @@ class PrivateOptimizer(DPOptimizer):
         group: Any,
         max_norm: Any,
         accumulates: bool,
+        has_public_size: bool,
         **options: Any,
     ) -> None:
         is_list = isinstance(max_norm, Sequence)
@@ -75,6 +78,9 @@ class PrivateOptimizer(DPOptimizer):
         self._pending: Clipping | None = None
         self._stamps: dict[int, tuple[Any, int]] = {}
         self._released: set[int] = set()
+        self._has_public_size = has_public_size
+        #: The weights and the optimiser's state from before the updates that are not yet proved.
+        self._fallback: tuple[list[tuple[Tensor, Tensor]], dict[str, Any]] | None = None
         self._start_over()
         optimizers[model] = weakref.ref(self)
 
@@ -82,7 +88,7 @@ class PrivateOptimizer(DPOptimizer):
         self._sums: dict[int, Tensor] = {}
         #: The places of the examples that each draw in the sums still lacks.
         self._lacking: dict[Draw, frozenset[int]] = {}
-        self._largest_norm = 0.0
+        self._largest_norm, self._is_proved = 0.0, True
 
     def _groups(self) -> list[dict[str, Any]]:
         params = self.params
@@ -106,7 +112,15 @@ class PrivateOptimizer(DPOptimizer):
             way_out = "Add a batch's losses, call `backward` once, and draw anew for the next step."
             cause = "A batch is backpropagated twice, but the account takes it for a new draw"
             refuse(cause, way_out)
-        check_loss(loss, is_mean)
+        try:
+            check_loss(loss, is_mean)
+        except PrivacyError as error:
+            if self._fallback is None:
+                raise
+            self._undo_unproved_updates()
+            raise PrivacyError(
+                f"{error} The updates that may have the same fault are undone."
+            ) from None
         if self._pending and not self.accumulates and self._pending.piece.draw != piece.draw:
             raise PrivacyError(
                 "Two backward passes before a step would count as one Poisson batch, which they "
@@ -114,6 +128,22 @@ class PrivateOptimizer(DPOptimizer):
             )
         self._take_pending()
         return Clipping(piece, self._groups(), is_mean, self._note_pass)
+
+    def _keep_fallback(self) -> None:
+        """Copy the weights before an update whose Python numbers may yet turn out to follow N."""
+        if self._is_proved or self._has_public_size:
+            self._fallback = None
+        elif self._fallback is None:
+            weights = [(p, local_part(p.detach()).to("cpu", copy=True)) for p in self.params]
+            self._fallback = weights, copy.deepcopy(self.original_optimizer.state_dict()["state"])
+
+    def _undo_unproved_updates(self) -> None:
+        assert self._fallback is not None
+        (weights, state), self._fallback = self._fallback, None
+        for p, earlier in weights:
+            local_part(p.detach()).copy_(earlier)
+        optimizer = self.original_optimizer
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
     def _is_used(self, piece: Piece) -> bool:
         """Tell whether some of its examples have been clipped before, in the same draw."""
@@ -164,6 +194,7 @@ class PrivateOptimizer(DPOptimizer):
         if not is_resumed and (any(self._lacking.values()) or not self.accumulates):
             self._start_over()  # The loop has left a draw half done, which is never released.
         piece.is_spent = True
+        self._is_proved &= not piece.has_unproved_numbers
         lacking = self._lacking.get(piece.draw, frozenset(range(piece.draw.size)))
         self._lacking[piece.draw] = lacking - piece.places
         norms = [group["max_norm"] for group in clipping.max_norm]
@@ -216,6 +247,8 @@ class PrivateOptimizer(DPOptimizer):
         self._check_ranks_agree()
         if self._is_last_step_skipped:
             return False
+        if any(draw.size > 1 for draw in self._lacking):  # One example alone proves nothing.
+            self._keep_fallback()
         self._released.update(draw.number for draw in self._lacking)
         try:
             self.add_noise()

@@ -20,7 +20,7 @@ from bpext.privacy.knowledge import CACHED, UNSCALED, Known, Owners, Piece, inte
 from bpext.privacy.ownership import MIXES, Result, Seen
 
 Powers = frozenset[float]
-BY_SIZE = "makes an example's numbers depend on the batch's size, or on a count of its data"
+BY_SIZE = "may make an example's numbers depend on the batch's size, or on a count of its data"
 TO_PYTHON = "hands values of the batch to Python before the loss is complete"
 _BY_PLACE = "gives the examples numbers by their place in the batch, or from outside the loader"
 _BY_COUNT = "divides by a count that depends on the other examples"
@@ -85,10 +85,10 @@ class Call:
             return [Known(piece, _whole(1, getattr(x, "ndim", 0))) for x in outputs]
         elif piece.escape and not self._survives_escape(is_in_loss):
             found = Known(piece, cause=f"{piece.escape} {TO_PYTHON}")
+        elif any([known.is_total for known in self.private]):
+            found = self._of_totals(first, self._output_powers(first))
         elif not (powers := self._output_powers(first)):
             found = self._mixed(BY_SIZE)
-        elif any([known.is_total for known in self.private]):
-            found = self._of_totals(first, powers)
         else:
             return self._by_owners(outputs, powers)
         return [found] * len(outputs)
@@ -139,7 +139,7 @@ class Call:
             is_spread = keeps_shape and x.numel() != output.numel()
             if known and (is_spread or (known.owners and len(known.owners.present) > 1)):
                 return self._mixed("hands a total of the batch to its rows")
-        return self._total(powers)
+        return self._total(powers) if powers else self._mixed(BY_SIZE)
 
     def _total(self, powers: Powers) -> Known:
         self._mark_operands()

@@ -29,9 +29,13 @@ from bpext.privacy import knowledge
 from bpext.privacy.following import Follower, refuse_record
 from bpext.privacy.functions import Functions
 from bpext.privacy.knowledge import Known, Piece, interned, refuse
-from bpext.privacy.outcomes import TO_PYTHON
+from bpext.privacy.outcomes import BY_SIZE, TO_PYTHON
 
 _OWN_LOSSES = "Give each example a loss of its own, and take the sum or the mean of these."
+_VOUCH = (
+    "If that number is a schedule, or is random, and is not made of the batch's size, pass "
+    "numbers_ignore_batch_size=True. Otherwise remove it."
+)
 
 
 class Tracker:
@@ -202,7 +206,11 @@ def check_loss(loss: Known, is_mean: bool) -> None:
     """Raise unless the loss is the sum or the mean of terms that each read one example."""
     size = loss.piece.size
     if loss.cause:
-        way_out = "Log it afterwards." if TO_PYTHON in loss.cause else _OWN_LOSSES
+        way_out = _OWN_LOSSES
+        if TO_PYTHON in loss.cause:
+            way_out = "Log it afterwards."
+        elif BY_SIZE in loss.cause:
+            way_out = _VOUCH
         refuse(f"The loss is no sum of terms that each read one example: {loss.cause}", way_out)
     if size == 1:
         return

@@ -21,6 +21,7 @@ from test.integrations.private import (
     each,
     examples,
     expected,
+    flat,
     mlp,
     private,
     released,
@@ -215,14 +216,28 @@ def train(loss, model=None, steps=12, **options):
     return [step(model, optimizer, batch, loss) for batch in loader]
 
 
-def test_constants_and_schedules_are_not_taken_for_the_batchs_size():
+def test_constants_are_not_taken_for_the_batchs_size():
+    def loss(model, x, y):
+        count, out = len(x), model(x.view(len(x), -1) / 8) / 4
+        return each(out, y).sum() / count + out.square().mean() / 10
+
+    assert len(train(loss, steps=40)) == 40
+
+
+def test_a_schedule_is_served_where_the_script_has_not_read_the_batchs_size():
+    weights = iter(range(1, 99))
+    assert len(train(lambda m, x, y: next(weights) * classify(m, x, y), steps=40)) == 40
+
+
+def test_a_schedule_needs_vouching_where_it_could_be_made_of_the_batchs_size():
     weights = iter(range(1, 99))
 
     def loss(model, x, y):
-        count, out = len(x), model(x.view(len(x), -1) / 8) / 4
-        return each(out, y).sum() / count + next(weights) * out.square().mean() / 10
+        return each(model(x), y).sum() / len(x) + (next(weights) + 0.5) * model(x).square().mean()
 
-    assert len(train(loss, steps=40)) == 40
+    with pytest.raises(PrivacyError, match="numbers_ignore_batch_size=True"):
+        train(loss)
+    assert len(train(loss, steps=40, numbers_ignore_batch_size=True)) == 40
 
 
 def test_a_weight_that_has_stayed_may_change_as_the_batchs_size_happens_to():
@@ -246,10 +261,60 @@ def test_a_number_that_is_made_of_a_count_of_the_data_is_refused():
         train(loss)
 
 
-@pytest.mark.parametrize("factor", [lambda n: 0.3 * n, lambda n: n**0.5, lambda n: 1 / (n - 1)])
-def test_a_factor_that_follows_the_batchs_size_is_refused(factor):
+FACTORS = {
+    "multiple": lambda n, step: 0.3 * n,
+    "root": lambda n, step: n**0.5,
+    "shifted": lambda n, step: 1 / (n + 7),
+    "logarithm": lambda n, step: math.log(n + 1),
+    "scheduled": lambda n, step: n * (step + 2),
+    "as a tensor": lambda n, step: torch.tensor(math.log(n + 1)),
+}
+COUNTS = {
+    "len": len,
+    "nelement": lambda x: x.nelement() // 4,
+    "loop": lambda x: sum(1 for _ in x),
+    "bytes": lambda x: x.nbytes // 32,
+}
+
+
+@pytest.mark.parametrize("count", COUNTS)
+@pytest.mark.parametrize("factor", FACTORS)
+def test_any_function_of_the_batchs_size_is_refused_and_leaves_the_weights(factor, count):
+    model, steps = mlp(), iter(range(99))
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+
+    def loss(model, x, y):
+        weight = FACTORS[factor](COUNTS[count](x), next(steps))
+        return classify(model, x, y) * weight
+
     with pytest.raises(PrivacyError, match=r"batch's size|is a sum"):
-        train(lambda m, x, y: classify(m, x, y) * factor(len(x)))
+        train(loss, model, optimizer=optimizer)
+    assert torch.equal(flat(model.parameters()), flat(mlp().parameters()))
+    assert not optimizer.state
+
+
+def test_a_list_of_strings_shows_the_batchs_size():
+    data = [(x, y, "name") for x, y in examples(96)]
+    model, optimizer, loader = private(mlp(), data, 8)
+
+    def loss(model, x, y, names):
+        return classify(model, x, y) * math.log(len(names) + 1)
+
+    with pytest.raises(PrivacyError, match="batch's size"):
+        for batch in loader:
+            step(model, optimizer, batch, loss)
+
+
+def test_proved_updates_stay_when_a_later_step_is_refused():
+    model, steps = mlp(), iter(range(99))
+
+    def loss(model, x, y):
+        x = x.view(len(x), -1) / 3
+        return classify(model, x - x.mean(0) if next(steps) > 5 else x, y)
+
+    with pytest.raises(PrivacyError, match=r"these\.$"):
+        train(loss, model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    assert not torch.equal(flat(model.parameters()), flat(mlp().parameters()))
 
 
 def test_a_statistic_that_is_kept_for_the_next_step_is_refused():
