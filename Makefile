@@ -8,7 +8,7 @@ DEVICE ?= cpu
 # By file, since some start processes that all their tests share.
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-simulated test-oldest random-models libraries lint docs bench
+.PHONY: demo test test-simulated test-oldest random-models libraries lint docs bench launches gpu-report
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -47,6 +47,7 @@ libraries: .venv/installed-test
 	$(LIBRARIES)
 	$(LIBRARIES) --loss-only
 	$(LIBRARIES) --loss-only --frozen
+	$(BIN)/python test/simulated_device.py -m benchmarks.launches --waits causal seq2seq masked timm
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .
@@ -57,5 +58,13 @@ lint: .venv/installed-lint
 docs: .venv/installed-docs
 	$(BIN)/sphinx-build -q -W --keep-going -E docs_src docs_src/_build
 
+# Kernel calls and Python calls at real widths. It needs what `test-simulated` needs.
+launches: .venv/installed-bench
+	$(BIN)/python test/simulated_device.py -m benchmarks.launches
+
+gpu-report: .venv/installed-test .venv/installed-bench
+	$(BIN)/python -m benchmarks.gpu_report
+
 bench: .venv/installed-bench
 	$(BIN)/python -m $(if $(filter cpu,$(DEVICE)),benchmarks,benchmarks.gpu --device $(DEVICE))
+	-$(MAKE) launches

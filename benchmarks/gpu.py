@@ -106,7 +106,7 @@ def section(results: dict[str, Any]) -> str:
     )
 
 
-def _machine(device: torch.device) -> str:
+def machine(device: torch.device) -> str:
     if device.type != "cuda":
         return report.machine()
     triton = next((one.version for one in metadata.distributions(name="triton")), "absent")
@@ -119,6 +119,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--models", nargs="+", default=list(GPU_MODELS), choices=list(GPU_MODELS))
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script")
+    parser.add_argument("--no-write", action="store_true", help="leave the manual as it is")
     options = parser.parse_args()
     device = options.device
     if device.type == "cuda" and torch.cuda.is_available():
@@ -127,14 +128,14 @@ def main() -> None:
         parser.error("it needs a CUDA device, or else --device cpu --tiny")
     warnings.simplefilter("ignore")
     command = "python -m benchmarks.gpu --tiny" if options.tiny else f"make bench DEVICE={device}"
-    results = {"command": command, "machine": _machine(device), "models": {}}
+    results = {"command": command, "machine": machine(device), "models": {}}
     for name in options.models:
         torch.manual_seed(0)
         with device:
             work = GPU_MODELS[name](lambda full, tiny: tiny if options.tiny else full)
         results["models"][name] = column(name, work, 1 if options.tiny else 9)
     print(section(results))
-    if not options.tiny and options.models == list(GPU_MODELS):
+    if not (options.tiny or options.no_write) and options.models == list(GPU_MODELS):
         RESULTS.write_text(json.dumps(report.rounded(results), indent=1) + "\n")
         report.publish({"gpu": section(results)})
 

@@ -149,6 +149,12 @@ def _image_model(name: str) -> tuple[nn.Module, Call, list[Batch]]:
     return model, call, [(torch.randn(n, *size), torch.randint(5, (n,))) for n in (3, 2)]
 
 
+def build(task: str, name: str) -> tuple[nn.Module, Call, list[Batch]]:
+    """Make a tiny model with seeded weights, the way to call it, and two batches."""
+    torch.manual_seed(0)
+    return _image_model(name) if task == "timm" else _language_model(task, name)
+
+
 def _freeze_half(model: nn.Module) -> None:
     parameters = list(model.parameters())
     tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
@@ -177,8 +183,7 @@ def _reference(
 
 def make_case(task: str, name: str, mode: Mode) -> Case:
     """Build a model and its references. This raises if plain PyTorch cannot run it."""
-    torch.manual_seed(0)
-    model, call, batches = _image_model(name) if task == "timm" else _language_model(task, name)
+    model, call, batches = build(task, name)
     if mode.frozen:
         _freeze_half(model)
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad and p.numel()]

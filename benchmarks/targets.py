@@ -31,3 +31,5 @@ FIRST_NARROW_STEP = 10.0
 #: Under autocast: the flops of matrix products, and the memory that an idle forward pass keeps.
 FLOPS = {"BatchL2Grad": 1.1, "Variance": 1.1, "ClippedGrad": 1.4}
 KEPT = 1.02
+#: Kernel calls at real widths.
+LAUNCHES = {"BatchL2Grad": 1.5, "Variance": 1.6, "ClippedGrad": 1.6}

@@ -4,6 +4,7 @@ The graph-capture tests come last, because a failed capture can poison the proce
 """
 
 import copy
+import functools
 import os
 import sys
 import warnings
@@ -211,13 +212,49 @@ def rnn_model(kind):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("kind", RNNS)
 def test_rnn_values(kind, autocast):
+    """CudnnRnn, whose weights are views of one buffer, and under autocast copies into another."""
     if SIMULATED and kind == "lstm_deep":
         pytest.skip("the simulated device has no dropout between layers")
-    """CudnnRnn, whose weights are views of one buffer, and under autocast copies into another."""
     model = rnn_model(kind)
     with torch.autocast(DEVICE, enabled=autocast and CUDA):
         output = model(randn(5, 5, 3))
     first_order(model, output, 2e-2 if autocast else 2e-4)
+
+
+STACKED_RNNS = {
+    "lstm": nn.LSTM,
+    "projected": functools.partial(nn.LSTM, proj_size=3),
+    "gru": nn.GRU,
+    "tanh": nn.RNN,
+    "relu": functools.partial(nn.RNN, nonlinearity="relu"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("read", ["steps", "states", "both"])
+@pytest.mark.parametrize("kind", STACKED_RNNS)
+def test_stacked_bidirectional_rnn(kind, read, bias):
+    def forward(m, x):
+        steps, states = m.rnn(x)
+        states = [s.transpose(0, 1) for s in (states if isinstance(states, tuple) else [states])]
+        parts = {"steps": [steps], "states": states, "both": [steps, *states]}[read]
+        return torch.cat([part.flatten(1) for part in parts], 1)
+
+    options = {"bias": bias, "batch_first": True, "bidirectional": True}
+    model = net(forward, rnn=STACKED_RNNS[kind](2, 4, 3, **options))
+    assert not first_order(model, model(randn(5, 7, 2)))
+    if read == "both":
+        gauss_newton(model, model(randn(2, 3, 2))[:, ::9], products=False)
+
+
+@pytest.mark.skipif(not SIMULATED, reason="only the simulated device counts launches")
+def test_an_lstm_takes_few_launches_for_each_step():
+    model = extend(nn.LSTM(8, 8, 2, batch_first=True).cuda())
+    for _ in range(2):
+        with sys.modules["simulated_device"].counting() as (calls, _), backpack(E.BatchL2Grad()):
+            model(randn(4, 64, 8))[0].sum().backward()
+    assert calls.total() <= 9 * 2 * 64
 
 
 def test_rnn_needs_no_slow_path():

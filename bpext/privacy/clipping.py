@@ -77,11 +77,11 @@ class Clipping(ClippedGrad):
 
 
 def _by_device(kept: list[Any]) -> list[Tensor]:
-    """Stack the squared norms, so that each device is waited for once."""
+    """Join the squared norms, so that each device is waited for once."""
     parts: dict[torch.device, list[Tensor]] = {}
     for *_, squares in kept:
         parts.setdefault(squares.device, []).append(squares)
-    return [torch.stack(squares) for squares in parts.values()]
+    return [torch.cat(squares) for squares in parts.values()]
 
 
 def _without_lost_examples(kept: list[Any], examples: int) -> list[Any]:
@@ -95,5 +95,5 @@ def _without_lost_examples(kept: list[Any], examples: int) -> list[Any]:
     for leaves, gradients, squares in kept:
         rest = is_finite.nonzero().flatten().to(squares.device)
         chosen = gradients.select(rest) if isinstance(gradients, Form) else gradients[:, :, rest]
-        found.append((leaves, chosen, squares[rest]))
+        found.append((leaves, chosen, squares[:, rest]))
     return found

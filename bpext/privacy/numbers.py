@@ -92,13 +92,13 @@ def _compared(
     if not piece.shows_size:
         return UNSCALED
     is_vouched = piece.run.numbers_ignore_batch_size
-    # What has stayed while N changed is no power of it, whatever this step's change may look like.
-    if earlier.powers != UNSCALED:
+    # A schedule may change as N happens to. That is no power if the number has stayed while N
+    # changed, or if it is vouched for and its function does not read N.
+    may_be_power = not is_vouched or (frame.f_code, Size.EXAMPLES) in piece.sizes
+    if may_be_power and earlier.powers != UNSCALED:
         for power in _POWERS:
             if math.isclose(value / earlier.value, (piece.size / earlier.size) ** power):
-                # A schedule can match by chance, so it is believed only of a function that reads N.
-                if not is_vouched or (frame.f_code, Size.EXAMPLES) in piece.sizes:
-                    return frozenset([power])
+                return frozenset([power])
     is_own_length = _power_among(piece, (frame.f_code, Size.OTHER), value) is not None
     has_counted_rows = (frame.f_code, Size.UNEVEN) in piece.sizes
     return UNSCALED if is_own_length or (is_vouched and not has_counted_rows) else frozenset()

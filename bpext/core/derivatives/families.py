@@ -22,7 +22,7 @@ from bpext.core.samples.layout import Layout
 
 Cotangents = Mapping[int, Cotangent]
 #: What the inputs of one operation have computed for each other, in this step.
-Memo = dict[str, Any]
+Memo = dict[Any, Any]
 #: The layout of each output, by slot; `None` if each sample has a whole gradient of its own.
 OutputLayouts = Mapping[int, Layout] | None
 

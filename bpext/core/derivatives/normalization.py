@@ -21,6 +21,7 @@ from bpext.core.derivatives.families import (
 )
 from bpext.core.derivatives.stock import StockDerivatives
 from bpext.core.forms import Dense, Form
+from bpext.core.forms.base import stack
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import fused
@@ -63,18 +64,17 @@ def _suits_one_sweep(cotangent: Cotangent, inputs: Tensor) -> bool:
 
 
 def _weight_in_one_sweep(cotangent: Cotangent, inputs: Tensor, mean: Tensor, rstd: Tensor) -> Form:
-    """Return the weight's form, for inputs [R, C, *space] and statistics that fit [R, C].
+    """Return a BatchNorm's form, for inputs [R, C, *space] and statistics [C].
 
-    BatchNorm's kernel gives it without any temporary, if each (row, channel) is a channel.
+    Its kernel gives that without any temporary, if each (row, channel) is a channel.
     """
     size = inputs.shape[:2]
-    mean, rstd = (widen(x).expand(size).reshape(-1).contiguous() for x in (mean, rstd))
+    mean, rstd = (widen(x).repeat(size[0]) for x in (mean, rstd))
     planes, ones = inputs.view(1, size.numel(), -1), torch.ones_like(mean)
     backward = torch.ops.aten.native_batch_norm_backward.default
     options = planes, ones, None, None, mean, rstd, True, 0, [False, True, False]
     sums = [backward(grad.view_as(planes), *options)[1] for grad in cotangent.tensor.unbind()]
-    rows = Cotangent(torch.stack(sums).view(-1, *size), cotangent.layout)
-    return Dense(rows.summed_to(size[1:]))
+    return Dense(_by_sample(stack(sums).view(-1, *size), cotangent))
 
 
 class _ChannelwiseDerivatives(StockDerivatives):
@@ -140,18 +140,32 @@ class GroupNormDerivatives(_ChannelwiseDerivatives):
     def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
         if not index or sample_axis(layouts):
             return None
-        if index == 1:
-            return Bound(_group_norm_weight, True, rows=_STATISTICS)
-        return Bound(channel_bias, True, rows=())
+        return Bound(_group_norm, True, rows=_STATISTICS if index == 1 else ())
 
 
-def _group_norm_weight(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
-    cotangent, inputs, mean, rstd = cotangents[0], *map(op.tensor, _STATISTICS)
+def _group_norm(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+    cotangent = cotangents[0]
+    if index == 2:
+        return Dense(memo["bias"]) if memo else per_channel(cotangent)
+    inputs, mean, rstd = map(op.tensor, _STATISTICS)
     if not _suits_one_sweep(cotangent, inputs):
         return per_channel(cotangent.times(standardized(inputs, mean, rstd)))
-    each = inputs.shape[1] // mean.shape[1]
-    mean, rstd = (x[:, :, None].expand(-1, -1, each).flatten(1) for x in (mean, rstd))
-    return _weight_in_one_sweep(cotangent, inputs, mean, rstd)
+    # With all rows' channels side by side in one image, the layer's own kernel keeps them apart.
+    size = inputs.shape[:2]
+    image = widen(inputs).view(1, size.numel(), -1)
+    statistics = widen(mean).view(1, -1), widen(rstd).view(1, -1), image.new_empty(size.numel())
+    options = *statistics, *image.shape, mean.numel(), [False, True, True]
+    backward = torch.ops.aten.native_group_norm_backward.default
+    sums = [backward(widen(x).view_as(image), image, *options)[1:] for x in cotangent.tensor]
+    weight, memo["bias"] = (_by_sample(stack(x).view(-1, *size), cotangent) for x in zip(*sums))
+    return Dense(weight)
+
+
+def _by_sample(sums: Tensor, cotangent: Cotangent) -> Tensor:
+    """Add up the sums [V, R, C] of each sample's rows."""
+    rows = Cotangent(sums, cotangent.layout)
+    is_one_each = rows.is_in_order() and rows.layout.inner == 1
+    return sums if is_one_each else rows.summed_to(sums.shape[2:])
 
 
 class BatchNormNdDerivatives(_ChannelwiseDerivatives):

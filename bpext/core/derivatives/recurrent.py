@@ -5,10 +5,8 @@ The others are chains of ordinary matmuls.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bpext.core.derivatives.families import (
     Bound,
@@ -20,12 +18,10 @@ from bpext.core.derivatives.families import (
 from bpext.core.forms import Dense, Form, Product
 from bpext.core.graph import fused, kinds, nodes
 from bpext.core.graph.operations import Operation
-from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.precision import widen
+from bpext.core.kernels.recurrence import LSTM, Direction, Factors
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import Layout
-
-_LSTM_MODE = 2
 
 
 class LSTMDerivatives(OperationDerivatives):
@@ -38,66 +34,33 @@ class LSTMDerivatives(OperationDerivatives):
         by_sample = all(
             type(x) is Layout and x.axis == len(op.shapes[slot]) - 2 for slot, x in layouts.items()
         )
-        is_plain = op.option("mode") == _LSTM_MODE and not op.option("batch_sizes")
-        return Bound(_lstm_form) if by_sample and is_plain else None
+        is_plain = op.option("mode") == LSTM and not op.option("batch_sizes")
+        return Bound(_lstm_form, True) if by_sample and is_plain else None
 
 
 def _lstm_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
     """Return the form of the input weight (1), the hidden weight (2) or a bias (3, 4)."""
     if not memo:
-        layout = next(iter(cotangents.values())).layout
-        assert layout is not None
-        grads = {slot: widen(cotangent.tensor) for slot, cotangent in cotangents.items()}
-        gates, inputs, hidden = _gate_gradients(op, grads)
-        cotangent = Cotangent(gates, layout.on_axis(1))
-        memo["gates"] = cotangent.by_sample(1).flatten(2, 3)
-        memo["real"] = cotangent.real(len(inputs))
-        memo["operands"] = [cotangent.matching(x, 1).flatten(1, 2) for x in (inputs, hidden)]
-    if index > 2:
-        return Dense(memo["gates"].sum(2))
-    return Product(memo["gates"], memo["operands"][index - 1], real=memo["real"])
+        names = "input", "result0", "hx_", "cx_", "weight0", "weight1", "weight2", "weight3"
+        inputs, outputs, hidden, cell, *weights = (widen(op.tensor(name)) for name in names)
+        first = hidden.view(outputs.shape[1:]), cell.view(outputs.shape[1:])
+        biases = weights[2:] if op.option("has_biases") else []
+        layer = Direction(LSTM, weights[:2], biases, None, *first, op.option("reverse"))
+        grads = [widen(cotangents[s].tensor) if s in cotangents else None for s in range(3)]
+        grads[1:] = [x if x is None else x.reshape(len(x), *outputs.shape[1:]) for x in grads[1:]]
+        memo["factors"] = layer.factors(inputs, outputs, *grads)
+    return _form_of(memo["factors"][index - 1], cotangents, memo)
 
 
-def _gate_gradients(op: Operation, grads: Mapping[int, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients [V, T, B, 4H] at the gates, the inputs and the previous states.
-
-    The kernel keeps its gates private. All hidden states are known, though, so that two large
-    matmuls restore the gates and only the cheap recursions run step by step.
-    """
-    names = "input", "result0", "hx_", "cx_", "weight0", "weight1"
-    inputs, outputs, first_hidden, first_cell, w_input, w_hidden = (
-        widen(op.tensor(n)) for n in names
-    )
-    steps, batch, width = outputs.shape
-    first_hidden, first_cell = first_hidden.view(1, batch, width), first_cell.view(batch, width)
-    reverse = op.option("reverse")
-    hidden = torch.cat([outputs[1:], first_hidden] if reverse else [first_hidden, outputs[:-1]])
-    gates = matmul(inputs, w_input.T) + matmul(hidden, w_hidden.T)
-    if op.option("has_biases"):
-        gates = gates + (op.tensor("weight2") + op.tensor("weight3"))
-    enter, forget, update, leave = gates.view(steps, batch, 4, width).unbind(2)
-    enter, forget, update, leave = enter.sigmoid(), forget.sigmoid(), update.tanh(), leave.sigmoid()
-    order = list(range(steps))[::-1] if reverse else list(range(steps))
-    added, before, cell = enter * update, [first_cell] * steps, first_cell
-    for step in order:
-        before[step], cell = cell, torch.addcmul(added[step], forget[step], cell)
-    kept = forget * torch.stack(before)
-    squashed = (kept + added).tanh()
-    cell_from_hidden = leave * (1 - squashed.square())
-    slopes = [added * (1 - enter), kept * (1 - forget), enter - added * update]
-    slope = torch.stack([*slopes, squashed * leave * (1 - leave)], 2)
-
-    columns = len(next(iter(grads.values())))
-    zeros = outputs.new_zeros(columns, batch, width)
-    d_hidden, d_cell = (grads[s].reshape(zeros.shape) if s in grads else zeros for s in (1, 2))
-    d_gates = [zeros] * steps
-    for step in reversed(order):
-        d_hidden = d_hidden + grads[0][:, step] if 0 in grads else d_hidden
-        d_cell = torch.addcmul(d_cell, d_hidden, cell_from_hidden[step])
-        arriving = torch.stack([d_cell, d_cell, d_cell, d_hidden], 2)
-        d_gates[step] = (arriving * slope[step]).flatten(2)
-        d_hidden, d_cell = matmul(d_gates[step], w_hidden), d_cell * forget[step]
-    return torch.stack(d_gates, 1), inputs, hidden
+def _form_of(factors: Factors, cotangents: Cotangents, memo: Memo) -> Form:
+    (grads, operand), layout = factors, next(iter(cotangents.values())).layout
+    cotangent = Cotangent(grads, layout.on_axis(1))
+    if id(grads) not in memo:  # Most weights of a direction share their gradients.
+        memo[id(grads)] = cotangent.by_sample(1).flatten(2, 3)
+    if operand is None:
+        return Dense(memo[id(grads)].sum(2))
+    rows = cotangent.matching(operand, 1).flatten(1, 2)
+    return Product(memo[id(grads)], rows, real=cotangent.real(len(operand)))
 
 
 class CudnnRNNDerivatives(OperationDerivatives):
@@ -120,17 +83,9 @@ def _cudnn_form(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -
         return None  # The factors have no history, and the node's own gradients do.
     if "factors" not in memo:
         memo["factors"] = fused.rnn_factors(op, {s: x.tensor for s, x in cotangents.items()})
-    (tensor, layout), factors = next(iter(cotangents.values())), memo["factors"]
-    if factors is None or layout is None:
+    if memo["factors"] is None:
         return None
-    grads, operand = factors[index - 1]
-    cotangent = Cotangent(grads.unflatten(1, (len(tensor), -1)).movedim(1, 0), layout.on_axis(1))
-    gates = cotangent.by_sample(1).flatten(2, 3)
-    shape = op.input(index).shape
-    if operand is None:
-        return Dense(gates.sum(2)).reshaped(shape)
-    operand = cotangent.matching(operand, 1).flatten(1, 2)
-    return Product(gates, operand, shape=shape, real=cotangent.real(len(grads)))
+    return _form_of(memo["factors"][index - 1], cotangents, memo).reshaped(op.input(index).shape)
 
 
 class CellDerivatives(OperationDerivatives):

@@ -54,7 +54,10 @@ class _DeliveryAtEnd(Delivery):
         super().__init__()
         self.awaited = awaited
 
-    def is_due(self, leaves: list[Operation]) -> bool:
+    def wants_all(self, leaves: list[Operation]) -> bool:
+        return False
+
+    def is_full(self) -> bool:
         return False
 
 

@@ -17,12 +17,14 @@ from bpext.core import torch_api
 from bpext.core.engine.request import assigning
 from bpext.core.forms.batching import unstack
 from bpext.core.graph import kinds
-from bpext.core.graph.operations import Operation, node_and_slot
+from bpext.core.graph.operations import Edge, Operation, node_and_slot
 from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.records import is_stock
 
 #: A bucket is full at this many bytes of gradient.
 BUCKET_BYTES = 2**22
+#: An accelerator's are larger, as DDP's are, so that their casts take fewer launches.
+ACCELERATOR_BUCKET_BYTES = 2**25
 #: Among several ranks it is also full at this share of the parameters, however small they are.
 BUCKETS_AMONG_RANKS = 8
 
@@ -68,7 +70,7 @@ class Withheld:
 def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
     """Start the total's way at the last tensor that a user could have hooked, or at a cast.
 
-    A cast then rounds it, and lets it overflow, as it does autograd's. Returns `None` if a view
+    A cast to float16 then lets it overflow, as a GradScaler expects. Returns `None` if a view
     that could have a hook, or retain its gradient, carries only a part of the gradient.
     """
     chain, op = [], leaf
@@ -82,9 +84,16 @@ def _route(graph: CallGraph, leaf: Operation) -> list[Operation] | None:
         if any(is_visible(graph, view) for view in views):
             return None
         unseen += views
-    while chain and chain[-1].kind != "ToCopy" and not is_visible(graph, chain[-1]):
+    while chain and not _changes_range(chain[-1]) and not is_visible(graph, chain[-1]):
         chain.pop()
     return chain
+
+
+def _changes_range(op: Operation) -> bool:
+    """Tell whether `op` is a cast, other than one that only rounds float32 to bfloat16."""
+    if op.kind != "ToCopy":
+        return False
+    return (op.input(0).dtype, Edge(op, 0).dtype) != (torch.float32, torch.bfloat16)
 
 
 def is_visible(graph: CallGraph, op: Operation) -> bool:
@@ -93,6 +102,14 @@ def is_visible(graph: CallGraph, op: Operation) -> bool:
     if call is None or not is_stock(type(call.module)):
         return True
     return bool(call.module._modules) and (op.kind in kinds.COPIES or not call.module._parameters)
+
+
+def _cast(totals: list[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
+    """Give each tensor its dtype, in one launch."""
+    cast = [x if x.dtype is dtype else torch.empty_like(x, dtype=dtype) for x, dtype in totals]
+    if pairs := [(new, old) for new, (old, _) in zip(cast, totals) if new is not old]:
+        torch_api.each("copy_")(*zip(*pairs))
+    return cast
 
 
 class _HandOver(torch.autograd.Function):
@@ -125,8 +142,8 @@ class Delivery:
         self.awaited = dict(withheld.routes) if withheld else {}
         self._leaves: list[Tensor] = []
         self._totals: list[Tensor] = []
-        self._routed: list[tuple[GradientEdge, Tensor]] = []
-        self._bytes = self._count = 0
+        self._routed: list[tuple[GradientEdge, Tensor, torch.dtype]] = []
+        self._fill, self._count = 0.0, 0
         if withheld is None:
             return
         among_ranks = distributed.is_available() and distributed.is_initialized()
@@ -135,21 +152,30 @@ class Delivery:
         if has_hooks:  # An optimiser in backward frees each gradient at once, and must not wait.
             self._hooked = {op for op in self.awaited if torch_api.has_gradient_hooks(op.leaf)}
 
-    def is_due(self, leaves: list[Operation]) -> bool:
-        """Note that a node has used these leaves, and tell whether to deliver now."""
+    def wants_all(self, leaves: list[Operation]) -> bool:
+        """Note that a node has used these leaves, and tell whether no total may wait any longer."""
         self._count += len(leaves)
-        if self._bytes >= BUCKET_BYTES or self._count > self.most_leaves:
+        if self._count > self.most_leaves or (self._hooked and not self._hooked.isdisjoint(leaves)):
+            self._count = 0
             return True
-        return bool(self._hooked) and not self._hooked.isdisjoint(leaves)
+        return False
+
+    def is_full(self) -> bool:
+        """Tell whether to deliver the totals at hand. Small ones may go on waiting for others."""
+        return self._fill >= 1
+
+    def _count_bytes(self, total: Tensor) -> None:
+        self._fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
         """Take a total that nothing else refers to."""
         route = self.awaited.pop(leaf)
-        self._bytes += total.nbytes
+        self._count_bytes(total)
         if not route:
             self._leaves.append(leaf.leaf)
             self._totals.append(total.detach())  # No `.grad` is a view.
             return
+        dtype = total.dtype  # The last cast is left to `take`, which makes many at once.
         for op in route:
             if op.kind == "T":
                 total = total.t()
@@ -159,8 +185,8 @@ class Delivery:
                 total = total.reshape(op.shapes[0])
             elif op.kind == "ToCopy":
                 output = torch_api.output_metadata(op.node)[0]
-                total = total.to(output.device, output.dtype)
-        self._routed.append((GradientEdge(route[-1].node, 0), total))
+                total, dtype = total.to(output.device, dtype), output.dtype
+        self._routed.append((GradientEdge(route[-1].node, 0), total, dtype))
 
     def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
         """Take those that are awaited of the totals [L, *P]."""
@@ -170,7 +196,7 @@ class Delivery:
                 if route is not None:
                     self.supply(leaf, total)
             return
-        self._bytes += totals.nbytes
+        self._count_bytes(totals)
         self._totals += unstack(totals)
         for leaf in leaves:
             self._leaves.append(leaf.leaf)
@@ -178,8 +204,8 @@ class Delivery:
 
     def take(self) -> tuple[list[Any], list[Tensor]]:
         """Empty the bucket, into the roots and gradients of a pass that accumulates it."""
-        roots: list[Any] = [edge for edge, _ in self._routed]
-        grads = [total for _, total in self._routed]
+        roots: list[Any] = [edge for edge, *_ in self._routed]
+        grads = _cast([(total, dtype) for _, total, dtype in self._routed])
         if self._is_unwatched:
             self._assign()
         if self._leaves:
@@ -187,7 +213,7 @@ class Delivery:
                 roots.append(_HandOver.apply(self._totals, *self._leaves))
             grads.append(roots[-1].detach())
         self._leaves, self._totals, self._routed = [], [], []
-        self._bytes = self._count = 0
+        self._fill = 0.0
         return roots, grads
 
     def _assign(self) -> None:

@@ -248,9 +248,9 @@ class Driver:
             for walk in self.walks:
                 if late and op in walk.plan.steps:
                     walk.visit(op, grads)
-            is_due = self.delivery.is_due(leaves)
-        if is_due:
-            self._deliver()
+            wants_all = self.delivery.wants_all(leaves)
+        if wants_all or self.delivery.is_full():
+            self._deliver(wants_all)
 
     def _in_stream_order(self, note: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
@@ -260,9 +260,10 @@ class Driver:
         with self._lock:
             walk.enter(entry, grads[entry.number])
 
-    def _deliver(self) -> None:
+    def _deliver(self, everything: bool = True) -> None:
         with self._lock, torch.no_grad():
-            self.batch.flush()
+            if everything:
+                self.batch.flush()
             roots, grads = self.delivery.take()
         if roots:  # Without the lock, which the thread of a leaf's device may be waiting for.
             torch_api.accumulate_within_pass(roots, grads)

@@ -86,6 +86,10 @@ class Form(ABC):
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
         """Return the sum of weights[n] * g[n] for the first column, in fresh memory."""
 
+    def sum_as_made(self, weights: Tensor) -> Tensor:
+        """Return `weighted_sum`, in half precision and any strides if a kernel makes it so."""
+        return self.weighted_sum(weights)
+
     def dots_with(self, queries: Tensor) -> Tensor:
         """Return [N, Q]: the inner products of g[n] with `queries` [Q, *P] of `like`'s dtype."""
         columns = queries.reshape(len(queries), self.numel).T

@@ -89,6 +89,22 @@ def unstack(stack: Tensor) -> Sequence[Tensor]:
     return copies
 
 
+def copied(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """Copy tensors into contiguous memory of these dtypes, in one launch for each kind of copy."""
+    if not tensors or tensors[0].is_cpu:
+        layout = torch.contiguous_format
+        return [x.to(dtype, copy=True, memory_format=layout) for x, dtype in zip(tensors, dtypes)]
+    copies = [x.new_empty(x.shape, dtype=dtype) for x, dtype in zip(tensors, dtypes)]
+    alike: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    for new, old in zip(copies, tensors):
+        # One that is not contiguous would send the whole list down the slow path.
+        kind = old.device, old.dtype, new.dtype, old.is_contiguous()
+        alike.setdefault(kind, []).append((new, old))
+    for pairs in alike.values():
+        torch_api.each("copy_")(*zip(*pairs))
+    return copies
+
+
 def summaries(stack: Tensor, needs: Collection[Need]) -> list[Summary]:
     """Return the statistics of each of the forms [L, V, N, *P]. `needs` may be empty."""
     found: list[Summary] = [{} for _ in range(len(stack))]

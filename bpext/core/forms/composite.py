@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence, Set
 import torch
 from torch import Tensor
 
+from bpext.core.forms import tied
 from bpext.core.forms.base import Form, methods_of
 from bpext.core.forms.product import Product
 from bpext.core.forms.rows import Rows
-from bpext.core.forms.statistics import summarize, with_lost_norms
-from bpext.core.kernels import costs, fused, grams
+from bpext.core.forms.statistics import summarize
+from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import add_up
 from bpext.core.kernels.needs import Need, Summary
 from bpext.core.kernels.slicing import ALL
@@ -59,24 +60,28 @@ class Sum(Form):
     def projected(self, left: Tensor, right: Tensor) -> Tensor:
         return add_up(part.projected(left, right) for part in self.parts)
 
+    def _tied_uses(self, needs: Set[Need]) -> tuple[Product, Rows] | None:
+        """Return a head and its table, if `needs` are best read off each by itself."""
+        head, table = self.parts[0], self.parts[-1]
+        if len(self.parts) != 2 or not (isinstance(head, Product) and isinstance(table, Rows)):
+            return None
+        if not (head.splits_rows and self.columns == 1 and needs - {Need.TOTAL} and head.positions):
+            return None
+        if not needs <= tied.NEEDS or torch.is_grad_enabled():
+            return None
+        # A CPU adds the rows to tiles that are in its cache, for less than a second product.
+        is_on_cpu = costs.card_of(self.like.device) is None
+        return None if is_on_cpu and head.method(needs) == costs.BMM else (head, table)
+
     def method(self, needs: Set[Need]) -> str:
         """Name the algorithm for `needs`. Only a table with its head has a shortcut."""
-        head, table = self.parts[0], self.parts[-1]
-        is_tied = len(self.parts) == 2 and isinstance(table, Rows) and head.splits_rows
-        if is_tied and isinstance(head, Product):
-            return fused.choose(head.layer(), needs, head.grads, fusable=False)
-        return Form.last_method
+        uses = self._tied_uses(needs)
+        return Form.last_method if uses is None else uses[0].method(needs)
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         self.last_method = self.method(needs)
-        if self.last_method != costs.GRAM:
-            return {}
-        head, table = self.parts
-        assert isinstance(head, Product) and isinstance(table, Rows)
-        looks, lookups = costs.may_look_at_values(self.like.device), (table.indices, table.grads[0])
-        norms, lost = grams.squared_norms(*head.sides(), lookups, double=not looks)
-        norms = with_lost_norms(self, norms, lost) if looks else norms.clamp(min=0)
-        return {Need.SQUARED_NORMS: norms.to(self.like.dtype)}
+        uses = self._tied_uses(needs)
+        return {} if uses is None else tied.summarize_tied(*uses, needs)
 
 
 class _Pieces(Form):

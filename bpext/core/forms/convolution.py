@@ -114,14 +114,20 @@ class Convolution(LayerForm):
     def with_factors(self, grads: Tensor, inputs: Tensor, real: Tensor | None = None) -> LayerForm:
         return Convolution(grads, inputs, self.shape, self.geometry, real)
 
+    def _may_round(self) -> bool:
+        return costs.may_round(self.grads.dtype, self.samples * self.positions * self.numel)
+
     def weighted_sum(self, weights: Tensor | None = None) -> Tensor:
-        narrow = costs.may_round(self.grads.dtype, self.samples * self.positions * self.numel)
+        narrow = self._may_round()
         parts = [ALL]
         if self.grads.dtype is not self.like.dtype and not narrow and self.samples:
             each = (self.grads.numel() + self.inputs.numel()) // self.samples
             parts = slices(self.samples, 4 * costs.block_numbers(self.like.device) // max(each, 1))
-        total = add_up(self._sum_of(part, weights, narrow) for part in parts)
+        total = add_up(widen(self._sum_of(part, weights, narrow)) for part in parts)
         return total.contiguous()  # The kernel follows a channels-last input.
+
+    def sum_as_made(self, weights: Tensor) -> Tensor:
+        return self._sum_of(ALL, weights, True) if self._may_round() else self.weighted_sum(weights)
 
     def _sum_of(self, samples: slice, weights: Tensor | None, narrow: bool) -> Tensor:
         grads, inputs = self.grads[0, samples], self.inputs[samples]
@@ -130,7 +136,7 @@ class Convolution(LayerForm):
         elif weights is not None:
             inputs = scaled(inputs, weights[samples], narrow)
         grads, inputs = ((x if narrow else widen(x)).flatten(0, 1) for x in (grads, inputs))
-        return widen(self.geometry.weight_gradient(grads, inputs, self.shape))
+        return self.geometry.weight_gradient(grads, inputs, self.shape)
 
     def dots_with(self, queries: Tensor) -> Tensor:
         positions = self.layer().positions
@@ -253,6 +259,8 @@ class Convolution(LayerForm):
         if route != PATCHES:
             return {Need.SQUARED_NORMS: self._gram_norms()} if route == costs.GRAM else {}
         form = self._with_patches(needs)
+        if isinstance(form, Product) and form.method(needs) == costs.GRAM and self.grads.is_cuda:
+            needs = needs - {Need.TOTAL}  # cuDNN takes the factors as they lie.
         found = summarize(form, needs)
         self.last_method += form.last_method
         if not (needs & _BY_SAMPLE or self._is_pointwise()):

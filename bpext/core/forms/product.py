@@ -186,19 +186,19 @@ class Product(LayerForm):
             found |= made
         return found
 
-    def _fused(self, needs: Set[Need], only: Tensor | None = None) -> Summary | None:
+    def _fused(self, needs: Set[Need], known: Tensor | None = None) -> Summary | None:
         grads, inputs = self.grads, self.inputs[None]
         left, right = (inputs, grads) if self.flipped else (grads, inputs)
-        return fused.reduce_product(self.layer(), needs, left, right, self.shape, only=only)
+        return fused.reduce_product(self.layer(), needs, left, right, self.shape, known=known)
 
     def _gram_norms(self) -> Tensor:
         left, right = self.sides()
         if costs.may_look_at_values(left.device):
             return with_lost_norms(self, *grams.squared_norms(left, right))
         if left.element_size() < 4 and left.numel() and fused.takes(left):
-            norms, lost = grams.squared_norms(left, right)
-            if (again := self._fused(_NORMS, lost)) is not None:
-                return again[Need.SQUARED_NORMS].where(lost, norms)
+            repaired = self._fused(_NORMS, fused.gram_norms(left, right))
+            if repaired is not None:
+                return repaired[Need.SQUARED_NORMS]
         return grams.squared_norms(left, right, double=True)[0].to(self.like.dtype).clamp(min=0)
 
     def _dots(self) -> Summary:

@@ -97,7 +97,7 @@ class Rows(LayerForm):
         table = values.new_zeros(self.shape[0], values.shape[-1])
         return table.index_add_(0, indices.flatten(), values.flatten(0, 1))
 
-    def _merged(self) -> tuple[Tensor, Tensor]:
+    def merged(self) -> tuple[Tensor, Tensor]:
         """Add the rows of equal (sample, index) pairs into the first of them.
 
         Returns the gradients, now zero at each repeat, and a mask [N, T] of the first ones.
@@ -119,7 +119,7 @@ class Rows(LayerForm):
             found[Need.TOTAL] = self.weighted_sum()
         if needs <= {Need.DENSE, Need.TOTAL, Need.DOTS}:
             return found
-        merged, is_first = self._merged()
+        merged, is_first = self.merged()
         if Need.SQUARED_NORMS in needs:
             found[Need.SQUARED_NORMS] = squared_norms(merged[0].flatten(1))
         if Need.SUM_OF_SQUARES in needs:

@@ -7,9 +7,10 @@ differ, or where the kernel drew random numbers, the functions here return `None
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,10 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation
+from bpext.core.kernels import recurrence
 from bpext.core.kernels.precision import widen
 from bpext.utils.rounding import agree
 
-_TANH, _LSTM, _GRU = 1, 2, 3  # The modes, after ReLU.
 _RNN_OPTIONS = "mode", "weight_stride0", "num_layers", "bidirectional", "batch_first", "proj_size"
 #: The variants of recurrent layer whose results have agreed. Comparing waits for the device.
 _confirmed: set[Hashable] = set()
@@ -42,7 +43,7 @@ def differentiable_backward(
     # Aliases, since one argument may have been computed from another, or be another.
     arguments: list[Any] = [x if x is None else _alias(x) for x in rnn_arguments(op)]
     try:
-        outputs, _ = _unroll(op, arguments, tapped=False)
+        outputs = _unroll(op, arguments)
     except RuntimeError:
         return None  # The node raises any fault that is not this code's.
     if not _rnn_agrees(op, outputs[0]):
@@ -196,16 +197,9 @@ def _attention_backward(op: Operation, grad: Tensor) -> list[Tensor | None] | No
 # The recurrent layers of cuDNN, whose inputs are the data, the weights and two states
 
 
-class Factors(NamedTuple):
-    """For a weight, the gradient [T, B, out] at its product, and its operand [T, B, in]."""
-
-    grads: Tensor
-    operand: Tensor | None
-
-
 def can_unroll(op: Operation) -> bool:
     """Tell whether it is cuDNN's layer, without packed sequences or its private dropout masks."""
-    if op.kind != "CudnnRnn" or op.option("batch_sizes") or op.option("mode") > _GRU:
+    if op.kind != "CudnnRnn" or op.option("batch_sizes") or op.option("mode") > recurrence.GRU:
         return False
     layers, directions = op.option("num_layers"), 2 if op.option("bidirectional") else 1
     count = layers * directions * op.option("weight_stride0")
@@ -216,111 +210,80 @@ def rnn_arguments(op: Operation) -> list[Any]:
     return [op.tensor("input"), *op.tensor("weight"), op.tensor("hx"), op.tensor("cx")]
 
 
-def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[Factors] | None:
-    """Return each weight's factors for gradients [V, *shape]. Columns lie along B, outermost."""
-    count, batch_axis = len(next(iter(grads.values()))), 0 if op.option("batch_first") else 1
-    saved: list[Any] = [x if x is None else widen(x.detach()) for x in rnn_arguments(op)]
-    data, *weights, hidden, cell = saved
-    batch = data.shape[batch_axis]
-    states = [x if x is None else x.repeat(1, count, 1) for x in (hidden, cell)]
-    axes = batch_axis, 1, 1
-    seeds = {s: x.movedim(0, axes[s]).flatten(axes[s], axes[s] + 1) for s, x in grads.items()}
-    with torch.enable_grad():
-        arguments = [torch.cat([data] * count, batch_axis), *weights, *states]
-        try:
-            outputs, tapped = _unroll(op, arguments, tapped=True)
-        except RuntimeError:
+def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[recurrence.Factors] | None:
+    """Return each weight's factors for gradients [V, *shape] at the outputs."""
+    arguments = [x if x is None else widen(x.detach()) for x in rnn_arguments(op)]
+    output, grads = widen(op.tensor("result0").detach()), {s: widen(x) for s, x in grads.items()}
+    batch_first = op.option("batch_first")
+    try:
+        if not _is_confirmed(op) and not _rnn_agrees(op, _unroll(op, arguments)[0]):
             return None
-    if not _rnn_agrees(op, outputs[0].narrow(batch_axis, 0, batch)):
+    except RuntimeError:
         return None
-    taps = list({id(tap): tap for tap, _ in tapped}.values())
-    found = dict(zip(map(id, taps), _gradients(outputs, seeds, taps, False)))
-    return [
-        Factors(
-            torch.zeros_like(tap) if (grad := found[id(tap)]) is None else grad,
-            None if operand is None else operand[:, :batch],
-        )
-        for tap, operand in tapped
-    ]
+    data, layers = _layers_of(op, arguments)
+    inputs = [data]
+    for directions in layers[:-1]:  # The node has saved only the last layer's output.
+        inputs.append(torch.cat([one.run(inputs[-1])[0] for one in directions], -1))
+    outputs = [*inputs[1:], output.transpose(0, 1) if batch_first else output]
+    arriving = grads.get(0)
+    arriving = arriving.transpose(1, 2) if arriving is not None and batch_first else arriving
+    found: list[list[recurrence.Factors]] = []
+    for layer, directions in reversed(list(enumerate(layers))):
+        count, onward = len(directions), []
+        for side, one in reversed(list(enumerate(directions))):
+            own = None if arriving is None else arriving.chunk(count, -1)[side]
+            finals = [grads[s][:, layer * count + side] if s in grads else None for s in (1, 2)]
+            states = outputs[layer].chunk(count, -1)[side]
+            found.append(factors := one.factors(inputs[layer], states, own, *finals))
+            if layer:
+                onward.append(factors[0].grads @ one.weights[0])
+        arriving = functools.reduce(torch.add, onward) if onward else None
+    return [pair for factors in reversed(found) for pair in factors]
+
+
+def _variant(op: Operation) -> Hashable:
+    # A single step or sample would agree in more ways than one.
+    return *map(op.option, _RNN_OPTIONS), Edge(op, 0).dtype, min(op.tensor("input").shape[:2]) > 1
+
+
+def _is_confirmed(op: Operation) -> bool:
+    return _variant(op) in _confirmed
 
 
 def _rnn_agrees(op: Operation, output: Tensor) -> bool:
-    # A single step or sample would agree in more ways than one.
-    variant = *map(op.option, _RNN_OPTIONS), Edge(op, 0).dtype, min(output.shape[:2]) > 1
-    if variant not in _confirmed and _agrees(output, op.tensor("result0")):
-        _confirmed.add(variant)
-    return variant in _confirmed
+    if not _is_confirmed(op) and _agrees(output, op.tensor("result0")):
+        _confirmed.add(_variant(op))
+    return _is_confirmed(op)
 
 
-def _unroll(
-    op: Operation, arguments: Sequence[Any], tapped: bool
-) -> tuple[list[Tensor], list[Factors]]:
-    """Compute the outputs, and with `tapped` a zero that is added to each weight's product."""
+def _layers_of(
+    op: Operation, arguments: Sequence[Any]
+) -> tuple[Tensor, list[list[recurrence.Direction]]]:
+    """Return the input with its steps first, and the directions of each layer."""
     mode, stride, layers, bidirectional, batch_first, projects = map(op.option, _RNN_OPTIONS)
     data, *weights, hidden, cell = arguments
-    gates = op.option("hidden_size") * {_LSTM: 4, _GRU: 3}.get(mode, 1)
+    gates = op.option("hidden_size") * {recurrence.LSTM: 4, recurrence.GRU: 3}.get(mode, 1)
     # Autocast hands each weight over as one column.
     biases = stride - 3 if projects else stride - 2
     shapes = [(gates, -1)] * 2 + [(gates,)] * biases + [(projects, -1)]
     weights = [weight.reshape(shapes[number % stride]) for number, weight in enumerate(weights)]
-    data = data.transpose(0, 1) if batch_first else data
-    directions = 2 if bidirectional else 1
-    finals, factors = [], []
-    for layer in range(layers):
-        halves = []
-        for number in range(layer * directions, (layer + 1) * directions):
-            own = weights[number * stride : (number + 1) * stride]
-            state = hidden[number], None if cell is None else cell[number]
-            reverse = bool(number % directions)
-            steps, state, found = _direction(
-                mode, own, bool(projects), data, state, reverse, tapped
-            )
-            halves.append(steps)
-            finals.append(state)
-            factors += found
-        data = torch.cat(halves, -1)
+    count, directions = 2 if bidirectional else 1, []
+    for number in range(layers * count):
+        own = weights[number * stride : (number + 1) * stride]
+        state = hidden[number], None if cell is None else cell[number]
+        parts = own[:2], own[2 : 2 + biases], own[-1] if projects else None
+        directions.append(recurrence.Direction(mode, *parts, *state, bool(number % count)))
+    by_layer = [directions[first : first + count] for first in range(0, len(directions), count)]
+    return data.transpose(0, 1) if batch_first else data, by_layer
+
+
+def _unroll(op: Operation, arguments: Sequence[Any]) -> list[Tensor]:
+    """Compute the output and the final states step by step."""
+    data, layers = _layers_of(op, arguments)
+    finals = []
+    for directions in layers:
+        runs = [one.run(data) for one in directions]
+        data = torch.cat([steps for steps, *_ in runs], -1)
+        finals += [states for _, *states in runs]
     last = [torch.stack(states) for states in zip(*finals) if states[0] is not None]
-    return [data.transpose(0, 1) if batch_first else data, *last], factors
-
-
-def _direction(
-    mode: int,
-    weights: Sequence[Tensor],
-    projects: bool,
-    data: Tensor,
-    state: tuple[Tensor, Any],
-    reverse: bool,
-    tapped: bool,
-) -> tuple[Tensor, tuple[Tensor, Any], list[Factors]]:
-    w_input, w_hidden = weights[:2]
-    biases = weights[2:-1] if projects else weights[2:]
-    b_input, b_hidden = biases or (None, None)
-    # Only in a GRU do the two products have different gradients.
-    widths = len(w_input), len(w_hidden) if mode == _GRU else 0, len(weights[-1]) if projects else 0
-    taps = [data.new_zeros(*data.shape[:2], width, requires_grad=tapped) for width in widths]
-    from_input = (F.linear(data, w_input, b_input) + taps[0]).unbind()
-    at_hidden, at_projection = taps[1].unbind(), taps[2].unbind()
-    (hidden, cell), length = state, len(data)
-    before, unprojected, after = [hidden] * length, [hidden] * length, [hidden] * length
-    for step in reversed(range(length)) if reverse else range(length):
-        before[step], from_hidden = hidden, F.linear(hidden, w_hidden, b_hidden)
-        if mode == _GRU:
-            x, h = from_input[step].chunk(3, 1), (from_hidden + at_hidden[step]).chunk(3, 1)
-            new = torch.addcmul(x[2], (x[0] + h[0]).sigmoid(), h[2]).tanh()
-            hidden = torch.lerp(new, hidden, (x[1] + h[1]).sigmoid())
-        elif mode == _LSTM:
-            enter, forget, update, leave = (from_input[step] + from_hidden).chunk(4, 1)
-            cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), update.tanh())
-            hidden = unprojected[step] = leave.sigmoid() * cell.tanh()
-            hidden = F.linear(hidden, weights[-1]) + at_projection[step] if projects else hidden
-        else:
-            hidden = (torch.tanh if mode == _TANH else torch.relu)(from_input[step] + from_hidden)
-        after[step] = hidden
-    factors = []
-    if tapped:
-        gates = taps[0], taps[1] if mode == _GRU else taps[0]
-        factors = [*map(Factors, gates, (data.detach(), torch.stack(before).detach()))]
-        factors += [Factors(tap, None) for tap, _ in zip(gates, biases)]
-        if projects:
-            factors.append(Factors(taps[2], torch.stack(unprojected).detach()))
-    return torch.stack(after), (hidden, cell), factors
+    return [data.transpose(0, 1) if op.option("batch_first") else data, *last]

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.kernels.needs import Need
+from bpext.core.kernels.slicing import ranges
 
 BMM, GRAM, FUSED = "bmm", "Gram matrices", "fused kernel"
 
@@ -201,6 +202,9 @@ def symmetric_strips(rows: int, width: int, device: torch.device) -> int:
 BYTE = 90
 #: One more kernel in the stream.
 LAUNCH = 2**30
+#: A half-precision product whose factors' rows are not aligned to 16 bytes, in aligned ones. It is
+#: the ratio of the fused kernel's instructions, and cuBLAS leaves its fast kernels there too.
+UNALIGNED = 3.5
 
 
 class Card(NamedTuple):
@@ -287,7 +291,9 @@ def estimates(
     gradients, numel = columns * samples, height * channels * taps
     features = gradients * positions * (height + channels)
     reading, copying = features * itemsize * BYTE, 3 * itemsize * BYTE
-    product = max(gradients * positions * numel * bmm_rate, reading)
+    is_odd = itemsize == 2 and taps == 1 and bool(height % 8 or channels % 8)
+    slowdown = UNALIGNED if is_odd else 1
+    product = max(gradients * positions * numel * max(bmm_rate, slowdown), reading)
 
     # Explicit gradients are written once in float32, and read for each statistic.
     sweeps: float = 1 + len(needs - {Need.DENSE})
@@ -298,7 +304,8 @@ def estimates(
         bmm += samples * positions * channels * taps * copying + 6 * LAUNCH
 
     # cuBLAS leaves its fast half-precision kernels if the result's rows are not aligned.
-    multiplying = features * positions * gram_rate * (8 if gram_rate == 1 and positions % 8 else 1)
+    narrow_rate = 8 if positions % 8 else slowdown
+    multiplying = features * positions * (gram_rate if gram_rate > 1 else narrow_rate)
     gram = multiplying + samples * positions**2 * 14 * BYTE + reading + 12 * LAUNCH
     if Need.TOTAL in needs:
         gram += product
@@ -309,8 +316,12 @@ def estimates(
     if fused_rate < math.inf:
         plan = fused_plan(card, layer, itemsize, needs)
         fused_rate *= 1 if itemsize < 4 else 2  # Tensor cores transpose only half precision.
+        pieces = aligned_pieces(layer, itemsize, needs)
+        fused_rate *= 1 if pieces else slowdown
         one = _fused_gradient(card, layer, plan.high * plan.wide, plan.deep, centred, fused_rate)
         fused = max(plan.turns * one, reading) + 2 * LAUNCH
+        if pieces:
+            fused += gradients * positions * height * copying + 3 * len(pieces) * LAUNCH
         if plan.parts > 1 or taps > 1:
             fused += _merging(plan.parts, numel, centred) + (4 if centred else 1) * LAUNCH
         if Need.DENSE in needs:
@@ -318,6 +329,26 @@ def estimates(
         if copied:
             fused += copied * copying + LAUNCH
     return {BMM: bmm, GRAM: gram if gram_rate < math.inf else math.inf, FUSED: fused}
+
+
+@functools.lru_cache(maxsize=4096)
+def aligned_pieces(layer: Layer, itemsize: int, needs: frozenset[Need]) -> list[slice]:
+    """Cut an odd height, such as a vocabulary of 50,257, if that repays an aligned copy."""
+    columns, samples, positions, height, channels, _, is_convolution = layer
+    if itemsize != 2 or is_convolution or channels % 8 or not height % 8:
+        return []
+    rows = columns * samples * positions
+    pieces = pieces_to_copy(height, rows, ACCELERATOR_BLOCK)
+    gain = rows * height * (channels * (UNALIGNED - 1) - 3 * itemsize * BYTE)
+    repays = len(pieces) > 1 and gain > 3 * len(pieces) * LAUNCH
+    return pieces if repays and Need.DENSE not in needs else []  # That would be held twice.
+
+
+def pieces_to_copy(height: int, rows: int, block: int) -> list[slice]:
+    """Cut the features of so many rows into a few blocks. Only the last has an odd number."""
+    aligned = height - height % 8
+    pieces = ranges(aligned, max(4 * block // max(rows, 1) // 128, 1) * 128)
+    return pieces if aligned == height else [*pieces, slice(aligned, height)]
 
 
 def _fused_gradient(

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.kernels import costs, memory
+from bpext.core.kernels import costs, grams, memory
 from bpext.core.kernels.matmul import stays_narrow
-from bpext.core.kernels.needs import Need, Summary
+from bpext.core.kernels.needs import Need, Summary, of_all_rows
 from bpext.core.kernels.precision import wide_like, widen
 from bpext.core.kernels.slicing import Axis
 from bpext.errors import KernelWarning, ResultTooLargeError, warn
@@ -30,6 +30,9 @@ _OF_GRADIENTS = _OF_COLUMNS | {Need.TOTAL, Need.SQUARED_NORMS, Need.VARIANCE}
 MOST_COUNTED = 2**30
 _POOLED_AT_ONCE = 256
 _NORM_TILE = 64, 128
+#: One program adds up a sample's Gram matrices. Longer ones are worth a reduction of torch's.
+_LONGEST_GRAM = 256
+_GRAM_BLOCK = 4096
 _Result = TypeVar("_Result")
 
 _NO_AXES: tuple[int, ...] = (*Axis(), *Axis(), *Axis())
@@ -55,9 +58,7 @@ def takes(factor: Tensor) -> bool:
     )
 
 
-def choose(
-    layer: costs.Layer, needs: Set[Need], factor: Tensor, copied: int = 0, fusable: bool = True
-) -> str:
+def choose(layer: costs.Layer, needs: Set[Need], factor: Tensor, copied: int = 0) -> str:
     """Name the cheapest way to `needs` that is open to factors of this dtype and device.
 
     `copied` counts the numbers in factors whose features are not innermost in memory.
@@ -71,7 +72,7 @@ def choose(
     native = size < 4 and stays_narrow(factor, layer.positions * layer.height * layer.channels)
     rate = costs.rate(card, size if native else max(size, 4), torch_api.allows_tf32(False))
     fused = gram = math.inf
-    if fusable and takes(factor) and _fits(layer, needs):
+    if takes(factor) and _fits(layer, needs):
         fused = costs.rate(card, size, _uses_tf32(factor, layer.is_convolution))
     if has_grams and layer.taps == 1 and costs.has_float64(device):
         # Only the fused kernel can compute cancelled norms again without a look at them.
@@ -96,7 +97,7 @@ def reduce_product(
     right: Tensor,
     shape: Sequence[int],
     axes: Sequence[Axis] = (),
-    only: Tensor | None = None,
+    known: Tensor | None = None,
 ) -> Summary | None:
     """Read `needs` off the products of two factors, or return `None` if Triton has failed.
 
@@ -107,13 +108,35 @@ def reduce_product(
         right: [V or 1, N, *pixels, channels].
         shape: That of one gradient, a view of [height, channels, taps].
         axes: For a convolution: the positions and pixels are [images, *axes].
-        only: [N]. The gradients of the samples at which this is false are skipped, as zeros.
+        known: [N], squared norms that are passed on. Only those that are negative are computed.
     """
-    return _attempt(_launch, left, right, layer, needs, tuple(shape), axes, only)
+    pieces = costs.aligned_pieces(layer, left.element_size(), frozenset(needs))
+    if pieces and known is None:
+        return _attempt(_launch_in_pieces, left, right, layer, needs, tuple(shape), pieces)
+    return _attempt(_launch, left, right, layer, needs, tuple(shape), axes, known)
+
+
+def _launch_in_pieces(
+    left: Tensor,
+    right: Tensor,
+    layer: costs.Layer,
+    needs: Set[Need],
+    shape: tuple[int, ...],
+    pieces: Sequence[slice],
+) -> Summary:
+    """Copy a factor of odd width piece by piece, into rows that can be loaded 16 bytes at once."""
+    parts = []
+    for piece in pieces:
+        own = layer._replace(height=piece.stop - piece.start)
+        size = own.height, layer.channels
+        parts.append(_launch(left[..., piece].contiguous(), right, own, needs, size, (), None))
+    return of_all_rows(parts, shape)
 
 
 def _attempt(launch: Callable[..., _Result], first: Tensor, *rest: Any) -> _Result | None:
     global _has_failed
+    if _has_failed:
+        return None
     try:
         with torch.cuda.device_of(first):  # Triton takes the current device and its stream.
             return launch(first, *rest)
@@ -137,7 +160,7 @@ def _launch(
     needs: Set[Need],
     shape: tuple[int, ...],
     axes: Sequence[Axis],
-    only: Tensor | None,
+    known: Tensor | None,
 ) -> Summary:
     from bpext.core.kernels import triton_kernels
 
@@ -158,40 +181,55 @@ def _launch(
     if Need.DENSE in needs:
         dense = found[Need.DENSE] = memory.allocate((columns, samples, *shape), like)
     if Need.SQUARED_NORMS in needs:
-        norms = like.new_empty(samples, plan.tiles * (plan.high if only is None else 1))
+        norms = like.new_empty(samples, plan.tiles * (plan.high if known is None else 1))
     if centred or Need.TOTAL in needs:
         sums = like.new_empty(partial)
     if centred or Need.SUM_OF_SQUARES in needs:
         squares = like.new_empty(partial)
     (left, left_layout), (right, right_layout) = _operand(left), _operand(right)
     triton_kernels.sweep[plan.tiles, plan.parts](
-        left, right, only, dense, norms, sums, squares,
+        left, right, known, dense, norms, sums, squares,
         columns, samples, plan.per_part, positions, *left_layout, *right_layout, *window,
         axis_count, centred, _uses_tf32(left, layer.is_convolution),
         plan.high, plan.wide, plan.deep, plan.mixes_taps,
         num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
 
-    if norms is not None:
-        found[Need.SQUARED_NORMS] = norms.sum(1)
-    if not centred:
-        for need, parts in (Need.TOTAL, sums), (Need.SUM_OF_SQUARES, squares):
-            if parts is not None:
-                found[need] = parts if is_final else _added(parts, shape)
-        return found
-    assert sums is not None and squares is not None
-    total, variance = sums, squares
-    if not is_final:
-        total, variance = like.new_empty(shape), like.new_empty(shape)
-        numel = height * channels * taps
-        triton_kernels.pool[(-(-numel // _POOLED_AT_ONCE),)](
-            sums, squares, total, variance, samples, plan.per_part, numel, channels,
-            taps, _POOLED_AT_ONCE,
-        )  # fmt: skip
-    found[Need.TOTAL], found[Need.VARIANCE] = total, variance
-    if Need.SUM_OF_SQUARES in needs:
+    if is_final or (sums is None and squares is None):
+        norms = None if norms is None else norms.sum(1)
+    else:
+        sums, squares, norms = _pooled(sums, squares, norms, layer, plan, shape, centred)
+    second = Need.VARIANCE if centred else Need.SUM_OF_SQUARES
+    made = {Need.SQUARED_NORMS: norms, Need.TOTAL: sums, second: squares}
+    found |= {need: value for need, value in made.items() if value is not None}
+    if centred and Need.SUM_OF_SQUARES in needs:
+        total, variance = found[Need.TOTAL], found[Need.VARIANCE]
         found[Need.SUM_OF_SQUARES] = (variance * samples).addcmul_(total, total / samples)
     return found
+
+
+def _pooled(
+    sums: Tensor | None,
+    squares: Tensor | None,
+    norms: Tensor | None,
+    layer: costs.Layer,
+    plan: costs.FusedPlan,
+    shape: tuple[int, ...],
+    centred: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Merge all that a sweep has left in parts, in one launch."""
+    from bpext.core.kernels import triton_kernels
+
+    samples, pieces = (0, 0) if norms is None else norms.shape
+    total, spread = (None if x is None else x.new_empty(shape) for x in (sums, squares))
+    squared_norms = None if norms is None else norms.new_empty(samples)
+    numel = math.prod(shape)
+    triton_kernels.pool[(samples + math.ceil(numel / _POOLED_AT_ONCE),)](
+        sums, squares, norms, total, spread, squared_norms,
+        layer.columns * layer.samples, plan.per_part, samples, pieces, numel, layer.channels,
+        layer.taps, centred, _POOLED_AT_ONCE,
+    )  # fmt: skip
+    return total, spread, squared_norms
 
 
 def _operand(factor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -205,14 +243,28 @@ def _operand(factor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return factor, (width // unit, v // unit, n // unit, t // unit, unit)
 
 
-def _added(parts: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Add up [parts, height, taps, channels], and put the taps last."""
-    _, height, taps, channels = parts.shape
-    if taps == 1:
-        return parts.sum(0).view(shape)
-    result = parts.new_empty(shape)
-    torch.sum(parts, 0, out=result.view(height, channels, taps).mT)
-    return result
+def gram_norms(left: Tensor, right: Tensor) -> Tensor:
+    """Return squared norms from the factors' Gram matrices, and -1 for those that are lost."""
+    samples, positions, _ = left.shape
+    fits = samples * positions**2 <= costs.block_numbers(left.device)
+    if fits and positions <= _LONGEST_GRAM:
+        found = _attempt(_launch_gram, grams.pairs_of(left), grams.pairs_of(right))
+        if found is not None:
+            return found
+    norms, lost = grams.squared_norms(left, right)
+    return norms.masked_fill_(lost, -1)
+
+
+def _launch_gram(first: Tensor, second: Tensor) -> Tensor:
+    from bpext.core.kernels import triton_kernels
+
+    samples, positions, _ = first.shape
+    norms = first.new_empty(samples)
+    triton_kernels.gram_norms[(samples,)](
+        first.contiguous(), second.contiguous(), norms, positions, grams.CANCELLED, _GRAM_BLOCK,
+        num_warps=8,
+    )  # fmt: skip
+    return norms
 
 
 def layer_norm_sums(

@@ -17,7 +17,7 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import batched_matmul, contract
-from bpext.core.kernels.precision import alike, widen
+from bpext.core.kernels.precision import widen
 from bpext.core.kernels.slicing import ALL, Axis, slices
 
 #: A sum that cancels keeps three float32 digits down to this fraction of its terms.
@@ -27,33 +27,23 @@ CANCELLED = 2e-3
 def squared_norms(
     left: Tensor,
     right: Tensor,
-    table: tuple[Tensor, Tensor] | None = None,
     double: bool = False,
     axes: Sequence[Axis] = (),
 ) -> tuple[Tensor, Tensor]:
     """Return each sample's squared norm, and whether it is lost.
 
-    `table` is indices [N, S] and rows [N, S, columns], which are added to the gradient's rows.
     With `axes`, `right` holds a convolution's pixels, [N, images * pixels, channels].
     """
     count, positions, height = left.shape
     as_they_are = not double and (left.element_size() >= 4 or torch_api.has_wide_product(left))
-    longest = max(positions, right.shape[1]) + (0 if table is None else table[0].shape[1])
+    longest = max(positions, right.shape[1])
     each = longest * (longest if as_they_are else longest + height + right.shape[2])
     pieces = []
     for part in slices(count, costs.block_numbers(left.device) // max(each, 1)):
         a, b = (left, right) if part.stop - part.start == count else (left[part], right[part])
         if not as_they_are:
             a, b = (a.double(), b.double()) if double else (widen(a), widen(b))
-        norms, terms = _sum_and_trace(_pairs(a, a) * _of_patches(_pairs(b, b), axes))
-        if table is not None:
-            # A table's left factor is one-hot, so its inner products are look-ups.
-            indices, rows = table[0][part], table[1][part].to(norms.dtype)
-            own = _sum_and_trace(_pairs(rows, rows) * (indices[:, :, None] == indices[:, None]))
-            touched = a.gather(2, indices[:, None].expand(-1, positions, -1))
-            norms = norms + own[0] + 2 * (touched * _pairs(*alike(b, rows))).sum((1, 2))
-            terms = terms + own[1]
-        pieces.append((norms, terms))
+        pieces.append(_sum_and_trace(pairs_of(a) * _of_patches(pairs_of(b), axes)))
     norms, terms = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces))
     return norms, _is_lost(norms, terms)
 
@@ -63,8 +53,9 @@ def _is_lost(norms: Tensor, terms: Tensor) -> Tensor:
     return torch.add(norms, terms, alpha=-CANCELLED).ge(0).logical_not_()
 
 
-def _pairs(first: Tensor, second: Tensor) -> Tensor:
-    return batched_matmul(first, second.mT, exact=True)
+def pairs_of(factor: Tensor) -> Tensor:
+    """Return the inner products [N, T, T] of each sample's positions."""
+    return batched_matmul(factor, factor.mT, exact=True)
 
 
 def _of_patches(pairs: Tensor, axes: Sequence[Axis]) -> Tensor:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -25,3 +27,13 @@ class Need(enum.Enum):
 
 
 Summary = dict[Need, Tensor]
+
+
+def of_all_rows(parts: Sequence[Summary], shape: Sequence[int]) -> Summary:
+    """Join the summaries of consecutive rows of a matrix, and empty them. None may be `DENSE`."""
+    found: Summary = {}
+    for need in list(parts[0]):
+        values = [part.pop(need) for part in parts]
+        is_norm = need is Need.SQUARED_NORMS
+        found[need] = torch.stack(values).sum(0) if is_norm else torch.cat(values).view(*shape)
+    return found

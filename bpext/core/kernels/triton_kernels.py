@@ -40,7 +40,7 @@ def _along_axis(
     ]
 )  # fmt: skip
 def sweep(
-    left: tl.tensor, right: tl.tensor, only: tl.tensor,
+    left: tl.tensor, right: tl.tensor, known: tl.tensor,
     dense: tl.tensor, norms: tl.tensor, sums: tl.tensor, squares: tl.tensor,
     columns: tl.tensor, samples: tl.tensor, per_part: tl.tensor, positions: tl.tensor,
     height: tl.tensor, left_v: tl.tensor, left_n: tl.tensor, left_t: tl.tensor,
@@ -63,7 +63,8 @@ def sweep(
 
     The results are `dense` [V, N, height, channels, taps], `norms` [N, tiles, HIGH], and `sums`
     and `squares` [parts, height, taps, channels]. With CENTRED, the squares are those around the
-    part's mean, divided by `samples`. With `only`, a mask of samples, `norms` is [N, tiles].
+    part's mean, divided by `samples`. With `known`, only the samples for which that is negative
+    are computed, and `norms` is [N, tiles].
     """
     TAPS: tl.constexpr = KERNEL0 * KERNEL1 * KERNEL2
     tile = tl.program_id(0)
@@ -95,8 +96,9 @@ def sweep(
         lefts = left + (v * left_v + n * left_n) * LEFT_UNIT + row
         rights = right + (v * right_v + n * right_n) * RIGHT_UNIT + channel
         length = positions
-        if only is not None:
-            length = tl.where(tl.load(only + n) != 0, positions, 0)
+        if known is not None:
+            given = tl.load(known + n)
+            length = tl.where(given < 0, positions, 0)
         one = tl.zeros((HIGH, WIDE), tl.float32)
         for start in range(0, length, DEEP):
             t = start + tl.arange(0, DEEP)
@@ -135,9 +137,9 @@ def sweep(
             if TAPS > 1:
                 entries += tap
             tl.store(dense + entries, one, in_height & in_width)
-        if only is not None:
+        if known is not None:
             # Hardly any sample is repaired, so a sum for each row would be a waste of memory.
-            norm = 0.0
+            norm = tl.where(tile == 0, given, 0.0)
             if length > 0:
                 norm = tl.sum(one * one)
             tl.store(norms + n * tl.num_programs(0) + tile, norm)
@@ -164,30 +166,74 @@ def sweep(
         tl.store(squares + place, spread, in_height & in_width)
 
 
-@triton.jit(do_not_specialize=["samples", "per_part"])
+@triton.jit(do_not_specialize=["gradients", "per_part", "samples", "pieces"])
 def pool(
-    sums: tl.tensor, squares: tl.tensor, total: tl.tensor, variance: tl.tensor,
-    samples: tl.tensor, per_part: tl.tensor, numel: tl.tensor, channels: tl.tensor,
-    TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    sums: tl.tensor, squares: tl.tensor, norms: tl.tensor,
+    total: tl.tensor, spreads: tl.tensor, squared_norms: tl.tensor,
+    gradients: tl.tensor, per_part: tl.tensor, samples: tl.tensor, pieces: tl.tensor,
+    numel: tl.tensor, channels: tl.tensor,
+    TAPS: tl.constexpr, CENTRED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the parts of a centred `sweep` in their order, and put the taps last."""
-    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = entry < numel
-    place = entry
-    mean = tl.zeros((BLOCK,), tl.float32)
-    spread = tl.zeros((BLOCK,), tl.float32)
-    for seen in range(0, samples, per_part):
-        count = tl.minimum(per_part, samples - seen).to(tl.float32)
-        share = count / (seen + count)
-        step = tl.load(sums + place, inside, 0.0) / count - mean
-        mean += step * share
-        spread += tl.load(squares + place, inside, 0.0) + step * (step * (seen * share / samples))
-        place += numel
-    if TAPS > 1:
-        window = entry // channels
-        entry = ((window // TAPS) * channels + entry % channels) * TAPS + window % TAPS
-    tl.store(total + entry, mean * samples, inside)
-    tl.store(variance + entry, spread, inside)
+    """Merge the parts of a `sweep` in their order, and put the taps last.
+
+    The first `samples` programs each add up the `pieces` of one sample's norm instead.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    if program < samples:
+        if norms is not None:
+            lanes = tl.zeros((8 * BLOCK,), tl.float32)
+            for done in range(0, pieces, 8 * BLOCK):
+                piece = done + tl.arange(0, 8 * BLOCK)
+                lanes += tl.load(norms + program * pieces + piece, piece < pieces, 0.0)
+            tl.store(squared_norms + program, tl.sum(lanes))
+    else:
+        entry = (program - samples) * BLOCK + tl.arange(0, BLOCK)
+        inside = entry < numel
+        place = entry
+        added = tl.zeros((BLOCK,), tl.float32)  # With CENTRED, the running mean.
+        spread = tl.zeros((BLOCK,), tl.float32)
+        for seen in range(0, gradients, per_part):
+            if CENTRED:
+                count = tl.minimum(per_part, gradients - seen).to(tl.float32)
+                share = count / (seen + count)
+                step = tl.load(sums + place, inside, 0.0) / count - added
+                added += step * share
+                spread += step * (step * (seen * share / gradients))
+            elif sums is not None:
+                added += tl.load(sums + place, inside, 0.0)
+            if squares is not None:
+                spread += tl.load(squares + place, inside, 0.0)
+            place += numel
+        if CENTRED:
+            added *= gradients.to(tl.float32)
+        if TAPS > 1:
+            window = entry // channels
+            entry = ((window // TAPS) * channels + entry % channels) * TAPS + window % TAPS
+        if sums is not None:
+            tl.store(total + entry, added, inside)
+        if squares is not None:
+            tl.store(spreads + entry, spread, inside)
+
+
+@triton.jit(do_not_specialize=["positions"])
+def gram_norms(
+    first: tl.tensor, second: tl.tensor, norms: tl.tensor, positions: tl.tensor,
+    CANCELLED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add up the products of each sample's two Gram matrices; -1 where that has lost its digits."""
+    area = positions * positions
+    start = tl.program_id(0).to(tl.int64) * area
+    total = tl.zeros((BLOCK,), tl.float32)
+    trace = tl.zeros((BLOCK,), tl.float32)
+    for done in range(0, area, BLOCK):
+        entry = done + tl.arange(0, BLOCK)
+        terms = tl.load(first + start + entry, entry < area, 0.0)
+        terms *= tl.load(second + start + entry, entry < area, 0.0)
+        total += terms
+        trace += tl.where(entry % (positions + 1) == 0, terms, 0.0)
+    norm = tl.sum(total)
+    is_sound = norm - CANCELLED * tl.sum(trace) >= 0  # It is false for a NaN too.
+    tl.store(norms + tl.program_id(0), tl.where(is_sound, norm, -1.0))
 
 
 @triton.jit(

@@ -33,7 +33,8 @@ def across(op: Operation, layout: Layout) -> tuple[Layout | None, ...] | None:
             owners[place] = NOBODY
         return from_owners(layout.samples, layout.axis, owners), *given
     # What is overwritten may have been another sample's, which matters if whole slices are.
-    if layout.owners is not None or (overwrites and math.prod(shape) == math.prod(base)):
+    erases_all = overwrites and op.inputs[0] is not None and math.prod(shape) == math.prod(base)
+    if layout.owners is not None or erases_all:
         return None
     run = stride * layout.inner
     period = run * layout.samples

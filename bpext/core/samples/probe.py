@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
+import torch
+
+from bpext.core import torch_api
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import remembered
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.measuring import Fitting, Placed, measure
+
+#: What was measured of `as_strided`, which reads no values. Measuring waits for the device.
+_strided: dict[Hashable, Fitting] = {}
+_MOST_STRIDED = 4096
 
 
 def input_choices(op: Operation, outputs: Mapping[int, Layout]) -> list[list[Layout]]:
@@ -42,7 +49,20 @@ def _backwards(
     given = {slot: (Edge(op, slot), layout) for slot, layout in outputs}
     if kinds.is_attention(op.kind):
         return _through_attention(op, given)
-    return measure(given, lambda grads: nodes.pull(op, grads, wanted))
+    key = (_geometry(op), outputs) if op.kind == "AsStrided" else None
+    if (found := _strided.get(key)) is None:
+        found = measure(given, lambda grads: nodes.pull(op, grads, wanted))
+        if key is not None and len(_strided) < _MOST_STRIDED:
+            _strided[key] = found
+    return found
+
+
+def _geometry(op: Operation) -> Hashable:
+    """Return all that decides what `as_strided` does. Only a gradient shows its input's strides."""
+    grad = torch_api.call_node(op.node, [torch.empty(op.shapes[0], device="meta")])[0]
+    assert grad is not None
+    view = op.shapes[0], op.option("stride"), op.option("storage_offset")
+    return *view, grad.shape, grad.stride(), grad.storage_offset()
 
 
 def _forwards(op: Operation, inputs: tuple[tuple[int, tuple[Edge, Layout]], ...]) -> Fitting:

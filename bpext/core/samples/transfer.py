@@ -101,6 +101,7 @@ def _reduce(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 
 @_rule("Softmax LogSoftmax SafeSoftmax Cumsum Cumprod Logcumsumexp Sort Topk Glu")
+@_rule("FftC2C FftR2C FftC2R")
 def _along_one_axis(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return None if layout.axis in _axes(op, "dim", len(op.shapes[0])) else [layout]
 
@@ -108,6 +109,16 @@ def _along_one_axis(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 @_rule("Flip Roll")
 def _along_some_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return None if layout.axis in _axes(op, "dims", len(op.shapes[0])) else [layout]
+
+
+@_rule("ViewAsReal ViewAsComplex")
+def _real_and_imaginary(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, op.kind == "ViewAsReal")
+
+
+@_rule("LinalgSolveTriangular")
+def _batch_of_matrices(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return _before_last(op, layout, 2) and _elementwise(op, slot, layout)
 
 
 @_rule(scattered.GATHERS)

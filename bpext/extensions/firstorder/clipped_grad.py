@@ -15,9 +15,10 @@ from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.base import read_stack
-from bpext.core.forms.batching import unstack, weighted_sums
+from bpext.core.forms.batching import copied, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
+from bpext.core.torch_api import owner_of
 from bpext.errors import RuleError, SampleLayoutError, UsageError, listed
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients, as_result
 from bpext.extensions.merging import MergeRule, Summed
@@ -110,47 +111,61 @@ class ClippedGrad(GradientStatistic):
         is_mixed = isinstance(self.max_norm, list) and len(self.max_norm) > 1
         parts = zip(([x] for x in leaves), stack.split(1)) if is_mixed else [(leaves, stack)]
         for own, part in parts:
-            self._keep(backward, own, (part, read_stack(part, Need.SQUARED_NORMS).sum(0)))
+            self._keep(backward, own, (part, read_stack(part, Need.SQUARED_NORMS)))
 
     def _keep(self, backward: BackwardPass, leaves: list[Operation], kept: Any) -> None:
         group: _Group = backward.shared[self][leaves[0]]
         if kept is not None:
-            group.kept.append((leaves, kept[0], kept[1]))
+            group.kept.append((leaves, kept[0], kept[1].view(len(leaves), -1)))
         group.missing -= len(leaves)
         if not group.missing:
             self._clip(backward, group)
 
     def _clip(self, backward: BackwardPass, group: _Group) -> None:
         kept = group.kept
-        if kept:
-            factors = self._factors([squares for *_, squares in kept], group.max_norm)
+        factors: Any = self._factors([x for *_, x in kept], group.max_norm) if kept else None
         if sum([len(x) for x, *_ in kept]) < len(group.leaves):
             unreached = set(group.leaves).difference(*(leaves for leaves, *_ in kept))
             kept += [([leaf], None, None) for leaf in unreached]
         if (shards := backward.shards) is not None:
             kept.sort(key=lambda one: shards.in_order(one[0][0]))
+        # Sums that are part of a stack, or in another dtype. They are copied together.
+        unfinished: list[tuple[Operation, Tensor]] = []
         while kept:  # Each is freed as soon as it is done.
             leaves, gradients, _ = kept.pop()
-            if gradients is None:
-                if self.replace_grad:  # DDP waits for every parameter of the graph.
-                    backward.delivery.supply(leaves[0], torch.zeros_like(leaves[0].leaf))
+            if self.replace_grad:
+                self._replace(backward, leaves, gradients, factors)
             elif isinstance(gradients, Form):
-                total = gradients.weighted_sum(factors)
-                if self.replace_grad:
-                    self._note_totals(leaves, [total])
-                    backward.delivery.supply(leaves[0], total)
+                total = gradients.sum_as_made(factors)
+                if total.element_size() < 4 and not total.requires_grad:
+                    unfinished.append((leaves[0], total))
                 else:
                     backward.publish(self, leaves[0], as_result(total, leaves[0]))
-            elif self.replace_grad:
-                totals = weighted_sums(gradients, factors)
-                self._note_totals(leaves, totals)
-                backward.delivery.supply_all(leaves, totals)
-            else:
-                for leaf, total in zip(leaves, unstack(weighted_sums(gradients, factors))):
-                    setattr(leaf.leaf, self.savefield, total)
+            elif gradients is not None:
+                unfinished += zip(leaves, weighted_sums(gradients, factors).unbind())
+            if backward.extension_hook or shards or not kept:
+                totals = [total for _, total in unfinished]
+                dtypes = [owner_of(leaf.leaf).dtype for leaf, _ in unfinished]
+                for (leaf, _), total in zip(unfinished, copied(totals, dtypes)):
+                    backward.publish(self, leaf, total)
+                unfinished.clear()
             if backward.extension_hook or shards:
                 for leaf in leaves:
                     backward.settle(leaf)
+
+    def _replace(
+        self, backward: BackwardPass, leaves: list[Operation], gradients: Any, factors: Any
+    ) -> None:
+        if gradients is None:  # DDP waits for every parameter of the graph.
+            backward.delivery.supply(leaves[0], torch.zeros_like(leaves[0].leaf))
+        elif isinstance(gradients, Form):
+            total = gradients.weighted_sum(factors)
+            self._note_totals(leaves, [total])
+            backward.delivery.supply(leaves[0], total)
+        else:
+            totals = weighted_sums(gradients, factors)
+            self._note_totals(leaves, totals)
+            backward.delivery.supply_all(leaves, totals)
 
     def _note_totals(self, leaves: list[Operation], totals: Sequence[Tensor] | Tensor) -> None:
         """See the sums that replace the gradients, before they take the parameters' dtypes."""
@@ -158,7 +173,7 @@ class ClippedGrad(GradientStatistic):
     def _factors(self, parts: Sequence[Tensor], max_norm: float) -> Tensor:
         """Compute the samples' factors from squared norms, with a finite derivative at zero."""
         device = parts[0].device
-        stacked = torch.stack([x if x.device == device else x.to(device) for x in parts])
+        stacked = torch.cat([x if x.device == device else x.to(device) for x in parts])
         # The sum may overflow float32 where no parameter's part does.
         squares = stacked.sum(0, dtype=torch.float64 if costs.has_float64(device) else None)
         if not self.normalize and max_norm >= math.sqrt(torch.finfo(squares.dtype).max):
@@ -179,7 +194,7 @@ class _Group:
 
     Attributes:
         missing: How many have gradients that are still to come.
-        kept: Leaves, with their form or stack and their squared norms.
+        kept: Leaves, with their form or stack and their squared norms [L, N].
     """
 
     max_norm: float

@@ -33,8 +33,9 @@ def test_autocast(device, dtype, backward_inside):
         loss.backward()
     assert_first_order(model, gradients)
     for name, parameter in model.named_parameters():
-        # The exact sum, rounded once by the cast that autograd's own passes through.
-        assert torch.equal(parameter.grad, gradients[name].sum(0).to(dtype).float())
+        # The exact sum. Only float16's cast is passed through, since it can overflow.
+        exact = gradients[name].sum(0)
+        assert torch.equal(parameter.grad, (exact.half() if dtype is torch.half else exact).float())
         assert {getattr(parameter, name).dtype for name in STATISTICS} == {torch.float32}
 
 

@@ -131,7 +131,7 @@ def test_norms_keep_their_digits_where_positions_cancel(need, dtype, monkeypatch
 @pytest.mark.parametrize("on_a_card", [False, True])
 def test_norms_keep_their_digits_where_an_embedding_cancels_its_head(on_a_card, monkeypatch):
     if on_a_card:
-        cards.pretend(monkeypatch)
+        cards.pretend(monkeypatch, triton=False)
         cards.prefer(monkeypatch, costs.GRAM)
     indices, inputs = torch.randint(50, (N, 3)), torch.randint(-3000, 3000, (N, 3, 64)).float()
     rows = torch.randint(-1, 2, inputs.shape) - inputs

@@ -3,6 +3,9 @@
 `test_triton.py` runs this file in a process of its own, because it replaces Triton's driver.
 """
 
+import subprocess
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -14,7 +17,7 @@ from bpext.core.kernels import costs, fused, triton_kernels
 from test.core.kernels import cards
 
 #: The shared memory that a program may have, in KiB.
-SHARED = {80: 163, 86: 99, 90: 227}
+SHARED = {80: 163, 86: 99, 90: 227, 100: 227}
 NORMS = {Need.SQUARED_NORMS, Need.TOTAL}
 EVERYTHING = {Need.DENSE, Need.SUM_OF_SQUARES, Need.VARIANCE, *NORMS}
 
@@ -31,6 +34,8 @@ class Driver:
 @pytest.fixture
 def built(architecture, monkeypatch):
     """The distinct binaries that the test has asked for. None is launched."""
+    if architecture == 100 and triton.__version__.startswith("3.2"):
+        pytest.skip("this Triton is older than the card")
     cards.pretend(monkeypatch, costs.Card(108, divmod(architecture, 10)))
     cards.prefer(monkeypatch, costs.FUSED)
     triton.runtime.driver.set_active(Driver(architecture))
@@ -77,12 +82,12 @@ class TestVariants:
     def test_a_new_length_or_batch_size_compiles_nothing(self, built):
         for samples, positions in (8, 64), (1, 16), (16, 17), (3, 2), (33, 1000):
             summarize(linear(torch.float16, 200, 12, samples, positions), NORMS)
-        assert len(built) == 1
+        assert [x.name for x in built] == ["sweep", "pool"]
 
     def test_a_new_image_size_compiles_nothing(self, built):
         for side in 6, 1, 16, 7:
             summarize(convolution(torch.bfloat16, 64, 2, side), NORMS)
-        (sweep,) = built
+        sweep, _ = built
         assert "ld.global.b16" not in sweep.asm["ptx"]
 
     @pytest.mark.parametrize("tf32", [False, True])
@@ -99,7 +104,15 @@ class TestVariants:
             fused.layer_norm_sums(grads, grads[0].float(), mean, mean)
         assert len(built) == 1
 
-    def test_the_repair_of_gram_norms(self, built, monkeypatch):
-        cards.prefer(monkeypatch, costs.GRAM)
-        summarize(linear(torch.bfloat16), NORMS)
-        assert len(built) == 1
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_the_kernels_around_a_sweep_spill_nothing(built, monkeypatch, tmp_path):
+    summarize(convolution(torch.bfloat16, 64, 2), NORMS)
+    cards.prefer(monkeypatch, costs.GRAM)
+    for positions in 64, 17:
+        summarize(linear(torch.bfloat16, positions=positions), NORMS)
+    assert [x.name for x in built] == ["sweep", "pool", "gram_norms", "sweep"]
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    for binary in list(built)[1:]:
+        (file := tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+        assert b"STACK:0 " in subprocess.check_output([tool, "-res-usage", file]), binary.name

@@ -208,8 +208,26 @@ def test_gram_norms_that_cancel_are_computed_again(dtype, monkeypatch):
     with torch.no_grad():
         found = summarize(form, NORMS)[Need.SQUARED_NORMS]
     assert form.last_method == costs.GRAM
-    assert [only.tolist() for only in launches] == [[False, True, False, True]]
+    assert [(known < 0).tolist() for known in launches] == [[False, True, False, True]]
     torch.testing.assert_close(found.double(), dense.square().sum((1, 2)), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("positions", [2, 37, 70, 257])
+def test_gram_norms_of_ragged_lengths(positions, monkeypatch):
+    cards.prefer(monkeypatch, costs.GRAM)
+    factors = (randn(3, positions, d, dtype=torch.bfloat16) for d in (21, 140))
+    check(*linear(*factors), [NORMS], costs.GRAM)
+
+
+def test_an_odd_width_is_copied_in_aligned_pieces(monkeypatch):
+    monkeypatch.setattr(costs, "LAUNCH", 0)
+    monkeypatch.setattr(costs, "ACCELERATOR_BLOCK", 1)
+    monkeypatch.setattr(costs, "aligned_pieces", costs.aligned_pieces.__wrapped__)
+    heights, launch = [], fused._launch
+    monkeypatch.setattr(fused, "_launch", lambda *x: heights.append(x[2].height) or launch(*x))
+    factors = (randn(3, 5, d, dtype=torch.bfloat16) for d in (147, 256))
+    check(*linear(*factors), [EVERYTHING - {Need.DENSE}])
+    assert heights == [128, 16, 3]
 
 
 @pytest.mark.parametrize(("dtype", "centred"), list(zip(DTYPES, [True, False, True])))

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Scan
-from bpext.core.samples import transfer
+from bpext.core.samples import probe, transfer
 from bpext.core.samples.choices import input_choices
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import NOBODY, Layout, from_owners, merge, reshaped
+from test import zoo
 
 
 def _axis(r, x):
@@ -399,3 +400,22 @@ def test_merge_fills_gaps_and_refuses_conflicts():
     assert merge(left, right, (2, 2)) == Layout(2, 0)
     assert merge(left, from_owners(2, 0, [1, NOBODY]), (2, 2)) is None
     assert merge(Layout(2, 0), Layout(2, 1), (2, 2)) is None
+
+
+VALUE_FREE = {
+    "fourier": lambda h: torch.fft.fftn(h, dim=(1, 2)).real,
+    "real fourier": lambda h: torch.view_as_real(torch.fft.rfft(h)),
+    "windows": lambda h: h.as_strided((len(h), 3, 2, 4), (16, 4, 4, 1)),
+    "windows of a transpose": lambda h: h.mT.contiguous().mT.as_strided((len(h), 3, 4), (16, 4, 1)),
+    "triangular": lambda h: torch.linalg.solve_triangular(h, h, upper=True, unitriangular=True),
+}
+
+
+@pytest.mark.parametrize("name", VALUE_FREE)
+def test_a_steady_step_measures_no_operation_that_reads_no_values(name, monkeypatch):
+    def build():
+        return zoo.Net(lambda m, x: VALUE_FREE[name](m.a(x).tanh()), a=zoo.linear())
+
+    zoo.compare(zoo.Case(build))
+    monkeypatch.setattr(probe, "measure", lambda *_: pytest.fail("it was measured again"))
+    zoo.compare(zoo.Case(build))
