@@ -85,7 +85,7 @@ class backpack:
             raise UsageError(
                 "No backward pass in this `backpack` block reached a trainable parameter of an "
                 "extended model, so there are no results. Call `extend(model)` before the forward "
-                "pass, and run that pass outside `disable()` and torch.compile. A pass with "
+                "pass, and run that pass outside `disable()`. A pass with "
                 "`is_grads_batched` does not count."
             )
 

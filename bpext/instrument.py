@@ -70,6 +70,8 @@ def extend(
             torch_api.add_forward_hooks(part, hooks.before_forward, hooks.after_forward)
     root.__dict__["_bpext_root"] = True
     recorder.roots.add(root)
+    for wrapper in _compile_wrappers(module):
+        torch_api.add_forward_hooks(wrapper, hooks.before_forward, hooks.after_forward)
     return module
 
 
@@ -77,7 +79,17 @@ def unextend(module: M) -> M:
     """Remove all that `extend` added to `module` and its descendants. Results stay."""
     for part in unwrapped(module, "unextend").modules():
         _restore(part, {})
+    for wrapper in _compile_wrappers(module):
+        torch_api.remove_forward_hooks(wrapper, hooks.before_forward, hooks.after_forward)
     return module
+
+
+def _compile_wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the wrappers of `torch.compile` that lie around a model."""
+    while module is not recorder.innermost(module):
+        if torch_api.COMPILED_CHILD in module._modules:
+            yield module
+        module = next(module.children())
 
 
 _ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend", PASSING)
@@ -103,8 +115,10 @@ def temporarily_extended(
     """
     before = [
         (part, {name: part.__dict__[name] for name in _ATTRIBUTES if name in part.__dict__})
-        for part in module.modules()
+        for part in recorder.innermost(module).modules()
     ]
+    wrappers = _compile_wrappers(module)
+    bare = [x for x in wrappers if hooks.after_forward not in x._forward_hooks.values()]
     try:
         extend(module, batch_dim=batch_dim)
         for part, attributes in before:
@@ -114,17 +128,19 @@ def temporarily_extended(
     finally:
         for part, attributes in before:
             _restore(part, attributes)
+        for wrapper in bare:
+            torch_api.remove_forward_hooks(wrapper, hooks.before_forward, hooks.after_forward)
 
 
 def unwrapped(module: Any, caller: str) -> nn.Module:
-    """Return the module itself, or the one inside `DistributedDataParallel`."""
+    """Return the module itself, or the one inside `DistributedDataParallel` or `torch.compile`."""
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"{caller} needs an instance of torch.nn.Module, such as nn.CrossEntropyLoss(), "
             f"but got {module!r}."
         )
-    # The wrapper's own nodes start communication, and must never be run a second time.
-    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+    # DDP's own nodes start communication, and must never be run a second time.
+    return recorder.innermost(module)
 
 
 def mark_samples(
@@ -145,6 +161,8 @@ def mark_samples(
     Returns:
         `tensor` itself.
     """
+    if torch.compiler.is_dynamo_compiling():  # A mark is on a node, so the graph has to end here.
+        return torch.compiler.disable(mark_samples)(tensor, dim, batch_size, groups=groups)
     if not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"mark_samples: a tensor of shape {list(tensor.shape)} has no axis {dim}.")
     axis, size = dim % tensor.ndim, tensor.shape[dim]

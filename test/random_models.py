@@ -4,7 +4,7 @@ Every step is applied to the data [*leading, D] and to the samples' ids [*leadin
 reference needs plain autograd alone. An id's fraction is its step, or zero once steps are mixed.
 Some models change their own state as they run, or take several inputs. Each is trained beside a
 plain twin, and the two runs must end alike.
-Usage: python -m test.random_models COUNT [FIRST SEED]
+Usage: python -m test.random_models COUNT [FIRST SEED] [BACKEND OF torch.compile]
 """
 
 import copy
@@ -232,20 +232,26 @@ class RandomModel(nn.Module):
         return f"{self.returns} of {[step.__name__ for step in self.steps]}, {self.inputs}"
 
 
-def _loss(model, inputs, seed):
+def _loss(model, inputs, seed, call=None):
     torch.manual_seed(seed)
     args, kwargs = INPUTS[model.inputs](*inputs)
-    output = model(*args, **kwargs)
+    output = (model if call is None else call)(*args, **kwargs)
     return output if model.returns == "loss" else output.sin().sum()
 
 
-def compare(seed):
+def _compiled(model, backend):
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend)
+
+
+def compare(seed, backend=None):
     """Train one model for four steps, one of them idle. Raises `AssertionError` for a wrong one."""
     r = random.Random(f"sizes {seed}")
     torch.manual_seed(seed)
     samples, length, width = (r.choice([2, 3, 4, 4]) for _ in range(3))
     plain = RandomModel(seed, width)
     model, idle = bpext.extend(copy.deepcopy(plain)), r.randrange(4)
+    call = _compiled(model, backend) if backend else model
     for step, size in enumerate((samples, r.choice([samples, 5]), samples, r.choice([samples, 2]))):
         x, y = torch.randn(2, size, length, width, dtype=torch.float64)
         inputs = x, y, torch.rand(size).double() + 0.5, torch.arange(length)
@@ -253,7 +259,7 @@ def compare(seed):
         expected = reference.gradients_of_terms(plain, plain.terms())
         loss.backward()
         random_state = torch.get_rng_state()
-        loss = _loss(model, inputs, seed + step)
+        loss = _loss(model, inputs, seed + step, call)
         extensions = [] if step == idle else [BatchGrad(), BatchL2Grad()]
         with warnings.catch_warnings(), bpext.backpack(*extensions):
             warnings.simplefilter("error", bpext.BpextWarning)
@@ -270,12 +276,14 @@ def compare(seed):
         model.load_state_dict(plain.state_dict())
 
 
-def outcome(seed):
+def outcome(seed, backend=None):
     """How the model fared, and the message if it was not exact."""
     try:
-        compare(seed)
+        compare(seed, backend)
     except (bpext.SampleLayoutError, bpext.BpextWarning) as error:
         return "refused", str(error)
+    except bpext.UnsupportedError as error:
+        return "refused" if backend else "crashed", str(error)
     except AssertionError as error:
         return "wrong", str(error)
     except Exception as error:
@@ -283,16 +291,17 @@ def outcome(seed):
     return "exact", ""
 
 
-def main(count, first=0):
+def main(count, first=0, backend=None):
     counts = Counter()
     for seed in range(first, first + count):
-        result, message = outcome(seed)
+        result, message = outcome(seed, backend)
         counts[result] += 1
         if result != "exact":
             print(seed, result, RandomModel(seed, 2).extra_repr(), message[:200], flush=True)
     print(dict(counts))
-    return bool(counts["wrong"] or counts["crashed"] or counts["refused"] >= count / 20)
+    refuses_many = not backend and counts["refused"] >= count / 20
+    return bool(counts["wrong"] or counts["crashed"] or refuses_many)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

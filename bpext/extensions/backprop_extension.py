@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -157,6 +158,28 @@ class BackpropExtension(ABC):
         for parameter in parameters:
             parameter.__dict__.pop(self.savefield, None)
 
+    def serves_compiled_regions(self) -> bool:
+        """Tell whether the quantity follows from forms, and so needs no eager graph."""
+        return False
+
+    def check_compiled_parts(self, backward: BackwardPass) -> None:
+        """Raise if a compiled region hides what the extension, or a user's rule, would read."""
+        if not (leaves := backward.compiled_leaves()):
+            return
+        who = type(self).__name__
+        if backward.request.create_graph:
+            who = "create_graph=True"
+        elif self.serves_compiled_regions():
+            rules = map(self.get_module_extension, _classes_with(backward, leaves))
+            if (rule := next((x for x in rules if x and not x.optional), None)) is None:
+                return
+            who = f"{rule.name}, which reads its module,"
+        raise UnsupportedError(
+            f"{who} needs an eager graph, but torch.compile has fused the use of "
+            f"{listed([backward.wanted[leaf] for leaf in leaves], 3)} into one node. Run this step "
+            'under `torch.compiler.set_stance("force_eager")`.'
+        )
+
     def start(self, backward: BackwardPass) -> None:
         """Set up the work for one pass. Here that is to run the rule of each module in turn."""
         propagates = self.expects_backpropagation_quantities()
@@ -221,6 +244,19 @@ class BackpropExtension(ABC):
                 f"({', '.join(kinds) or 'containers'}), so these get no `{self.savefield}`. "
                 "Add one with `set_module_extension`.",
             )
+
+
+def _classes_with(backward: BackwardPass, leaves: list[Operation]) -> list[type[nn.Module]]:
+    """List the classes of the modules that hold these parameters, or lie around one that does."""
+
+    def find() -> list[weakref.ref[type[nn.Module]]]:
+        own = {id(leaf.leaf) for leaf in leaves}
+        modules = [module for root in backward.models.roots for module in root.modules()]
+        called = {call.module for call in backward.graph.calls}
+        hidden = [x for x in modules if x not in called and own & set(map(id, x.parameters()))]
+        return list(map(weakref.ref, set(map(class_of, hidden))))
+
+    return [kind for reference in backward.planned(_classes_with, find) if (kind := reference())]
 
 
 _KEEP_VALUES = ("View", "UnsafeView", "Alias", "Clone")

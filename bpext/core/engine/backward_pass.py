@@ -31,7 +31,7 @@ from bpext.core.kernels import memory
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
-from bpext.core.samples import empty
+from bpext.core.samples import empty, regions
 from bpext.core.samples.placing import place_samples
 from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
@@ -332,7 +332,19 @@ class BackwardPass:
                     f"{name} is not first-order: it reads weights that `fully_shard` has freed. "
                     "Use it on a model that is whole on each rank, as under DDP."
                 )
+            if self.graph.survey.regions:
+                extension.check_compiled_parts(self)
             extension.start(self)
+
+    def compiled_leaves(self) -> list[Operation]:
+        """List the wanted parameters that a compiled region uses."""
+
+        def find() -> list[Operation]:
+            ops = filter(regions.is_region, self.graph.order)
+            used = {edge.op.rearranged_leaf for op in ops for edge in op.inputs if edge}
+            return [leaf for leaf in self.wanted if leaf in used]
+
+        return self.planned(BackwardPass.compiled_leaves, find)
 
     def _watch_hooks(self, driver: Driver, replaces: bool) -> None:
         """Report a hook whose change the results miss: an error if `.grad` would miss it too."""

@@ -188,13 +188,17 @@ class Delivery:
                 total, dtype = total.to(output.device, dtype), output.dtype
         self._routed.append((GradientEdge(route[-1].node, 0), total, dtype))
 
+    def supply_each(self, leaves: list[Operation], totals: Sequence[Tensor]) -> None:
+        """Take those that are awaited of these totals."""
+        for leaf, total in zip(leaves, totals):
+            if leaf in self.awaited:
+                self.supply(leaf, total)
+
     def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
         """Take those that are awaited of the totals [L, *P]."""
         routes = list(map(self.awaited.get, leaves))
         if routes.count([]) < len(leaves):
-            for leaf, route, total in zip(leaves, routes, unstack(totals)):
-                if route is not None:
-                    self.supply(leaf, total)
+            self.supply_each(leaves, unstack(totals))
             return
         self._count_bytes(totals)
         self._totals += unstack(totals)

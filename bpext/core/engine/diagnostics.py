@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from bpext.core.compiled.region import Region
 from bpext.core.engine.plan import Plan, Use
 from bpext.core.engine.report import UseReport
 from bpext.core.graph import functions, kinds
@@ -14,6 +15,7 @@ from bpext.core.graph.operations import Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import is_stock
+from bpext.core.samples import regions
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
@@ -89,6 +91,8 @@ def mixing_batch_norms(models: Models, layouts: Layouts) -> list[str]:
             call = models.graph.enclosing_call(op)
             name = None if call is None else models.module_names.get(call.module)
             found.append(name or (op.label if call is None else type(call.module).__name__))
+    if any(crossing.has_batch_norm for crossing in layouts.regions.values()):
+        found.append("in a compiled region")
     return found[::-1]
 
 
@@ -123,10 +127,13 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
         has_layout = op in plan.layouts.has_layout
         cause = "has no fast rule" if has_layout else "lies before samples are mixed"
         others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
+        where, remedy = plan.models.locate(op), "give the layer a rule with `register_grad_sampler`"
+        if regions.is_region(op):
+            where, remedy = "A compiled region", "compile only the parts around the operation"
+            cause += f" for {obstacle}" if (obstacle := Region.of(op.node).obstacle) else ""
         message = (
-            f"{plan.models.locate(op)} {cause}, so it{others} runs once for each sample to serve "
-            f"{listed(names)}. The results are exact. For speed, give the layer a rule with "
-            "`register_grad_sampler`, or freeze these parameters."
+            f"{where} {cause}, so it{others} runs once for each sample to serve {listed(names)}. "
+            f"The results are exact. For speed, {remedy}, or freeze these parameters."
         )
         yield SlowPathWarning, message
 
@@ -209,6 +216,8 @@ def _uses_of(plan: Plan) -> dict[int, list[UseReport]]:
 
 def _where(plan: Plan, op: Operation) -> tuple[str, Layout | None, tuple[int, ...]]:
     """Describe an operation. A layer of torch's own is shown with the shape that it returned."""
+    if op not in plan.layouts.has_layout:  # A compiled region that returns only a loss.
+        return op.label, None, op.shapes[0]
     slot, layout = next(iter(plan.layouts.has_layout[op].items()))
     call = plan.graph.enclosing_call(op)
     if call is not None and is_stock(type(call.module)) and call.module._parameters:

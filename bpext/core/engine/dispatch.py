@@ -247,7 +247,7 @@ def _run_pass(
         )
     with cache.graph_for(survey, key) as graph:
         models = graph.planned(Models, lambda: _supported_models(graph))
-        settings.found_model |= bool(models.model_calls)
+        settings.found_model |= bool(models.model_calls or survey.compiled_models)
         return BackwardPass(
             request, models, extensions, settings.extension_hook, settings.debug, shards
         ).run()
@@ -269,7 +269,7 @@ def _supported_models(graph: CallGraph) -> Models:
 
 
 def _called_parameters(survey: Survey) -> Iterator[Tensor]:
-    called = (model_call.module() for model_call in survey.model_calls)
+    called = [*(model_call.module() for model_call in survey.model_calls), *survey.compiled_models]
     return (p for module in called if module is not None for p in module.parameters())
 
 

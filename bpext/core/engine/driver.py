@@ -16,6 +16,7 @@ from bpext.core import torch_api
 from bpext.core.engine.delivery import Delivery, Withheld, is_visible
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.regions import RegionRun
 from bpext.core.engine.request import Request
 from bpext.core.engine.streams import StreamLock
 from bpext.core.engine.users_hooks import HookWatch, UsersHooks
@@ -68,10 +69,17 @@ class Driver:
         self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
         if request.autocast is not None:
             self._lock = _WithoutAutocast(self._lock)
+        self._runs: dict[Operation, RegionRun] = {}
+        self._first_order = [walk for walk in walks if not walk.plan.propagates]
+        self._regions = dict.fromkeys(op for walk in self._first_order for op in walk.plan.regions)
+        for op in self._regions:  # These come before the hooks that deliver.
+            self._handles.append(op.node.register_hook(functools.partial(self._after_region, op)))
 
     def detach(self) -> None:
         torch_api.remove_hooks(self._handles)
         self._handles.clear()
+        while self._runs:
+            torch_api.set_program(self._runs.popitem()[0].node, None)
         while self._notes:
             self._notes.pop().clear()
 
@@ -204,6 +212,9 @@ class Driver:
         for op in steps & self._calling:
             hook = _unrestricted(op, functools.partial(self._before, op))
             self._handles.append(op.node.register_prehook(hook))
+        for op in self._regions:  # After `_before`, in which a curvature runs its own program.
+            hook = functools.partial(self._before_region, op)
+            self._handles.append(op.node.register_prehook(hook))
         self._hold_arguments()
         with self._lock:
             for walk in self.walks:
@@ -252,6 +263,21 @@ class Driver:
         if wants_all or self.delivery.is_full():
             self._deliver(wants_all)
 
+    def _before_region(self, op: Operation, _: Grads) -> None:
+        """Have the node run our program. It omits the gradients that the walks are to supply."""
+        walks = [walk for walk in self._first_order if op in walk.plan.steps]
+        awaited = self.delivery.awaited
+        edges = [(index, edge.op.rearranged_leaf) for index, edge in enumerate(op.inputs) if edge]
+        returned = [index for index, leaf in edges if leaf not in awaited]
+        wants_totals = len(returned) < len(edges)
+        with self._lock:
+            self._runs[op] = RegionRun(op, walks, returned, wants_totals)
+        torch_api.set_program(op.node, self._runs[op])
+
+    def _after_region(self, op: Operation, *_: Any) -> None:
+        with self._lock:
+            self._runs[op].hand_over()
+
     def _in_stream_order(self, note: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
             note(*arguments)
@@ -278,7 +304,8 @@ def _waiting(op: Operation, walks: Sequence[Walk]) -> tuple[bool, tuple[str, ...
     """Tell whether the work at `op` only reads its gradient and saved tensors, and which."""
     steps = [walk.plan.steps[op] for walk in walks if op in walk.plan.steps]
     bounds = [use.bound for step in steps for use in step.uses]
-    if any(step.calls or step.crossing for step in steps):
+    is_region = any(op in walk.plan.layouts.regions for walk in walks)
+    if is_region or any(step.calls or step.crossing for step in steps):
         return False, None
     if not all(bound and bound.replaces_autograd for bound in bounds):
         return False, None

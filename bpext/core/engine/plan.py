@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.compiled.region import BIAS, LOOSE
 from bpext.core.derivatives.families import Bound, OutputLayouts, past_copies
 from bpext.core.engine.address import Address
 from bpext.core.engine.protocols import OperationRules, Traits
@@ -174,7 +175,10 @@ class Plan:
         self.steps = self._steps()
         self._number_stacks()
         self.has_stacks = any(step.stack for step in self.steps.values())
-        self.has_functions = any(map(functions.is_users, self.graph.order))
+        unknown = [op for op in self.graph.order if op not in layouts.regions]
+        self.has_functions = any(map(functions.is_users, unknown))
+        #: The compiled regions that a program of our own serves.
+        self.regions = [op for op in layouts.regions if op in self.steps]
 
     def _ruled(self, call: Call, rule: Any, outputs: dict[int, Output]) -> RuledCall | None:
         graph, output = self.graph, outputs[min(outputs)]
@@ -250,12 +254,15 @@ class Plan:
         self.arrivals.update(entry.edge.op for entry in self.entries)
         for op in self.graph.order:
             inputs = live.get(op, ())
+            if (crossing := layouts.regions.get(op)) is not None:
+                inputs = [(i, e) for i, e in inputs if crossing.inputs.get(i, LOOSE) != LOOSE]
             onward = [index for index, edge in inputs if edge.op not in layouts.shared]
             # A user's extension starts at the losses, which lie above all that is placed.
             inside = op in layouts.has_layout or (self.from_losses and op not in layouts.shared)
             if onward and self.propagates and inside:
                 self.crossings[op] = self._crossing(op, onward, operations)
-            if operations is not None and (op in layouts.has_layout or op in self.arrivals):
+            is_placed = op in layouts.has_layout or crossing is not None
+            if operations is not None and (is_placed or op in self.arrivals):
                 for index, edge in inputs:
                     if edge.op in layouts.shared:
                         use = self._use(op, index, operations)
@@ -294,6 +301,10 @@ class Plan:
     def _use(self, op: Operation, index: int, operations: OperationRules) -> Use:
         if op.source:
             return Use(index, op.input(index))
+        if (crossing := self.layouts.regions.get(op)) is not None:
+            edge, _ = past_copies(op.input(index))
+            by_program = Bound(_by_program, True, is_bias=crossing.inputs[index] == BIAS)
+            return Use(index, edge, by_program, "a compiled program")
         layouts = self.output_layouts(op)
         derivatives = operations.derivatives_for(op, layouts)
         bound = None if derivatives is None else derivatives.bind(op, index, layouts)
@@ -334,8 +345,10 @@ class Plan:
         places: dict[Any, int] = {}
         steps = {}
         for op in self.graph.order:
-            uses = self.uses.get(op, []) if op in self.layouts.has_layout else []
-            if not (uses or op in calls or op in self.crossings):
+            crossing = self.layouts.regions.get(op)
+            uses = self.uses.get(op, []) if op in self.layouts.has_layout or crossing else []
+            is_checked = crossing and crossing.has_checks and not self.propagates
+            if not (uses or op in calls or op in self.crossings or is_checked):
                 continue
             layouts = self.output_layouts(op) if uses else None
             # To compare scattered owners would tie the plan to them.
@@ -409,10 +422,15 @@ class Plan:
         for op, uses in self.uses.items():
             for use in uses:
                 is_replaced = use.bound and use.bound.replaces_autograd
-                if not op.source and not (is_replaced and op in self.layouts.has_layout):
+                is_placed = op in self.layouts.has_layout or op in self.layouts.regions
+                if not op.source and not (is_replaced and is_placed):
                     found.add(use.edge.op)
         found.update(leaf for ruled in self.calls for leaf in ruled.leaves)
         return {op for op in upstream(found) if op.leaf is not None}
+
+
+def _by_program(*_: Any) -> None:
+    """Stand for the rule of a compiled region's input. `regions.py` makes its form."""
 
 
 def _lone_sample(call: Call, shape: tuple[int, ...], layout: Layout, rule: Any) -> Layout | None:

@@ -16,6 +16,7 @@ from bpext.core.derivatives.families import OutputLayouts
 from bpext.core.engine.address import Address
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
+from bpext.core.engine.regions import RegionRun, Summaries
 from bpext.core.engine.ruled_calls import RuleRun
 from bpext.core.engine.stacking import Sink, Stacker, StackSink, StandIn
 from bpext.core.forms import Dense, Form, add_uses
@@ -52,10 +53,13 @@ class Walk:
         keeps_factors: The sink reads the factors of a form, and not only its statistics.
         copies: Users' code runs in the pass, and may write into a gradient or a saved tensor that
             a form still holds.
+        summaries: Where a compiled region may hand statistics, and `stack_sink` small gradients.
     """
 
     keeps_factors = copies = False
     shortcut: Shortcut | None = None
+    summaries: Summaries | None = None
+    stack_sink: StackSink | None = None
 
     def __init__(self, plan: Plan, extension: Extension, sink: Sink) -> None:
         self.plan, self.extension, self.sink = plan, extension, sink
@@ -71,6 +75,7 @@ class Walk:
 
     def let_stack(self, batch: Batch, sink: StackSink) -> None:
         """Let small operations wait in `batch`. Their parameters then go to this sink."""
+        self.stack_sink = sink if batch.waits else None
         if batch.waits and self.plan.has_stacks:
             self.stacker = Stacker(self.plan, self._layouts, batch, sink, self.sink)
 
@@ -98,6 +103,11 @@ class Walk:
         with torch_api.own_recomputation():
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
+                if op in self.plan.layouts.regions:
+                    given = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
+                    for index, pulled in self._through_region(op, step, given).items():
+                        save(Address(self.plan.graph, op.input(index)), pulled, torch.add)
+                    continue
                 if step.uses and not self._serves_without_forms(op, step, grads[0]):
                     self._serve(op, step, _as_columns(grads))
                 if step.crossing is None or all([grad is None for grad in grads]):
@@ -107,12 +117,24 @@ class Walk:
                     save(targets[0], product(op, grads[0]), torch.add)
                     continue
                 if exact:
-                    pulled = nodes.pull_exactly(op, grads, wanted)
+                    results = nodes.pull_exactly(op, grads, wanted)
                 else:
                     given = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
-                    pulled = nodes.pull(op, given, wanted)
+                    results = nodes.pull(op, given, wanted)
                 for index, target in zip(wanted, targets):
-                    save(target, pulled[index], torch.add)
+                    save(target, results[index], torch.add)
+
+    def _through_region(
+        self, op: Operation, step: Step, grads: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Serve a compiled region for one column, and return that column at its inputs."""
+        if not grads:
+            for use in step.uses:
+                self.arrive(use.edge, None)
+            return {}
+        wanted = step.crossing.wanted if step.crossing else []
+        results = RegionRun(op, [self], wanted, False).ahead(grads)
+        return {index: nodes.fitted(results[index], op.input(index)) for index in wanted}
 
     def visit(self, op: Operation, grads: Grads) -> None:
         """Do the work at `op`, whose real gradients are `grads`."""
@@ -124,6 +146,13 @@ class Walk:
         quantities = self.quantities(op, grads) if self.plan.propagates else _as_columns(grads)
         for ruled in step.calls:
             self._reach_call(ruled, op, grads, quantities)
+        if op in self.plan.layouts.regions:
+            # The real pass runs a region's program by itself. Any other walk has one column.
+            column = {slot: x[0] for slot, x in quantities.items()}
+            pulled = self._through_region(op, step, column) if self.plan.propagates else {}
+            for index, quantity in pulled.items():
+                self.seed(op.input(index), quantity[None])
+            return
         if step.uses:
             self._serve(op, step, quantities)
         if step.crossing and quantities:

@@ -13,7 +13,7 @@ from bpext.core.kernels import costs
 from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.moments import squared_norms, sum_of_squares
 from bpext.core.kernels.needs import Need, Summary
-from bpext.core.kernels.precision import widen
+from bpext.core.kernels.precision import wide_like, widen
 from bpext.core.kernels.slicing import ALL, ranges, slices
 
 
@@ -197,6 +197,11 @@ class Dense(Form):
 
     def permuted(self, order: Sequence[int]) -> Form:
         return Dense(self.values.permute(0, 1, *(axis + 2 for axis in order)))
+
+
+def sizes_only(parameter: Tensor, samples: int) -> Form:
+    """Stand in for a form whose statistics have been read elsewhere."""
+    return Dense(wide_like(parameter).new_empty(()).expand(1, samples, *parameter.shape))
 
 
 def read_stack(stack: Tensor, need: Need, overwrite: bool = False) -> Tensor:

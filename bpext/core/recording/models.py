@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from bpext.core import torch_api
 from bpext.core.graph.operations import Operation
 from bpext.core.recording.calls import CallGraph, ModelCall, Output
-from bpext.errors import UnsupportedError, listed
+from bpext.errors import UnsupportedError
 
 
 class Models:
@@ -71,7 +71,6 @@ class Models:
         for op in self.graph.order:
             if op.kind == "Function":
                 _refuse_function(torch_api.function_of(op.node))
-                _refuse_compiled_parameters(op, self.names)
             elif op.kind.startswith("Nested"):
                 raise UnsupportedError(
                     f"{self.locate(op)} works on a nested tensor, whose samples cannot be "
@@ -131,19 +130,6 @@ def _refuse_function(function: type) -> None:
         raise UnsupportedError(
             "SyncBatchNorm in training mode mixes the samples of all ranks. Call `.eval()` on it, "
             "or use BatchNorm or GroupNorm."
-        )
-
-
-def _refuse_compiled_parameters(op: Operation, names: dict[Operation, str]) -> None:
-    """Raise for a compiled region with trainable parameters. Any other is a plain Function."""
-    leaves = [edge.op.rearranged_leaf for edge in op.inputs if edge]
-    inside = [x for x in leaves if x is not None and isinstance(x.leaf, nn.Parameter)]
-    if inside and torch_api.is_compiled(op.node):
-        what = listed([names[x] for x in inside if x in names], 3) or "trainable parameters"
-        raise UnsupportedError(
-            f"torch.compile has fused the use of {what} into one node, which hides the samples. "
-            'Run the forward pass under `torch.compiler.set_stance("force_eager")` in the steps '
-            "that use `backpack`, or compile only parts without trainable parameters."
         )
 
 

@@ -12,11 +12,11 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
-from bpext.core.recording import demand, holding, inner_calls, marks
+from bpext.core.recording import compiled_calls, demand, holding, inner_calls, marks
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import (
     CallRecord,
@@ -31,7 +31,12 @@ from bpext.core.recording.records import (
     thread,
 )
 from bpext.core.recording.watching import Watch
-from bpext.core.torch_api import next_sequence_number
+from bpext.core.torch_api import (
+    COMPILED_CHILD,
+    frame_evaluator,
+    next_sequence_number,
+    set_frame_evaluator,
+)
 
 Keywords = dict[str, Any]
 
@@ -43,6 +48,14 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     """Open the record of a call."""
     if is_compiling() or not torch.is_grad_enabled() or torch_api.is_jit_tracing():
         return
+    if frame_evaluator() is not None or COMPILED_CHILD in module._modules:
+        evaluator = set_frame_evaluator(None)  # Or else Dynamo would compile what this calls.
+        try:
+            if _is_compiled_call(module, evaluator, args, kwargs):
+                return
+        finally:
+            set_frame_evaluator(evaluator)
+    compiled_calls.thread.call = None  # The model runs eagerly after all.
     if torch_api.inside_func_transform():
         return
     if holding.is_recomputing():
@@ -73,6 +86,15 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
 def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, output: Any) -> None:
     """Close the record of a call, and hang it on the nodes of its outputs."""
     if is_compiling():
+        if is_dynamo_compiling():
+            compiled_calls.trace_call(module, args, kwargs, output)
+        return
+    if frame_evaluator() is not None or compiled_calls.thread.call is not None:
+        evaluator = set_frame_evaluator(None)
+        try:
+            compiled_calls.close_call(module, output)
+        finally:
+            set_frame_evaluator(evaluator)
         return
     end, leaves = next_sequence_number(), leaves_in(output)
     outputs = _unpacked(leaves)
@@ -109,6 +131,38 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
 
 # Pickled models refer to the hooks by these names.
 before_forward.__module__ = after_forward.__module__ = "bpext.hooks"
+torch_api.never_compile_alone(before_forward)
+torch_api.never_compile_alone(after_forward)
+
+
+def _is_compiled_call(module: nn.Module, evaluator: Any, args: Any, kwargs: Keywords) -> bool:
+    """Open a model's compiled call. A wrapper inside an eager model is recorded as usual."""
+    model = innermost(module)
+    if "_bpext_root" in model.__dict__ and not thread.open_calls:
+        roots.add(model)
+        compiled_calls.open_call(module, model, args, kwargs)
+        return True
+    return evaluator is not None or "_bpext_batch_dim" not in module.__dict__
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    """Take a model out of the wrappers of DistributedDataParallel and torch.compile."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return innermost(module.module)
+    compiled = module._modules.get(COMPILED_CHILD)
+    return module if compiled is None else innermost(compiled)
+
+
+def hook_wrapper(wrapper: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Give the wrapper of `torch.compile` the hooks of its extended model, as it is being made.
+
+    They run outside Dynamo, which may reuse a graph that it has traced without the model's own.
+    """
+    if name == COMPILED_CHILD and child is not None and "_bpext_root" in innermost(child).__dict__:
+        torch_api.add_forward_hooks(wrapper, before_forward, after_forward)
+
+
+nn.modules.module.register_module_module_registration_hook(hook_wrapper)
 
 
 def _unpacked(leaves: list[Any]) -> list[Tensor]:

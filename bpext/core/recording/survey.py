@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from bpext.core import torch_api
 from bpext.core.graph.operations import Scan, types_of
 from bpext.core.recording import recorder
+from bpext.core.recording.compiled_calls import OUTPUTS
 from bpext.core.recording.records import (
     DISABLED,
     STATED,
@@ -25,6 +26,7 @@ from bpext.core.recording.records import (
     keys_in,
     values_in,
 )
+from bpext.core.torch_api import is_compiled, is_python_function
 from bpext.core.watch.tape import MET, Sighting
 
 
@@ -35,6 +37,9 @@ class Survey:
         marks: A node's place, a record's number and its marks there, then the next three.
         stated: What `mark_samples` said, by the node's place and the slot.
         meetings: Where the watch saw data meet a parameter, in the same way.
+        unplaced: The places of the nodes of compiled calls' outputs that do not show the samples.
+        regions: The nodes of compiled regions.
+        compiled_models: The extended models whose parameters are used in no recorded call.
         disabled: The models that ran under `disable`.
         dtypes: Those of the leaves, once the key is made; and `devices` their indices, or -1.
         roots: The extended models that were called, wholly or in part.
@@ -46,6 +51,7 @@ class Survey:
         self.stated: dict[tuple[int, int], Any] = {}
         self.meetings: dict[tuple[int, int], Sighting] = {}
         self.disabled: list[str] = []
+        notes: dict[tuple[int, int], Any] = {}
         numbers: dict[CallRecord, int] = {}
         marks = self.marks
         #: The places of the nodes that are no leaves, and those nodes.
@@ -61,6 +67,8 @@ class Survey:
                     self.stated |= {(place, slot): layout for slot, layout in value.items()}
                 elif key == MET:
                     self.meetings |= {(place, slot): meeting for slot, meeting in value.items()}
+                elif key == OUTPUTS:
+                    notes |= {(place, slot): note for slot, note in value.items()}
                 elif key == DISABLED:
                     self.disabled.append(value)
         self.stated = {key: x for key, x in self.meetings.items() if x.is_marked} | self.stated
@@ -79,6 +87,30 @@ class Survey:
         )
         self.parameters: list[nn.Parameter] = []
         self.leaf_places = dict(zip(map(id, self.scan.leaves.values()), self.scan.leaves))
+        self.unplaced: list[int] = []
+        self.compiled_models: list[nn.Module] = []
+        self.regions = [x for x in self._made if is_python_function(x) and is_compiled(x)]
+        if notes or self.regions:
+            self._add_compiled_calls(notes)
+
+    def _add_compiled_calls(self, notes: dict[tuple[int, int], Any]) -> None:
+        """Find the models that ran compiled, by their notes or else by their parameters."""
+        candidates = dict.fromkeys(model() for model, *_ in notes.values())
+        if not self.roots and not candidates:
+            candidates = dict.fromkeys(sorted(recorder.roots, key=_size, reverse=True))
+        for model in candidates:
+            is_inside = len(candidates) + len(self.roots) > 1 and model in Tree(self.roots).places
+            if model is not None and not is_inside and self._has_a_leaf_of(model):
+                self.compiled_models.append(model)
+                self.roots.append(model)
+        for key, (model, axis, samples) in notes.items():
+            if model() in self.compiled_models and axis is None:
+                self.unplaced.append(key[0])
+            elif model() in self.compiled_models:
+                self.stated.setdefault(key, (axis, samples))
+
+    def _has_a_leaf_of(self, model: nn.Module) -> bool:
+        return any(id(parameter) in self.leaf_places for parameter in model.parameters())
 
     @cached_property
     def module_names(self) -> dict[nn.Module, str]:
@@ -133,11 +165,16 @@ class Survey:
         self.dtypes, self.devices = set(dtypes), set(map(Tensor.get_device, leaves))
         return (
             *(self.scan.key, order, tuple(self.marks), tuple(self.stated), tuple(calls)),
+            tuple(self.unplaced),
             *(len(self.roots), in_roots, types_of(tree.modules), types_of(leaves)),
             *(keys_in(tree.tables), tuple(map(places.get, tree.children)), keys_in(own)),
             tuple(map(self.leaf_places.get, map(id, slots))),
             *(dtypes, tuple([leaf.requires_grad for leaf in leaves])),
         )
+
+
+def _size(model: nn.Module) -> int:
+    return len(Tree([model]).modules)
 
 
 def _roots(called: dict[nn.Module, bool]) -> list[nn.Module]:

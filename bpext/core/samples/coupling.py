@@ -10,7 +10,7 @@ from typing import Any
 from bpext.core.graph import functions, kinds
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Graph, Operation
-from bpext.core.samples import grouped, probe, scattered, transfer
+from bpext.core.samples import grouped, probe, regions, scattered, transfer
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
 from bpext.core.samples.sweep import Layouts
@@ -197,6 +197,9 @@ class _Dependence:
 
     def _passes_function(self, op: Operation, held: Mapping[int, _Held]) -> bool:
         """Pass a Function whose backward keeps the rows apart. A total has no rows to show that."""
+        is_total = not any(op.shapes[slot] for slot in op.read_slots)
+        if regions.is_region(op) and is_total and regions.keeps_apart(op, held):
+            return self._note(op, _Blend.COMMON)
         only_passes_on = op.shapes == [edge and edge.shape for edge in op.inputs]
         read = [reader.input(index) for reader, index in self.graph.consumers[op]]
         read += self.graph.roots

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph, ModelCall
 from bpext.core.recording.models import Models
-from bpext.core.samples import coupling, lineage, rows, stated
+from bpext.core.samples import coupling, lineage, regions, rows, stated
 from bpext.core.samples.anchors import Anchors
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import NOBODY, Groups, Layout, reshaped
 from bpext.core.samples.penalties import recorded_by_backward
 from bpext.core.samples.sweep import Anchor, Layouts, sweep
-from bpext.errors import SampleLayoutError
+from bpext.errors import SampleLayoutError, listed
 
 Marks = dict[Edge, Layout | Groups]
 
@@ -52,6 +52,7 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     if not marks:
         _check_sequence_layers(models, layouts)
     if layouts.left_out:
+        _check_compiled_parts(graph, models, layouts)
         for call in calls.values():
             call.check_coverage(layouts, models)
     if not marks:
@@ -107,6 +108,27 @@ def _later_terms(graph: CallGraph, scope: Container[Operation], layouts: Layouts
     owned = follow([op for op in above if op in before], seeds)
     edges = (Edge(op, slot) for op in ops for slot in range(len(op.shapes)))
     return {edge: owned[edge] for edge in edges if edge in owned and not owned[edge].has_gaps()}
+
+
+def _check_compiled_parts(graph: CallGraph, models: Models, layouts: Layouts) -> None:
+    """Raise if a gradient without samples reaches a parameter inside what ran compiled."""
+    ends = [graph.operations[place] for place in graph.survey.unplaced]
+    inside = upstream(ends)
+    for op in filter(regions.is_region, graph.order):
+        crossed = layouts.regions[op].inputs if op in layouts.regions else None
+        for index, edge in enumerate(op.inputs if op not in layouts.shared else ()):
+            is_loose = op not in layouts if crossed is None else crossed.get(index) == regions.LOOSE
+            if edge and is_loose and edge.op.rearranged_leaf:
+                inside.add(edge.op.rearranged_leaf)
+    lost = upstream(edge.op for edge in layouts.left_out) & inside
+    if names := [name for leaf, name in models.names.items() if leaf in lost]:
+        raise SampleLayoutError(
+            f"Cannot tell the samples of {listed(names)}: in compiled code, a gradient reaches it "
+            "through no output that has them along `batch_dim`. Let the model return such an "
+            "output, or mark one with `bpext.mark_samples`, and add any weight penalty outside. If "
+            "the model was compiled before `extend`, call `torch.compiler.reset()`. "
+            + regions.EAGER_STEP
+        )
 
 
 def _check_sequence_layers(models: Models, layouts: Layouts) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Edge
+from bpext.core.recording import compiled_calls
 from bpext.core.recording.calls import CallGraph, ModelCall
 from bpext.core.recording.records import STATED, marked_data, thread
 from bpext.core.samples.layout import Groups, Layout, from_ids
@@ -65,6 +66,7 @@ def state(tensor: Tensor, layout: Layout | Groups) -> None:
     """Note the layout of a tensor with a history."""
     if thread.open_calls:
         thread.open_calls[0].model_call.watch.has_marks = True
+    compiled_calls.thread.has_marks = True
     node: Any = tensor.grad_fn
     node.metadata.setdefault(STATED, {})[tensor.output_nr] = layout
     base: Any = torch_api.base_of(tensor)
@@ -97,6 +99,12 @@ def state_of_data(tensor: Tensor, layout: Layout | Groups) -> None:
 def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
     """Return the marked edges of this step, with their layouts."""
     stated = graph.survey.stated
+    if graph.survey.compiled_models and thread.has_marked_data:
+        thread.has_marked_data = False
+        raise SampleLayoutError(
+            "`mark_samples` was given a tensor without a history, which cannot be followed through "
+            "a compiled model. Mark the model's output in its place."
+        )
     if not stated and any(model_call.unmet_mark for model_call in graph.survey.model_calls):
         raise SampleLayoutError(
             "`mark_samples` was given a tensor without a history, from which no operation of "
@@ -109,6 +117,9 @@ def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
             if id(mark.layout) in present or (place, ~slot) in stated or not mark.counts():
                 continue
             slot, mark = ~slot, mark.on_base()
+        elif type(mark) is tuple:  # A compiled call's note of its output.
+            size = graph.operations[place].shapes[slot][mark[0]]
+            mark = Layout(mark[1], mark[0], size // mark[1])
         elif isinstance(mark, Sighting):
             model_call = graph.model_call_of(graph.operations[place])
             assert model_call is not None

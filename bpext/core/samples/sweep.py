@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation
-from bpext.core.samples import lineage, penalties
+from bpext.core.samples import lineage, penalties, regions
 from bpext.core.samples.choices import (
     Choices,
     agreed_by_all,
@@ -17,6 +17,7 @@ from bpext.core.samples.choices import (
     preferred,
 )
 from bpext.core.samples.layout import Groups, Layout
+from bpext.core.samples.regions import Crossing
 
 
 class Anchor(NamedTuple):
@@ -57,6 +58,7 @@ class Layouts:
         mixed: Shared tensors that some operation did see samples in.
         left_out: Tensors that receive a gradient which belongs to no sample.
         frontier: The tensors with a layout that receive a gradient from outside.
+        regions: The compiled regions that a program of our own can serve.
         coupled: The operation at which one sample's loss reads another sample, if there is one.
     """
 
@@ -67,6 +69,7 @@ class Layouts:
     entries: list[Entry] = field(default_factory=list)
     left_out: list[Edge] = field(default_factory=list)
     frontier: dict[Edge, Any] = field(default_factory=dict)
+    regions: dict[Operation, Crossing] = field(default_factory=dict)
     coupled: Operation | None = None
 
     def layout(self, edge: Edge | None) -> Layout | None:
@@ -79,7 +82,7 @@ class Layouts:
         return int(self.shared[op][-1])
 
     def __contains__(self, op: Operation) -> bool:
-        return op in self.has_layout or op in self.shared
+        return op in self.has_layout or op in self.shared or op in self.regions
 
 
 class _Sweep:
@@ -139,6 +142,9 @@ class _Sweep:
             return
         owned = self._settle(op, outside)
         claims = self.claims.pop(op, None)
+        is_region = regions.is_region(op) and not penalised and op not in self.penalty
+        if is_region and self._cross_region(op, claims or {}, outside):
+            return
         if claims is None:
             for index, edge in enumerate(op.inputs):
                 if edge is not None and (outside or op in self.penalty):
@@ -158,6 +164,38 @@ class _Sweep:
         for edge, choices in zip(op.inputs, handed):
             if edge is not None:
                 self.claim(edge, choices, sizes)
+
+    def _cross_region(
+        self,
+        op: Operation,
+        claims: Mapping[int, Choices],
+        outside: Collection[int],
+    ) -> bool:
+        """Place a compiled region by its own graph, if that can be done."""
+        if not all(claims.values()):
+            return False
+        by_slot = {slot: preferred(op, slot, claim) for slot, claim in claims.items()}
+        loose = {slot: regions.LOOSE for slot in outside if slot not in by_slot}
+        # An output that nothing reads, such as logits beside their loss, still has an anchor. A
+        # later one has to agree with it, since that may be a statistic of the batch.
+        for slot in range(len(op.shapes) if loose else min(by_slot, default=0)):
+            if (anchor := self.anchors.get(Edge(op, slot))) is not None:
+                by_slot.setdefault(slot, anchor.layout)
+        if (crossing := regions.cross(op, by_slot | loose)) is None:
+            return False
+        layouts, sizes = self.layouts, {crossing.samples.samples}
+        layouts.regions[op] = crossing
+        if placed := crossing.anchored | by_slot:
+            layouts.has_layout[op], layouts.handed[op] = placed, [None] * len(op.inputs)
+        layouts.frontier |= {Edge(op, slot): placed[slot] for slot in outside if slot in placed}
+        if crossing.may_be_coupled:
+            layouts.coupled = op
+        for index, found in crossing.inputs.items():
+            if found == regions.LOOSE:
+                self.from_outside(op.input(index), op, index)
+            else:
+                self.claim(op.input(index), [found] if isinstance(found, Layout) else [], sizes)
+        return True
 
     def _note_layouts(
         self,

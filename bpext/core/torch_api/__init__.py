@@ -4,6 +4,7 @@ Import from here, and not from the modules. A name with an underscore stays amon
 `test/core/test_torch_api.py` pins the behaviour relied on.
 """
 
+from bpext.core.torch_api.dynamo import *
 from bpext.core.torch_api.engine import *
 from bpext.core.torch_api.fsdp import *
 from bpext.core.torch_api.hooks import *
@@ -13,6 +14,7 @@ from bpext.core.torch_api.modules import *
 from bpext.core.torch_api.nodes import *
 from bpext.core.torch_api.operators import *
 from bpext.core.torch_api.packing import *
+from bpext.core.torch_api.regions import *
 from bpext.core.torch_api.running import *
 from bpext.core.torch_api.saved import *
 from bpext.core.torch_api.tensors import *

@@ -74,7 +74,7 @@ class Observer(DispatchMode):
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
         # Torch 2.6 would compile a block again in each call under the mode, up to its limit.
         is_old = not hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
-        if is_old and not _inside_compiled_call(None):
+        if is_old and not inside_compiled_call():
             self._stance.enter_context(eagerly())
         _inference_guards.hold(id(self))
         self._guards = _guards_made
@@ -91,7 +91,7 @@ class Observer(DispatchMode):
         A compiled function and `inference_mode` put the dispatcher's keys back when they end. The
         key for modes, with none left on the stack, would make every later operator fail.
         """
-        return not _inside_compiled_call(outer) and self._guards == _guards_made
+        return not inside_compiled_call(outer) and self._guards == _guards_made
 
     def stop(self) -> bool:
         """Take the mode out from under any others. Returns false while someone has hidden it."""
@@ -108,7 +108,7 @@ class Observer(DispatchMode):
         return True
 
 
-def _inside_compiled_call(outer: FrameType | None) -> bool:
+def inside_compiled_call(outer: FrameType | None = None) -> bool:
     """Tell whether a function of torch.compile's has been entered since the frame `outer`."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     frame: FrameType | None = sys._getframe(1)

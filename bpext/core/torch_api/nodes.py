@@ -68,7 +68,9 @@ def function_of(node: Node) -> type:
 
 def is_compiled(node: Node) -> bool:
     """Tell whether a Python function's node stands for a region that torch.compile has fused."""
-    return function_of(node).__module__.startswith("torch._functorch._aot_autograd")
+    function = function_of(node)
+    is_by_aot = function.__module__.startswith("torch._functorch._aot_autograd")
+    return is_by_aot and function.__name__ == "CompiledFunction"
 
 
 def wrapped_node(node: Node) -> Node | None:

@@ -89,8 +89,8 @@ def rule_for(schema: Schema) -> Rule | None:
         return pointwise
     if _SPATIAL.fullmatch(schema.name):
         return _spatial
-    if schema.name.startswith("scaled_dot_product_"):
-        return attention
+    if schema.name.startswith("scaled_dot_product_") or schema.name == "flex_attention_backward":
+        return _attention_backward if schema.name.endswith("_backward") else attention
     return _by_matrix if schema.name.startswith("linalg_") else None
 
 
@@ -232,6 +232,14 @@ def attention(call: Application) -> Outputs:
     return [union([*parts, *(pooled(x.owners, range(1, len(x.shape))) for x in alike)])]
 
 
+def _attention_backward(call: Application) -> Outputs:
+    """Follow the gradient of attention's output to those of its queries, keys and values."""
+    rows = union(
+        pooled(x.owners, range(1, len(x.shape))) for x in call.operands if len(x.shape) == 4
+    )
+    return [rows if len(shape) == 4 else None for shape in call.shapes]
+
+
 def _spatial(call: Application) -> Outputs:
     spatial_axes = int(_SPATIAL.findall(call.name)[0])
     return _by_leading_axes(call, len(call.operands[0].shape) - spatial_axes)
@@ -294,6 +302,19 @@ def join(call: Application) -> Outputs:
     sizes = list(map(max, zip(*(x.shape for x in pieces))))
     expanded = [x.expand(*sizes[:axis], n, *sizes[axis + 1 :]) for x, n in zip(pieces, lengths)]
     return [torch.cat(expanded, axis)]
+
+
+@rule("slice_scatter select_scatter")
+def _insertion(call: Application) -> Outputs:
+    """Follow a write into a part of one axis, unless the owners change along that axis."""
+    base, part = call.operands
+    axis, owners = call.given.get("dim", 0) % len(base.shape), part.owners
+    if owners is not None and call.name == "select_scatter":
+        owners = owners.unsqueeze(axis)
+    is_whole = call.name == "slice_scatter" and part.shape == base.shape
+    if not is_whole and any(x is not None and x.shape[axis] > 1 for x in (base.owners, owners)):
+        return []
+    return [union([base.owners, owners])]
 
 
 @rule("flip")

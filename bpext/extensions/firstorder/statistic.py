@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.regions import Summaries
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Need, add_uses, summarize
-from bpext.core.forms.base import read_stack
+from bpext.core.forms.base import read_stack, sizes_only
 from bpext.core.forms.batching import is_small, summaries, unstack
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
@@ -93,6 +94,9 @@ class GradientStatistic(FirstOrderBackpropExtension):
         own = self._module_exts.get(module)
         return own or GRAD_SAMPLERS.get(module) or DERIVATIVE_RULES.get(module)
 
+    def serves_compiled_regions(self) -> bool:
+        return True
+
     def prepare(self, backward: BackwardPass, plan: Plan) -> None:
         """Check the plan, or set up state, before the pass starts."""
         self.check_subsampling(plan)
@@ -128,6 +132,12 @@ class GradientStatistic(FirstOrderBackpropExtension):
         is_alone = len(backward.extensions) == 1 and backward.batch.waits and not backward.debug
         if is_alone and reader.takes_stacks and (need := self.sole_need()) is not None:
             walk.shortcut = Shortcut(backward, plan, self, need)
+        if plan.regions:
+            is_read = reader.takes_stacks and all(
+                isinstance(x, NeedStatistic) for x, _ in reader.members
+            )
+            needs = tuple(need for need in Need if need in reader.needs)
+            walk.summaries = Summaries(needs, reader.take_summaries) if is_read else None
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
         """Do the work of `receive` for many small parameters, with gradients [L, 1, N, *P].
@@ -244,6 +254,24 @@ class _Reader:
             backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
         for member, _ in self.members:
             member.receive_stack(backward, leaves, stack)
+
+    def take_summaries(
+        self, leaves: list[Operation], found: Mapping[Need, Sequence[Tensor]], samples: int
+    ) -> None:
+        """Take what a compiled program has read, for statistics that need nothing else."""
+        backward, (member, _) = self.backward, self.members[0]
+        need = member.sole_need() if len(self.members) == 1 else None
+        is_plain = backward.batch.waits and not backward.debug and need is not None
+        if is_plain and need and backward.graph.survey.dtypes == {found[need][0].dtype}:
+            for leaf, result in zip(leaves, found[need]):
+                setattr(leaf.leaf, member.savefield, result)
+            backward.delivery.supply_each(leaves, found.get(Need.TOTAL, ()))
+            return
+        for number, leaf in enumerate(leaves):
+            summary = {need: values[number] for need, values in found.items()}
+            if Need.DENSE in summary:
+                summary[Need.DENSE] = summary[Need.DENSE][None]
+            self._finish(leaf, [], self.needs, sizes_only(leaf.leaf, samples), summary)
 
     def _needs_of(self, form: Form) -> frozenset[Need]:
         return self.needs.union(*[member.needs_of(form) for member in self.choosy])

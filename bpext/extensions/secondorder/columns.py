@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.derivatives.hessians import Columns, Given, Hessian, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.regions import Summaries
 from bpext.core.engine.stacking import StackSink
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Dense, Form, add_uses, summarize
+from bpext.core.forms.base import sizes_only
 from bpext.core.forms.batching import is_small, summaries
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Edge, Operation
@@ -90,6 +92,9 @@ class ColumnStatistic(CurvatureExtension):
     @abstractmethod
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         """Start on a parameter, which is to see `columns` columns in all."""
+
+    def serves_compiled_regions(self) -> bool:
+        return not self.adds_residuals
 
     def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
         """Raise before the first walk if the results cannot fit."""
@@ -174,12 +179,17 @@ class ColumnPass:
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
         if self.plan.has_users_rules():
+            if self.plan.regions and self.count > 1:
+                raise UnsupportedError(
+                    "A rule of yours gets all columns at once, but a compiled region takes one at "
+                    'a time. Run this step under `torch.compiler.set_stance("force_eager")`.'
+                )
             self.backward.follow(self._seeded(self.groups, 0, self.count, True))
             return
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
             self._run_one_column()
             return
-        step = columns_at_once(self.plan.steps, self.plan.leaves)
+        step = 1 if self.plan.regions else columns_at_once(self.plan.steps, self.plan.leaves)
         blocks = [
             (group, start, min(start + step, group.count))
             for group in self.groups
@@ -218,9 +228,27 @@ class ColumnPass:
     def _walk(self, groups: list[Columns], last: bool) -> Walk:
         signs = Signs(groups)
         stacked = functools.partial(self._reduce_stack, groups[0].sign, last)
-        return self.extension.walk(
-            self.plan, functools.partial(self._collect, signs, last, stacked), signs
-        )
+        sink = functools.partial(self._collect, signs, last, stacked)
+        walk = self.extension.walk(self.plan, sink, signs)
+        if self.plan.regions and self.needs and self.extension.get_subsampling() is None:
+            take = functools.partial(self._reduce_summaries, groups[0].sign, last)
+            walk.summaries = Summaries(tuple(need for need in Need if need in self.needs), take)
+        return walk
+
+    def _reduce_summaries(
+        self,
+        sign: float,
+        last: bool,
+        leaves: list[Operation],
+        found: Mapping[Need, Sequence[Tensor]],
+        samples: int,
+    ) -> None:
+        form = sizes_only(leaves[0].leaf, samples)  # A reducer then reads only how many there are.
+        for number, leaf in enumerate(leaves):
+            summary = {need: values[number] for need, values in found.items()}
+            if Need.DENSE in summary:
+                summary[Need.DENSE] = summary[Need.DENSE][None]
+            self._reduce(leaf, sign, last, [], form, summary)
 
     def _seeded(self, groups: list[Columns], start: int, stop: int, last: bool) -> Walk:
         walk = self._walk(groups, last)

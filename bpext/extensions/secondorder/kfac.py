@@ -138,6 +138,9 @@ class HBP(ColumnStatistic):
         self.adds_residuals = is_averaged and curv_type != Curvature.GGN
         super().__init__(savefield)
 
+    def serves_compiled_regions(self) -> bool:
+        return self.backprop_strategy == BackpropStrategy.SQRT
+
     def get_curv_type(self) -> str:
         return self.curv_type
 

@@ -97,6 +97,12 @@ ALONG_AXIS = "softmax log_softmax cumsum cumprod logcumsumexp sort"
 
 #: Each takes a random source and a tensor of three or four axes.
 OPERATIONS = {
+    "complex_fft": lambda r, x: torch.view_as_real(torch.fft.fft(x + 0j, dim=_axis(r, x))),
+    "real fft": lambda r, x: torch.fft.irfft(torch.fft.rfft(x, dim=(a := _axis(r, x))), 4, a),
+    "as complex": lambda r, x: torch.view_as_complex(torch.stack([x, x.cos()], -1)).abs(),
+    "solve_triangular": lambda r, x: torch.linalg.solve_triangular(
+        _operand(*x.shape[:-1], x.shape[-2]), x, upper=True, unitriangular=True
+    ),
     **{n: lambda r, x, n=n: getattr(torch, n)(x) for n in UNARY.split()},
     **{n: lambda r, x, n=n: getattr(F, n)(x) for n in ACTIVATIONS.split()},
     **{n: lambda r, x, n=n: getattr(torch, n)(x, _like(r, x)) for n in BINARY.split()},

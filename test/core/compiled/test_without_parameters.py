@@ -1,4 +1,4 @@
-"""A compiled region without trainable parameters works inside a block. One with them is refused."""
+"""A compiled region without trainable parameters is a part of an eager graph."""
 
 import copy
 from contextlib import nullcontext
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bpext import CoupledLossWarning, UnsupportedError, backpack, extend
+from bpext import CoupledLossWarning, backpack, extend
 from bpext.extensions import GGNMP, BatchGrad, DiagGGNExact, Variance
 from test import reference
 from test.core.samples.test_terms import COUPLED, LABELS, SEPARATE, data, each, mlp
@@ -34,11 +34,8 @@ def gated(h, frozen):
 
 @pytest.fixture
 def nets():
-    torch.manual_seed(0)
-    torch.compiler.reset()
     twin = Net()
-    yield extend(copy.deepcopy(twin)), twin
-    torch.compiler.reset()
+    return extend(copy.deepcopy(twin)), twin
 
 
 def batch(samples):
@@ -68,17 +65,6 @@ def test_an_activation_and_a_loss(nets):
     reference.assert_close(model.first.bias.ggnmp(torch.eye(4, dtype=torch.float64)), ggn)
 
 
-def test_a_region_with_trainable_parameters_is_refused_by_name(nets):
-    model, _ = nets
-    model.frozen.bias.requires_grad_()
-    model(batch(4)[0], region := compiled(gated))  # Torch 2.6 runs a watched call eagerly.
-    outputs = model(batch(4)[0], region)
-    refusal = r"torch\.compile has fused the use of 'frozen\.bias'.*force_eager"
-    with pytest.raises(UnsupportedError, match=refusal), backpack(Variance()):
-        outputs.sum().backward()
-    assert not hasattr(model.last.weight, "variance")
-
-
 FROZEN = nn.Linear(4, 4).double().requires_grad_(False)
 WEIGHTS, PROTOTYPES = torch.linspace(1, 2, 4).double(), torch.eye(3, 4).double() + 0.1
 #: Each is a region that is compiled, and what runs eagerly after it.
@@ -90,11 +76,11 @@ SOUND = {
     ),
     "prototypes": (lambda z: (F.normalize(z) @ PROTOTYPES.T).logsumexp(1), torch.norm),
     "folded": (lambda z: z.sin().T.flatten(), lambda z: z.exp().sum()),
+    "mean": (SEPARATE["mean"], torch.sum),
     "unused total": (lambda z: (z.square().sum(), z.sin()), lambda x: each(x[1]).sum()),
 }
-#: These couple the samples, or return a total, which does not show whether they do.
 MIXING = {
-    "mean": (SEPARATE["mean"], torch.sum),
+    "products": (lambda z: (z @ z.T).sin().sum(), torch.sum),
     **{
         name: (COUPLED[name], torch.sum)
         for name in ("contrastive", "pairs", "covariance", "centred")

@@ -1,0 +1,174 @@
+"""The operations of a backward graph that add the samples up, and those on the sums."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from bpext.core import torch_api
+from bpext.core.compiled import moves
+from bpext.core.compiled.gradients import Lost, NoRule, Sampled, Summed, plain
+from bpext.core.compiled.parts import CONVOLUTION, DENSE, EXPERTS, PRODUCT, RAGGED, ROWS, Part
+from bpext.core.graph.kinds import names
+from bpext.core.kernels.precision import widen
+from bpext.core.torch_api import Operator
+
+#: The elementwise operations that are linear in one gradient. Those of derivatives are so too.
+_LINEAR = names("add sub rsub neg mul div where masked_fill copy")
+_PERMUTATIONS = names("permute t transpose")
+
+
+def of_sum(x: Sampled, out: Tensor, dims: Any, samples: Any) -> Summed:
+    axes = [dim % x.value.ndim for dim in dims or range(x.value.ndim)]
+    return _dense(out, lambda: x.summed(samples, axes).reshape(samples, *out.shape))
+
+
+def _dense(out: Tensor, make: Callable[[], Tensor]) -> Summed:
+    return Summed(out, lambda: [Part(DENSE, [make()])])
+
+
+def of_product(x: Sampled, left: Any, right: Any, out: Tensor, samples: Any) -> Summed:
+    """Serve a matrix product, or a batch of them, that adds up along the samples' axis."""
+    is_flipped, other = x is right, plain(left if x is right else right)
+    grads, inputs = (x.value, other.mT) if is_flipped else (x.value.mT, other)
+    if x.owners is not None and out.ndim == 2:
+        return Summed(out, lambda: [Part(RAGGED, [grads, inputs, x.owners], is_flipped)])
+    if x.owners is not None:
+        raise NoRule("bmm")
+
+    def factors() -> list[Tensor]:
+        return [x.split(one, out.ndim - 2, samples) for one in (grads, inputs)]
+
+    if out.ndim == 2:
+        return Summed(out, lambda: [Part(PRODUCT, factors(), is_flipped)])
+    formula = "nkbo,nkbi->" + ("nbio" if is_flipped else "nboi")
+    return _dense(out, lambda: torch.einsum(formula, *map(widen, factors())))
+
+
+def of_experts(
+    x: Sampled, grads: Tensor, inputs: Tensor, ends: Tensor, out: Tensor, is_flipped: bool, n: Any
+) -> Summed:
+    """Serve a stack of weights, each of which multiplied the rows up to one of the `ends`."""
+    return Summed(
+        out, lambda: [Part(EXPERTS, [grads, inputs, x.owner_tensor(n), ends], is_flipped)]
+    )
+
+
+def of_lookup(x: Sampled, indices: Tensor, out: Tensor, samples: Any) -> Summed:
+    """Serve a table whose rows at `indices` got `x`, with the samples on an axis of both."""
+
+    def make() -> list[Part]:
+        rows = indices.expand(x.value.shape[: indices.ndim]).long() % out.shape[0]
+        rows = x.split(rows, x.axis, samples).flatten(1)
+        grads = x.split(x.value, x.axis, samples).reshape(*rows.shape, -1)
+        return [Part(ROWS, [grads, rows], [*map(int, out.shape)])]
+
+    return Summed(out, make)
+
+
+def of_convolution(x: Sampled, args: Sequence[Any], outputs: Sequence[Any], samples: Any) -> Any:
+    """Serve the three results of `convolution_backward`."""
+    if x is not args[0] or x.axis or x.owners is not None:
+        raise NoRule("convolution_backward")
+    spatial = x.value.ndim - 2
+    # One number may stand for all axes.
+    options = [
+        [*map(int, v)] * (spatial // len(v)) if isinstance(v, list) else v for v in args[4:10]
+    ]
+
+    def kernel() -> list[Part]:
+        factors = [x.split(one, 0, samples) for one in (x.value, args[1])]
+        return [Part(CONVOLUTION, factors, [[*map(int, args[2].shape)], *options])]
+
+    bias = _dense(outputs[2], lambda: x.summed(samples, [0, *range(2, x.value.ndim)]))
+    bias.is_bias = True
+    return x.moved(outputs[0], 0), Summed(outputs[1], kernel), bias
+
+
+def after(operator: Operator, args: Any, kwargs: Any, out: Any, samples: Any) -> Any:
+    """Follow sums through an operation. A use keeps its structure wherever it has a view."""
+    name = moves.name_of(operator)
+    sums = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Summed)]
+    first = sums[0]
+    if name in moves.COPIES:
+        return Summed(out, lambda: first.uses, first.is_bias)
+    if name in moves.RESHAPES or name in ("squeeze", "unsqueeze"):
+        return Summed(
+            out, lambda: [x.viewed("reshaped", out.shape) for x in first.uses], first.is_bias
+        )
+    if name in _PERMUTATIONS:
+        order = _order(name, args[1:], out.ndim)
+        return Summed(out, lambda: [x.viewed("permuted", order) for x in first.uses])
+    if name == "add" and not kwargs and all(x.value.shape == out.shape for x in sums):
+        # Whatever else is added to a gradient is that of an output which nothing has read: zero.
+        return Summed(out, lambda: [use for x in sums for use in x.uses])
+    is_elementwise = torch_api.schema_of(operator).is_pointwise
+    is_product = name in ("mul", "div", "mm", "bmm")
+    is_curved = is_elementwise and name not in _LINEAR and not name.endswith("_backward")
+    if is_curved or (is_product and len(sums) > 1) or (name == "div" and first is not args[0]):
+        return pytree.tree_map_only(Tensor, lambda y: Lost(y, NoRule(name)), out)
+    if name == "slice":
+        return Summed(out, lambda: _sliced(first, operator, args[1:], samples))
+
+    @functools.cache
+    def results() -> list[Tensor]:
+        given = [x.explicit(samples).to(x.value.dtype) for x in sums]
+        return pytree.tree_leaves(_for_each_sample(operator, args, kwargs, given))
+
+    outputs, structure = pytree.tree_flatten(out)
+    found = [_dense(y, lambda n=n: results()[n]) for n, y in enumerate(outputs)]  # type: ignore[misc]
+    return pytree.tree_unflatten(found, structure)
+
+
+def _order(name: str, args: Sequence[Any], rank: int) -> list[int]:
+    if name == "permute":
+        return [axis % rank for axis in args[0]]
+    order = list(range(rank))
+    if name == "t" or not rank:
+        return order[::-1]
+    order[args[0]], order[args[1]] = order[args[1]], order[args[0]]
+    return order
+
+
+def _sliced(x: Summed, operator: Operator, options: Sequence[Any], samples: Any) -> list[Part]:
+    """Slice a product in its factor, as Inductor does to one that it has padded."""
+    axis, *bounds = (*options, 0)[: max(len(options), 1)]
+    axis %= x.value.ndim
+    use, *others = x.uses
+    if others or use.kind != PRODUCT or use.views:
+        return [Part(DENSE, [operator(x.explicit(samples), axis + 1, *bounds)])]
+    factors, side = list(use.factors), axis ^ use.options
+    factors[side] = operator(factors[side], 2, *bounds)
+    return [use._replace(factors=factors)]
+
+
+def _for_each_sample(operator: Operator, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+    """Apply a linear operation to the samples' own gradients, which stand for the sums."""
+    if moves.name_of(operator) == "slice_scatter":  # vmap would fix all sizes.
+        base = (
+            given[0]
+            if isinstance(args[0], Summed)
+            else args[0].expand(given[0].shape[0], *args[0].shape)
+        )
+        part = (
+            given[-1]
+            if isinstance(args[1], Summed)
+            else args[1].expand(base.shape[0], *args[1].shape)
+        )
+        return operator(base, part, (*args, 0)[2] % (base.ndim - 1) + 1, *args[3:])
+
+    def for_one(own: list[Tensor]) -> Any:
+        left = list(own)
+        one_args, one_kwargs = pytree.tree_map_only(Summed, lambda _: left.pop(0), (args, kwargs))
+        return operator(*one_args, **one_kwargs)
+
+    try:
+        with torch_api.quiet_vmap():
+            return torch.vmap(for_one)(given)
+    except (RuntimeError, ValueError) as error:
+        raise NoRule(moves.name_of(operator)) from error

@@ -1,0 +1,284 @@
+"""Note where the samples lie in a compiled call of a model, whose hooks cannot record it.
+
+Where an output shows them, a note on its node is enough, and the compiled programs stay PyTorch's
+own. Otherwise the graph that Dynamo has traced gets *anchors*: its inputs are followed by the
+watch, without data, and the backward graph is told the layout of the last tensors that have one.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from bpext.core import torch_api
+from bpext.core.recording.records import leaves_in
+from bpext.core.torch_api import hint, traced_value
+from bpext.core.watch import reading
+from bpext.core.watch.memory import varying_axes
+from bpext.core.watch.tape import Sighting, Tape
+
+#: The key in a node's metadata of its notes by slot: the model, and the axis and the batch size.
+#: The axis is `None` for an output that does not show the samples.
+OUTPUTS = "bpext_outputs"
+
+
+class _Thread(threading.local):
+    #: The module whose hook has opened the outermost compiled call, the model, and its inputs.
+    call: tuple[nn.Module, nn.Module, list[Any]] | None = None
+    #: `mark_samples` has spoken during that call.
+    has_marks = False
+
+
+thread = _Thread()
+
+
+def open_call(module: nn.Module, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Begin a call, unless it is inside another. One that an interrupt has left open is over."""
+    if thread.call is None or thread.call[0] is module or not torch_api.inside_compiled_call():
+        thread.call = module, model, leaves_in((*args, *kwargs.values()))
+        thread.has_marks = False
+
+
+def close_call(module: nn.Module, output: Any) -> None:
+    if thread.call is None or thread.call[0] is not module:
+        return
+    (_, model, inputs), thread.call = thread.call, None
+    batch_dim, reference = model.__dict__["_bpext_batch_dim"], weakref.ref(model)
+    outputs: list[Any] = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.grad_fn]
+    samples, axes = _axes_of(inputs, outputs, batch_dim)
+    if thread.has_marks or (len(outputs) > 1 and _may_be_a_state(outputs[0], samples)):
+        axes = [None] * len(outputs)
+    for x, axis in zip(outputs, axes):
+        x.grad_fn.metadata.setdefault(OUTPUTS, {})[x.output_nr] = reference, axis, samples
+        # A loss in the same region leads past a view of the logits, which PyTorch makes anew.
+        base: Any = torch_api.base_of(x)
+        if axis == 0 and base is not None and base.grad_fn is not None and _is_folded(x, base):
+            notes = base.grad_fn.metadata.setdefault(OUTPUTS, {})
+            notes.setdefault(base.output_nr, (reference, 0, samples))
+
+
+def _may_be_a_state(x: Tensor, samples: int) -> bool:
+    """Tell whether `x` may be [layers, N, D]. Dynamo leaves recurrent layers uncompiled."""
+    name = type(x.grad_fn).__name__
+    return x.shape[:-1] == (samples, samples) and name.startswith(("Stack", "Cudnn", "Miopen"))
+
+
+def _is_folded(view: Tensor, base: Tensor) -> bool:
+    is_reshape = view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
+    return is_reshape and base.ndim > 0 and len(base) % len(view) == 0
+
+
+def _axes_of(
+    inputs: Sequence[Any], outputs: Sequence[Any], batch_dim: int
+) -> tuple[Any, list[Any]]:
+    """Return the batch size, and the samples' axis in each output that shows them."""
+
+    def length(x: Any) -> Any:
+        has_axis = isinstance(x, Tensor) and not x.is_nested and -x.ndim <= batch_dim < x.ndim
+        return x.shape[batch_dim] if has_axis else None
+
+    given, returned = ([n for n in map(length, xs) if n is not None] for xs in (inputs, outputs))
+    confirmed = [n for n in given if hint(n) in map(hint, returned)]
+    samples = next(iter(confirmed or given or returned), None)
+    ranks = {x.ndim for x in inputs if isinstance(x, Tensor)}
+    axes: list[int | None] = []
+    for x in outputs:
+        fits = length(x) is not None and hint(length(x)) == hint(samples) > 0
+        # The last axis of folded logits may be as long as the batch by chance.
+        fits = fits and not (batch_dim == x.ndim - 1 > 0 and x.ndim not in ranks)
+        # A later one could be a state [layers, N, D], with as many layers as there are samples.
+        is_first = all(axis is None for axis in axes)
+        is_clear = fits and (is_first or [*map(hint, x.shape)].count(hint(samples)) == 1)
+        axes.append(batch_dim % x.ndim if is_clear else None)
+    return samples, axes
+
+
+# While Dynamo traces
+
+
+def trace_call(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    """Stand in for the hooks. A model's call leaves a trace in the graph, for `_add_anchors`."""
+    if _edits_graph() and getattr(module, "_bpext_root", False):
+        inputs, outputs = _tensors_in([args, kwargs]), _tensors_in(output)
+        if inputs and outputs and torch.is_grad_enabled():
+            torch.ops.bpext.model_call(inputs, outputs, module._bpext_batch_dim)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """List tensors in a way that Dynamo can always trace."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return [x for item in value for x in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+@torch_api.at_trace_time
+def _edits_graph() -> bool:
+    return torch_api.edit_traced_graph(_add_anchors)
+
+
+def _add_anchors(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    graph: Any = module.graph
+    calls = [node for node in graph.nodes if node.target is torch.ops.bpext.model_call]
+    described: list[Any] = [(*node.args, False) for node in calls]
+    for node in calls:
+        graph.erase_node(node)
+    if thread.call is not None:  # The hooks around this call note its outputs.
+        _, model, tensors = thread.call
+        places = {id(x): node for x, node in zip(examples, graph.find_nodes(op="placeholder"))}
+        inputs = [places[id(x)] for x in tensors if id(x) in places]
+        ends = list(graph.nodes)[-1].all_input_nodes
+        described = [(inputs, ends, model._bpext_batch_dim, True)] if inputs else []
+    for call in described:
+        _anchor_call(module, examples, *call)
+    module.recompile()
+
+
+def _anchor_call(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    batch_dim: int,
+    is_noted: bool,
+) -> None:
+    outputs = [x for x in outputs if getattr(traced_value(x), "requires_grad", False)]
+    given = [*map(traced_value, inputs)]
+    samples, axes = _axes_of(given, [*map(traced_value, outputs)], batch_dim)
+    batched = [x for x, y in zip(inputs, given) if _axes_of([], [y], batch_dim)[0] is not None]
+    if not outputs or not batched or not _has_parameters(outputs, inputs):
+        return
+    layouts = {x: (axis, 1) for x, axis in zip(outputs, axes) if axis is not None}
+    if layouts and is_noted:
+        return
+    lengths = {hint(traced_value(x).shape[batch_dim]) for x in batched}
+    if not layouts and hint(samples) == 1:
+        if lengths != {1}:
+            return
+        layouts = dict.fromkeys(outputs, (0, 1))
+    elif not layouts:
+        # An idle step must never fail for this. Without anchors, a block says what is missing.
+        with suppress(Exception):
+            layouts = _followed(module, examples, batched, outputs, batch_dim)
+        # A model that moves the batch, from time-major inputs perhaps, leaves two readings.
+        if any(x in outputs and axis not in (0, batch_dim) for x, (axis, _) in layouts.items()):
+            return
+    graph, order = module.graph, {node: place for place, node in enumerate(module.graph.nodes)}
+    for node, (axis, inner) in layouts.items():
+        last = max(node, batched[0], graph.find_nodes(op="placeholder")[-1], key=order.__getitem__)
+        with graph.inserting_after(last):
+            graph.call_function(
+                torch.ops.bpext.anchor.default, (node, batched[0], batch_dim, axis, inner)
+            )
+
+
+def _has_parameters(outputs: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> bool:
+    """Tell a model from a loss, all of whose gradients go to its inputs."""
+    seen, unseen = {*outputs, *inputs}, [x for x in outputs if x not in inputs]
+    while unseen:
+        node = unseen.pop()
+        if not node.all_input_nodes and getattr(traced_value(node), "requires_grad", False):
+            return True
+        earlier = set(node.all_input_nodes) - seen
+        seen |= earlier
+        unseen += earlier
+    return False
+
+
+def _followed(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    batch_dim: int,
+) -> dict[fx.Node, tuple[int, int]]:
+    """Find the last tensors before the outputs that have the inputs' slices in their order."""
+    sightings: dict[fx.Node, Sighting] = {}
+    interpreter, tape = fx.Interpreter(module, garbage_collect_values=False), Tape([])
+    *nodes, _ = module.graph.nodes
+    start = max(map(nodes.index, inputs)) + 1
+    # Indices that are computed from nothing but sizes keep their values, so rules can read them.
+    with torch_api.without_data(examples) as twins, torch.enable_grad():
+        interpreter.args_iter = iter(twins)
+        for node in nodes[:start]:
+            interpreter.env[node] = interpreter.run_node(node)
+        first, *_ = batch = [interpreter.env[node] for node in inputs]
+        samples = first.shape[batch_dim]
+        tape = Tape(
+            [x for x in batch if x.shape[batch_dim] == samples and x.ndim >= min(first.ndim, 2)]
+        )
+        observer = torch_api.Observer(tape.observe)
+        with observer:
+            for node in nodes[start:]:
+                x = interpreter.env[node] = interpreter.run_node(node)
+                if isinstance(x, Tensor) and x.requires_grad:
+                    sightings[node] = tape.sighting(x)
+    with torch_api.without_modes():
+        readings = reading.of_inputs(tape, list(sightings.values()), tape.inputs, batch_dim)
+        regular = {x: _in_order(one.owners, samples) for x, one in zip(sightings, readings)}
+    found, seen, unseen = {}, set(outputs), list(outputs)
+    while unseen:
+        if layout := regular.get(node := unseen.pop()):
+            found[node] = layout
+        else:
+            unseen += (earlier := set(node.all_input_nodes) - seen)
+            seen |= earlier
+    return found
+
+
+def _in_order(owners: Tensor | None, samples: int) -> tuple[int, int] | None:
+    """Return the axis with the samples in order, and 1 if each has one run there or 0 if many."""
+    axes = [] if owners is None else varying_axes(owners)
+    if owners is None or len(axes) != 1 or owners.numel() % samples:
+        return None
+    places, run = torch.arange(owners.numel(), device="cpu"), owners.numel() // samples
+    for is_in_runs, expected in (1, places // run), (0, places % samples):
+        if owners.flatten().long().equal(expected + 1):
+            return axes[0], is_in_runs
+    return None
+
+
+# The operators. `anchor` changes no value of the forward pass, and `anchored` no gradient.
+
+
+def _anchor(x: Tensor, batch: Tensor, batch_dim: int, axis: int, is_in_runs: int) -> None:
+    if x.requires_grad:
+        _let_inductor_skip_anchors()
+        samples = batch.shape[batch_dim]
+        outer = 1 if is_in_runs else x.shape[axis] // samples
+        x.register_hook(lambda grad: _anchored(grad, axis, outer, samples))
+
+
+def _anchored(grad: Tensor | None, *layout: Any) -> Tensor | None:
+    return None if grad is None else torch.ops.bpext.anchored(grad, *layout)
+
+
+def _copy(grad: Tensor, *layout: Any) -> Tensor:
+    return grad.clone()
+
+
+def _let_inductor_skip_anchors() -> None:
+    if "torch._inductor" in sys.modules:
+        _skip_anchors()
+
+
+_skip_anchors = functools.cache(
+    lambda: torch_api.lower_to_identity(torch.ops.bpext.anchored.default)
+)
+_library = torch.library.Library("bpext", "FRAGMENT")
+_library.define("model_call(Tensor[] inputs, Tensor[] outputs, int batch_dim) -> ()")
+_library.define("anchor(Tensor x, Tensor batch, int batch_dim, int axis, int is_in_runs) -> ()")
+_library.define("anchored(Tensor grad, int axis, SymInt outer, SymInt samples) -> Tensor")
+_library.impl("model_call", lambda *_: None, "CompositeImplicitAutograd")
+_library.impl("anchor", _anchor, "CompositeImplicitAutograd")
+_library.impl("anchored", _copy, "CompositeExplicitAutograd")
+fx.node.has_side_effect(torch.ops.bpext.anchor.default)

@@ -1,0 +1,87 @@
+"""Dynamo: the wrapper of `torch.compile`, the frames that it evaluates, and the graphs it makes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+_FRAMES: Any = torch._C._dynamo.eval_frame
+#: The name under which the wrapper of `torch.compile` holds its module.
+COMPILED_CHILD = "_orig_mod"
+#: Returns `None` unless a compiled call is running. Like the next, it makes no frame to compile.
+frame_evaluator: Callable[[], Any] = _FRAMES.get_eval_frame_callback
+#: Replaces what `frame_evaluator` returns, and returns the earlier one.
+set_frame_evaluator: Callable[[Any], Any] = _FRAMES.set_eval_frame
+
+GraphEdit = Callable[[fx.GraphModule, Sequence[Any]], None]
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Let a function run as it is where it would be a graph of its own. It is still inlined."""
+    if hasattr(_FRAMES, "skip_code"):
+        _FRAMES.skip_code(function.__code__)
+    else:
+        strategy = _FRAMES._FrameExecStrategy(
+            _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT
+        )
+        _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+
+
+def at_trace_time(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Have Dynamo call a function while it traces. The public decorator would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def edit_traced_graph(edit: GraphEdit) -> bool:
+    """Let `edit` see the graph that is being traced, before its backend does, unless for export."""
+    output = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+    backend = output.compiler_fn
+    if output.export or backend is None:
+        return False
+    if not isinstance(backend, _EditingBackend):
+        output.compiler_fn = _EditingBackend(backend, edit)
+    return True
+
+
+class _EditingBackend:
+    def __init__(self, backend: Any, edit: GraphEdit) -> None:
+        self._backend, self._edit = backend, edit
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        self._edit(graph, inputs)
+        return self._backend(graph, inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+
+def traced_value(node: Any) -> Any:
+    """Return the fake tensor or the symbol that a node of Dynamo's graph stands for."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def hint(size: Any) -> int:
+    """Return the value that a size has now, and add no guard. One that data decides counts as 0."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+@contextmanager
+def without_data(values: Sequence[Any]) -> Iterator[list[Any]]:
+    """Give tensors of the same present sizes, on which operations compute only shapes."""
+    from torch._subclasses import FakeTensorMode
+
+    def twin(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return hint(x) if isinstance(x, torch.SymInt) else x
+        shape, strides = ([*map(hint, sizes)] for sizes in (x.shape, x.stride()))
+        made = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+        return made.requires_grad_(x.requires_grad and isinstance(x, nn.Parameter))
+
+    with torch._guards.tracing(None), FakeTensorMode(allow_non_fake_inputs=True):
+        yield [twin(x) for x in values]
