@@ -14,6 +14,7 @@ import warnings
 from collections import Counter
 
 import torch
+import torch._dynamo
 from torch import nn
 from torch.nn.utils import rnn
 
@@ -171,7 +172,33 @@ MOVES = [transpose, fold, unfold, scale, scale, sort, flip, mask, gather, crop, 
 LAYERS = [layer, layer, layer, branch, pack]
 
 
+class Draws:
+    """The part of `random.Random` that the steps use, in arithmetic that Dynamo can trace."""
+
+    def __init__(self, seed):
+        self.state = sum(ord(x) * 31**place for place, x in enumerate(seed))
+
+    def random(self):
+        self.state = (self.state * 48271 + 11) % 2147483647
+        return self.state // 7 % 1000 / 1000
+
+    def randrange(self, start, stop=None):
+        return self.choice(list(range(start) if stop is None else range(start, stop)))
+
+    def randint(self, low, high):
+        return self.randrange(low, high + 1)
+
+    def choice(self, options):
+        return options[int(self.random() * len(options))]
+
+    def sample(self, options, k):
+        left = list(options)
+        return [left.pop(self.randrange(len(left))) for _ in range(k)]
+
+
 class RandomModel(nn.Module):
+    draws = random.Random
+
     def __init__(self, seed, width):
         super().__init__()
         r = random.Random(seed)
@@ -209,7 +236,7 @@ class RandomModel(nn.Module):
         for number, step in enumerate(self.steps):
             if step in LAYERS and not any(one in LAYERS for one in self.steps[:number]):
                 self.picks &= not _is_batch(ids, x)
-            h, ids = step(self, random.Random(f"{self.seed} {number}"), h, ids)
+            h, ids = step(self, self.draws(f"{self.seed} {number}"), h, ids)
         h, self.ids = h.reshape(-1, h.shape[-1]), ids.flatten().long()
         is_lone = len(self.ids.unique()) == 1 and ids.frac().all() and not self.picks_again
         self.is_one_step = is_lone and len(ids.unique()) == ids.numel() > 1
@@ -223,7 +250,8 @@ class RandomModel(nn.Module):
         """The loss of each sample of the last call, by the manual's definition."""
         if self.ids is None or (self.returns == "folded" and self.is_one_step):
             return self.rows
-        are_whole = not self.picks or len(self.ids.unique()) == self.samples
+        # The rows of a compiled call are taken literally, if there are as many as samples.
+        are_whole = not self.picks or len(self.ids.unique()) == self.samples or self.draws is Draws
         if self.returns == "folded" and len(self.rows) == self.samples and are_whole:
             return self.rows
         return [self.rows[self.ids == sample].sum() for sample in range(self.samples)]
@@ -250,6 +278,7 @@ def compare(seed, backend=None):
     torch.manual_seed(seed)
     samples, length, width = (r.choice([2, 3, 4, 4]) for _ in range(3))
     plain = RandomModel(seed, width)
+    plain.draws = Draws if backend else random.Random
     model, idle = bpext.extend(copy.deepcopy(plain)), r.randrange(4)
     call = _compiled(model, backend) if backend else model
     for step, size in enumerate((samples, r.choice([samples, 5]), samples, r.choice([samples, 2]))):
@@ -284,6 +313,8 @@ def outcome(seed, backend=None):
         return "refused", str(error)
     except bpext.UnsupportedError as error:
         return "refused" if backend else "crashed", str(error)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        return "crashed" if "bpext" in str(error) else "not compiled", str(error)
     except AssertionError as error:
         return "wrong", str(error)
     except Exception as error:

@@ -144,6 +144,7 @@ class Region:
     Attributes:
         slots: The outputs whose gradients enter.
         has_anchors: Its backward graph states the samples of some gradient.
+        crossings: Where `samples/regions.py` keeps its results.
         obstacle: What the last walk that failed has failed at.
     """
 
@@ -155,6 +156,7 @@ class Region:
         nodes: Any = [] if self._graph is None else self._graph.graph.nodes
         self._anchors = [node for node in nodes if patterns.name_of(node) == ANCHOR]
         self.has_anchors, self.obstacle = bool(self._anchors), ""
+        self.crossings: dict[Hashable, Any] = {}
         self._findings: _Guarded[Findings] = _Guarded()
         self._programs: _Guarded[Compiled] = _Guarded()
 

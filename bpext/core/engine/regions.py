@@ -55,7 +55,8 @@ class RegionRun:
         self.request, self.uses, self.read = plan.graph.planned(
             key, lambda: _request(op, walks, needs, stacks, returned)
         )
-        self.given = regions.given_by(op, dict(now(crossing.outputs)))
+        shared = plan.graph.planned((regions.shared_places, op), lambda: regions.shared_places(op))
+        self.given = regions.given_by(op, dict(now(crossing.outputs)), shared)
         self._results: tuple[Compiled, list[Any]] | None = None
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:

@@ -49,12 +49,12 @@ class UsersHooks:
     def __init__(self, graph: CallGraph) -> None:
         survey, count = graph.survey, torch_api.users_hook_count()
         leaves, last = graph.scan.leaves, graph.planned(_LastLook, _LastLook)
+        calls: list[Any] = [*survey.model_calls, *survey.compiled_calls]
         if last.count != count:
             last.count, last.on_nodes = count, {}
             # What was computed before the first call has no count from its own time.
-            model_calls = survey.model_calls
-            last.has_older_nodes = bool(model_calls) and survey.first_number < model_calls[0].start
-        has_new_hooks = any([model_call.hook_count != count for model_call in survey.model_calls])
+            last.has_older_nodes = all(survey.first_number < call.start for call in calls)
+        has_new_hooks = any([call.hook_count != count for call in calls])
         self.inside = has_new_hooks or last.has_older_nodes
         self.on_leaves = torch_api.any_has_gradient_hooks(leaves.values())
         identities = tuple(survey.leaf_places)

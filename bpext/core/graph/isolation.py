@@ -95,6 +95,9 @@ class _Methods(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is Tensor.__deepcopy__:  # It fills new memory, which must not be put back.
+            with torch_api.without_modes():
+                return function(*args, **(kwargs or {}))
         if args and isinstance(args[0], Tensor):
             self.announce(getattr(function, "__name__", ""), args[0])
         return function(*args, **(kwargs or {}))

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -25,14 +25,22 @@ from bpext.core.watch import reading
 from bpext.core.watch.memory import varying_axes
 from bpext.core.watch.tape import Sighting, Tape
 
-#: The key in a node's metadata of its notes by slot: the model, and the axis and the batch size.
+#: The key in a node's metadata of its notes by slot: the call, the axis and the batch size.
 #: The axis is `None` for an output that does not show the samples.
 OUTPUTS = "bpext_outputs"
 
 
+class CompiledCall(NamedTuple):
+    """A call's model, the number of its first node, and how many hooks users had made by then."""
+
+    module: weakref.ref[nn.Module]
+    start: int
+    hook_count: int
+
+
 class _Thread(threading.local):
-    #: The module whose hook has opened the outermost compiled call, the model, and its inputs.
-    call: tuple[nn.Module, nn.Module, list[Any]] | None = None
+    #: The module whose hook has opened the outermost compiled call, the call, and its inputs.
+    call: tuple[nn.Module, CompiledCall, list[Any]] | None = None
     #: `mark_samples` has spoken during that call.
     has_marks = False
 
@@ -43,26 +51,28 @@ thread = _Thread()
 def open_call(module: nn.Module, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """Begin a call, unless it is inside another. One that an interrupt has left open is over."""
     if thread.call is None or thread.call[0] is module or not torch_api.inside_compiled_call():
-        thread.call = module, model, leaves_in((*args, *kwargs.values()))
+        counts = torch_api.next_sequence_number(), torch_api.users_hook_count()
+        call = CompiledCall(weakref.ref(model), *counts)
+        thread.call = module, call, leaves_in((*args, *kwargs.values()))
         thread.has_marks = False
 
 
 def close_call(module: nn.Module, output: Any) -> None:
     if thread.call is None or thread.call[0] is not module:
         return
-    (_, model, inputs), thread.call = thread.call, None
-    batch_dim, reference = model.__dict__["_bpext_batch_dim"], weakref.ref(model)
+    (_, call, inputs), thread.call = thread.call, None
+    batch_dim = vars(call.module())["_bpext_batch_dim"]
     outputs: list[Any] = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.grad_fn]
     samples, axes = _axes_of(inputs, outputs, batch_dim)
     if thread.has_marks or (len(outputs) > 1 and _may_be_a_state(outputs[0], samples)):
         axes = [None] * len(outputs)
     for x, axis in zip(outputs, axes):
-        x.grad_fn.metadata.setdefault(OUTPUTS, {})[x.output_nr] = reference, axis, samples
+        x.grad_fn.metadata.setdefault(OUTPUTS, {})[x.output_nr] = call, axis, samples
         # A loss in the same region leads past a view of the logits, which PyTorch makes anew.
         base: Any = torch_api.base_of(x)
         if axis == 0 and base is not None and base.grad_fn is not None and _is_folded(x, base):
             notes = base.grad_fn.metadata.setdefault(OUTPUTS, {})
-            notes.setdefault(base.output_nr, (reference, 0, samples))
+            notes.setdefault(base.output_nr, (call, 0, samples))
 
 
 def _may_be_a_state(x: Tensor, samples: int) -> bool:
@@ -133,11 +143,12 @@ def _add_anchors(module: fx.GraphModule, examples: Sequence[Any]) -> None:
     for node in calls:
         graph.erase_node(node)
     if thread.call is not None:  # The hooks around this call note its outputs.
-        _, model, tensors = thread.call
+        _, noted, tensors = thread.call
         places = {id(x): node for x, node in zip(examples, graph.find_nodes(op="placeholder"))}
         inputs = [places[id(x)] for x in tensors if id(x) in places]
         ends = list(graph.nodes)[-1].all_input_nodes
-        described = [(inputs, ends, model._bpext_batch_dim, True)] if inputs else []
+        batch_dim = vars(noted.module())["_bpext_batch_dim"]
+        described = [(inputs, ends, batch_dim, True)] if inputs else []
     for call in described:
         _anchor_call(module, examples, *call)
     module.recompile()

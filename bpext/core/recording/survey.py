@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge
 from bpext.core import torch_api
 from bpext.core.graph.operations import Scan, types_of
 from bpext.core.recording import recorder
-from bpext.core.recording.compiled_calls import OUTPUTS
+from bpext.core.recording.compiled_calls import OUTPUTS, CompiledCall
 from bpext.core.recording.records import (
     DISABLED,
     STATED,
@@ -88,6 +88,7 @@ class Survey:
         self.parameters: list[nn.Parameter] = []
         self.leaf_places = dict(zip(map(id, self.scan.leaves.values()), self.scan.leaves))
         self.unplaced: list[int] = []
+        self.compiled_calls: list[CompiledCall] = []
         self.compiled_models: list[nn.Module] = []
         self.regions = [x for x in self._made if is_python_function(x) and is_compiled(x)]
         if notes or self.regions:
@@ -95,7 +96,8 @@ class Survey:
 
     def _add_compiled_calls(self, notes: dict[tuple[int, int], Any]) -> None:
         """Find the models that ran compiled, by their notes or else by their parameters."""
-        candidates = dict.fromkeys(model() for model, *_ in notes.values())
+        candidates = dict.fromkeys(call.module() for call, *_ in notes.values())
+        self.compiled_calls = [call for call, *_ in notes.values()]
         if not self.roots and not candidates:
             candidates = dict.fromkeys(sorted(recorder.roots, key=_size, reverse=True))
         for model in candidates:
@@ -103,10 +105,10 @@ class Survey:
             if model is not None and not is_inside and self._has_a_leaf_of(model):
                 self.compiled_models.append(model)
                 self.roots.append(model)
-        for key, (model, axis, samples) in notes.items():
-            if model() in self.compiled_models and axis is None:
+        for key, (call, axis, samples) in notes.items():
+            if call.module() in self.compiled_models and axis is None:
                 self.unplaced.append(key[0])
-            elif model() in self.compiled_models:
+            elif call.module() in self.compiled_models:
                 self.stated.setdefault(key, (axis, samples))
 
     def _has_a_leaf_of(self, model: nn.Module) -> bool:

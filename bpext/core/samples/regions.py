@@ -38,11 +38,15 @@ def is_region(op: Operation) -> bool:
     return op.kind == "Function" and torch_api.is_compiled(op.node)
 
 
-def has_parameters(op: Operation) -> bool:
-    return any(edge and edge.op.rearranged_leaf for edge in op.inputs)
+def shared_places(op: Operation) -> tuple[int, ...]:
+    """List the outputs of a region's backward graph that are the gradients of parameters."""
+    places = torch_api.gradient_places(op.node).items()
+    return tuple(place for index, place in places if op.input(index).op.rearranged_leaf)
 
 
-def given_by(op: Operation, outputs: Mapping[int, Any], samples: int | None = None) -> Given:
+def given_by(
+    op: Operation, outputs: Mapping[int, Any], shared: tuple[int, ...], samples: int | None = None
+) -> Given:
     """Describe what enters a region in this step."""
     tangents = []
     for slot in Region.of(op.node).slots:
@@ -51,9 +55,7 @@ def given_by(op: Operation, outputs: Mapping[int, Any], samples: int | None = No
             samples, size = x.samples, op.shapes[slot][x.axis]
             x = (0, 1) if samples == 1 else (x.axis, size // (samples * x.inner))
         tangents.append(x)
-    places = torch_api.gradient_places(op.node).items()
-    shared = [place for index, place in places if op.input(index).op.rearranged_leaf]
-    return Given(tuple(tangents), tuple(shared), samples)
+    return Given(tuple(tangents), shared, samples)
 
 
 def cross(op: Operation, outputs: Mapping[int, Any]) -> Crossing | None:
@@ -64,26 +66,33 @@ def cross(op: Operation, outputs: Mapping[int, Any]) -> Crossing | None:
         return None
     if not layouts and not Region.of(op.node).has_anchors:
         return None
-    found: Crossing | None = op.observe(_cross, tuple(outputs.items()))
+    found: Crossing | None = op.observe(_remembered, tuple(outputs.items()), shared_places(op))
     return found
 
 
-def _cross(op: Operation, outputs: tuple[tuple[int, Any], ...]) -> Crossing | None:
+def _remembered(op: Operation, *arguments: Any) -> Any:
+    known, key = Region.of(op.node).crossings, (*arguments, torch_api.saved_sizes(op.node))
+    if key not in known:
+        known[key] = _cross(op, *arguments)
+    return known[key]
+
+
+def _cross(op: Operation, outputs: Any, shared: tuple[int, ...]) -> Crossing | None:
     region = Region.of(op.node)
-    if region.uses_cuda_graphs and has_parameters(op):
+    if region.uses_cuda_graphs and shared:
         raise UnsupportedError(
             'A region that is compiled with CUDA graphs, as by mode="reduce-overhead", cannot run '
             f"another backward pass. Compile it in the default mode. {EAGER_STEP}"
         )
-    found = region.findings(op.node, given_by(op, dict(outputs)))
+    found = region.findings(op.node, given_by(op, dict(outputs), shared))
     # Without parameters, the probe serves well and needs no program.
-    if region.uses_cuda_graphs or not (has_parameters(op) or not found.has_checks):
+    if region.uses_cuda_graphs or (found.has_checks and not shared):
         return None
     if found.failure is not None:
         is_whole = all(x != LOOSE for _, x in outputs)
         # One of several outputs may be a statistic of the batch, which only looks like samples.
         is_clear = len(outputs) == 1 or not isinstance(found.failure, Mixing)
-        if not has_parameters(op) or (is_whole and is_clear):
+        if not shared or (is_whole and is_clear):
             return None
         raise _refusal(found)
     inputs: dict[int, Any] = {}
@@ -118,7 +127,7 @@ def keeps_apart(op: Operation, held: Mapping[int, Any]) -> bool:
     first = next(iter(held.values()))
     if any(type(x) is not Layout or x.owners is not None for x in held.values()):
         return False
-    given = given_by(op, dict.fromkeys(op.read_slots, LOOSE), first.samples)
+    given = given_by(op, dict.fromkeys(op.read_slots, LOOSE), shared_places(op), first.samples)
     found = Region.of(op.node).findings(op.node, given)
     places = torch_api.gradient_places(op.node)
     for index, layout in held.items():

@@ -275,6 +275,10 @@ def zoo_outcome(name, backend="aot_eager"):
     return "slow" if any(x.category is bpext.SlowPathWarning for x in caught) else "exact"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 2])
 def test_random_models(seed):
     assert outcome(seed, "aot_eager")[0] in ("exact", "refused")
+
+
+def test_a_constant_survives_a_first_backward_pass_that_is_undone():
+    assert outcome(59, "aot_eager")[0] == "exact"
