@@ -42,6 +42,7 @@ class backpack:
     """
 
     _watcher: dispatch.Watcher | None = None
+    _failures: list[Exception] | None = None
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class backpack:
     def __enter__(self) -> None:
         extensions = distinct(self.exts)
         settings = dispatch.Settings(extensions, self.extension_hook, self.debug, self._watcher)
+        settings.failures = self._failures
         dispatch.hold()
         self._open.append(settings)
         dispatch.blocks.append(settings)

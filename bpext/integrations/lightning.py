@@ -30,6 +30,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
     _step = 0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._begin()
         strategy = trainer.strategy
         is_deepspeed = strategy.handles_gradient_accumulation
         require_whole_gradients(strategy.model, trainer.world_size, is_deepspeed)
@@ -40,7 +41,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             )
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if not self._is_due(trainer.global_step):
+        if not self._measures(trainer.global_step):
             return
         self._step, stack = trainer.global_step, ExitStack()
 
@@ -48,7 +49,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             # Any earlier, and DDP's way into `training_step` would look like a call of the model.
             unwrap()
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            stack.enter_context(self._measuring(trainer.strategy.model, batch, scaler))
+            stack.enter_context(self._measuring(trainer.strategy.model, scaler))(batch)
             return step(*args, **kwargs)
 
         stack.callback(unwrap := wrap_method(module, "training_step", measured))
@@ -63,7 +64,9 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
         if self._open is None:
             return
         self._close()
-        if trainer.global_step == self._step or not (metrics := self._metrics()):
+        if trainer.global_step == self._step:
+            return
+        if not (metrics := self._metrics(self._is_due(self._step))):
             return
         # `module.log` would drop them, unless `log_every_n_steps` happened to match.
         for logger in trainer.loggers:

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from bpext.core.engine.report import last_report
 from bpext.core.torch_api import eagerly
-from bpext.errors import BpextWarning, UnsupportedError, UsageError, warn
+from bpext.errors import BpextWarning, SampleLayoutError, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad
 from bpext.extensions.firstorder import sample_sums
 from bpext.instrument import temporarily_extended
+from bpext.integrations import units
 from bpext.study import passes
 from bpext.study.accumulator import Accumulator
 from bpext.study.summaries import NoiseScale, gradient_noise_scale, per_sample_norms
@@ -30,6 +32,9 @@ class Monitor:
         largest: How many of the samples with the largest norms to log.
         identify: A function from a micro-batch to an id for each sample, which the logger must
             accept. By default a sample is known by its place in the step, in rank order.
+        groups: A function from a micro-batch to an id for each row or token. Those with one id
+            are one sample. By default that is a document of a packed row, a pair in one of TRL's
+            preference trainers, or else a row.
         prefix: What the logged names begin with.
     """
 
@@ -40,6 +45,7 @@ class Monitor:
         quantiles: Sequence[float] = (0.1, 0.5, 0.9),
         largest: int = 3,
         identify: Callable[[Any], Any] | None = None,
+        groups: Callable[[Any], Any] | None = None,
         prefix: str = "bpext/",
     ) -> None:
         for name, value, least in (("every", every, 1), ("largest", largest, 0)):
@@ -47,37 +53,102 @@ class Monitor:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
         if not all(0 <= quantile <= 1 for quantile in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")
-        if identify is not None and not callable(identify):
-            raise ValueError(f"identify must be a function of a batch, not {identify!r}.")
+        for name, function in (("identify", identify), ("groups", groups)):
+            if function is not None and not callable(function):
+                raise ValueError(f"{name} must be a function of a batch, not {function!r}.")
         self.every, self.quantiles, self.largest = every, list(quantiles), largest
-        self.identify, self.prefix = identify, prefix
+        self.identify, self.groups, self.prefix = identify, groups, prefix
+        self._begin()
+
+    def _begin(self) -> None:
         self._meter: _Meter | None = None
+        #: A step has been measured, which shows that the set-up can be.
+        self._is_proven = False
+        self._runs_eagerly = self._has_warned = False
 
     def _is_due(self, finished_steps: int) -> bool:
         return (finished_steps + 1) % self.every == 0
 
-    @contextmanager
-    def _measuring(self, wrapped: nn.Module, batch: Any, scaler: Any) -> Iterator[None]:
-        """Measure one micro-batch. Outside, neither the model nor autograd has a trace of bpext."""
-        model = passes.innermost(wrapped, type(self).__name__)
-        with ExitStack() as stack:
-            stack.enter_context(eagerly())
-            if not passes.is_extended(model):
-                stack.enter_context(temporarily_extended(model, passing=False))
-            meter = self._meter = self._meter or _Meter(wrapped, scaler)
-            ids, before = self.identify(batch) if self.identify else None, meter.samples
-            with meter:
-                yield
-        if ids is not None and (count := meter.samples - before):
-            if len(ids) != count:
-                raise UsageError(f"`identify` gave {len(ids)} ids for a batch of {count} samples.")
-            meter.ids += ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    def _measures(self, finished_steps: int) -> bool:
+        return self._is_due(finished_steps) or not self._is_proven
 
-    def _metrics(self) -> dict[str, Any]:
+    def _units(self, batch: Any) -> Tensor | None:
+        """Return the sample of each row or token, unless each row is one."""
+        return units.numbered(self.groups(batch)) if self.groups else units.documents(batch)
+
+    def _check_units(self, samples: int, is_coupled: bool) -> None:
+        """Raise if the rows, which were taken for the samples, cannot be the data's items."""
+
+    @contextmanager
+    def _measuring(self, wrapped: nn.Module, scaler: Any) -> Iterator[Callable[[Any], None]]:
+        """Measure one micro-batch, which the function that is yielded must see before the model.
+
+        Outside, neither the model nor autograd has a trace of bpext.
+        """
+        model, seen = passes.innermost(wrapped, type(self).__name__), {}
+        with ExitStack() as stack:
+            if not passes.is_extended(model):
+                stack.enter_context(temporarily_extended(wrapped, passing=False))
+            if self._runs_eagerly:
+                stack.enter_context(eagerly())
+            meter = self._meter = self._meter or _Meter(wrapped, scaler)
+
+            def see(batch: Any) -> None:
+                with meter.forgiving():
+                    seen["ids"] = self.identify(batch) if self.identify else None
+                    if (groups := self._units(batch)) is not None:
+                        seen["samples"] = int(groups.max()) + 1
+                        stack.enter_context(eagerly())  # A mark cannot enter a compiled graph.
+                        stack.enter_context(units.marking(model, groups))
+
+            before = meter.samples
+            with meter:
+                yield see
+        with meter.forgiving():
+            if (count := meter.samples - before) and not meter.failures:
+                self._check(model, count, seen)
+                ids = seen.get("ids")
+                if ids is not None:
+                    meter.ids += ids.tolist() if hasattr(ids, "tolist") else ids
+        # Compiled code that cannot be served gets another chance, uncompiled.
+        if meter.failures and not self._is_proven and not self._may_try_eagerly(meter):
+            self._meter = None
+            raise meter.failures[0]
+
+    def _check(self, model: nn.Module, count: int, seen: dict[str, Any]) -> None:
+        if seen.get("samples", count) != count:
+            raise SampleLayoutError(
+                f"The batch has {seen['samples']} groups, documents or pairs, but the model got no "
+                "input with that batch's rows. Mark its output with `bpext.mark_samples`."
+            )
+        if "samples" not in seen:
+            report = last_report(model)
+            self._check_units(count, report is not None and report.is_coupled)
+        if (ids := seen.get("ids")) is not None and len(ids) != count:
+            raise UsageError(f"`identify` gave {len(ids)} ids for a batch of {count} samples.")
+
+    def _may_try_eagerly(self, meter: _Meter) -> bool:
+        return not self._runs_eagerly and "force_eager" in str(meter.failures[0])
+
+    def _metrics(self, is_due: bool) -> dict[str, Any]:
         """End the step on every rank, and give its figures: none if unmeasured or skipped."""
         meter, self._meter = self._meter, None
         if meter is None:
             return {}
+        own = [f"{type(x).__name__}: {x}" for x in meter.failures[:1]]
+        reports = meter._ranks.gather((own, bool(own) and self._may_try_eagerly(meter)))
+        self._runs_eagerly |= any(retries for _, retries in reports)
+        if not (failures := [failure for one, _ in reports for failure in one]):
+            with meter.forgiving():
+                figures = self._figures(meter)
+                self._is_proven |= bool(figures)
+                return figures if is_due else {}
+        if not self._has_warned and (is_due or self._is_proven):
+            self._has_warned, cause = True, (failures or meter.failures)[0]
+            warn(BpextWarning, f"A step could not be measured, and training goes on. {cause}")
+        return {}
+
+    def _figures(self, meter: _Meter) -> dict[str, Any]:
         counts, ids = zip(*meter._ranks.gather((meter.samples, meter.ids)))
         if not sum(counts):
             return {}
@@ -120,6 +191,19 @@ class _Meter(Accumulator):
         super().__init__(wrapped, BatchL2Grad(), group=group)
         self.scale = 1.0 if scaler is None else float(scaler.get_scale())
         self.ids: list[Any] = []
+        self.failures: list[Exception] = []
+        self._failures = self.failures
+
+    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        with self.forgiving():
+            super().__exit__(kind, error, traceback)
+
+    @contextmanager
+    def forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failures.append(error)
 
 
 def require_whole_gradients(wrapped: nn.Module, processes: int, is_deepspeed: bool) -> None:

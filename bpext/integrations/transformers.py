@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from bpext.errors import UsageError
+from torch import Tensor
+
+from bpext.errors import SampleLayoutError, UsageError
+from bpext.integrations import columns, units
 from bpext.integrations.monitor import Monitor, require_whole_gradients, wrap_method
 
 try:
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
     from bpext.integrations.opacus import PrivacyEngine
 
 __all__ = ["GradientStatistics", "make_private"]
+_COLLATORS_OF_PAIRS = "DataCollatorForPreference", "DataCollatorForVisionPreference"
 
 
 def make_private(
@@ -57,22 +62,59 @@ class GradientStatistics(Monitor, TrainerCallback):
 
     _unwrap: Callable[[], object] | None = None
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.identify or self.groups:
+            columns.keep_while_training(_caller(state))
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_passes()
-        self._meter, trainer = None, _caller(state)
+        self._begin()
+        trainer = _caller(state)
         require_whole_gradients(
             trainer.model_wrapped, args.world_size, trainer.is_deepspeed_enabled
         )
+        # These collators of TRL put all chosen rows before all rejected ones.
+        collators = {kind.__name__ for kind in type(trainer.data_collator).__mro__}
+        self._has_pairs = not collators.isdisjoint(_COLLATORS_OF_PAIRS)
+        self._items = trainer._train_batch_size
+        self._is_wrapped = getattr(args, "packing", False) and args.packing_strategy == "wrapped"
+
+    def _units(self, batch: Any) -> Tensor | None:
+        if self.groups is None and self._has_pairs:
+            return units.pairs(batch)
+        if self.groups is None and self._is_wrapped:
+            raise SampleLayoutError(
+                'With packing_strategy="wrapped", documents read each other and cannot be told '
+                "apart. Use another strategy, or pass `groups` to say what a sample is."
+            )
+        return super()._units(batch)
+
+    def _check_units(self, samples: int, is_coupled: bool) -> None:
+        if is_coupled and samples > self._items:
+            raise SampleLayoutError(
+                f"A batch of {self._items} items has become {samples} rows that the loss compares. "
+                "Pass `groups`, a function of the batch that gives the item of each row."
+            )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._is_due(state.global_step):
+        if not self._measures(state.global_step):
             return
         trainer = _caller(state)
 
         def measured(
             step: Callable[..., Any], model: Any, inputs: Any, *more: Any, **kw: Any
         ) -> Any:
-            with self._measuring(model, inputs, trainer.accelerator.scaler):
+            def loss(compute: Any, model: Any, batch: Any, *more: Any, **kw: Any) -> Any:
+                see(batch)
+                return compute(model, batch, *more, **kw)
+
+            with ExitStack() as stack:
+                stack.push(lambda error, *_: self._end_passes() if error else None)
+                see = stack.enter_context(self._measuring(model, trainer.accelerator.scaler))
+                if isinstance(inputs, Mapping):
+                    see(columns.with_dropped(inputs))
+                else:  # The step makes its batch from these, as GRPO does from prompts.
+                    stack.callback(wrap_method(trainer, "compute_loss", loss))
                 return step(model, inputs, *more, **kw)
 
         # No event tells of an exception, so a block that spanned two events could stay open.
@@ -81,9 +123,9 @@ class GradientStatistics(Monitor, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_passes()
-        if metrics := self._metrics():
+        if metrics := self._metrics(self._is_due(state.global_step - 1)):
             was_due = control.should_log  # `log` would cancel the Trainer's own line.
-            _caller(state).log(metrics)
+            Trainer.log(_caller(state), metrics)  # That of a subclass would end its own window.
             control.should_log = was_due
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

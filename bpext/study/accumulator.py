@@ -15,7 +15,6 @@ from torch import Tensor, distributed, nn
 from bpext.context import backpack, distinct
 from bpext.core.engine.report import reports
 from bpext.core.engine.request import Request
-from bpext.core.recording.records import ModelCallRecord
 from bpext.core.recording.survey import Survey
 from bpext.errors import OutsideGradientWarning, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad, SumGradSquared, Variance
@@ -55,6 +54,9 @@ class Accumulator:
             as it is made.
     """
 
+    #: If this is a list, the errors of passes go into it, and the passes run to their end.
+    _failures: list[Exception] | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -66,7 +68,7 @@ class Accumulator:
         if not extensions:
             raise UsageError("Accumulator needs extensions after the model, such as Variance().")
         if not passes.is_extended(self.model):
-            extend(self.model)
+            extend(model)
         self._block: _Block | None = None
         self._factor = 1.0
         self.reset()
@@ -86,7 +88,7 @@ class Accumulator:
         #: By `id`. It stays empty if any parameter is sharded.
         self._names: dict[int, str] = {}
         #: A weak set during a step. Between steps a model that holds its meter can be pickled.
-        self._model_calls: Collection[ModelCallRecord] = ()
+        self._model_calls: Collection[object] = ()
         self._sums: SampleSums | None = None
         #: An error has struck in the middle of a merge, which works in place.
         self._is_torn = False
@@ -195,12 +197,12 @@ class _Block(backpack):
         self.shards = Tally(meter._rules)
         #: The shards of the running pass, and all ranks' number of samples in it.
         self._parts: tuple[Results, int] = {}, 0
-        self.model_calls: weakref.WeakSet[ModelCallRecord] = weakref.WeakSet()
+        self.model_calls: weakref.WeakSet[object] = weakref.WeakSet()
         self._was_aside = self._was_unrecorded = False
         self._stack = ExitStack()
 
     def __enter__(self) -> None:
-        self._watcher = self
+        self._watcher, self._failures = self, self.meter._failures
         super().__enter__()
         for extension in self.exts:
             self._stack.callback(setattr, extension, "accumulating", extension.accumulating)
@@ -218,8 +220,8 @@ class _Block(backpack):
         if kind is None and not self.passes and (self._was_aside or self._was_unrecorded):
             raise UsageError(
                 "No backward pass in this block of the Accumulator gave results. Create it before "
-                "the forward pass, and run that pass outside torch.compile. `autograd.grad` counts "
-                "only if it is for the parameters and frees the graph."
+                "the forward pass. `autograd.grad` counts only if it is for the parameters and "
+                "frees the graph."
             )
         if kind is None and self._was_unrecorded:
             warn(
@@ -245,7 +247,7 @@ class _Block(backpack):
             )
         if any(
             model_call in self.model_calls or model_call in self.meter._model_calls
-            for model_call in survey.model_calls
+            for model_call in (*survey.model_calls, *survey.compiled_calls)
         ):
             raise UnsupportedError(
                 "A second backward pass goes through one forward pass, but an Accumulator takes "
@@ -283,7 +285,7 @@ class _Block(backpack):
         if self._parts[0]:
             self.shards.add(*self._parts)
         self.passes += 1
-        self.model_calls.update(survey.model_calls)
+        self.model_calls.update([*survey.model_calls, *survey.compiled_calls])
         if "batch_l2" in self.tally.rules:
             latest = sample_sums.filed.pop(survey.roots[0], SampleSums()).times(self.factor)
             self.sums = latest if self.sums is None else self.sums.followed_by(latest)

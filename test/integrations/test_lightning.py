@@ -175,18 +175,18 @@ def test_other_steps_see_nothing_of_bpext_and_dropout_draws_alike():
         models.append(model := Module(dropout=0.2))
         model.head.register_forward_hook(lambda *_: untouched.append(is_untouched(models[0])))
         make_trainer(callbacks).fit(model, loader())
-    assert untouched[:4] == [True, False, True, False]
+    assert untouched[:4] == [False, False, True, False]
     assert_same_training(*models, Module(), 1e-4)
 
 
-def test_measured_steps_of_a_compiled_model_run_eagerly():
+def test_measured_steps_of_a_compiled_part_run_compiled():
     model, twin, backend = Module(), Module(), CountingBackend()
     # Not in place, which in torch 2.11 compiles nothing of a stock module.
     model.body = torch.compile(model.body, backend=backend)
     trainers = [make_trainer([GradientStatistics(EVERY)]) for _ in range(2)]
     for trainer, one in zip(trainers, (model, twin)):
         trainer.fit(one, loader())
-    assert (backend.graphs, backend.runs) == (1, 2)
+    assert backend.graphs <= 2 and backend.runs == 4
     assert trainers[0].logger.lines[4] == pytest.approx(trainers[1].logger.lines[4], rel=1e-3)
 
 

@@ -187,6 +187,7 @@ class BackwardPass:
             self.warn(category, message)
         self.report.planned_uses.append(findings.uses)
         self.report.batch_sizes.update(plan.batch_sizes())
+        self.report.is_coupled |= plan.layouts.coupled is not None
         if checked:
             self._plans.append(plan)
         return plan
@@ -312,7 +313,7 @@ class BackwardPass:
         withholds = request.accumulate and not request.create_graph and not hooks.inside
         if replaces:
             inputs = self._replace_gradients(driver) or inputs
-        elif self._supplier is not None and withholds:
+        elif self._supplier is not None and withholds and request.attempt is None:
             self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
             inputs = needed or inputs
         with ExitStack() as stack:

@@ -20,7 +20,7 @@ from bpext.core import torch_api
 from bpext.core.engine import cache
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.protocols import Extension
-from bpext.core.engine.request import Request
+from bpext.core.engine.request import Attempt, Request
 from bpext.core.engine.shards import Shards, shards_in
 from bpext.core.graph import functions
 from bpext.core.graph.operations import types_of
@@ -46,12 +46,17 @@ class Watcher(Protocol):
 
 @dataclass(eq=False)
 class Settings:
-    """What one `backpack` block asks for, and what has happened in it."""
+    """What one `backpack` block asks for, and what has happened in it.
+
+    Attributes:
+        failures: If this is a list, each pass is an `Attempt`, whose error is put here.
+    """
 
     extensions: Sequence[Extension] = ()
     extension_hook: Callable[[nn.Module], None] | None = None
     debug: bool = False
     watcher: Watcher | None = None
+    failures: list[Exception] | None = None
     passes: int = 0
     found_model: bool = False
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -155,11 +160,24 @@ def _dispatch(
     collects = gc.isenabled()
     gc.disable()
     try:
-        results = _run_outermost(request, settings, borrowed)
+        run = _run_outermost if settings.failures is None else _attempt
+        results = run(request, settings, borrowed)
     finally:
         if collects:
             gc.enable()
     return request.run() if results is NotImplemented else results
+
+
+def _attempt(request: Request, settings: Settings, borrowed: bool) -> Any:
+    attempt, failures = Attempt(), settings.failures
+    assert failures is not None
+    try:
+        return _run_outermost(request._replace(attempt=attempt), settings, borrowed)
+    except Exception as error:
+        if attempt.is_running:
+            raise
+        failures.append(attempt.failure or error)
+        return attempt.results
 
 
 def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
@@ -279,10 +297,12 @@ def _trains_a_model(survey: Survey) -> bool:
 
 def _run_nested(request: Request, settings: Settings) -> Any:
     """Run a pass that a hook or a Function has started. It must not write parameters' `.grad`."""
-    if request.accumulate and settings.extensions:
+    if request.accumulate and settings.extensions and not settings.failures:
         survey = Survey(request.roots)
         if _trains_a_model(survey):
             for extension in settings.extensions:
                 extension.discard(_called_parameters(survey))
-            raise UnsupportedError(REENTRANT)
+            if settings.failures is None:
+                raise UnsupportedError(REENTRANT)
+            settings.failures.append(UnsupportedError(REENTRANT))
     return request.run()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,7 +18,7 @@ from bpext.core.engine.delivery import Delivery, Withheld, is_visible
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.regions import RegionRun
-from bpext.core.engine.request import Request
+from bpext.core.engine.request import Attempt, Request
 from bpext.core.engine.streams import StreamLock
 from bpext.core.engine.users_hooks import HookWatch, UsersHooks
 from bpext.core.engine.walk import Grads, Walk
@@ -69,10 +70,13 @@ class Driver:
         self._lock: Any = StreamLock() if self._on_cuda else threading.RLock()
         if request.autocast is not None:
             self._lock = _WithoutAutocast(self._lock)
+        self._attempt = request.attempt
+        if request.attempt is not None:
+            self._lock = _Forgiving(self._lock, request.attempt, self.detach)
         self._runs: dict[Operation, RegionRun] = {}
         self._first_order = [walk for walk in walks if not walk.plan.propagates]
         self._regions = dict.fromkeys(op for walk in self._first_order for op in walk.plan.regions)
-        for op in self._regions:  # These come before the hooks that deliver.
+        for op in () if self._attempt else self._regions:  # These come before those that deliver.
             self._handles.append(op.node.register_hook(functools.partial(self._after_region, op)))
 
     def detach(self) -> None:
@@ -87,7 +91,8 @@ class Driver:
         """Refuse a gradient that arrives in slices which no sample owns."""
 
         def check(edge: Edge, layout: Layout, grads: Grads) -> None:
-            refuse_stray_gradient(models, edge, layout, grads[edge.slot])
+            with self._lock:
+                refuse_stray_gradient(models, edge, layout, grads[edge.slot])
 
         for edge, layout in layouts.frontier.items():
             if layout.has_gaps():
@@ -226,10 +231,19 @@ class Driver:
                         if entry.consumer in self._calling:
                             hook = _unrestricted(entry.consumer, hook)
                         self._handles.append(entry.consumer.node.register_hook(hook))
-        results = request.run()
+        results = self._run_attempt(request) if request.attempt else request.run()
         with self._lock:
             self.batch.flush()
+        if request.attempt and request.attempt.failure is not None:
+            raise request.attempt.failure
         return results
+
+    def _run_attempt(self, request: Request) -> Any:
+        attempt: Any = request.attempt
+        attempt.is_running = True
+        attempt.results = request.run()
+        attempt.is_running = False
+        return attempt.results
 
     def _hold_arguments(self) -> None:
         """Keep what rules and the module hook may read, beyond the nodes that would release it."""
@@ -263,9 +277,14 @@ class Driver:
         if wants_all or self.delivery.is_full():
             self._deliver(wants_all)
 
-    def _before_region(self, op: Operation, _: Grads) -> None:
+    def _before_region(self, op: Operation, grads: Grads) -> None:
         """Have the node run our program. It omits the gradients that the walks are to supply."""
         walks = [walk for walk in self._first_order if op in walk.plan.steps]
+        if self._attempt is not None:
+            with self._lock:
+                given = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
+                RegionRun(op, walks, [], False).ahead(given)
+            return
         awaited = self.delivery.awaited
         edges = [(index, edge.op.rearranged_leaf) for index, edge in enumerate(op.inputs) if edge]
         returned = [index for index, leaf in edges if leaf not in awaited]
@@ -327,3 +346,22 @@ class _WithoutAutocast:
 
     def __exit__(self, *exception: object) -> None:
         self._held.pop().close()
+
+
+class _Forgiving:
+    """A lock that keeps an error in the work under it from the engine, and ends that work."""
+
+    def __init__(self, lock: Any, attempt: Attempt, stop: Callable[[], None]) -> None:
+        self._lock, self._attempt, self._stop = lock, attempt, weakref.WeakMethod(stop)
+
+    def __enter__(self) -> None:
+        self._lock.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self._lock.__exit__(None, None, None)
+        if not isinstance(error, Exception):
+            return False
+        self._attempt.failure = self._attempt.failure or error
+        if stop := self._stop():
+            stop()
+        return True

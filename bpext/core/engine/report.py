@@ -33,9 +33,10 @@ class Report:
         fields: The attributes that the pass wrote. Any others are left from an older pass.
         merged: For each model, the attributes that have been merged over ranks since.
         replaced_grad: What the pass added to `.grad` was not the gradient.
+        is_coupled: One sample's loss may have read another sample.
     """
 
-    replaced_grad = False
+    replaced_grad = is_coupled = False
 
     def __init__(self, fields: list[str]) -> None:
         self.number, self.fields = next(_numbers), fields

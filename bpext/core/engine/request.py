@@ -16,6 +16,20 @@ from bpext.core.graph.operations import Edge
 assigning = threading.RLock()
 
 
+class Attempt:
+    """A pass whose extensions only look on: autograd makes every gradient, whatever befalls them.
+
+    Attributes:
+        failure: The first error of their own.
+        results: What the engine has returned, or `NotImplemented` until it has.
+        is_running: The engine has started and not returned, so an error is the user's.
+    """
+
+    failure: Exception | None = None
+    results: Any = NotImplemented
+    is_running = False
+
+
 class Request(NamedTuple):
     """The arguments that `backward` (which accumulates) or `autograd.grad` gave the engine.
 
@@ -30,6 +44,7 @@ class Request(NamedTuple):
     allow_unreachable: bool
     accumulate: bool
     autocast: Callable[[], Any] | None
+    attempt: Attempt | None = None
 
     def run(self) -> Any:
         """Run the engine itself."""

@@ -13,7 +13,8 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -30,7 +31,8 @@ from bpext.core.watch.tape import Sighting, Tape
 OUTPUTS = "bpext_outputs"
 
 
-class CompiledCall(NamedTuple):
+@dataclass(eq=False)
+class CompiledCall:
     """A call's model, the number of its first node, and how many hooks users had made by then."""
 
     module: weakref.ref[nn.Module]

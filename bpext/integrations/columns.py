@@ -1,0 +1,78 @@
+"""Carry the columns that the Trainer drops past its collator, for `identify` and `groups`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from bpext.integrations.monitor import wrap_method
+
+_KEY = "bpext_columns"
+
+
+class _Columns:
+    """The dropped values of a batch, in an object that nothing on the way looks into."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
+class _Collator:
+    def __init__(self, collate: Callable[[Any], Any], used: list[str]) -> None:
+        self.collate, self.used = collate, used
+
+    def __call__(self, items: list[Any]) -> Any:
+        if not isinstance(items[0], Mapping):
+            return self.collate(items)
+        batch = self.collate([{k: v for k, v in x.items() if k in self.used} for x in items])
+        names = [name for name in items[0] if name not in self.used and name not in batch]
+        if names and isinstance(batch, MutableMapping):
+            batch[_KEY] = _Columns({name: _joined([x.get(name) for x in items]) for name in names})
+        return batch
+
+
+def _joined(values: list[Any]) -> Any:
+    return torch.tensor(values) if all(type(x) in (int, float) for x in values) else values
+
+
+def with_dropped(batch: Any) -> Any:
+    """Return a batch that is on its way to `training_step`, with the columns of its items."""
+    if not isinstance(batch, Mapping) or _KEY not in batch:
+        return batch
+    return {name: x for name, x in batch.items() if name != _KEY} | batch[_KEY].values
+
+
+def keep_while_training(trainer: Any) -> None:
+    """Let each batch of `trainer.train()` carry its dropped columns as far as `training_step`."""
+
+    def loader(make: Callable[[], Any]) -> Any:
+        arguments, collate = trainer.args, trainer.data_collator
+        # Accelerate joins the batches of a stream over ranks, and takes only tensors there.
+        if not arguments.remove_unused_columns or isinstance(
+            trainer.train_dataset, IterableDataset
+        ):
+            return make()
+        trainer._set_signature_columns_if_needed()
+        trainer.data_collator = _Collator(collate, trainer._signature_columns)
+        arguments.remove_unused_columns = False
+        try:
+            return make()
+        finally:
+            arguments.remove_unused_columns, trainer.data_collator = True, collate
+
+    def step(run: Callable[..., Any], model: Any, inputs: Any, *more: Any, **kw: Any) -> Any:
+        if isinstance(inputs, MutableMapping):
+            inputs.pop(_KEY, None)
+        return run(model, inputs, *more, **kw)
+
+    def train(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            stack.callback(wrap_method(trainer, "get_train_dataloader", loader))
+            stack.callback(wrap_method(trainer, "training_step", step))
+            return run(*args, **kwargs)
+
+    wrap_method(trainer, "train", train)

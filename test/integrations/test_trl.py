@@ -1,0 +1,252 @@
+"""What the callback takes for a sample in TRL's trainers, and that it never ends a run."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bpext
+from bpext.core.engine.walk import Walk
+from bpext.integrations import units
+from test.integrations.test_private_trainer import (
+    flat,
+    llama,
+    plain_trainer,
+    settings,
+    texts,
+    token_losses,
+    tokenizer,
+    trained,
+    transformers,
+)
+
+from bpext.integrations.transformers import GradientStatistics  # isort: skip
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+STILL = {"learning_rate": 0.0, "gradient_accumulation_steps": 1}
+
+
+@pytest.fixture
+def trl():
+    return pytest.importorskip("trl")
+
+
+def table(**columns):
+    return pytest.importorskip("datasets").Dataset.from_dict(columns)
+
+
+def words(seed):
+    return ["".join(f" w{n}" for n in tokens) for tokens in texts(4, seed)]
+
+
+def monitored(trainer, **options):
+    trainer.add_callback(GradientStatistics(**{"every": 1, "largest": 99} | options))
+    trainer.train()
+    return [line for line in trainer.state.log_history if "bpext/samples" in line]
+
+
+def assert_norms(line, losses, model):
+    grads = [torch.autograd.grad(loss, trained(model), retain_graph=True) for loss in losses]
+    expected = sorted((flat(grad).norm().item() for grad in grads), reverse=True)
+    found = [line[f"bpext/largest_{n + 1}_norm"] for n in range(line["bpext/samples"])]
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def document_losses(model, documents):
+    count = sum(len(x) - 1 for x in documents)
+    return [token_losses(model, x).sum() / count for x in documents]
+
+
+def test_documents_in_one_row(tmp_path):
+    trainer = plain_trainer(tmp_path, count=4, **STILL)
+    trainer.data_collator = transformers.DataCollatorWithFlattening()
+    twin = llama().double()
+    assert_norms(monitored(trainer)[0], document_losses(twin, texts(4)), twin)
+
+
+@pytest.mark.parametrize(
+    "places, mask, expected",
+    [
+        ([[0, 1, 2, 0, 1, 0, 0]], None, [[0, 0, 0, 1, 1, 1, 1]]),
+        ([[2, 3, 2, 3], [2, 3, 4, 5]], None, [[0, 0, 1, 1], [2, 2, 2, 2]]),
+        ([[1, 1, 0, 1, 2]], [[0, 0, 1, 1, 1]], None),
+        ([[0, 1, 2]], None, None),
+    ],
+)
+def test_padding_is_no_document(places, mask, expected):
+    batch = {"position_ids": torch.tensor(places), "attention_mask": mask and torch.tensor(mask)}
+    found = units.documents(batch)
+    assert expected == (None if found is None else found.tolist())
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"packing": True}])
+def test_sft(trl, tmp_path, options):
+    length = {"max_length": 12 if "packing" in options else None}
+    arguments = trl.SFTConfig(**settings(tmp_path, **STILL, **options, **length))
+    data = {"train_dataset": table(input_ids=texts(4)), "processing_class": tokenizer()}
+    twin = llama().double()
+    (line,) = monitored(trl.SFTTrainer(llama(), arguments, **data))
+    assert_norms(line, document_losses(twin, texts(4)), twin)
+
+
+def test_documents_that_read_each_other_are_refused(trl, tmp_path):
+    options = {"packing": True, "packing_strategy": "wrapped", "max_length": 6}
+    data = {"train_dataset": table(input_ids=texts(4)), "processing_class": tokenizer()}
+    with pytest.raises(bpext.SampleLayoutError, match="wrapped"):
+        monitored(trl.SFTTrainer(llama(), trl.SFTConfig(**settings(tmp_path, **options)), **data))
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_a_pair_is_one_sample(trl, tmp_path, kind):
+    model, data = llama(), table(prompt=words(0), chosen=words(1), rejected=words(2))
+    if kind == "Reward":
+        model.config.num_labels = 1
+    models = [model, llama()] if kind == "DPO" else [reward_model(model.config)]
+    arguments = getattr(trl, kind + "Config")(**settings(tmp_path, **STILL))
+    trainer = getattr(trl, kind + "Trainer")(
+        *models, args=arguments, train_dataset=data, processing_class=tokenizer()
+    )
+    (line,), batch = monitored(trainer), next(iter(trainer.get_train_dataloader()))
+    each = [{key: rows[[n, n + 4]] for key, rows in batch.items()} for n in range(4)]
+    assert_norms(line, [trainer.compute_loss(trainer.model, x) / 4 for x in each], trainer.model)
+
+
+def reward_model(config):
+    return transformers.LlamaForSequenceClassification(config)
+
+
+def test_kto(trl, tmp_path):
+    data = table(prompt=words(0), completion=words(1), label=[True, False] * 2)
+    arguments = trl.KTOConfig(**settings(tmp_path, **STILL))
+    trainer = trl.KTOTrainer(
+        llama(), llama(), args=arguments, train_dataset=data, processing_class=tokenizer()
+    )
+    (line,) = monitored(trainer)
+    assert line["bpext/samples"] == 4 and line["bpext/norm_q10"] > 0
+
+
+def test_grpo_by_completion_and_by_prompt(trl, tmp_path):
+    def line(**options):
+        sizes = {"num_generations": 2, "max_completion_length": 4}
+        trainer = trl.GRPOTrainer(
+            llama(),
+            lambda completions, **_: [float(sum(map(ord, x))) for x in completions],
+            trl.GRPOConfig(**settings(tmp_path, **STILL, **sizes)),
+            train_dataset=table(prompt=words(0)),
+            processing_class=tokenizer(),
+        )
+        return monitored(trainer, **options)[0]
+
+    def total(line):  # The squared norm of the step's gradient.
+        count = line["bpext/samples"]
+        return count**2 * line["bpext/signal"] + count * line["bpext/noise"]
+
+    rows, prompts = line(), line(groups=lambda b: b["prompt_ids"].unique(False, True, dim=0)[1])
+    assert (rows["bpext/samples"], prompts["bpext/samples"]) == (4, 2)
+    assert total(rows) == pytest.approx(total(prompts), rel=1e-3) and total(rows) > 0
+
+
+def test_the_trainers_own_line_is_as_it_was(trl, tmp_path):
+    def own_line(callbacks):
+        arguments = trl.SFTConfig(**settings(tmp_path, max_steps=2, logging_steps=2))
+        data = {"train_dataset": table(input_ids=texts(16)), "processing_class": tokenizer()}
+        trainer = trl.SFTTrainer(llama(), arguments, callbacks=callbacks, **data)
+        trainer.train()
+        return next(line for line in trainer.state.log_history if "loss" in line)
+
+    assert own_line([GradientStatistics(1)]) == own_line([])
+
+
+class Comparing(transformers.Trainer):
+    def compute_loss(self, model, inputs, *_, **__):
+        tokens = torch.cat([inputs["input_ids"], inputs["input_ids"].flip(1)])
+        chosen, rejected = model(tokens).logits[:, -1, 0].chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+
+@pytest.mark.filterwarnings("ignore::bpext.CoupledLossWarning")
+def test_rows_that_the_loss_compares_need_groups(tmp_path):
+    trainer = plain_trainer(tmp_path, count=4, **STILL)
+    trainer.__class__ = Comparing
+    with pytest.raises(bpext.SampleLayoutError, match="Pass `groups`"):
+        monitored(trainer)
+    trainer.pop_callback(GradientStatistics)
+    (line,) = monitored(trainer, groups=lambda _: [7, 5, 3, 1] * 2)
+    assert line["bpext/samples"] == 4
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+def test_identify_reads_a_column_that_the_trainer_drops(tmp_path, as_table):
+    documents, twin = texts(4), llama().double()
+    rows = [{"input_ids": x, "labels": x, "name": f"text {n}"} for n, x in enumerate(documents)]
+    trainer = transformers.Trainer(
+        llama(),
+        transformers.TrainingArguments(**settings(tmp_path, **STILL, max_steps=3)),
+        transformers.DataCollatorForSeq2Seq(tokenizer()),
+        table(**{key: [row[key] for row in rows] for key in rows[0]}) if as_table else rows,
+        callbacks=[GradientStatistics(3, identify=lambda batch: batch["name"])],
+    )
+    trainer.train()
+    norms = [
+        flat(torch.autograd.grad(x, trained(twin))).norm() for x in document_losses(twin, documents)
+    ]
+    assert trainer.state.log_history[0]["bpext/largest_1"] == f"text {torch.stack(norms).argmax()}"
+    assert trainer.args.remove_unused_columns
+
+
+class Penalised(transformers.Trainer):
+    def compute_loss(self, model, *args, **kwargs):
+        penalty = sum(p.square().sum() for p in model.parameters())
+        return super().compute_loss(model, *args, **kwargs) + penalty
+
+
+@pytest.mark.filterwarnings("ignore::bpext.OutsideGradientWarning")
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_weight_penalty_is_not_in_the_signal(tmp_path, parts):
+    plain, penalised = (plain_trainer(tmp_path, gradient_accumulation_steps=parts) for _ in "ab")
+    penalised.__class__ = Penalised
+    assert monitored(penalised)[0] == pytest.approx(monitored(plain)[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("where", ["planning", "halfway", "identify"])
+def test_a_later_failure_warns_once_and_leaves_the_run_as_it_was(tmp_path, monkeypatch, where):
+    trainer, twin = (plain_trainer(tmp_path, max_steps=4) for _ in "ab")
+    visits = iter(range(10**6))
+
+    def failing(function, every):
+        def run(*args):
+            if trainer.state.global_step in (1, 2) and next(visits) % every == every - 1:
+                raise RuntimeError("out of order")
+            return function(*args)
+
+        return run
+
+    if where != "identify":
+        name, every = ("__init__", 1) if where == "planning" else ("visit", 7)
+        monkeypatch.setattr(Walk, name, failing(getattr(Walk, name), every))
+    identify = failing(lambda _: range(4), 1) if where == "identify" else None
+    with pytest.warns(bpext.BpextWarning, match="out of order") as caught:
+        lines = monitored(trainer, identify=identify)
+    twin.train()
+    assert [line["step"] for line in lines] == [1, 4]
+    assert sum(issubclass(x.category, bpext.BpextWarning) for x in caught) == 1
+    assert flat(trainer.model.parameters()).equal(flat(twin.model.parameters()))
+
+
+def test_a_set_up_that_cannot_be_served_is_refused_in_the_first_step(tmp_path):
+    reentrant = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    trainer = plain_trainer(tmp_path, max_steps=60, gradient_checkpointing=True, **reentrant)
+    before = copy.deepcopy(trainer.model)
+    with pytest.raises(bpext.UnsupportedError, match="use_reentrant=False"):
+        monitored(trainer, every=50)
+    assert flat(trainer.model.parameters()).equal(flat(before.parameters()))
+
+
+def test_a_compiled_model_is_measured_as_it_is(tmp_path, caplog):
+    torch.compiler.reset()
+    options = {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_steps": 2}
+    trainer, twin = plain_trainer(tmp_path, count=4, **STILL, **options), llama().double()
+    (line,) = monitored(trainer, every=2)
+    assert_norms(line, document_losses(twin, texts(4)), twin)
+    assert "bpext is compiling" in caplog.text
