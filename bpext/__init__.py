@@ -10,6 +10,7 @@ from bpext.errors import (
     BpextError,
     BpextWarning,
     CoupledLossWarning,
+    DiagonalWarning,
     GradientHookWarning,
     MissingRuleWarning,
     OutsideGradientWarning,
@@ -28,7 +29,14 @@ from bpext.errors import (
 from bpext.extensions.layer_rules import register_derivatives, register_grad_sampler
 from bpext.grad_sample import call_for_per_sample_grads
 from bpext.instrument import extend, mark_samples, memory_cleanup, unextend
-from bpext.operators import CurvatureOperator, curvature_operator, influence, load_operator
+from bpext.operators import (
+    CurvatureOperator,
+    curvature_operator,
+    empirical_ntk,
+    influence,
+    load_operator,
+    self_influence,
+)
 from bpext.study import (
     Accumulator,
     NoiseScale,
@@ -50,6 +58,7 @@ __all__ = [
     "CheckReport",
     "CoupledLossWarning",
     "CurvatureOperator",
+    "DiagonalWarning",
     "GradientHookWarning",
     "MissingRuleWarning",
     "NoiseScale",
@@ -71,6 +80,7 @@ __all__ = [
     "check",
     "curvature_operator",
     "disable",
+    "empirical_ntk",
     "explain",
     "extend",
     "extensions",
@@ -84,6 +94,7 @@ __all__ = [
     "register_derivatives",
     "register_grad_sampler",
     "remove_scale",
+    "self_influence",
     "signal_to_noise",
     "unextend",
 ]

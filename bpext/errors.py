@@ -76,6 +76,10 @@ class UncoveredLossWarning(BpextWarning):
     """A loss has parameters of its own, which get no curvature."""
 
 
+class DiagonalWarning(BpextWarning):
+    """A large weight has no Kronecker structure, and gets the diagonal of its block."""
+
+
 class TransposedFactorsWarning(BpextWarning):
     """Kronecker factors refer to ``weight.transpose(0, 1)``."""
 

@@ -5,6 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from test.operators import dense
 
 PROGRAM = """
 import sys
@@ -75,3 +80,30 @@ def test_backpack_backend_agrees_with_curvlinops():
     assert done.returncode == 0, done.stderr
     # The client falls back on other code for some models, so make sure that it did not.
     assert done.stdout.split() == ["10", "BatchGrad", "DiagGGNExact", "KFLR", "SumGradSquared"]
+
+
+@pytest.mark.parametrize("structure", ["diag", "kron", "full"])
+@pytest.mark.parametrize("likelihood", ["classification", "regression"])
+def test_our_backend_with_frozen_parameters(structure, likelihood):
+    laplace = pytest.importorskip("laplace")
+    from bpext.integrations.laplace import BpextGGN
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    model.double()[2].requires_grad_(False)
+    # With equal inputs, each parameter's block is a Kronecker product.
+    x = torch.randn(1 if structure == "kron" else 6, 4).double().expand(6, 4)
+    y = torch.randint(3, (6,)) if likelihood == "classification" else torch.randn(6, 3).double()
+    loss = nn.CrossEntropyLoss if likelihood == "classification" else nn.MSELoss
+    case = dense.reference(model, loss(reduction="sum"), x, y)
+    ggn = case.matrices["ggn"] / (1 + (likelihood == "regression"))
+    blocks = torch.block_diag(*(ggn[own][:, own] for own in case.places().values()))
+    precision = {"diag": ggn.diag().diag(), "kron": blocks, "full": ggn}[structure]
+    precision = precision + torch.eye(len(ggn))
+    posterior = laplace.Laplace(model, likelihood, "all", structure, backend=BpextGGN)
+    posterior.fit(DataLoader(TensorDataset(x, y), 4))
+    dense.close(posterior.log_det_posterior_precision.detach(), precision.logdet(), 1e-6)
+    slopes = dense.jacobian(model(x[:1]), dense.trainable(model))
+    found = posterior._glm_predictive_distribution(x[:1])[1][0]
+    dense.close(found.detach(), slopes @ precision.inverse() @ slopes.T, 1e-6)
+    assert not any(module._forward_hooks for module in model.modules())

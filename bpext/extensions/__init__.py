@@ -15,6 +15,7 @@ from bpext.extensions.firstorder import (
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
 from bpext.extensions.merging import Concatenated, MergeRule, Part, Summed, Unmergeable
 from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.operation_view import LossView, OperationView
 from bpext.extensions.saved_quantities import SavedQuantities
 from bpext.extensions.secondorder import (
     GGNMP,
@@ -31,9 +32,13 @@ from bpext.extensions.secondorder import (
     DiagGGNMC,
     DiagHessian,
     DiagHessianMC,
+    GGNGram,
     SqrtGGNExact,
     SqrtGGNMC,
 )
+from bpext.extensions.secondorder.by_operation import OperationExtension
+from bpext.extensions.secondorder.columns import CurvatureStatistic
+from bpext.extensions.secondorder.reducers import PerSampleColumns
 
 __all__ = [
     "GGNMP",
@@ -52,16 +57,22 @@ __all__ = [
     "BatchL2Grad",
     "ClippedGrad",
     "Concatenated",
+    "CurvatureStatistic",
     "DiagGGNExact",
     "DiagGGNMC",
     "DiagHessian",
     "DiagHessianMC",
+    "GGNGram",
     "GradDot",
     "GradientStatistic",
+    "LossView",
     "MergeRule",
     "ModuleExtension",
     "Need",
+    "OperationExtension",
+    "OperationView",
     "Part",
+    "PerSampleColumns",
     "PerSampleGradients",
     "ProjectedGrad",
     "SavedQuantities",

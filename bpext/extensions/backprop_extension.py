@@ -21,13 +21,16 @@ from bpext.core.recording.calls import Call
 from bpext.core.recording.records import is_plain_container
 from bpext.core.torch_api import class_of
 from bpext.errors import MissingRuleWarning, RuleError, SubsamplingError, UnsupportedError, listed
+from bpext.extensions.mat_to_mat_jac_base import MatToJacMat
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
+from bpext.extensions.operation_view import only_moves
 from bpext.extensions.saved_quantities import SavedQuantities
 
 FAIL_ERROR = "ERROR"
 FAIL_WARN = "WARNING"
 FAIL_SILENT = "SILENT"
+ENTRIES, COLUMNS = "entries", "columns"
 
 
 class BackpropExtension(ABC):
@@ -43,9 +46,12 @@ class BackpropExtension(ABC):
         accumulating: True while an `Accumulator` runs the extension, for a result that must then
             carry more in order to be merged.
         replace_grad: The result takes the gradient's place, in `.grad`.
+        quantity_layout: How the backpropagated quantity lies on a tensor: as "entries" in its
+            shape, or as "columns" [V, *shape]. It then crosses sums, reshapes and copies by itself.
     """
 
     accumulating = replace_grad = False
+    quantity_layout: str | None = None
 
     def __init__(
         self,
@@ -63,6 +69,8 @@ class BackpropExtension(ABC):
             raise ValueError(
                 f"savefield must be a name that tensors do not have, not {savefield!r}."
             )
+        if self.quantity_layout not in (None, ENTRIES, COLUMNS):
+            raise ValueError(f'quantity_layout must be "{ENTRIES}", "{COLUMNS}" or None.')
         self.savefield = savefield
         self.saved_quantities = SavedQuantities()
         self._fail_mode = fail_mode
@@ -129,20 +137,32 @@ class BackpropExtension(ABC):
 
         Columns [V, *shape], or lists of them, are multiplied by the transposed Jacobian.
         """
-        slots = quantities.items()
-        if all(isinstance(one, Tensor) and one.shape[1:] == op.shapes[i] for i, one in slots):
+        if all(self._are_columns(one, op.shapes[slot]) for slot, one in quantities.items()):
             return nodes.pull_columns(op, quantities, wanted)
         if all(isinstance(quantity, list) for quantity in quantities.values()):
             items = (dict(zip(quantities, parts)) for parts in zip(*quantities.values()))
             pulled = [self.backpropagate_operation(op, item, wanted) for item in items]
             return {index: [item[index] for item in pulled] for index in wanted}
-        if len(op.inputs) == 1 and op.kind in _KEEP_VALUES and op.shapes[0] == op.input_shape(0):
-            return {0: quantities[0]}
+        keeps_values = op.is_plain_sum or op.kind in _KEEP_VALUES
+        if keeps_values and all(op.shapes[0] == op.input_shape(index) for index in wanted):
+            return dict.fromkeys(wanted, quantities[0])
+        if self.quantity_layout == ENTRIES and only_moves(op):
+            return nodes.pull(op, quantities, wanted)
         raise UnsupportedError(
-            f"{type(self).__name__} cannot carry its quantity across {op.label}, because it is no "
-            f"tensor [V, *{list(op.shapes[0])}]. Put the operation into a module with a rule, or "
-            "define `backpropagate_operation`."
+            f"{type(self).__name__} cannot carry its quantity across {op.label}, since it is not "
+            f"known to be columns [V, *{list(op.shapes[0])}]. State `quantity_layout`, put the "
+            "operation into a module with a rule, or define `backpropagate_operation`."
         )
+
+    def _are_columns(self, quantity: Any, shape: tuple[int, ...]) -> bool:
+        if not (isinstance(quantity, Tensor) and quantity.ndim) or self.quantity_layout == ENTRIES:
+            return False
+        # A matrix for each sample, [N, D, D], has the same shape if N = D.
+        is_clear = len(quantity) == 1 or shape[:1] != quantity.shape[:1]
+        is_stated = self.quantity_layout == COLUMNS or any(
+            isinstance(rule, MatToJacMat) for rule in self._module_exts.values()
+        )
+        return quantity.shape[1:] == shape and (is_clear or is_stated)
 
     def __call__(self, module: nn.Module, g_inp: Any, g_out: Any) -> None:
         """Run the rule for `module`."""
@@ -228,6 +248,7 @@ class BackpropExtension(ABC):
             and not call.module._modules
             and not is_plain_container(call.module)
             and self.rule_for(call) is None
+            and (self.quantity_layout is None or call.module._parameters)
             and any(output.edge.op in backward.scope for output in outputs.values())
         ]
         if self._fail_mode == FAIL_ERROR and (bare or names):

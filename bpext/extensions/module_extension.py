@@ -9,7 +9,7 @@ from torch import nn
 
 from bpext.core.forms import Form, add_uses
 from bpext.core.recording.binding import binding_of
-from bpext.errors import UsageError
+from bpext.errors import RuleError, UsageError
 
 
 class ModuleExtension:
@@ -67,7 +67,10 @@ class ModuleExtension:
     def backpropagate(
         self, ext: Any, module: Any, g_inp: Any, g_out: Any, bpQuantities: Any
     ) -> Any:
-        """Turn the quantity at the module's output into that at its input."""
+        """Turn the quantity at the module's output into that at its input.
+
+        For a module with several tensors as inputs, return a tuple with one quantity for each.
+        """
         raise NotImplementedError(f"{self.name} does not backpropagate.")
 
     def check_hyperparameters_module_extension(
@@ -103,5 +106,19 @@ class ModuleExtension:
             )
         if binding.input_keys:
             result = self.backpropagate(*arguments)
-            for key in binding.input_keys:
-                store.save_quantity(key, result, extension.accumulate_backpropagated_quantities)
+            results = self._by_input(result, quantity, *binding.input_places)
+            for key, one in zip(binding.input_keys, results):
+                if one is not None or result is None:
+                    store.save_quantity(key, one, extension.accumulate_backpropagated_quantities)
+
+    def _by_input(self, result: Any, given: Any, places: list[int], count: int) -> list[Any]:
+        """Return the quantity for each of the module's `count` tensors that needs one."""
+        is_split = type(result) is tuple and result is not given and len(result) == count > 1
+        if is_split and (type(given) is not tuple or all(type(x) is tuple for x in result)):
+            return [result[place] for place in places]
+        if places != [0] and result is not given:  # A sum hands on what it was given.
+            raise RuleError(
+                f"{self.name}.backpropagate returned one quantity, but input {places[-1]} of the "
+                f"module needs its own. Return a tuple with one for each of the {count} tensors."
+            )
+        return [result] * len(places)

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,7 +50,7 @@ class Monitor:
         prefix: str = "bpext/",
     ) -> None:
         for name, value, least in (("every", every, 1), ("largest", largest, 0)):
-            if type(value) is not int or value < least:
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
         if not all(0 <= quantile <= 1 for quantile in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")

@@ -6,42 +6,39 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import data
+from torch import Tensor, distributed, nn
 
-from bpext.core import torch_api
+from bpext.core.curvature.functional import as_module
 from bpext.core.curvature.kronecker import LARGEST_FACTOR
-from bpext.core.forms import Form
-from bpext.core.forms.statistics import dense
-from bpext.core.kernels import memory
-from bpext.errors import SolveError, UsageError
-from bpext.operators.base import Solver, split
-from bpext.operators.fitting import fit
+from bpext.core.forms import Form, Need, summarize
+from bpext.core.recording.records import is_stock, tensors_in
+from bpext.diagnosis.trial import map_tensors
+from bpext.errors import UsageError
+from bpext.operators.base import CurvatureOperator, Solver, split
+from bpext.operators.factored import Factored
 from bpext.operators.kinds import checked_options
-from bpext.operators.matrix_free import MatrixFree, add_dots
-from bpext.operators.problem import SHUFFLED, Batch, Problem
-from bpext.operators.walks import held_gradients, own_gradients, pieces
+from bpext.operators.matrix_free import add_dots
+from bpext.operators.order import stated_places
+from bpext.operators.problem import Batch, Problem
+from bpext.operators.scoring import Scoring, gradient_rows
+from bpext.operators.walks import held_gradients
 from bpext.study.normalizers import Stated
-from bpext.utils.arguments import not_negative, positive_integer
-
-#: The default damping, in mean eigenvalues of EKFAC.
-RELATIVE_DAMPING = 0.1
-#: How many vectors [P] each method holds for a query.
-_COPIES = {"dot": 3, "ekfac": 5, "cg": 12}
-#: The queries that are scored in one reading take a quarter of the free memory, and at most this.
-_MOST_BYTES = 2**33
-_SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+from bpext.utils.arguments import positive_integer
 
 
 @torch.inference_mode(False)
 def influence(
     model: nn.Module,
-    loss: Callable[[Any, Any], Tensor],
+    loss: Callable[[Any, Any], Tensor] | None,
     train: Iterable[Any],
     queries: Iterable[Any],
     method: str = "ekfac",
     damping: float | None = None,
     *,
+    curvature: CurvatureOperator | None = None,
+    query_loss: Callable[[Any, Any], Tensor] | None = None,
+    top_k: int | None = None,
+    group: distributed.ProcessGroup | None = None,
     columns: str = "sampled",
     mc_samples: int = 1,
     joint_bias: bool = True,
@@ -54,7 +51,7 @@ def influence(
     unpack: Callable[[Any], tuple[Any, Any]] | None = None,
     forward: Callable[[nn.Module, Any], Any] | None = None,
     normalizer: Stated = None,
-) -> Tensor:
+) -> Any:
     """Return g_q^T (G + damping * I)^-1 g_n, as [query samples, training samples].
 
     Each g is the gradient of the loss on that sample alone, and G the Gauss-Newton matrix of the
@@ -70,51 +67,60 @@ def influence(
         method: "dot" leaves the inverse out, and ignores `damping`. "ekfac" approximates G. "cg"
             solves with G itself, by conjugate gradients that EKFAC preconditions.
         damping: By default a tenth of G's mean eigenvalue, as EKFAC estimates it.
+        curvature: An operator, built or loaded, to use for G. Nothing is fitted then.
+        query_loss: A function of (outputs, targets), such as a margin, in place of `loss` for the
+            queries. It returns a number for each sample, or else is given one sample at a time.
+        top_k: Return the k highest scores of each query and their indices, [Q, k] each.
+        group: Each of these ranks passes its part of `train` and all the queries, and gets all
+            scores: in the order of the ranks, or with a DistributedSampler in that of its data set.
         queries_at_once: How many queries are scored in one reading of `train`. Each takes a few
             times the parameters' memory. The default follows the memory that is free.
     """
-    if method not in _COPIES:
-        raise ValueError(f"method must be one of {tuple(_COPIES)}, not {method!r}.")
     if queries_at_once is not None:
         queries_at_once = positive_integer(queries_at_once, "queries_at_once must be")
-    is_damped = damping is not None and method != "dot"
-    damping = not_negative(damping, "damping must be") if is_damped else None
-    options = checked_options(columns, mc_samples, joint_bias, largest_factor)
-    if any(map(_shuffles, (train, queries))):
-        raise UsageError(SHUFFLED)
+    stated_places(queries, None)
     formats = unpack, forward, normalizer
-    training = Problem(model, loss, train, None, progress, *formats, seed)
-    asking = Problem(model, loss, queries, None, False, *formats, seed, read_once=True)
-    training.keeps_order = True
-    size = sum(parameter.numel() for parameter in training.parameters.values())
-    if method != "dot":
-        ekfac = fit(training, "ekfac", options)
-        damping = RELATIVE_DAMPING * float(ekfac.trace()) / size if damping is None else damping
-        if not damping and not ekfac.trace():
-            raise SolveError('The curvature is zero. Pass a positive damping, or method="dot".')
-        operator = ekfac if method == "ekfac" else MatrixFree("ggn", training, ekfac)
-    budget = min(memory.free_bytes(training.device) / 4, _MOST_BYTES)
-    at_once = queries_at_once or max(
-        int(budget / (_COPIES[method] * size * training.dtype.itemsize)), 1
-    )
+    training = Problem(model, loss, train, group, progress, *formats, seed)
+    local = training.model
+    if getattr(stock := as_module(query_loss), "reduction", "none") != "none" and is_stock(
+        type(stock)
+    ):
+        loss, formats = stock, (unpack, forward, None)
+    elif query_loss is not None:
+        loss, formats = _Summed(query_loss), (unpack, forward, "sum")
+    asking = Problem(local, loss, queries, None, False, *formats, seed, read_once=True)
+    options = checked_options(columns, mc_samples, joint_bias, largest_factor)
+    solver = Solver(tolerance, max_iterations, "ekfac")
+    scoring = Scoring(training, method, damping, curvature, options, solver, top_k)
+    at_once = queries_at_once or min(training.ranks.gather(scoring.rows_at_once()))
     waiting: list[Tensor] = []
-    scores: list[Tensor] = []
+    results: list[Any] = []
 
     def score() -> None:
         rows = waiting[0] if len(waiting) == 1 else torch.cat(waiting)
         waiting.clear()
-        if damping is not None:
-            with torch.no_grad():
-                rows = operator._solve(rows, damping, Solver(tolerance, max_iterations, "ekfac"))
-        vectors = {name: x.contiguous() for name, x in split(rows, training.shapes).items()}
+        training.ranks.require_same("queries", len(rows))
+        vectors = {
+            name: x.contiguous() for name, x in split(scoring.solved(rows), training.shapes).items()
+        }
+        count = len(rows)
         del rows
-        scores.append(_dots(training, vectors))
+
+        def add(total: Tensor, name: str, form: Form) -> None:
+            add_dots(total, form, vectors[name])
+
+        results.append(scoring.scores(count, add, power=1))
 
     def collect(batch: Batch) -> None:
         (forms, weights), start = held_gradients(asking, batch), 0
+        if isinstance(loss, _Summed) and loss.rows not in (None, len(weights)):
+            raise UsageError(
+                f"The outputs have {loss.rows} rows for {len(weights)} samples. Let `query_loss` "
+                "return a number for each sample."
+            )
         while start < len(weights):
             part = range(len(weights))[start : start + at_once - sum(map(len, waiting))]
-            waiting.append(_rows(asking, forms, weights, part, size))
+            waiting.append(gradient_rows(asking, forms, weights, part, scoring.size))
             start = part.stop
             if sum(map(len, waiting)) == at_once:
                 score()
@@ -122,53 +128,87 @@ def influence(
     asking.read(collect)
     if waiting:
         score()
-    return scores[0] if len(scores) == 1 else torch.cat(scores)
+    if top_k is not None:
+        return tuple(map(torch.cat, zip(*results)))
+    return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def _shuffles(batches: Any) -> bool:
-    sampler = getattr(batches, "sampler", None)
-    inner = (
-        getattr(x, "sampler", None) for x in (sampler, getattr(batches, "batch_sampler", None))
-    )
-    return any(isinstance(one, _SHUFFLING) for one in (sampler, *inner))
+@torch.inference_mode(False)
+def self_influence(
+    model: nn.Module,
+    loss: Callable[[Any, Any], Tensor] | None,
+    train: Iterable[Any],
+    method: str = "ekfac",
+    damping: float | None = None,
+    *,
+    curvature: CurvatureOperator | None = None,
+    top_k: int | None = None,
+    group: distributed.ProcessGroup | None = None,
+    columns: str = "sampled",
+    mc_samples: int = 1,
+    joint_bias: bool = True,
+    largest_factor: int = LARGEST_FACTOR,
+    seed: int = 0,
+    tolerance: float | None = None,
+    max_iterations: int = 1000,
+    progress: bool = True,
+    unpack: Callable[[Any], tuple[Any, Any]] | None = None,
+    forward: Callable[[nn.Module, Any], Any] | None = None,
+    normalizer: Stated = None,
+) -> Any:
+    """Return g_n^T (G + damping * I)^-1 g_n for each training sample, [N].
+
+    It is high for samples that only they themselves explain, such as mislabelled ones. The
+    arguments are those of `influence`, whose diagonal this is. With `top_k` there are k values and
+    their indices. "cg" takes a solve for each sample, and so suits small problems in one process.
+    """
+    training = Problem(model, loss, train, group, progress, unpack, forward, normalizer, seed)
+    options = checked_options(columns, mc_samples, joint_bias, largest_factor)
+    solver = Solver(tolerance, max_iterations, "ekfac")
+    scoring = Scoring(training, method, damping, curvature, options, solver, top_k)
+    operator = scoring.operator
+    if operator is None or isinstance(operator, Factored):
+        inverse = {} if operator is None else operator.inverse_forms(scoring.damping)
+
+        def add(total: Tensor, name: str, form: Form) -> None:
+            if inverse:
+                total += inverse[name](form).T.to(total)
+            elif form.numel:
+                total += summarize(form, [Need.SQUARED_NORMS])[Need.SQUARED_NORMS][:, None].to(
+                    total
+                )
+
+        found = scoring.scores(1, add, power=2, names=inverse)
+    else:
+        found = scoring.by_solves()
+    return found[0] if top_k is None else (found[0][0], found[1][0])
 
 
-@torch.no_grad()
-def _rows(
-    problem: Problem, forms: dict[str, Form], weights: Tensor, chosen: range, size: int
-) -> Tensor:
-    """Return the gradients of the loss on each of the chosen samples alone, [len(chosen), P]."""
-    rows = weights.new_zeros(len(chosen), size)
-    places = split(rows, problem.shapes)
-    with torch_api.without_autocast():
-        for name, form in forms.items():
-            if len(chosen) < form.samples:
-                form = form.select(torch.arange(chosen.start, chosen.stop, device=form.like.device))
-            for part, piece in pieces(form):
-                places[name][part] = dense(piece)[0]
-    return rows.mul_(weights[chosen.start : chosen.stop, None])
+class _Summed:
+    """The sum of a function's values on each sample alone, however it reduces.
 
+    Attributes:
+        rows: Into how many it has cut the last outputs, if it had to.
+    """
 
-def _dots(problem: Problem, vectors: dict[str, Tensor]) -> Tensor:
-    """Return the inner products [K, N] of K vectors with every sample's own gradient."""
-    count = len(next(iter(vectors.values())))
-    # One buffer, since a small tensor for each batch would keep the heap from shrinking.
-    found, filled = torch.zeros(0, count, dtype=problem.dtype, device=problem.device), 0
+    def __init__(self, function: Callable[[Any, Any], Tensor]) -> None:
+        self.function = function
+        self.rows: int | None = None
 
-    def place(samples: int) -> Tensor:
-        nonlocal found
-        if filled + samples > len(found):
-            found = torch.cat([found, found.new_zeros(samples + filled // 2, count)])
-        return found[filled : filled + samples]
+    def __call__(self, outputs: Any, targets: Any) -> Tensor:
+        self.rows, value = None, self.function(outputs, targets)
+        if value.ndim:
+            return value.sum()
+        self.rows = rows = len(next(x for x in tensors_in(outputs) if x.ndim))
 
-    def take(name: str, form: Form, weights: Tensor) -> None:
-        add_dots(place(len(weights)), form, vectors[name])
+        def alone(row: int) -> Tensor:
+            def cut(x: Tensor) -> Tensor:
+                return x[row : row + 1] if x.shape[:1] == (rows,) else x
 
-    def work(batch: Batch) -> None:
-        nonlocal filled
-        weights = own_gradients(problem, batch, take)
-        place(len(weights)).mul_(weights[:, None])
-        filled += len(weights)
+            own, own_targets = map_tensors(cut, (outputs, targets))
+            own = (
+                outputs.__class__(**own) if hasattr(outputs, "to_tuple") else own
+            )  # A ModelOutput.
+            return self.function(own, own_targets)
 
-    problem.read(work, "influence")
-    return found[:filled].T.contiguous()
+        return torch.stack(list(map(alone, range(rows)))).sum()

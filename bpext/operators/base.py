@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from bpext.errors import UnsupportedError, UsageError
+from bpext.core.engine import dispatch
+from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.utils.arguments import not_negative
+
+#: One number, or one for each parameter by its name.
+Damping = float | Tensor | Mapping[str, float | Tensor]
 
 
 class Solver(NamedTuple):
@@ -26,7 +31,8 @@ class CurvatureOperator(ABC):
     """A symmetric matrix [P, P] over the trainable parameters, from `curvature_operator`.
 
     `operator @ v` takes [P] or [P, K] in the order of `parameters_to_vector`, and returns the
-    shape, device and dtype of `v`. The result is not differentiable.
+    shape, device and dtype of `v`. The result is differentiable in `v`, and the matrix is a
+    constant.
 
     Attributes:
         kind: As given to `curvature_operator`.
@@ -56,7 +62,7 @@ class CurvatureOperator(ABC):
     def solve(
         self,
         v: Tensor,
-        damping: float = 0.0,
+        damping: Damping = 0.0,
         *,
         tolerance: float | None = None,
         max_iterations: int = 1000,
@@ -69,7 +75,8 @@ class CurvatureOperator(ABC):
 
         Args:
             v: The right-hand sides.
-            damping: A number that is not negative.
+            damping: A number that is not negative. The diagonal and factored kinds also take a
+                dict by parameter name, with one value for the parameters that share a block.
             tolerance: The largest residual, relative to each column of `v`. By default it is 1e-10
                 in float64, 1e-5 in float32 and 1e-2 in half precision; where rounding allows no
                 better, up to the square root of that passes.
@@ -80,7 +87,9 @@ class CurvatureOperator(ABC):
         Raises:
             SolveError: The matrix is singular or indefinite, or the iteration did not converge.
         """
-        shift = not_negative(damping, "damping must be")
+        shift = (
+            damping if isinstance(damping, Mapping) else not_negative(damping, "damping must be")
+        )
         solver = Solver(tolerance, max_iterations, preconditioner)
         return self._applied(lambda rows: self._solve(rows, shift, solver), v)
 
@@ -102,9 +111,47 @@ class CurvatureOperator(ABC):
         """Return the sum of the eigenvalues, for the diagonal and factored kinds."""
         raise self._matrix_free("has no trace at hand")
 
-    def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
+    def logdet(self, damping: Damping = 0.0) -> Tensor:
         """Return log det(operator + damping * I) for those kinds, differentiable in `damping`."""
         raise self._matrix_free("has no determinant at hand")
+
+    def sample(
+        self, count: int, damping: Damping = 0.0, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Draw [P, count] from N(0, (operator + damping * I)^-1), for those kinds."""
+        raise self._matrix_free("has no square root at hand")
+
+    def predictive_variance(
+        self, model: nn.Module, x: Any, damping: Damping = 0.0, *, forward: Any = None
+    ) -> Tensor:
+        """Return j^T (operator + damping * I)^-1 j for the gradient j of each output, [N, C].
+
+        It is for the diagonal and factored kinds. `model`, `x` and `forward` are as for
+        `empirical_ntk`.
+        """
+        raise self._matrix_free("would need a solve for each output")
+
+    def damping_by_name(self, damping: Damping) -> dict[str, Any]:
+        if not isinstance(damping, Mapping):
+            return dict.fromkeys(self.shapes, damping)
+        if odd := sorted(damping.keys() ^ self.shapes.keys()):
+            raise UsageError(
+                f"damping must have a value for each trainable parameter, by its name, and no "
+                f"other. Missing or unknown: {listed(odd)}."
+            )
+        return dict(damping)
+
+    def require_parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise unless these are the parameters that the operator was made for."""
+        ours, theirs = (
+            [(name, tuple(x)) for name, x in one.items()] for one in (self.shapes, shapes)
+        )
+        if ours != theirs:
+            odd = sorted({name for name, _ in set(ours) ^ set(theirs)}) or ["their order"]
+            raise UsageError(
+                f"The operator was made for other trainable parameters than the model's, which "
+                f"differ in {listed(odd)}. Freeze the same ones, or make a new operator."
+            )
 
     def save(self, file: Any) -> None:
         """Write a diagonal or factored operator to a path or a file, for `load_operator`."""
@@ -121,7 +168,7 @@ class CurvatureOperator(ABC):
         """Multiply by each row of [K, P], into fresh memory."""
 
     @abstractmethod
-    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor: ...
+    def _solve(self, rows: Tensor, damping: Damping, solver: Solver) -> Tensor: ...
 
     def _applied(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
         size = self.shape[0]
@@ -136,12 +183,31 @@ class CurvatureOperator(ABC):
                 f"The operator takes the shape [{size}] or [{size}, K], not {list(v.shape)}. Its "
                 "rows are the parameters that require grad, as `parameters_to_vector` orders them."
             )
+        return _Symmetric.apply(v, functools.partial(self._on_columns, function))
+
+    def _on_columns(self, function: Callable[[Tensor], Tensor], v: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             rows = (v.T if v.ndim == 2 else v[None]).detach().to(self.device, self.dtype)
             rows = rows.clone() if rows.is_inference() else rows
             found = function(rows.contiguous()) if rows.numel() else rows
             dtype = v.dtype if v.is_floating_point() else self.dtype
             return (found.T if v.ndim == 2 else found[0]).to(v.device, dtype)
+
+
+class _Symmetric(torch.autograd.Function):
+    """The product with a symmetric matrix, which is its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, v: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.multiply = multiply
+        return multiply(v)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        def multiply(v: Tensor) -> Tensor:
+            return dispatch.as_outermost(lambda: ctx.multiply(v), v.device)
+
+        return _Symmetric.apply(grad, multiply), None
 
 
 def split(rows: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:

@@ -2,125 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.kernels.matmul import matmul
+from bpext.core.forms import Form
 from bpext.errors import SolveError, UsageError
-from bpext.operators.base import CurvatureOperator, Solver, split
-from bpext.utils.arguments import not_negative
+from bpext.operators import files
+from bpext.operators.base import CurvatureOperator, Damping, Solver, split
+from bpext.operators.blocks import Block, Matrix
+from bpext.operators.eigenbasis import quadratic_forms
+from bpext.operators.jacobians import Forward, Jacobian
+from bpext.utils.arguments import not_negative, positive_integer
 
 FORMAT, VERSION = "bpext.curvature_operator", 1
-
-
-class Matrix(NamedTuple):
-    """How a parameter is seen as [outputs, inputs].
-
-    With `groups`, it is stored as [groups, inputs of one, outputs of one, taps], as are a
-    transposed convolution's kernel and, with one group and one tap, a weight [in, out].
-    """
-
-    outputs: int
-    groups: int = 0
-    taps: int = 1
-
-    def of(self, values: Tensor) -> Tensor:
-        """View [K, *P] as [K, O, I]."""
-        if self.groups:
-            shape = len(values), self.groups, -1, self.outputs // self.groups, self.taps
-            values = values.reshape(shape).transpose(2, 3)
-        return values.reshape(len(values), self.outputs, -1)
-
-    def write(self, matrices: Tensor, out: Tensor) -> None:
-        """Copy [K, O, I] into [K, *P], as the inverse of `of`."""
-        if self.groups:
-            shape = len(out), self.groups, self.outputs // self.groups, -1, self.taps
-            matrices = matrices.reshape(shape).transpose(2, 3)
-        out.view(matrices.shape).copy_(matrices)
-
-
-@dataclass
-class Block:
-    """The block of one parameter, or of a weight with its bias as one more input.
-
-    A parameter without Kronecker structure is a matrix with one input.
-
-    Attributes:
-        factors: For the outputs and the inputs; a vector stands for a diagonal. `None` once the
-            eigenvalues are no longer their products.
-        bases: Their eigenvectors, in columns; `None` stands for the identity.
-        values: The eigenvalues [O, I]. They and `bases` are found when first needed.
-    """
-
-    names: Sequence[str]
-    matrix: Matrix
-    factors: Sequence[Tensor] | None
-    bases: Sequence[Tensor | None] = (None, None)
-    values: Tensor | None = None
-
-    def eigenvalues(self) -> Tensor:
-        if self.values is None:
-            assert self.factors is not None
-            with torch.inference_mode(False):
-                (left, right), self.bases = zip(*map(_eigh, self.factors))
-                self.values = torch.outer(left, right)
-        return self.values
-
-    def trace(self) -> Tensor:
-        if self.factors is None:
-            return self.eigenvalues().sum()
-        left, right = ((x if x.ndim == 1 else x.diagonal()).sum() for x in self.factors)
-        return left * right
-
-    def state(self) -> dict[str, object]:
-        """Return the fields to save. An eigenbasis that follows from the factors is left out."""
-        common = {"names": list(self.names), "matrix": list(self.matrix)}
-        if self.factors is None:
-            return {**common, "factors": None, "bases": list(self.bases), "values": self.values}
-        return {**common, "factors": list(self.factors)}
-
-    def rotated(self, matrices: Tensor) -> Tensor:
-        """Express [K, O, I] in the eigenbasis."""
-        return _between(self.bases[0], self.bases[1], matrices)
-
-    def scaled(self, matrices: Tensor, scales: Tensor) -> Tensor:
-        """Multiply by the matrix that has this eigenbasis, and `scales` as eigenvalues."""
-        left, right = (x if x is None else x.T for x in self.bases)
-        return _between(left, right, self.rotated(matrices.to(scales)) * scales)
-
-    def multiply(self, matrices: Tensor) -> Tensor:
-        if self.factors is None:
-            return self.scaled(matrices, self.eigenvalues())
-        left, right = self.factors
-        return _between(left, right, matrices.to(left))
-
-
-def _between(left: Tensor | None, right: Tensor | None, matrices: Tensor) -> Tensor:
-    """Return left^T M right for each M."""
-    if right is not None:
-        matrices = matrices * right if right.ndim == 1 else matmul(matrices, right)
-    if left is not None:
-        matrices = matrices * left[:, None] if left.ndim == 1 else matmul(matrices.mT, left).mT
-    return matrices
-
-
-def _eigh(factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    if factor.ndim == 1:
-        return factor, None
-    # In float32, LAPACK can fail on the many equal eigenvalues of a factor with dead units.
-    with suppress(torch.linalg.LinAlgError):
-        values, vectors = torch.linalg.eigh(factor)
-        if vectors.isfinite().all():
-            return values.clamp(min=0), vectors
-    values, vectors = torch.linalg.eigh(factor.cpu().double())
-    return values.clamp(min=0).to(factor), vectors.to(factor)
 
 
 class Factored(CurvatureOperator):
@@ -155,31 +55,82 @@ class Factored(CurvatureOperator):
     def _multiply(self, rows: Tensor) -> Tensor:
         return self._by_block(rows, Block.multiply)
 
-    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor:
-        self._require_regular(damping)
-        return self._by_block(rows, lambda b, x: b.scaled(x, 1 / (b.eigenvalues() + damping)))
+    def _solve(self, rows: Tensor, damping: Damping, solver: Solver) -> Tensor:
+        return self._power(rows, damping, -1)
 
-    def _require_regular(self, damping: float) -> None:
-        if damping >= torch.finfo(self.dtype).tiny:
-            return
+    def _power(self, rows: Tensor, damping: Damping, exponent: float) -> Tensor:
+        shifts = self._shifts(damping)
+        return self._by_block(rows, lambda b, x: b.scaled(x, self._damped(b, shifts) ** exponent))
+
+    def _damped(self, block: Block, shifts: Mapping[str, Any]) -> Tensor:
+        values = block.eigenvalues()
+        return values + torch.as_tensor(shifts[block.names[0]], dtype=values.dtype).reshape(()).to(
+            values.device
+        )
+
+    def _shifts(self, damping: Damping) -> dict[str, Any]:
+        """Return each parameter's damping, once it is known to make its block regular."""
+        shifts = self.damping_by_name(damping)
         for block in self.blocks:
-            values = block.eigenvalues()
-            # A diagonal is exact, while a decomposition gives noise in place of zeros.
-            side = max((len(basis) for basis in block.bases if basis is not None), default=0)
-            if values.min() <= side**0.5 * torch.finfo(values.dtype).eps * values.max():
-                raise SolveError(
-                    f"The block of '{block.names[0]}' is singular: its eigenvalues run from "
-                    f"{values.min():.3g} to {values.max():.3g}. Pass a positive damping."
+            first, *others = (not_negative(shifts[name], "damping must be") for name in block.names)
+            if others and others != [first]:
+                raise UsageError(
+                    f"'{block.names[0]}' and '{block.names[1]}' share a block, and so need one "
+                    "damping. Build the operator with joint_bias=False to give each its own."
                 )
+            if first < torch.finfo(self.dtype).tiny:
+                self._require_regular(block)
+        return shifts
+
+    def _require_regular(self, block: Block) -> None:
+        values = block.eigenvalues()
+        # A diagonal is exact, while a decomposition gives noise in place of zeros.
+        side = max((len(basis) for basis in block.bases if basis is not None), default=0)
+        if values.min() <= side**0.5 * torch.finfo(values.dtype).eps * values.max():
+            raise SolveError(
+                f"The block of '{block.names[0]}' is singular: its eigenvalues run from "
+                f"{values.min():.3g} to {values.max():.3g}. Pass a positive damping."
+            )
 
     def trace(self) -> Tensor:
         return self._total([block.trace() for block in self.blocks])
 
-    def logdet(self, damping: float | Tensor = 0.0) -> Tensor:
-        self._require_regular(not_negative(damping, "damping must be"))
-        shift = torch.as_tensor(damping, dtype=self.dtype).reshape(())
-        values = [block.eigenvalues() for block in self.blocks]
-        return self._total([(x + shift.to(x.device)).log().sum() for x in values])
+    def logdet(self, damping: Damping = 0.0) -> Tensor:
+        shifts = self._shifts(damping)
+        return self._total([self._damped(block, shifts).log().sum() for block in self.blocks])
+
+    @torch.no_grad()
+    def sample(
+        self, count: int, damping: Damping = 0.0, *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        shape = positive_integer(count, "count must be"), self.shape[0]
+        device = self.device if generator is None else generator.device
+        noise = torch.randn(shape, generator=generator, dtype=self.dtype, device=device)
+        return self._power(noise.to(self.device), damping, -0.5).T
+
+    @torch.inference_mode(False)
+    def predictive_variance(
+        self, model: nn.Module, x: Any, damping: Damping = 0.0, *, forward: Forward = None
+    ) -> Tensor:
+        jacobian, inverse = Jacobian(model, x, forward), self.inverse_forms(damping)
+        self.require_parameters(jacobian.problem.shapes)
+        parts: dict[str, list[Tensor]] = {name: [] for name in inverse}
+        sizes = jacobian.read(lambda name, form: parts[name].append(inverse[name](form)), inverse)
+        total = torch.zeros(sizes, dtype=self.dtype, device=jacobian.outputs.device)
+        for own in filter(None, parts.values()):
+            total += torch.cat(own).to(total)
+        return total.T.contiguous()
+
+    def inverse_forms(self, damping: Damping) -> dict[str, Callable[[Form], Tensor]]:
+        """By each block's first parameter, return what gives g^T (block + damping)^-1 g, [V, N]."""
+        shifts = self._shifts(damping)
+        with torch.no_grad():
+            return {
+                block.names[0]: functools.partial(
+                    quadratic_forms, block, scales=1 / self._damped(block, shifts)
+                )
+                for block in self.blocks
+            }
 
     def _total(self, terms: Sequence[Tensor]) -> Tensor:
         return torch.stack([term.to(self.device, self.dtype) for term in terms]).sum()
@@ -187,7 +138,7 @@ class Factored(CurvatureOperator):
     def save(self, file: Any) -> None:
         blocks = [block.state() for block in self.blocks]
         content = {"kind": self.kind, "shapes": self.shapes, "blocks": blocks}
-        torch.save({"format": FORMAT, "version": VERSION} | content, file)
+        files.write({"format": FORMAT, "version": VERSION} | content, file)
 
 
 def load_operator(file: Any, map_location: Any = None) -> CurvatureOperator:
@@ -197,7 +148,7 @@ def load_operator(file: Any, map_location: Any = None) -> CurvatureOperator:
         file: A path or an open file.
         map_location: As for `torch.load`.
     """
-    state = torch.load(file, map_location, weights_only=True)
+    state = files.read(file, map_location)
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise UsageError(f"{file!r} holds no curvature operator. Write one with `operator.save`.")
     if state.get("version") != VERSION:

@@ -1,12 +1,12 @@
 """Estimate the blocks of a diagonal or factored operator from the forms of all batches.
 
-Positions count as further samples ("expand"). EKFAC keeps the factors' eigenvectors, and measures
+Positions count as further samples ("expand"), unless no loss term reads them.
+EKFAC keeps the factors' eigenvectors, and measures
 the curvature along them in a second reading (George et al., 2018).
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -19,16 +19,19 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.curvature import kronecker
-from bpext.core.curvature.kronecker import EXPAND, LARGEST_FACTOR, sum_of_squared_gradients
+from bpext.core.curvature.kronecker import EXPAND, LARGEST_FACTOR
 from bpext.core.forms import Convolution, Dense, Form, Product, Rows
-from bpext.core.forms.ragged import padded
 from bpext.core.forms.statistics import dense
-from bpext.core.kernels.matmul import add_up, matmul
+from bpext.core.forms.uses import weighted
+from bpext.core.kernels.matmul import add_up
 from bpext.core.kernels.precision import widen
-from bpext.errors import UsageError
-from bpext.operators.factored import Block, Factored, Matrix
+from bpext.errors import UsageError, warn
+from bpext.operators.blocks import Block, Matrix
+from bpext.operators.eigenbasis import bias_gradients, squares_along
+from bpext.operators.factored import Factored
 from bpext.operators.problem import Batch, Problem
-from bpext.operators.walks import FactoredCurvature, own_gradients, pieces, run_pass, weighted
+from bpext.operators.reach import ReadPositions
+from bpext.operators.walks import FactoredCurvature, own_gradients, run_pass
 from bpext.utils.rounding import agree
 
 #: In place of a `Matrix`: the parameter has had the gradients of its layer's bias.
@@ -47,7 +50,12 @@ class Options(NamedTuple):
 def fit(problem: Problem, kind: str, options: Options) -> Factored:
     if kind == "diag_ggn":
         options = Options("exact", largest_factor=0)
+    kronecker.require_room(problem.parameters.values(), options.largest_factor, copies=2)
     blocks, factored = _Factors(problem, options, kind).blocks()
+    plain = [x.names[0] for x in blocks if x.names[0] not in factored and x.trace()]
+    lost = [name for name in plain if kronecker.is_diagonal_only(problem.shapes[name])]
+    if lost and options.largest_factor:
+        warn(*kronecker.lost_factors(lost))
     for block in blocks:
         if not block.trace().isfinite():
             raise UsageError(
@@ -63,10 +71,11 @@ def _read(
     problem: Problem,
     options: Options,
     title: str,
-    take: Callable[[str, Form, float, bool], None],
+    take: Callable[[str, Form, float], None],
     names: Collection[str] = (),
+    finish: Callable[[Batch], None] | None = None,
 ) -> float:
-    """Call `take(name, form, factor, is_new_batch)`. Return what to divide by in the end.
+    """Call `take(name, form, factor)`, and `finish` after each batch. Return what to divide by.
 
     The curvature is the sum of `factor` times the outer products of the forms' columns.
     """
@@ -74,22 +83,24 @@ def _read(
 
     def work(batch: Batch) -> None:
         nonlocal samples
-        seen: set[str] = set()
 
         def take_columns(name: str, form: Form) -> None:
             if form.numel:
-                take(name, form, batch.factor, name not in seen)
-                seen.add(name)
+                take(name, form, batch.factor)
 
         def take_gradients(name: str, form: Form, weights: Tensor) -> None:
             if form.numel:
-                take(name, weighted(form, weights), 1, True)
+                take(name, weighted(form, weights), 1)
 
         if options.columns == "empirical":
-            samples += len(own_gradients(problem, batch, take_gradients, names))
+            samples += len(own_gradients(problem, batch, take_gradients, names, bool(finish)))
         elif batch.factor:
             draws = None if options.columns == "exact" else options.mc_samples
-            run_pass(problem, batch, FactoredCurvature(problem, draws, take_columns), names)
+            run_pass(
+                problem, batch, FactoredCurvature(problem, draws, take_columns), names, bool(finish)
+            )
+        if finish is not None:
+            finish(batch)
 
     problem.read(work, title)
     return problem.divisor(samples if options.columns == "empirical" else None)
@@ -123,10 +134,11 @@ class _Factors:
         self._may_join = self._vectors - self.plain if options.joint_bias else set()
         self.seen: dict[str, set[Matrix | None]] = {name: set() for name in shapes}
         self._sums = {name: kronecker.FactorSums(options.largest_factor) for name in shapes}
+        self._positions = ReadPositions(problem)
         self._input_sums: dict[str, kronecker.RunningSum] = defaultdict(kronecker.RunningSum)
         self._waiting: dict[str, dict[str, tuple[Tensor, float]]] = defaultdict(dict)
 
-    def take(self, name: str, form: Form, factor: float, is_new_batch: bool) -> None:
+    def take(self, name: str, form: Form, factor: float) -> None:
         if name in self._may_join:
             self._offer(name, "found", dense(form), factor)
             return
@@ -138,12 +150,17 @@ class _Factors:
             self._sums[name].add_block(form, name in self._vectors, factor)
             return
         self._sums[name].add_outputs(uses, EXPAND, factor)
-        if is_new_batch:
-            self._sums[name].add_inputs(uses, EXPAND)
+        self._positions.see(name, uses)
         if self.biases.get(name) in self._may_join and not isinstance(uses[0], Rows):
-            self._offer(self.biases[name], "expected", _bias_gradients(form), factor)
-            if is_new_batch:
-                self._input_sums[name].add(add_up(map(_input_sum, uses)))
+            self._offer(self.biases[name], "expected", bias_gradients(form), factor)
+
+    @torch.no_grad()
+    def _add_inputs(self, batch: Batch) -> None:
+        with torch_api.without_autocast():
+            for name, uses in self._positions.inputs(batch).items():
+                self._sums[name].add_inputs(uses, EXPAND)
+                if self.biases.get(name) in self._may_join and not isinstance(uses[0], Rows):
+                    self._input_sums[name].add(add_up(map(_input_sum, uses)))
 
     def _offer(self, bias: str, role: str, gradients: Tensor, factor: float) -> None:
         if role in self._waiting[bias]:
@@ -164,7 +181,7 @@ class _Factors:
     def blocks(self) -> tuple[list[Block], dict[str, Block]]:
         """Return all blocks, and by their weight's name those with Kronecker structure."""
         problem, seen = self.problem, self.seen
-        divisor = _read(problem, self.options, self.title, self.take)
+        divisor = _read(problem, self.options, self.title, self.take, (), self._add_inputs)
         with torch.no_grad(), torch_api.without_autocast():
             for bias in list(self._waiting):
                 self._settle(bias)
@@ -212,15 +229,10 @@ def _matrix_of(use: Product | Convolution | Rows) -> Matrix:
     return Matrix(int(use.grads.shape[3]), int(use.geometry.groups), math.prod(use.shape[2:]))
 
 
-def _bias_gradients(form: Form) -> Tensor:
-    """Return the gradients [V, N, O] of a vector that is added to the layer's outputs."""
-    uses = kronecker.uses_with_factors(form)
-    if uses is None:
-        raise UsageError("A weight was used otherwise in a second reading. Pass joint_bias=False.")
-    return kronecker.gradient_rows(uses, kronecker.REDUCE)[0].flatten(2).to(form.like.dtype)
-
-
 def _input_sum(use: Any) -> Tensor:
+    if isinstance(use, Convolution) and use.real is not None:
+        parts = kronecker.input_rows(use)
+        return add_up(x.sum((0, 1), dtype=use.like.dtype).mean(0) for x in parts)
     total = use.inputs.sum(0, keepdim=True, dtype=use.like.dtype)
     if isinstance(use, Product):
         return total.sum((0, 1))
@@ -242,42 +254,9 @@ def _correct(problem: Problem, options: Options, blocks: dict[str, Block]) -> No
     for block in blocks.values():
         block.factors = None
 
-    def take(name: str, form: Form, factor: float, _: bool) -> None:
-        sums[name].add_(_squares_along(blocks[name], form), alpha=factor)
+    def take(name: str, form: Form, factor: float) -> None:
+        sums[name].add_(squares_along(blocks[name], form), alpha=factor)
 
     divisor = _read(problem, options, "ekfac eigenvalues", take, blocks)
     for name, total in problem.summed(sums).items():
         blocks[name].values = total.to(sums[name]).div_(divisor)
-
-
-def _squares_along(block: Block, form: Form) -> Tensor:
-    """Add up the squares of the form's gradients in the block's eigenbasis, [O, I]."""
-    form = padded(form)
-    has_bias, shape = len(block.names) > 1, block.eigenvalues().shape
-    left, right = (basis if basis is None else basis.to(form.like) for basis in block.bases)
-    sides = [len(basis) for basis in block.bases if basis is not None]
-
-    def turned(factor: Tensor, basis: Tensor | None) -> Tensor:
-        return widen(factor) if basis is None else matmul(widen(factor), basis)
-
-    if isinstance(form, Rows):
-        table = sum_of_squared_gradients(Rows(turned(form.grads, left), form.indices, form.shape))
-        return block.matrix.of(table[None])[0]
-    is_convolution = isinstance(form, Convolution) and form.geometry.groups == 1
-    # Turn the factors at each position, or else each explicit gradient.
-    if (is_convolution or isinstance(form, Product)) and (
-        form.positions * sum(side**2 for side in sides) <= shape.numel() * sum(sides)  # type: ignore[attr-defined]
-    ):
-        layer: Any = form
-        grads = layer.grads_by_position() if is_convolution else layer.grads
-        inputs = layer.patches(layer.inputs) if is_convolution else layer.inputs
-        inputs = F.pad(inputs, (0, 1), value=1) if has_bias else inputs
-        return sum_of_squared_gradients(Product(turned(grads, left), turned(inputs, right)))
-
-    def explicit(piece: Form) -> Tensor:
-        matrices = block.matrix.of(dense(piece).flatten(0, 1))
-        if has_bias:
-            matrices = torch.cat([matrices, _bias_gradients(piece).flatten(0, 1)[..., None]], 2)
-        return block.rotated(matrices.to(block.eigenvalues())).square().sum(0)
-
-    return functools.reduce(torch.add, (explicit(piece) for _, piece in pieces(form)))

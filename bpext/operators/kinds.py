@@ -24,7 +24,7 @@ _KRONECKER = "kfac", "ekfac"
 @torch.inference_mode(False)
 def curvature_operator(
     model: nn.Module,
-    loss: Callable[[Any, Any], Tensor],
+    loss: Callable[[Any, Any], Tensor] | None,
     batches: Iterable[Any],
     kind: str = "ggn",
     *,

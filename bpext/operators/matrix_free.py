@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import matmul
 from bpext.core.kernels.slicing import slices
+from bpext.core.kernels.unit_scale import at_unit_scale
 from bpext.errors import BpextError, BpextWarning, UsageError
 from bpext.extensions.secondorder.columns import columns_at_once
 from bpext.extensions.secondorder.products import GGNMP
@@ -55,6 +57,10 @@ class MatrixFree(CurvatureOperator):
         problem.divisor()  # Raises if every target is masked.
 
     def _multiply(self, rows: Tensor) -> Tensor:
+        is_narrow = any(x is torch.float16 for x in self._problem.dtypes)
+        return at_unit_scale(self._product, rows) if is_narrow else self._product(rows)
+
+    def _product(self, rows: Tensor) -> Tensor:
         problem, result, samples = self._problem, torch.zeros_like(rows), 0
         if problem.ranks.size > 1:
             entries = rows[:, :: max(rows.shape[1] // 1024, 1)].nan_to_num().tolist()
@@ -77,7 +83,9 @@ class MatrixFree(CurvatureOperator):
         divisor = problem.divisor(samples if self.kind == "fisher" else None)
         return problem.summed({0: result})[0].div_(divisor)
 
-    def _solve(self, rows: Tensor, damping: float, solver: Solver) -> Tensor:
+    def _solve(self, rows: Tensor, damping: Any, solver: Solver) -> Tensor:
+        if isinstance(damping, Mapping):
+            raise self._matrix_free("takes one number as its damping")
         tolerance, most, given = solver
         if not (tolerance is None or 0 < tolerance < 1) or most < 1:
             raise ValueError(

@@ -27,7 +27,6 @@ class Batch(NamedTuple):
         value: Its loss.
         count: What that divides by.
         factor: What turns it into the plain sum of its terms; 0 if it is 0/0.
-        is_output: The model has computed the loss itself.
     """
 
     inputs: Any
@@ -35,7 +34,6 @@ class Batch(NamedTuple):
     value: Tensor
     count: float  # type: ignore[assignment]
     factor: float
-    is_output: bool
 
 
 class Totals(NamedTuple):
@@ -65,6 +63,7 @@ class Problem(Setting):
         names: Their names, by `id`.
         dtype: The dtype of vectors and sums: the widest of the parameters', and at least float32.
         coarsest: The dtype with fewest digits among the parameters and the outputs so far.
+        dtypes: All of theirs.
         totals: The totals of the first reading, over all ranks.
         keeps_order: The samples must come in the same order in each reading.
     """
@@ -74,7 +73,7 @@ class Problem(Setting):
     def __init__(
         self,
         model: nn.Module,
-        loss: Callable[[Any, Any], Tensor],
+        loss: Callable[[Any, Any], Tensor] | None,
         batches: Iterable[Any],
         group: distributed.ProcessGroup | None,
         progress: bool,
@@ -94,13 +93,16 @@ class Problem(Setting):
                     "does not allow: it is an iterator, and is used up after one reading. Pass a "
                     "list, a DataLoader, or an object whose `__iter__` starts anew."
                 )
-        self.loss: nn.Module = self.loss if isinstance(self.loss, nn.Module) else _Function(loss)
+        self.loss: nn.Module = (
+            self.loss if isinstance(self.loss, nn.Module) else _Function(self.loss)
+        )
         self.progress, self.seed = progress and not self.ranks.rank, seed
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
         self.ranks.require_same("parameters or losses", (self.shapes, self.normalizer.averages))
         dtypes = sorted({p.dtype for p in self.parameters.values()}, key=_rounding)
         self.dtype, self.coarsest = torch.promote_types(dtypes[0], torch.float32), dtypes[-1]
+        self.dtypes = set(dtypes)
         self.device = next(iter(self.parameters.values())).device
         self._devices = {parameter.device for parameter in self.model.parameters()}
         self._accelerators = [device for device in self._devices if device.type != "cpu"]
@@ -191,6 +193,7 @@ class Problem(Setting):
         before = self._random_state()
         results = run()
         drew = not all(map(torch.equal, before, self._random_state()))
+        self.dtypes.update(x.dtype for x in results)
         self.coarsest = max(self.coarsest, *(x.dtype for x in results), key=_rounding)
         # Equal outputs prove nothing in training mode: a dropout may feed a weight of zeros.
         is_random = drew and any(module.training for module in self.model.modules())
@@ -205,8 +208,7 @@ class Problem(Setting):
                 "another function. Call `model.eval()` to switch dropout off, and draw any other "
                 "noise ahead, as a part of the batches."
             )
-        value, *outputs = results
-        return Batch(inputs, targets, value, count, factor, any(x is value for x in outputs))
+        return Batch(inputs, targets, results[0], count, factor)
 
     def _random_state(self) -> list[Tensor]:
         states = [torch.get_device_module(x).get_rng_state(x) for x in self._accelerators]

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 from bpext.context import backpack
 from bpext.core.curvature.objective import Objective
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
-from bpext.core.forms import Dense, Form, Stacked, Sum, add_uses
-from bpext.core.forms.composite import Slabs
-from bpext.core.forms.ragged import padded
-from bpext.core.forms.statistics import dense
+from bpext.core.forms import Form, add_uses
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
@@ -29,7 +24,8 @@ from bpext.errors import SampleLayoutError, UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.firstorder.statistic import GradientStatistic
 from bpext.extensions.layer_rules import LayerRules
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer
+from bpext.extensions.secondorder.columns import CurvatureStatistic
+from bpext.extensions.secondorder.reducers import Reducer
 from bpext.operators.problem import Batch, Problem
 
 #: Takes a parameter's name and form.
@@ -40,18 +36,16 @@ FIELD = "_bpext_operator"
 
 
 def run_pass(
-    problem: Problem, batch: Batch, extension: BackpropExtension, names: Collection[str] = ()
+    problem: Problem,
+    batch: Batch,
+    extension: BackpropExtension,
+    names: Collection[str] = (),
+    keeps_graph: bool = False,
 ) -> None:
-    if batch.is_output and extension.expects_backpropagation_quantities():
-        raise UnsupportedError(
-            "The model computes the loss itself, and a Gauss-Newton matrix needs the two apart. "
-            "Leave the labels out of the inputs, let `forward` return the logits, and pass a loss "
-            "such as nn.CrossEntropyLoss()."
-        )
     # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
     wanted = [problem.parameters[name] for name in names or problem.parameters]
     with backpack(extension):
-        torch.autograd.grad(batch.value, wanted, allow_unused=True)
+        torch.autograd.grad(batch.value, wanted, allow_unused=True, retain_graph=keeps_graph)
 
 
 def require_curvature(objective: Objective) -> None:
@@ -63,10 +57,11 @@ def require_curvature(objective: Objective) -> None:
         )
 
 
-class FactoredCurvature(ColumnStatistic):
+class FactoredCurvature(CurvatureStatistic):
     """An extension that gives `take` the columns of a batch's Gauss-Newton matrix, in blocks."""
 
-    reads_factors = True
+    reads_factors = needs_curvature = True
+    instead_of_exact = 'the kind "kfac" or "ekfac" with columns="sampled"'
 
     def __init__(self, problem: Problem, mc_samples: int | None, take: Take) -> None:
         super().__init__(FIELD, mc_samples)
@@ -74,7 +69,8 @@ class FactoredCurvature(ColumnStatistic):
 
     def start(self, backward: BackwardPass) -> None:
         super().start(backward)
-        require_curvature(self.objective(backward))
+        if self.needs_curvature:
+            require_curvature(self.objective(backward))
         # Only the real gradients show whether one arrives in a slice that no sample owns.
         has_gaps = any(layout.has_gaps() for layout in backward.layouts.frontier.values())
         backward.runs_engine = has_gaps or self.plan(backward).has_users_rules()
@@ -113,7 +109,7 @@ class _Gradients(GradientStatistic):
                 f"A batch must have one number of samples, but the parameters met {sizes}. State "
                 "the samples with `mark_samples`."
             )
-        _require_batch(self.problem, self.batch.inputs, int(sizes[0]))
+        _require_batch(self.batch.inputs, int(sizes[0]))
         counts = _counts(self.problem, self.batch, int(sizes[0]), backward).cpu().double()
         weights = (self.batch.factor / counts).where(counts > 0, 0)
         self.weights = weights.to(self.problem.device, self.problem.dtype)
@@ -129,13 +125,17 @@ class _Gradients(GradientStatistic):
 
 
 def own_gradients(
-    problem: Problem, batch: Batch, take: TakeWeighted, names: Collection[str] = ()
+    problem: Problem,
+    batch: Batch,
+    take: TakeWeighted,
+    names: Collection[str] = (),
+    keeps_graph: bool = False,
 ) -> Tensor:
     """Give `take` the samples' parts of a batch's gradient, with weights [N]; and return those.
 
     The weights turn each part into the gradient of the loss on that sample alone.
     """
-    run_pass(problem, batch, extension := _Gradients(problem, batch, take), names)
+    run_pass(problem, batch, extension := _Gradients(problem, batch, take), names, keeps_graph)
     return extension.weights
 
 
@@ -145,10 +145,10 @@ def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Ten
     return forms, own_gradients(problem, batch, lambda name, form, _: forms.update({name: form}))
 
 
-def _require_batch(problem: Problem, inputs: Any, samples: int) -> None:
+def _require_batch(inputs: Any, samples: int) -> None:
     """Refuse one sample's features. A Linear takes them, and its outputs would count as samples."""
     is_vector = isinstance(inputs, Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
-    if is_vector and (len(inputs) != samples or isinstance(problem.batches, TensorDataset)):
+    if is_vector and len(inputs) != samples:
         raise UsageError(
             f"The inputs of shape {list(inputs.shape)} look like one sample, not a batch. Pass a "
             "DataLoader in place of a data set, or give them a leading axis of samples."
@@ -208,22 +208,6 @@ def _stated_counts(problem: Problem, batch: Batch, samples: int, backward: Backw
         f"{samples} samples one by one, so the loss of a sample alone is unknown. Let it count in "
         "tensors that have the samples along their first axis, or pass batches of one sample."
     )
-
-
-def weighted(form: Any, weights: Tensor) -> Form:
-    """Return the form of weights[n] * g[n], with its structure."""
-    form = padded(form)
-    if isinstance(form, Sum | Stacked):
-        return type(form)([weighted(part, weights) for part in form.parts])
-    if isinstance(form, Slabs):
-        return Slabs({i: weighted(part, weights) for i, part in form.parts.items()}, form.shape[0])
-    values = form.grads if hasattr(form, "grads") else dense(form)
-    values = (values * weights.to(form.like).view(-1, *[1] * (values.ndim - 2))).to(values.dtype)
-    if not hasattr(form, "grads"):
-        return Dense(values)
-    changed: Any = copy.copy(form)
-    changed.grads = values
-    return changed
 
 
 def pieces(form: Form) -> Iterator[tuple[slice, Form]]:

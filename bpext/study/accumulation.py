@@ -27,7 +27,7 @@ from bpext.study.tally import Tally, described, merge_rules, read_results, write
 
 def accumulate(
     model: nn.Module,
-    loss: Callable[[Any, Any], Tensor],
+    loss: Callable[[Any, Any], Tensor] | None,
     batches: Iterable[Any],
     *extensions: BackpropExtension,
     group: distributed.ProcessGroup | None = None,
@@ -43,9 +43,9 @@ def accumulate(
     Args:
         model: The model. One that is not extended is extended for this call.
         loss: One of torch's losses, as a module or from `torch.nn.functional`. Or any function of
-            (outputs, targets), with `normalizer`.
+            (outputs, targets), with `normalizer`. Or `None` for a Hugging Face model's own.
         batches: Any iterable of (inputs, targets). Inputs in a tuple or a list are positional
-            arguments, and those in a mapping are keywords.
+            arguments, and those in a mapping are keywords. A mapping with `labels` is a batch too.
         *extensions: Instances of extensions that have a merge rule.
         group: Merge over the batches of all these ranks, each of which must make this call.
         progress: Show a bar during a long run, if tqdm is installed.

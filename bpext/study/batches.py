@@ -22,16 +22,33 @@ def pairs(
     """Yield (inputs, targets) of each batch that is not empty, moving bare tensors to `device`."""
     for batch in batches:
         pair = batch if unpack is None else unpack(batch)
+        if unpack is None and isinstance(batch, Mapping) and "labels" in batch:
+            moved = {name: _moved(x, device) for name, x in batch.items()}
+            pair = moved, moved.pop("labels")
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             length = f" of length {len(pair)}" if isinstance(pair, tuple | list) else ""
             raise UsageError(
-                f"Each batch must be a pair (inputs, targets), but one is a {type(pair).__name__}"
-                f"{length}. Pass `unpack`, a function from your batch to that pair."
+                f"Each batch must be a pair (inputs, targets) or a mapping with `labels`, but one "
+                f"is a {type(pair).__name__}{length}. Pass `unpack`, a function from your batch to "
+                "that pair."
             )
         tensors = list(tensors_in(pair))
         if not tensors or any(tensor.numel() for tensor in tensors):
-            inputs, targets = (x.to(device) if isinstance(x, Tensor) else x for x in pair)
+            inputs, targets = (_moved(x, device) for x in pair)
             yield inputs, targets
+
+
+def _moved(value: Any, device: torch.device | None) -> Any:
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def foreign_types(inputs: Any) -> list[str]:
+    """Name the strings and arrays among inputs, which few models take."""
+    if isinstance(inputs, Mapping | list | tuple):
+        items = inputs.values() if isinstance(inputs, Mapping) else inputs
+        return [name for item in items for name in foreign_types(item)]
+    is_foreign = isinstance(inputs, str) or hasattr(inputs, "__array_interface__")
+    return [type(inputs).__name__] if is_foreign else []
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:

@@ -71,6 +71,7 @@ class Normalizer:
             raise ValueError(f"normalizer cannot be {stated!r} for any loss. {_WAY_OUT}")
         self.loss, self.stated, self.batch_dim = loss, stated, batch_dim
         self._count = _COUNTS.get(getattr(getattr(loss, "forward", None), "__func__", None))
+        self.is_known = self._count is not None
         name = getattr(loss, "__name__", type(loss).__name__)
         if self._count is None:
             if stated is None:
@@ -111,8 +112,8 @@ class Normalizer:
         return first.shape[self.batch_dim]
 
     def check(self, outputs: Any, targets: Any) -> None:
-        """Raise if the loss will average over more terms than the targets have shown."""
-        if self.averages and self._count is _elements and isinstance(outputs, Tensor):
+        """Raise if the loss will have more terms than the targets have shown."""
+        if self._count is _elements and isinstance(targets, Tensor) and isinstance(outputs, Tensor):
             extra = outputs.ndim - targets.ndim
             sizes = zip(reversed(outputs.shape), reversed(targets.shape))
             if extra > 0 or any(size != other and other == 1 for size, other in sizes):

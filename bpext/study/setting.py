@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, distributed, nn
+from torch.utils.data import Dataset
 
 from bpext.core.curvature.functional import as_module
 from bpext.core.recording.models import refuse_shards
 from bpext.core.torch_api import uses_batch_statistics
-from bpext.errors import BatchNormWarning, UnsupportedError, UsageError, listed, warn
+from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageError, listed, warn
 from bpext.study import passes
-from bpext.study.batches import call_model
+from bpext.study.batches import call_model, foreign_types
+from bpext.study.hugging_face import OwnLoss, logits_of
 from bpext.study.normalizers import Normalizer, Stated
 
 
@@ -22,7 +24,7 @@ class Setting:
     def __init__(
         self,
         model: nn.Module,
-        loss: Callable[[Any, Any], Tensor],
+        loss: Callable[[Any, Any], Tensor] | None,
         batches: Iterable[Any],
         group: distributed.ProcessGroup | None,
         unpack: Callable[[Any], tuple[Any, Any]] | None,
@@ -31,15 +33,27 @@ class Setting:
     ) -> None:
         self.model = _local_model(model, group)
         self.loss = as_module(loss) if normalizer is None else loss
+        self._own_loss = None
+        is_plain = forward is None and normalizer is None
+        if loss is None and not is_plain:
+            raise UsageError("With loss=None, leave `forward` and `normalizer` out.")
+        if is_plain and (loss is None or OwnLoss.stands_for(self.model, self.loss)):
+            self.loss = self._own_loss = OwnLoss(self.model)
+            normalizer = self._own_loss.count
         batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
         self.normalizer = Normalizer(self.loss, normalizer, batch_dim)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
             raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
+        if isinstance(batches, Dataset) or hasattr(batches, "column_names"):
+            raise UsageError(
+                f"A {type(batches).__name__} gives single samples, where batches are needed. Pass "
+                "a DataLoader of it, with batch_size=None if its items are batches already."
+            )
         self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
 
     def run(self, loss: Callable[[Any, Any], Any], inputs: Any, targets: Any) -> tuple[Any, Tensor]:
         """Compute the model's outputs on one batch, and the value of `loss` there."""
-        outputs = self.forward(self.model, inputs)
+        outputs = self._outputs(inputs, targets)
         self.normalizer.check(outputs, targets)
         value = loss(outputs, targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -51,6 +65,20 @@ class Setting:
                 "`no_grad` in the model, and call accumulate outside `inference_mode`."
             )
         return outputs, value
+
+    def _outputs(self, inputs: Any, targets: Any) -> Any:
+        try:
+            if self._own_loss is not None:
+                return self._own_loss.outputs(self.model, inputs, targets)
+            outputs = self.forward(self.model, inputs)
+        except (TypeError, AttributeError, IndexError) as error:
+            if isinstance(error, BpextError) or not (odd := foreign_types(inputs)):
+                raise
+            raise UsageError(
+                f"The model has failed on inputs that hold a {odd[0]}: {error}. Tokenise text and "
+                "turn arrays into tensors, in the loader or with `unpack`."
+            ) from error
+        return logits_of(outputs) if self.normalizer.is_known else outputs
 
     def divisor_for(self, count: float) -> float:
         """Find what one pass would divide by, given the sum of all batches' normalisers."""

@@ -157,7 +157,7 @@ def test_products_are_exact_with_batch_statistics():
 
 
 @pytest.mark.parametrize(
-    "extension", [ext.DiagGGNExact, ext.SqrtGGNMC, ext.DiagHessian, ext.KFAC, ext.KFRA, ext.PCHMP]
+    "extension", [ext.DiagGGNExact, ext.SqrtGGNMC, ext.DiagHessian, ext.KFRA, ext.PCHMP]
 )
 def test_batch_statistics_are_refused_elsewhere(extension):
     with pytest.raises(bpext.UnsupportedError, match=r"BatchNorm '1'.*`\.eval\(\)`"):

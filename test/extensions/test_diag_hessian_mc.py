@@ -104,8 +104,6 @@ def test_refusals():
     with pytest.raises(bpext.UnsupportedError, match="rule"):
         ext.DiagHessianMC().set_module_extension(nn.Tanh, ext.ModuleExtension())
     layer = extend(nn.Linear(2, 2))
-    with pytest.raises(bpext.UsageError, match="extended loss"), backpack(ext.DiagHessianMC()):
-        layer(torch.randn(3, 2)).square().sum().backward()
     out = hostile.SINES["Overwrites"](layer(torch.randn(3, 2)))
     with pytest.raises(bpext.UnsupportedError, match="Overwrites"), backpack(ext.DiagHessianMC()):
         extend(nn.MSELoss())(out, torch.zeros(3, 2)).backward()

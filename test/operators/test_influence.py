@@ -126,7 +126,7 @@ def test_a_language_model_with_batches_of_keywords():
     for kind, matrix in case.matrices.items():
         close(curvature_operator(model, loss, batches, kind, **options) @ v, matrix @ v)
     close(influence(model, loss, batches, batches, "dot", **options), dots)
-    # The model's own loss, which it takes in float32, shows no logits for a Gauss-Newton matrix.
+    # The model's own loss, which it takes in float32.
     own = {
         "unpack": lambda batch: (batch, batch["labels"][:, 1:]),
         "normalizer": tokens,
@@ -135,8 +135,13 @@ def test_a_language_model_with_batches_of_keywords():
     close(influence(model, train=batches, queries=batches, method="dot", **own), dots, 1e-5)
     hessian = curvature_operator(model, batches=batches, kind="hessian", **own)
     close(hessian @ v, case.matrices["hessian"] @ v, 1e-5)
-    with pytest.raises(bpext.UnsupportedError, match="computes the loss itself"):
-        curvature_operator(model, batches=batches, **own) @ v
+    close(curvature_operator(model, batches=batches, **own) @ v, case.matrices["ggn"] @ v, 1e-5)
+    for stated in None, loss:  # Its batches need nothing else.
+        close(influence(model, stated, batches, batches, "dot"), dots, 1e-5)
+        close(curvature_operator(model, stated, batches) @ v, case.matrices["ggn"] @ v, 1e-5)
+    bpext.accumulate(model, None, batches, bpext.extensions.DiagGGNExact())
+    found = torch.cat([p.diag_ggn_exact.flatten() for p in model.parameters()])
+    close(found, case.matrices["ggn"].diag(), 1e-5)
 
 
 class Shuffling(list):

@@ -128,6 +128,8 @@ def layer_factors(case, name, columns, joint):
         seeds = [torch.autograd.grad(x, free)[0].nan_to_num(0) / len(free) ** 0.5 for x in alone]
     grads = torch.stack([torch.autograd.grad(outputs, hidden, x, True)[0] for x in seeds])
     grads = (grads.movedim(2, -1) if "Conv" in type(layer).__name__ else grads).flatten(0, -2)
+    if isinstance(layer, nn.Linear):  # Positions that no term of the loss reads do not count.
+        rows = rows[grads.view(len(seeds), len(rows), -1).abs().amax((0, 2)) > 1e-12]
     return grads.T @ grads, rows.T @ rows / len(rows), order.flatten()
 
 

@@ -232,5 +232,5 @@ def test_wrong_calls():
 def test_samples_in_place_of_batches_are_refused():
     x, y, loss = torch.randn(4, 2), torch.randn(4, 3), nn.MSELoss()
     for model, train in (nn.Linear(2, 3), list(zip(x, y))), (nn.Linear(3, 3), TensorDataset(y, y)):
-        with pytest.raises(UsageError, match="one sample, not a batch"):
+        with pytest.raises(UsageError, match="Pass a DataLoader"):
             influence(model, loss, train, [(train[0][0][None], y[:1])], "dot")

@@ -10,18 +10,21 @@ products over the positions.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from bpext.core.forms import Convolution, Form, Need, Product, Rows, Sum, summarize
-from bpext.core.forms.ragged import padded
+from bpext.core.forms.ragged import Ragged, padded
 from bpext.core.forms.statistics import dense
-from bpext.core.kernels import costs
+from bpext.core.kernels import costs, memory
 from bpext.core.kernels.matmul import add_gram, add_up, gram, mirror
 from bpext.core.kernels.moments import sum_of_squares
+from bpext.core.kernels.precision import widen
 from bpext.core.kernels.slicing import slices
+from bpext.errors import DiagonalWarning, listed
 
 EXPAND, REDUCE, SUMMED = "expand", "reduce", "summed"
 #: A parameter with no Kronecker structure gets its exact block up to this many entries.
@@ -75,8 +78,17 @@ def sum_of_squared_gradients(form: Form) -> Tensor:
     return summarize(form, [Need.SUM_OF_SQUARES])[Need.SUM_OF_SQUARES]
 
 
-def uses_with_factors(form: Form) -> Uses | None:
+def uses_with_factors(form: Form, approximation: str | None = EXPAND) -> Uses | None:
     """Return the uses of a parameter, if they share one Kronecker structure."""
+    if isinstance(form, Ragged) and len(form.uses) == 1:  # Padding could take quadratic memory.
+        (rows, runs), owners = form.uses[0], form.uses[0][1].owners
+        if runs.gaps:
+            kept, owners = runs.owned.to(form.like.device), owners[runs.owned]
+            rows = rows.with_factors(rows.grads[:, :, kept], rows.inputs[:, kept])
+        if approximation != REDUCE and not isinstance(rows, Convolution):
+            return uses_with_factors(rows)
+        if isinstance(rows, Product):
+            return [_pooled(rows, owners.to(form.like.device), form.samples)]
     form = padded(form)
     if isinstance(form, Product | Convolution | Rows):
         return [form]
@@ -85,6 +97,41 @@ def uses_with_factors(form: Form) -> Uses | None:
         kinds = {(part.geometry.transposed, part.geometry.groups) for part in parts}
         return parts if len(parts) == len(form.parts) and len(kinds) == 1 else None
     return None
+
+
+def _pooled(rows: Product, owners: Tensor, samples: int) -> Product:
+    """Give each sample one position, with the sum of its gradients and the mean of its inputs."""
+    grads, inputs = widen(rows.grads[:, 0]), widen(rows.inputs[0])
+    sums = grads.new_zeros(len(grads), samples, grads.shape[2]).index_add(1, owners, grads)
+    counts = inputs.new_zeros(samples).index_add(0, owners, inputs.new_ones(len(owners)))
+    means = inputs.new_zeros(samples, inputs.shape[1]).index_add(0, owners, inputs)
+    return rows.with_factors(sums[:, :, None], (means / counts.clamp(min=1)[:, None])[:, None])
+
+
+def lost_factors(names: Sequence[str]) -> tuple[type[Warning], str]:
+    """Return the warning for matrices that get a diagonal."""
+    return DiagonalWarning, (
+        f"{listed(names)} has no Kronecker factors, and gets the exact diagonal of its block. That "
+        "befalls a weight that is tied across kinds of layer, masked entry by entry, computed from "
+        "others, or served by a rule of yours. Untie it, remove the rule, or freeze it."
+    )
+
+
+def is_diagonal_only(shape: Sequence[int]) -> bool:
+    """Tell whether a parameter without factors is a matrix, and too large for an exact block."""
+    return math.prod(shape) > SMALL_BLOCK and sum(size > 1 for size in shape) > 1
+
+
+def require_room(parameters: Iterable[Tensor], largest: int, copies: int = 1) -> None:
+    """Raise if the factors of these weights cannot fit."""
+    sizes: dict[torch.device, int] = {}
+    for p in parameters:
+        sides = [len(p), p.numel() // max(len(p), 1)] if p.ndim else []
+        numbers = sum(side * side for side in sides if side <= largest) if p.ndim > 1 else 0
+        sizes[p.device] = sizes.get(p.device, 0) + copies * numbers * max(p.element_size(), 4)
+    for device, size in sizes.items():
+        way_out = "Pass a smaller `largest_factor`, which makes wider factors diagonal."
+        memory.require(size, device, "The Kronecker factorisation", way_out)
 
 
 def default_approximation(uses: Sequence[Form]) -> str:
@@ -181,11 +228,11 @@ class FactorSums:
         filled = sum(use.positions if use.real is None else use.real.sum(1) for use in layers)
         if approximation == REDUCE:
             dtype = first.like.dtype
-            sums = [torch.cat([x.sum(1, dtype=dtype) for x in _input_rows(use)]) for use in layers]
+            sums = [torch.cat([x.sum(1, dtype=dtype) for x in input_rows(use)]) for use in layers]
             lengths = filled.view(-1, 1, 1) if isinstance(filled, Tensor) else filled
             self.inputs.add_rows(sum(sums[1:], sums[0]) / _at_least_one(lengths), share)
         else:
-            for rows in itertools.chain.from_iterable(map(_input_rows, layers)):
+            for rows in itertools.chain.from_iterable(map(input_rows, layers)):
                 self.inputs.add_rows(rows, share)
         if approximation != EXPAND:
             self.terms += first.samples
@@ -211,7 +258,7 @@ def _at_least_one(count: float | Tensor) -> float | Tensor:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
 
 
-def _input_rows(use: Product | Convolution) -> Iterator[Tensor]:
+def input_rows(use: Product | Convolution) -> Iterator[Tensor]:
     """Yield the inputs as [samples, T, groups, I], a few samples at a time."""
     if isinstance(use, Product):
         yield use.inputs[:, :, None]
@@ -220,6 +267,7 @@ def _input_rows(use: Product | Convolution) -> Iterator[Tensor]:
     budget = max(4 * costs.block_numbers(use.like.device), width * width)
     for part in slices(use.samples, budget // max(use.positions * width, 1)):
         patches = use.patches(use.inputs[part], innermost="samples")
+        patches = patches if use.real is None else patches * use.real[part, :, None]
         yield patches.unflatten(2, (use.geometry.groups, -1))
 
 

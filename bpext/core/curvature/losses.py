@@ -1,4 +1,4 @@
-"""Find the extended losses in a graph, and make sure that they cover the objective."""
+"""Find the losses in a graph, and make sure that they cover the objective."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from bpext.core.curvature.implicit import formulas
 from bpext.core.curvature.linearity import curved_inputs
 from bpext.core.curvature.second_derivative import is_flat
 from bpext.core.engine.backward_pass import BackwardPass
@@ -16,6 +17,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import Call, Output
 from bpext.core.recording.records import is_loss_type, is_plain_container, is_stock
+from bpext.core.samples import lineage
 from bpext.errors import (
     OutsideGradientWarning,
     UncoveredLossWarning,
@@ -29,7 +31,7 @@ _MOVE_NUMBERS = kinds.REARRANGEMENTS | kinds.MOVEMENTS
 
 @dataclass(eq=False)
 class PlannedLoss:
-    """One output of a call of an extended loss.
+    """One output of a call of an extended loss, or a term without a module, and so without `call`.
 
     A loss that is linear in the result of a log-softmax has no Hessian there. It begins at the
     logits instead, which makes NLLLoss and KLDivLoss a cross-entropy.
@@ -43,7 +45,8 @@ class PlannedLoss:
         log_softmax: Its only curved operation, if that is a log-softmax of its only input.
     """
 
-    call: Call
+    call: Call | None
+    name: str
     output: Output
     inputs: dict[int | str, Edge]
     prediction: Edge
@@ -65,7 +68,8 @@ class PlannedLoss:
             if op.kind in _MOVE_NUMBERS:
                 ops += [edge.op for edge in op.inputs[:1] if edge]
         is_logarithm = any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
-        return is_logarithm or isinstance(self.call.module, nn.NLLLoss | nn.KLDivLoss)
+        module = self.call and self.call.module
+        return is_logarithm or isinstance(module, nn.NLLLoss | nn.KLDivLoss)
 
 
 class Losses:
@@ -83,30 +87,50 @@ class Losses:
         self.models, self.graph, self.who = backward.models, backward.graph, who
         self.wanted, self.scope = backward.wanted, backward.scope
         calls = self._loss_calls()
-        if not calls:
-            raise UsageError(
-                f"{who} needs the Hessian of the loss, but the backward pass goes through no "
-                "extended loss. Compute it with a module, as in "
-                "`loss_fn = extend(nn.CrossEntropyLoss())`, and not with torch.nn.functional. A "
-                "module with trainable layers counts as a model, unless its class derives "
-                "from `torch.nn.modules.loss._Loss`. If the forward pass calls autograd itself, "
-                "run it before the `backpack` block."
-            )
         ends = self._ends(calls)
+        implicit = list(self._implicit_terms(calls, ends))
+        if not calls and not implicit:
+            raise no_loss(who)
+        ends |= {term.output.edge.op for term in implicit}
         around = upstream((root.op for root in self.graph.roots if root.op not in ends), stop=ends)
         if (curved := self._first_curved(around, ends)) is not None:
-            names = listed(type(call.module).__name__ for call in calls)
+            names = listed([*(type(x.module).__name__ for x in calls), *(x.name for x in implicit)])
             raise UnsupportedError(
-                f"{who} needs a weighted sum of extended losses, but {curved.label} is "
+                f"{who} needs a weighted sum of losses, but {curved.label} is "
                 f"applied to {names}. Put the whole loss into one module, and extend that."
             )
         self.between = self.graph.ordered(self.graph.leading_to(ends) & around)
-        self.terms = [term for call in calls for term in self._terms(call)]
+        self.terms = [term for call in calls for term in self._terms(call)] + implicit
         self.edges = list(dict.fromkeys(edge for term in self.terms for edge in term.edges))
         self.below = upstream(edge.op for edge in self.edges) & self.scope
         self.leaves = [leaf for leaf in self.wanted if leaf in self.below]
         self._refuse_rescaled_lookups()
         self.warning = self._check_coverage(backward, around)
+
+    def _implicit_terms(self, calls: list[Call], ends: set[Operation]) -> Iterator[PlannedLoss]:
+        scoring = {call.model_call for call in calls if call.outermost}
+        weights = [x for x in self.graph.calls if isinstance(x.module, ParametrizationList)]
+        scoring.update(call.model_call for call in weights if call.outermost)
+        outputs = (x for one, x in self.models.model_calls.items() if one not in scoring)
+        predictions = {out.edge for own in outputs for out in own.values() if out.shape}
+        predictions = {x for x in predictions if not lineage.of_parameters_alone(x.op)}
+        survey = self.graph.survey
+        if survey.compiled_models:
+            noted = [key for key, x in survey.stated.items() if type(x) is tuple]
+            predictions.update(Edge(self.graph.operations[place], slot) for place, slot in noted)
+        for output, inputs, ops in formulas(self.graph, self.scope, predictions, ends):
+            op = output.op
+            yield PlannedLoss(
+                None,
+                f"the term that ends at {op.label}" if ops else "a term",
+                Output(output),
+                dict(enumerate(inputs)),
+                prediction=inputs[0],
+                ops=ops,
+                is_plain=False,
+                is_linear=not ops,
+                log_softmax=op if ops == [op] and op.kind == "LogSoftmax" else None,
+            )
 
     def _outputs(self, call: Call) -> list[Output]:
         """List the outputs that are used outside the call, unlike parts reported beside a total."""
@@ -167,6 +191,8 @@ class Losses:
         module = call.module
         if call.model_call is None:
             return False
+        if is_loss_type(module) and not any(call.spans(x.edge.op) for x in self._outputs(call)):
+            return False  # It only hands on a loss that the model has computed.
         if not is_loss_type(module):
             if is_stock(type(module)) or is_plain_container(module):
                 return False
@@ -254,6 +280,7 @@ class Losses:
             is_cross_entropy = len(inputs) == 1 and len(curved) == 1 and curved == taken_in
             yield PlannedLoss(
                 call,
+                self.models.describe(call.module),
                 output,
                 inputs,
                 prediction=_with_axes(arguments[first])[-1],
@@ -286,7 +313,8 @@ class Losses:
         missed = {leaf: name for leaf, name in self.wanted.items() if leaf in bypass}
         if not missed:
             return None
-        own = {id(parameter) for term in self.terms for parameter in term.call.module.parameters()}
+        modules = [term.call.module for term in self.terms if term.call]
+        own = {id(parameter) for module in modules for parameter in module.parameters()}
         of_model = [leaf for leaf in missed if leaf in self.below or id(leaf.leaf) not in own]
         if not of_model:
             return UncoveredLossWarning, (
@@ -299,9 +327,9 @@ class Losses:
         penalised = upstream(activations & bypass)
         if names := [missed[leaf] for leaf in of_model if leaf in penalised]:
             raise UnsupportedError(
-                f"{self.who} needs all terms of the objective in extended losses, but one, such as "
-                f"a penalty on the outputs, reaches {listed(names)} around them. Compute that term "
-                "in a module and extend it, or backpropagate it outside the `backpack` block."
+                f"{self.who} cannot tell where a term of the objective begins. One, such as a "
+                f"penalty on hidden layers, reaches {listed(names)} around the losses. Compute it "
+                "in a module and extend that, or backpropagate it outside the `backpack` block."
             )
         # A weight penalty is only added to a loss, and so passes through nothing curved there.
         scoring = read_beside_inputs(upstream(curved_inputs(inside, self.scope)) & inside)
@@ -314,6 +342,16 @@ class Losses:
             f"A gradient from outside the model, such as that of a weight penalty, reaches "
             f"{listed(missed.values())}. It is in `.grad`, but the results leave it out."
         )
+
+
+def no_loss(who: str) -> UsageError:
+    return UsageError(
+        f"{who} needs the Hessian of the loss, but the backward pass goes through no extended "
+        "loss, and through none that is curved in the model's outputs. Compute it with a function "
+        "of torch.nn.functional, or an extended module. One with trainable layers counts as a "
+        "model, unless its class derives from `torch.nn.modules.loss._Loss`. If the forward pass "
+        "calls autograd itself, run it before the `backpack` block."
+    )
 
 
 def _with_axes(edge: Edge) -> list[Edge]:

@@ -109,7 +109,10 @@ class Objective:
         strays = any(e and e not in owned and e.op in earlier for op in joins for e in op.inputs)
         sizes = {layout.samples for layout in outputs.frontier.values()}
         for edge in remaining:
-            has_one_row_each = edge.shape[:1] and {edge.shape[0]} == sizes
+            # A derivative of the model, as in a physics-informed loss, passes none of its outputs.
+            calls = {self.graph.model_call_of(op) for op in upstream([edge.op]) if op.leaf is None}
+            own = {x.samples for x in calls if x in self.backward.models.model_calls}
+            has_one_row_each = edge.shape[:1] and {edge.shape[0]} in (sizes, own)
             if edge in owned and not (strays and owned[edge].has_gaps()):
                 found[edge] = owned[edge]
             elif edge not in owned and has_one_row_each and not edge.op.rearranged_leaf:
@@ -121,6 +124,15 @@ class Objective:
                     "for each sample, or move that step into an extended loss module."
                 )
         return found
+
+    def has_one_size_for_each_loss(self) -> bool:
+        """Tell whether no column of the square root can meet batches of two sizes."""
+
+        def sizes(loss: Loss) -> set[int]:
+            layouts = map(self.layouts.has_layout.get, upstream(edge.op for edge in loss.edges))
+            return {one.samples for by_slot in layouts for one in (by_slot or {}).values()}
+
+        return len(self.losses) > 1 and all(len(sizes(loss)) == 1 for loss in self.losses)
 
     def _place(self) -> Layouts:
         by_slot = self.planned_layouts(*self.edges)

@@ -16,6 +16,7 @@ from bpext.core.curvature.second_derivative import SecondDerivative
 from bpext.core.derivatives.hessians import Parts
 from bpext.core.graph import functions, kinds, nodes
 from bpext.core.graph.operations import Edge, Graph, Operation, upstream
+from bpext.core.kernels.unit_scale import at_unit_scale
 from bpext.errors import UsageError
 
 
@@ -108,6 +109,11 @@ class CurvatureGraph:
             )
         if not len(vectors):
             return torch.zeros_like(vectors)
+        if torch.float16 in (target.dtype, *(x.dtype for term in self.terms for x in term.edges)):
+            return at_unit_scale(functools.partial(self._multiply, target), vectors)
+        return self._multiply(target, vectors)
+
+    def _multiply(self, target: Edge, vectors: Tensor) -> Tensor:
         with torch.no_grad(), torch_api.without_autocast(), self._recomputed():
             terms, gradients = self._terms_for(target)
             losses = (edge.op for term in terms for edge in term.edges)

@@ -26,10 +26,14 @@ from bpext.core.recording.records import is_plain_container
 from bpext.errors import UnsupportedError, listed
 
 
-def refuse_batch_statistics(objective: Objective, who: str) -> None:
+def mixing_batch_norms(objective: Objective) -> list[str]:
     backward, layouts = objective.backward, objective.layouts
     find = functools.partial(diagnostics.mixing_batch_norms, backward.models, layouts)
-    if layers := backward.planned(refuse_batch_statistics, find):
+    return backward.planned(mixing_batch_norms, find)
+
+
+def refuse_batch_statistics(objective: Objective, who: str) -> None:
+    if layers := mixing_batch_norms(objective):
         raise UnsupportedError(
             f"{who} needs independent samples, but BatchNorm {listed(layers)} mixes them with the "
             "statistics of the batch. Call `.eval()` on it and let it track running statistics, "

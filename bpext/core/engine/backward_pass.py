@@ -146,6 +146,7 @@ class BackwardPass:
         layouts: Layouts | None = None,
         serves: Callable[[Call], bool] = lambda call: True,
         checked: bool = True,
+        sizes_may_differ: bool = False,
     ) -> Plan:
         """Find or make a plan. Its warnings are given before the pass starts.
 
@@ -157,6 +158,7 @@ class BackwardPass:
             layouts: By default that of the pass.
             serves: Which calls may have a rule. It must follow from the layouts.
             checked: Whether the samples must be independent, and of one number for a parameter.
+            sizes_may_differ: Lifts the second demand.
         """
 
         def ruling(call: Call) -> Any:
@@ -176,12 +178,14 @@ class BackwardPass:
                 propagates,
                 from_losses=propagates and layouts is None,
             )
-            return plan, diagnostics.examine(plan) if checked else diagnostics.Findings([], {})
+            if not checked:
+                return plan, diagnostics.Findings([], {})
+            return plan, diagnostics.examine(plan, sizes_may_differ)
 
         rules = map(ruling, self.graph.one_of_each_type)
         traits = tuple([None if rule is None else Traits.of(rule) for rule in rules])
         bound = None if operations is None else operations.key
-        key = traits, bound, propagates, id(layouts), checked
+        key = traits, bound, propagates, id(layouts), checked, sizes_may_differ
         plan, findings = self.planned(key, make)
         for category, message in findings.warnings:
             self.warn(category, message)
@@ -253,9 +257,10 @@ class BackwardPass:
         """Add a remark about a parameter to what `explain` shows."""
         self.report.notes.setdefault(id(leaf.leaf), []).append(text)
 
-    def warn(self, category: type[Warning], message: str) -> None:
-        """Queue a warning. A pass gives only the first of each category."""
-        self._warnings.setdefault(category, message)
+    def warn(self, category: type[Warning], message: str, replaces: bool = False) -> None:
+        """Queue a warning. A pass gives the first of each category, unless one `replaces` it."""
+        if replaces or category not in self._warnings:
+            self._warnings[category] = message
 
     def at_end(self, action: Callable[[], object]) -> None:
         """Call `action` once the engine has returned without an error."""

@@ -36,8 +36,9 @@ class Findings(NamedTuple):
     uses: dict[int, list[UseReport]]
 
 
-def examine(plan: Plan) -> Findings:
-    _check_batch_sizes(plan)
+def examine(plan: Plan, sizes_may_differ: bool) -> Findings:
+    if not sizes_may_differ:
+        _check_batch_sizes(plan)
     _refuse_fused_heads(plan)
     return Findings(list(_warnings_for(plan)), _uses_of(plan))
 

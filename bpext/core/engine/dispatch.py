@@ -123,6 +123,23 @@ def claimed_by(claim: Callable[[Request, Survey], Extension | None]) -> Iterator
         release()
 
 
+def as_outermost(action: Callable[[], Tensor], device: torch.device) -> Tensor:
+    """Run passes of our own, with extensions, from within a Function's `backward`."""
+    results = []
+
+    def run() -> None:
+        state = vars(_thread).copy()
+        _thread.busy, _thread.starts_anew = False, True
+        try:
+            results.append(action())
+        finally:
+            vars(_thread).clear()
+            vars(_thread).update(state)
+
+    torch_api.unrestricted(run, device)
+    return results[0]
+
+
 def _block() -> tuple[Settings, bool]:
     """Find the block that holds for this thread, and tell whether it is another thread's."""
     thread, opened = threading.current_thread(), blocks[::-1]
@@ -153,7 +170,8 @@ def _dispatch(
         if not borrowed:
             settings.passes += 1  # It gives no results, which the block reports if none does.
         return request.run()
-    if getattr(_thread, "busy", False) or torch_api.inside_backward():
+    is_nested = torch_api.inside_backward() and not getattr(_thread, "starts_anew", False)
+    if getattr(_thread, "busy", False) or is_nested:
         return _run_nested(request, settings)
     # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
     # on the full ones that take longer than a step.

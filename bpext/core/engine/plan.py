@@ -201,7 +201,9 @@ class Plan:
         if ruled.leaves and not rule.optional and not self._suits_users_rule(ruled):
             return None
         self._served.update(uses)
-        if self.propagates and rule.propagates:
+        # A derivative object knows the Jacobian of the first input alone.
+        is_one_sided = rule.gives_forms and any(x.edge for x in arguments[1:])
+        if self.propagates and rule.propagates and not is_one_sided:
             keys = call.observe(_propagated_keys)
             for key, edge, *_ in arguments:
                 if edge is None or key not in keys or edge.op.rearranged_leaf:

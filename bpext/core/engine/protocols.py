@@ -47,6 +47,8 @@ class Extension(Protocol):
     replace_grad: bool
     saved_quantities: Any
 
+    quantity_layout: str | None
+
     def start(self, backward: Any) -> None: ...
 
     def check_compiled_parts(self, backward: Any) -> None: ...

@@ -67,13 +67,15 @@ class RuleRun:
         binding.pull = self._pull_to_first_input
         binding.output_key = Address(graph, ruled.output.edge, "output")
         binding.input_keys = [Address(graph, edge, ("input", key)) for key, edge in ruled.inputs]
+        places = {one.key: place for place, one in enumerate(graph.arguments(call))}
+        binding.input_places = [places[key] for key, _ in ruled.inputs], len(places)
         if 0 in ruled.outputs:
             shape, axis = ruled.output.shape, self.axis
             binding.output_shape = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
         if walk.plan.propagates and quantity is None:
             binding.starts = is_loss_type(call.module) or not ruled.leaves
         elif walk.plan.propagates:
-            given = map_columns(quantity, ruled.output.edge.shape, self._columns_for_rule)
+            given = self._mapped(quantity, ruled.output.edge.shape, self._columns_for_rule)
             given = walk.for_rule(ruled, given)
             walk.store.save_quantity(binding.output_key, given, walk.accumulate)
         with bound(binding):
@@ -82,6 +84,13 @@ class RuleRun:
         for address, (key, edge) in zip(binding.input_keys, ruled.inputs):
             if (result := walk.store.retrieve_quantity(address, True)) is not None:
                 walk.seed(edge, self._from_rule(result, key, edge))
+
+    def _mapped(
+        self, quantity: Any, shape: Sequence[int], change: Callable[[Tensor], Tensor]
+    ) -> Any:
+        if self.walk.extension.quantity_layout == "entries" and isinstance(quantity, Tensor):
+            return map_columns(quantity[None], shape, change)[0]
+        return map_columns(quantity, shape, change)
 
     def _deliver(self, parameter: Tensor, result: Any) -> None:
         ruled, leaf = self.ruled, self.leaves[id(parameter)]
@@ -131,7 +140,7 @@ class RuleRun:
         if axis or (shape and self.subsampling is not None):
             size = shape.pop(axis)
             rows = size if self.subsampling is None else len(self.subsampling)
-            quantity = map_columns(
+            quantity = self._mapped(
                 quantity,
                 [rows, *shape],
                 lambda columns: spread(columns, 1, self.subsampling, size).movedim(1, axis + 1),

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from bpext.core.forms.base import Dense, Form, LayerForm
-from bpext.core.forms.composite import Slabs, Sum
+from bpext.core.forms.composite import Slabs, Stacked, Sum
 from bpext.core.forms.convolution import Convolution
 from bpext.core.forms.product import Product
 from bpext.core.forms.ragged import Ragged, padded
@@ -22,6 +24,8 @@ def add_uses(uses: Sequence[Form]) -> Form:
     """Return the form of the per-sample sum. Uses of one kind become more positions of one."""
     if len(uses) == 1:
         return uses[0]
+    if len(sizes := {use.samples for use in uses}) > 1:  # A plan allows that for separate losses.
+        uses = [x if x.samples == max(sizes) else _with_samples(x, max(sizes)) for x in uses]
     ragged = [use for use in uses if isinstance(use, Ragged)]
     if len(ragged) == len(uses):
         return _joined_rows([pair for use in ragged for pair in use.uses])
@@ -31,6 +35,34 @@ def add_uses(uses: Sequence[Form]) -> Form:
             kinds.setdefault(_kind(part), []).append(part)
     parts = [_joined(same) for same in kinds.values()]
     return parts[0] if len(parts) == 1 else Sum(parts)
+
+
+def weighted(form: Any, weights: Tensor) -> Form:
+    """Return the form of weights[n] * g[n], with its structure."""
+    if isinstance(form, Ragged):
+        return Ragged(*((_by_row(x, weights[runs.owners]), runs) for x, runs in form.uses))
+    if isinstance(form, Sum | Stacked):
+        return type(form)([weighted(part, weights) for part in form.parts])
+    if isinstance(form, Slabs):
+        return Slabs({i: weighted(part, weights) for i, part in form.parts.items()}, form.shape[0])
+    values = form.grads if hasattr(form, "grads") else dense(form)
+    values = (values * weights.to(form.like).view(-1, *[1] * (values.ndim - 2))).to(values.dtype)
+    if not hasattr(form, "grads"):
+        return Dense(values)
+    changed: Any = copy.copy(form)
+    changed.grads = values
+    return changed
+
+
+def _by_row(form: LayerForm, weights: Tensor) -> LayerForm:
+    factors = weights.to(form.like).view(-1, *[1] * (form.grads.ndim - 3))
+    return form.with_factors((form.grads * factors).to(form.grads.dtype), form.inputs, form.real)
+
+
+def _with_samples(form: Form, samples: int) -> Form:
+    """Append samples whose gradients are zero."""
+    places = torch.arange(samples, device=form.like.device)
+    return weighted(form.select(places.clamp(max=form.samples - 1)), places < form.samples)
 
 
 def _kind(form: Form) -> Hashable:

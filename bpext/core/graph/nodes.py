@@ -371,6 +371,8 @@ def _pushed_slots(op: Operation) -> list[int]:
     slots = [slot for slot, x in enumerate(dtypes) if x.is_floating_point or x.is_complex]
     if op.kind == "Function":  # An output that is `None` looks like a number.
         return [slot for slot in slots if slot in op.read_slots]
+    if op.kind == "ConvolutionBackward" and len(op.shapes[1]) != op.tensor("weight").ndim:
+        slots = [slot for slot in slots if slot != 1]  # oneDNN has made it unasked, in 4 axes.
     if op.kind.endswith("Backward") and len(slots) > 1:  # It has left out unwanted gradients.
         return [slot for slot in slots if op.shapes[slot]] or slots
     return slots[:1] if op.kind in kinds.NORMS or op.kind == "EmbeddingBag" else slots

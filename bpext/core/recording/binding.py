@@ -29,6 +29,7 @@ class Binding:
     Attributes:
         output_key: Where the quantity for the module's output is saved.
         input_keys: Where the rule's backpropagated quantity goes.
+        input_places: Which of the module's tensors those are, and how many it has.
         starts: The call is a loss, so no quantity arrives.
         wants: Tells whether a parameter is to get a result.
         deliver: Takes a parameter and its result from this call.
@@ -43,6 +44,7 @@ class Binding:
         self.record, self.module, self._place = record, record.module(), place
         self.output_key: Hashable = None
         self.input_keys: Sequence[Hashable] = ()
+        self.input_places: tuple[list[int], int] = [0], 1
         self.starts = False
         self.output_shape: Sequence[int] | None = None
         self.wants: Callable[[Tensor], bool] = lambda parameter: False

@@ -97,9 +97,13 @@ def _axes_of(
         has_axis = isinstance(x, Tensor) and not x.is_nested and -x.ndim <= batch_dim < x.ndim
         return x.shape[batch_dim] if has_axis else None
 
-    given, returned = ([n for n in map(length, xs) if n is not None] for xs in (inputs, outputs))
-    confirmed = [n for n in given if hint(n) in map(hint, returned)]
-    samples = next(iter(confirmed or given or returned), None)
+    # A vector beside a batch may hold positions, and a length of one a condition for all samples.
+    rank = min(max([x.ndim for x in inputs if length(x) is not None], default=0), 2)
+    given = [length(x) for x in inputs if length(x) is not None and x.ndim >= rank]
+    returned = [n for n in map(length, outputs) if n is not None]
+    if given and hint(given[0]) == 1 and 1 not in map(hint, returned):
+        given = [n for n in given if hint(n) in map(hint, returned)] or given
+    samples = next(iter(given or returned), None)
     ranks = {x.ndim for x in inputs if isinstance(x, Tensor)}
     axes: list[int | None] = []
     for x in outputs:
@@ -174,6 +178,8 @@ def _anchor_call(
     if layouts and is_noted:
         return
     lengths = {hint(traced_value(x).shape[batch_dim]) for x in batched}
+    batched = [x for x in batched if hint(traced_value(x).shape[batch_dim]) == hint(samples)]
+    batched.sort(key=lambda x: traced_value(x).ndim < 2)
     if not layouts and hint(samples) == 1:
         if lengths != {1}:
             return

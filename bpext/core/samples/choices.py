@@ -66,7 +66,11 @@ def input_choices(
     """Return the inputs' layouts, by rule or measured. `others` are more layouts of the outputs."""
     first = next(iter(outputs.values()))
     if first.samples == 1:
-        return [_all_of(edge, 1, 0) for edge in op.inputs]
+        weight = {"Mm": 1, "Addmm": 2, "Convolution": 1}.get(op.kind)
+        return [
+            [] if index == weight and _is_scaled_weight(edge) else _all_of(edge, 1, 0)
+            for index, edge in enumerate(op.inputs)
+        ]
     if (together := transfer.of_all_pieces(op, outputs)) is not None:
         return [[together]]
     by_slot = [_by_rule(op, slot, x, others.get(slot, [])) for slot, x in outputs.items()]
@@ -88,6 +92,17 @@ def input_choices(
                 for a, b in zip(found, alone)
             ]
     return found
+
+
+def _is_scaled_weight(edge: Edge | None) -> bool:
+    """Tell a weight times constants, which keeps its factors only if it counts as shared."""
+    while edge is not None and edge.op.rearranged_leaf is None:
+        op, varied = edge.op, [x for x in edge.op.inputs if x]
+        is_scaling = op.kind in ("Mul", "Div", "Neg") and varied[0].shape == edge.shape
+        edge = (
+            varied[0] if len(varied) == 1 and (is_scaling or op.kind in ("T", "ToCopy")) else None
+        )
+    return edge is not None
 
 
 def grouped_choices(op: Operation, outputs: Mapping[int, Any]) -> list[Choices] | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bpext.core.curvature.losses import no_loss
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.residuals import refuse_batch_statistics
 from bpext.core.derivatives import losses
@@ -15,13 +16,13 @@ from bpext.core.derivatives.basederivatives import BaseLossDerivatives
 from bpext.core.derivatives.hessians import Categorical, Columns, Elementwise, Given, Hessian, fixed
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.graph.operations import Edge
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.binding import Binding, argument_keys, bound
 from bpext.core.recording.calls import Call
 from bpext.core.samples.layout import Layout
 from bpext.errors import RuleError, SampleLayoutError, UnsupportedError
-from bpext.extensions.backprop_extension import BackpropExtension
+from bpext.extensions.backprop_extension import COLUMNS, BackpropExtension
 from bpext.extensions.layer_rules import DERIVATIVE_RULES, DerivativeRule, LayerRules
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.utils.subsampling import spread
@@ -43,8 +44,13 @@ class SecondOrderBackpropExtension(BackpropExtension):
 class CurvatureExtension(SecondOrderBackpropExtension):
     """A built-in curvature: it knows stock layers and losses, and leaves the rest to autograd."""
 
+    quantity_layout: str | None = COLUMNS
     #: Whether the model's own curvature is added to the Gauss-Newton matrix.
     adds_residuals = False
+    #: Whether the result keeps its meaning where BatchNorm mixes the samples.
+    allows_batch_statistics = False
+    #: Whether it is the sum of the losses' results, so that each may have a batch of its own size.
+    adds_up_losses = False
 
     def __init__(self, savefield: str, subsampling: Sequence[int] | None = None) -> None:
         super().__init__(savefield, {}, subsampling=subsampling)
@@ -60,14 +66,26 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         """Return the pass's losses. Refuse a likelihood whose curvature all lies in the model."""
         objective = Objective.of(backward, type(self).__name__)
         for loss in objective.losses:
-            if loss.is_flat_likelihood() and not (self.adds_residuals or self.rule_for(loss.call)):
+            if loss.is_flat_likelihood() and not (self.adds_residuals or self._loss_rule(loss)):
                 raise UnsupportedError(
-                    f"{type(self).__name__} would be zero: {type(loss.call.module).__name__} is "
+                    f"{type(self).__name__} would be zero: {loss.name} is "
                     "linear in its input, which does not come straight from a log-softmax. Use "
                     "`log_softmax`, give the logits to CrossEntropyLoss or BCEWithLogitsLoss, or "
                     "take the logarithm inside an extended loss module."
                 )
+        if not self.adds_residuals and all(x.is_linear and not x.call for x in objective.losses):
+            raise no_loss(type(self).__name__)
         return objective
+
+    def refuse_derivatives(self, leaves: Iterable[Operation]) -> None:
+        """Let a backward pass through these results raise, since their history is incomplete."""
+        for parameter in (leaf.leaf for leaf in leaves):
+            if (result := vars(parameter).get(self.savefield)) is not None:
+                result = _Underivable.apply(self.savefield, result.detach(), parameter)
+                setattr(parameter, self.savefield, result)
+
+    def _loss_rule(self, loss: Loss) -> ModuleExtension | None:
+        return None if loss.call is None else self.rule_for(loss.call)
 
     def plan(self, backward: BackwardPass, generic: bool = True) -> Plan:
         """Plan a walk that starts at the losses' inputs."""
@@ -79,30 +97,37 @@ class CurvatureExtension(SecondOrderBackpropExtension):
             return reached and call not in loss_calls
 
         operations = LayerRules.of(self) if generic else None
-        plan = backward.plan(self.rule_for, operations, True, objective.layouts, serves)
-        refuse_batch_statistics(objective, type(self).__name__)
+        apart = objective.has_one_size_for_each_loss
+        mixes = self.adds_up_losses and backward.planned(
+            Objective.has_one_size_for_each_loss, apart
+        )
+        plan = backward.plan(
+            self.rule_for, operations, True, objective.layouts, serves, True, mixes
+        )
+        if not self.allows_batch_statistics:
+            refuse_batch_statistics(objective, type(self).__name__)
         return plan
 
     def _users_rule(self, loss: Loss) -> ModuleExtension | None:
         """Return the rule for the loss, if it backpropagates a quantity of its own."""
-        rule = self.rule_for(loss.call)
+        rule = self._loss_rule(loss)
         return rule if rule is not None and not rule.gives_forms and rule.propagates else None
 
     def rule_result(self, loss: Loss) -> Any:
         """Run a user's rule for the loss, if there is one, without the loss's weight."""
-        if (rule := self._users_rule(loss)) is None:
+        if (rule := self._users_rule(loss)) is None or loss.call is None:
             return None
         _require_plain(loss, rule)
         with bound(Binding(loss.call.record)):
-            arguments = self, loss.call.module, *_unit_gradients(loss)
+            arguments = self, loss.call.module, *_unit_gradients(loss, loss.call)
             rule.check_hyperparameters_module_extension(*arguments)
             return rule.backpropagate(*arguments, None)
 
     def closed_form(self, loss: Loss) -> Hessian | None:
         """Return the loss's Hessian, by the edges of its inputs, if a formula gives it."""
         call = loss.call
-        derivatives = getattr(self.rule_for(call), "derivatives", None)
-        if not isinstance(derivatives, losses.ClosedFormLoss) or not loss.is_plain:
+        derivatives = getattr(self._loss_rule(loss), "derivatives", None)
+        if call is None or not isinstance(derivatives, losses.ClosedFormLoss) or not loss.is_plain:
             return loss.cross_entropy_hessian()
         stock = call.stock
         if len(loss.edges) < len(loss.inputs) or not (stock or call.record.keywords):
@@ -132,7 +157,7 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         present = set().union(*(one.present() for one in layouts.values()))
         if len(present) > 1 and (on_classes or len(set(layouts.values())) > 1):
             raise SampleLayoutError(
-                f"{type(loss.call.module).__name__} couples different samples: they lie along its "
+                f"{loss.name} couples different samples: they lie along its "
                 "class axis, or differ between its inputs. Correct the input's axes or `batch_dim`."
             )
         return [closed]
@@ -141,13 +166,13 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         self, backward: BackwardPass, loss: Loss, layouts: Mapping[Edge, Layout]
     ) -> Sequence[Hessian]:
         second = loss.second_derivative()
-        terms = second.as_elementwise()
+        terms = second.as_elementwise() if loss.ops else []
         if terms == []:
             edge = loss.edges[0]
             return [Elementwise(widen(edge.zeros()), {edge: 1.0}, {edge: edge.shape})]
         if terms is not None and len(set(layouts.values())) == 1:
             return terms
-        name = backward.models.describe(loss.call.module)
+        name = loss.name
         blocks = second.as_blocks(layouts, name)
         if blocks is None:
             raise UnsupportedError(
@@ -158,14 +183,15 @@ class CurvatureExtension(SecondOrderBackpropExtension):
 
     def _stated_columns(self, loss: Loss) -> list[Columns] | None:
         """Take columns from a user's rule or derivative object for the loss, if there is one."""
-        rule, found = self.rule_for(loss.call), self.rule_result(loss)
+        rule, found = self._loss_rule(loss), self.rule_result(loss)
         derivatives = getattr(rule, "derivatives", None)
-        if rule is None or (found is None and isinstance(derivatives, losses.ClosedFormLoss)):
+        is_stock = found is None and isinstance(derivatives, losses.ClosedFormLoss)
+        if rule is None or (call := loss.call) is None or is_stock:
             return None
         if found is None and isinstance(derivatives, BaseLossDerivatives):
             _require_plain(loss, rule)
-            with bound(Binding(loss.call.record)):
-                found = derivatives.sqrt_hessian(loss.call.module, *_unit_gradients(loss))
+            with bound(Binding(call.record)):
+                found = derivatives.sqrt_hessian(call.module, *_unit_gradients(loss, call))
         if found is None:
             return None
         edge, weight = loss.edges[0], loss.weight.reshape(())
@@ -184,9 +210,23 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         return groups
 
 
-def _unit_gradients(loss: Loss) -> tuple[tuple[None, ...], tuple[Tensor]]:
+class _Underivable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, result: Tensor, parameter: Tensor) -> Tensor:
+        ctx.name = name
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise UnsupportedError(
+            f"`{ctx.name}` cannot be differentiated for this model or loss, which takes third "
+            "derivatives. Detach it, or differentiate `hessian_vector_product` with detach=False."
+        )
+
+
+def _unit_gradients(loss: Loss, call: Call) -> tuple[tuple[None, ...], tuple[Tensor]]:
     """Make `g_inp` and `g_out` for a loss's rule. The real weight is applied afterwards."""
-    return (None,) * len(loss.call.record.tensors), (torch.ones_like(loss.weight),)
+    return (None,) * len(call.record.tensors), (torch.ones_like(loss.weight),)
 
 
 def _require_plain(loss: Loss, rule: ModuleExtension) -> None:

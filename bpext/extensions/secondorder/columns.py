@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,9 @@ from torch import Tensor
 from bpext.core import torch_api
 from bpext.core.curvature.jacobian import added_by_edge
 from bpext.core.curvature.objective import Loss, Objective
-from bpext.core.derivatives.hessians import Columns, Given, Hessian, fixed, joined
+from bpext.core.curvature.residuals import mixing_batch_norms
+from bpext.core.curvature.work import refuse_hours
+from bpext.core.derivatives.hessians import Columns, Given, Hessian, Parts, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.regions import Summaries
@@ -27,10 +28,12 @@ from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Need, Summary
-from bpext.core.recording.calls import Call
-from bpext.errors import UnsupportedError
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import Layout
+from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
+from bpext.extensions.secondorder.reducers import Gathering, PerSampleColumns, Reducer
 from bpext.extensions.shortcut import Shortcut
 from bpext.utils.arguments import positive_integer
 from bpext.utils.constants import constant
@@ -39,29 +42,14 @@ from bpext.utils.constants import constant
 MOST_COLUMNS = 64
 #: Activations of a block may fill this many of the cost model's blocks.
 _BLOCKS_OF_ACTIVATIONS = 4
+_OF_COLUMNS = frozenset([Need.SUM_OF_SQUARES, Need.SAMPLE_SQUARES, Need.SQUARED_NORMS, Need.DENSE])
 
 
-class Reducer(ABC):
-    """The builder of one parameter's result, from the forms of successive blocks of columns.
+class CurvatureStatistic(CurvatureExtension):
+    """A quantity of the Gauss-Newton matrix that is written once, and works for every parameter.
 
-    Attributes:
-        needs: What it reads off a form. With none, it gets each form in its own structure.
-        adds_up: The result is the sum of its only need's values, with their signs.
-    """
-
-    needs: frozenset[Need] = frozenset()
-    adds_up = False
-
-    @abstractmethod
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        """Take the next block. `sign` is that of all its columns, or one for each."""
-
-    @abstractmethod
-    def result(self) -> Any: ...
-
-
-class ColumnStatistic(CurvatureExtension):
-    """A quantity of the pulled-back columns J_n^T s_vn of the loss Hessian's square root.
+    Its columns are J_n^T s_vn, for those of a square root of the loss's Hessian. A subclass lists
+    the summaries of them that it reads in `needs`, and defines `evaluate`.
 
     Args:
         savefield: The attribute of each parameter that receives the result.
@@ -69,8 +57,13 @@ class ColumnStatistic(CurvatureExtension):
         subsampling: The indices of the samples to compute the quantity for.
     """
 
+    needs: Collection[Need] = ()
+    #: The result is the value of the only need, so that small layers can be served together.
+    is_its_need = False
     #: The result is the same for every square root, so the one with fewest columns is taken.
     any_root = True
+    #: What to use where the exact columns are too many.
+    instead_of_exact = "a sampled curvature, such as DiagGGNMC or KFAC"
     #: The reducers read the factors of a form, and not only its statistics.
     reads_factors = False
 
@@ -81,7 +74,18 @@ class ColumnStatistic(CurvatureExtension):
         subsampling: Sequence[int] | None = None,
     ) -> None:
         super().__init__(savefield, subsampling)
-        self._mc_samples = mc_samples
+        self._mc_samples = None if mc_samples is None else checked_mc_samples(mc_samples)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "evaluate" in vars(cls):  # It is another quantity than the one that it derives from.
+            cls.is_its_need = vars(cls).get("is_its_need", False)
+            cls.adds_up_losses = vars(cls).get("adds_up_losses", False)
+            cls.merge_rule = vars(cls).get("merge_rule", BackpropExtension.merge_rule)  # type: ignore[method-assign]
+
+    def evaluate(self, columns: PerSampleColumns) -> Any:
+        """Return one parameter's result. A float tensor gets its dtype, or float32 for float16."""
+        raise NotImplementedError(f"{type(self).__name__} must define `evaluate`.")
 
     def get_num_mc_samples(self) -> int | None:
         return self._mc_samples
@@ -89,15 +93,20 @@ class ColumnStatistic(CurvatureExtension):
     def get_loss_hessian_strategy(self) -> str:
         return "exact" if self._mc_samples is None else "sampling"
 
-    @abstractmethod
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         """Start on a parameter, which is to see `columns` columns in all."""
+        if not self.needs or not _OF_COLUMNS.issuperset(self.needs):
+            names = ", ".join(sorted(need.name for need in _OF_COLUMNS))
+            raise UsageError(f"`needs` of {type(self).__name__} must list some of {names}.")
+        return Gathering(self, leaf.leaf, backward.wanted[leaf], columns)
 
     def serves_compiled_regions(self) -> bool:
         return not self.adds_residuals
 
     def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
         """Raise before the first walk if the results cannot fit."""
+        if copies := columns * (Need.DENSE in self.needs) + (Need.SAMPLE_SQUARES in self.needs):
+            backward.require_memory(self, plan, copies)
 
     def column_groups(self, objective: Objective, plan: Plan) -> list[Columns]:
         """Make the columns at the losses' inputs: the exact ones, or a draw."""
@@ -105,7 +114,12 @@ class ColumnStatistic(CurvatureExtension):
         self._require_convex(objective, hessians)
         if self._mc_samples is None:
             compact = self.any_root and not plan.has_users_rules()
-            return [joined([root for _, one in hessians for root in one.roots(layouts, compact)])]
+            root = joined([root for _, one in hessians for root in one.roots(layouts, compact)])
+            if not mixing_batch_norms(objective):
+                return [root]
+            # Samples that shared a column would meet in the batch's statistics.
+            samples = range(max(layout.samples for layout in layouts.values()))
+            return [_of_one_sample(root, layouts, sample) for sample in samples]
         # Draws are independent and centred, so that several losses can share the columns.
         drawn: list[tuple[Edge, Tensor]] = []
         for loss, hessian in hessians:
@@ -121,18 +135,18 @@ class ColumnStatistic(CurvatureExtension):
     def _require_convex(self, objective: Objective, hessians: list[tuple[Loss, Hessian]]) -> None:
         # Looking waits for an accelerator. Before a draw there, only a weighted loss is looked at,
         # and only in a plan's first step. Any other negative weight makes the draws NaN.
-        convex: set[Call] = objective.backward.planned(ColumnStatistic, set)
+        convex: set[Edge] = objective.backward.planned(CurvatureStatistic, set)
         for loss, hessian in hessians:
-            trusted = loss.call in convex or loss.output.edge in objective.graph.roots
+            trusted = loss.output.edge in convex or loss.output.edge in objective.graph.roots
             is_free = isinstance(hessian, Given) or costs.may_look_at_values(loss.weight.device)
             if (is_free or not trusted or self._mc_samples is None) and not hessian.is_convex():
                 raise UnsupportedError(
                     f"{type(self).__name__} needs a square root of the Hessian of "
-                    f"{objective.backward.models.describe(loss.call.module)}, but that loss is not "
+                    f"{loss.name}, but that loss is not "
                     "convex, or has a negative weight. Use GGNMP, HMP or DiagHessian, or an "
                     'operator of the kind "ggn" or "hessian", which need none.'
                 )
-        convex.update([loss.call for loss, _ in hessians])
+        convex.update([loss.output.edge for loss, _ in hessians])
 
     def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
         walk = Walk(plan, self, sink)
@@ -143,6 +157,14 @@ class ColumnStatistic(CurvatureExtension):
         plan = self.plan(backward)
         self.check_subsampling(plan)
         ColumnPass(self, backward, plan, self.column_groups(self.objective(backward), plan)).start()
+
+
+def _of_one_sample(root: Columns, layouts: Mapping[Edge, Layout], sample: int) -> Columns:
+    def make(start: int, stop: int) -> Parts:
+        parts = root.make(start, stop).items()
+        return {edge: Cotangent(part, layouts[edge]).only(sample) for edge, part in parts}
+
+    return root._replace(make=make)
 
 
 def checked_mc_samples(mc_samples: object) -> int:
@@ -165,11 +187,17 @@ class ColumnPass:
     """
 
     def __init__(
-        self, extension: ColumnStatistic, backward: BackwardPass, plan: Plan, groups: list[Columns]
+        self,
+        extension: CurvatureStatistic,
+        backward: BackwardPass,
+        plan: Plan,
+        groups: list[Columns],
     ) -> None:
         self.extension, self.backward, self.plan, self.groups = extension, backward, plan, groups
         self.count = sum(group.count for group in groups)
         extension.check_memory(backward, plan, self.count)
+        if self.count > MOST_COLUMNS:
+            refuse_hours(plan, self.count, extension.instead_of_exact)
         self.reducers = {
             leaf: extension.reducer(backward, plan, leaf, self.count) for leaf in plan.leaves
         }
@@ -179,17 +207,19 @@ class ColumnPass:
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
         if self.plan.has_users_rules():
-            if self.plan.regions and self.count > 1:
+            if (self.plan.regions or Need.SQUARED_NORMS in self.needs) and self.count > 1:
                 raise UnsupportedError(
-                    "A rule of yours gets all columns at once, but a compiled region takes one at "
-                    'a time. Run this step under `torch.compiler.set_stance("force_eager")`.'
+                    "A rule of yours gets all columns at once, but SQUARED_NORMS and compiled "
+                    "regions take one at a time. Remove the rule, or run a compiled model's step "
+                    'under `torch.compiler.set_stance("force_eager")`.'
                 )
             self.backward.follow(self._seeded(self.groups, 0, self.count, True))
             return
         if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
             self._run_one_column()
             return
-        step = 1 if self.plan.regions else columns_at_once(self.plan.steps, self.plan.leaves)
+        is_single = self.plan.regions or Need.SQUARED_NORMS in self.needs
+        step = 1 if is_single else columns_at_once(self.plan.steps, self.plan.leaves)
         blocks = [
             (group, start, min(start + step, group.count))
             for group in self.groups

@@ -2,69 +2,36 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from bpext.core.engine.backward_pass import BackwardPass
-from bpext.core.engine.plan import Plan
-from bpext.core.forms import Form, Need
-from bpext.core.forms.statistics import dense
-from bpext.core.graph.operations import Operation
-from bpext.core.kernels.needs import Summary
-from bpext.core.kernels.precision import result_dtype
+from bpext.core.forms import Need
 from bpext.extensions.merging import Concatenated, MergeRule, Summed
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+from bpext.extensions.secondorder.columns import CurvatureStatistic, checked_mc_samples
+from bpext.extensions.secondorder.reducers import PerSampleColumns
 
 
-class Squares(Reducer):
-    """The sum of the squared columns, and with `Need.SUM_OF_SQUARES` of the samples too."""
-
-    adds_up = True
-
-    def __init__(self, need: Need, dtype: torch.dtype) -> None:
-        self.need, self.needs, self.dtype = need, frozenset([need]), dtype
-        self.total: Tensor | None = None
-
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        if isinstance(sign, Tensor):
-            squares = torch.tensordot(sign, dense(form).square(), 1)
-            self.include(squares.sum(0) if self.need is Need.SUM_OF_SQUARES else squares)
-        else:
-            self.include(summary[self.need], sign)
-
-    def include(self, values: Tensor, sign: float = 1.0) -> None:
-        if self.total is None:
-            self.total = values if sign > 0 else -values
-        elif torch.is_grad_enabled():
-            self.total = self.total.add(values, alpha=sign)
-        else:
-            self.total.add_(values, alpha=sign)
-
-    def result(self) -> Tensor:
-        assert self.total is not None
-        return self.total if self.total.dtype is self.dtype else self.total.to(self.dtype)
-
-
-class DiagGGN(ColumnStatistic):
+class DiagGGN(CurvatureStatistic):
     """Base class of the diagonals that are summed over the samples."""
 
-    need = Need.SUM_OF_SQUARES
+    needs: tuple[Need] = (Need.SUM_OF_SQUARES,)
+    is_its_need = adds_up_losses = True
 
-    def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
-        return Squares(self.need, result_dtype(leaf.leaf))
+    @property
+    def need(self) -> Need:
+        return self.needs[0]
+
+    def evaluate(self, columns: PerSampleColumns) -> Tensor:
+        return columns[self.need]
 
     def merge_rule(self) -> MergeRule:
         return Concatenated(power=1) if self.need is Need.SAMPLE_SQUARES else Summed(power=1)
-
-    def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
-        if self.need is Need.SAMPLE_SQUARES:
-            backward.require_memory(self, plan, copies=1)
 
 
 class BatchDiagGGN(DiagGGN):
     """Base class of the diagonals for each sample."""
 
-    need = Need.SAMPLE_SQUARES
+    needs = (Need.SAMPLE_SQUARES,)
+    adds_up_losses = False
 
 
 class DiagGGNExact(DiagGGN):

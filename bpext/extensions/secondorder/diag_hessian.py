@@ -24,8 +24,9 @@ from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.samples.cotangent import Cotangent
 from bpext.errors import RuleError, SlowPathWarning, listed
-from bpext.extensions.secondorder.columns import ColumnPass, Reducer, Signs, padded_columns
+from bpext.extensions.secondorder.columns import ColumnPass, Signs, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
+from bpext.extensions.secondorder.reducers import Reducer
 
 
 class _SignedWalk(Walk):
@@ -70,7 +71,8 @@ class DiagHessian(DiagGGN):
     It costs a backward pass for each class and for each unit of a curved activation.
     """
 
-    adds_residuals = True
+    adds_residuals, adds_up_losses = True, False
+    instead_of_exact = "DiagHessianMC"
 
     def __init__(self) -> None:
         super().__init__("diag_h")
@@ -110,6 +112,8 @@ class DiagHessian(DiagGGN):
             samples = [None] if is_summed else range(objective.layouts.batch_size(leaf))
             rows = [_diagonal_by_products(objective, hessians, leaf, n) for n in samples]
             walks.reducers[leaf] = _Known(rows[0] if is_summed else torch.stack(rows))
+        if backward.request.create_graph and (residuals.terms or entangled):
+            backward.at_end(lambda: self.refuse_derivatives(plan.leaves))
         walks.start()
 
 
@@ -151,7 +155,7 @@ class _Known(Reducer):
 class BatchDiagHessian(DiagHessian):
     """Writes `diag_h_batch`, [N, *P]: the diagonal of each sample's Hessian."""
 
-    need = Need.SAMPLE_SQUARES
+    needs = (Need.SAMPLE_SQUARES,)
 
     def __init__(self) -> None:
         DiagGGN.__init__(self, "diag_h_batch")

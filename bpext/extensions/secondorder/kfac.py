@@ -21,15 +21,17 @@ from bpext.extensions.curvature import (
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
 from bpext.extensions.secondorder import averaged
-from bpext.extensions.secondorder.columns import ColumnStatistic, Reducer, checked_mc_samples
+from bpext.extensions.secondorder.columns import CurvatureStatistic, checked_mc_samples
 from bpext.extensions.secondorder.merge_rules import FactorByFactor
+from bpext.extensions.secondorder.reducers import Reducer
+from bpext.utils.arguments import positive_integer
 
 
 class _SharedSum(kronecker.RunningSum):
     """A sum that multiplies rows once if a layer's weight and its bias both have them."""
 
     def __init__(self, backward: BackwardPass, extension: HBP) -> None:
-        super().__init__(LARGEST_FACTOR)
+        super().__init__(extension.largest_factor)
         self._shared, self._key = backward.shared, (_SharedSum, extension)
 
     def add_rows(self, rows: Tensor, weight: float = 1) -> None:
@@ -50,11 +52,11 @@ class _Factors(Reducer):
         self, extension: HBP, backward: BackwardPass, leaf: Operation, is_bias: bool
     ) -> None:
         self.extension, self.backward, self.leaf, self.is_bias = extension, backward, leaf, is_bias
-        self.sums = kronecker.FactorSums(LARGEST_FACTOR, _SharedSum(backward, extension))
+        self.sums = kronecker.FactorSums(extension.largest_factor, _SharedSum(backward, extension))
         self.inputs_first, self.kind = False, ""
 
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        if (uses := kronecker.uses_with_factors(form)) is None:
+        if (uses := kronecker.uses_with_factors(form, self.extension.approximation)) is None:
             self.sums.add_block(form, self.is_bias)
             return
         if not self.kind:
@@ -70,6 +72,10 @@ class _Factors(Reducer):
         outputs = kronecker.as_factor(self.sums.outputs.total()).to(dtype)
         if not self.kind:
             factors, text = [outputs], "diagonal" if outputs.is_sparse else "exact block"
+            if kronecker.is_diagonal_only(self.leaf.leaf.shape):
+                names = self.backward.shared.setdefault(kronecker.lost_factors, {})
+                names[self.backward.wanted[self.leaf]] = None
+                self.backward.warn(*kronecker.lost_factors(list(names)), replaces=True)
         else:
             inputs = self.sums.input_factor().to(dtype)
             kronecker.as_mean(inputs, self.sums.terms, self.kind)
@@ -90,7 +96,7 @@ def _biases(plan: Plan) -> set[Operation]:
     return {leaf for leaf in found if len(leaf.shapes[0]) == 1}
 
 
-class HBP(ColumnStatistic):
+class HBP(CurvatureStatistic):
     """Hessian backpropagation, the base class of `KFAC`, `KFLR` and `KFRA`.
 
     The result is a list of matrices whose Kronecker product approximates the block of the
@@ -106,6 +112,7 @@ class HBP(ColumnStatistic):
 
     reads_factors = True
     approximation: str | None = None
+    largest_factor = LARGEST_FACTOR
     _COMBINATIONS: tuple[tuple[str, str], ...] = (
         (LossHessianStrategy.EXACT, BackpropStrategy.SQRT),
         (LossHessianStrategy.SUM, BackpropStrategy.BATCH_AVERAGE),
@@ -136,6 +143,8 @@ class HBP(ColumnStatistic):
         self.backprop_strategy, self.ea_strategy = backprop_strategy, ea_strategy
         is_averaged = backprop_strategy == BackpropStrategy.BATCH_AVERAGE
         self.adds_residuals = is_averaged and curv_type != Curvature.GGN
+        # The factors are those of each layer's inputs and gradients, however these came about.
+        self.allows_batch_statistics = not is_averaged
         super().__init__(savefield)
 
     def serves_compiled_regions(self) -> bool:
@@ -162,6 +171,9 @@ class HBP(ColumnStatistic):
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         biases = backward.planned((_biases, plan), lambda: _biases(plan))
         return _Factors(self, backward, leaf, leaf in biases)
+
+    def check_memory(self, backward: BackwardPass, plan: Plan, columns: int) -> None:
+        kronecker.require_room([leaf.leaf for leaf in plan.leaves], self.largest_factor)
 
     def merge_rule(self) -> MergeRule:
         rule = FactorByFactor()
@@ -194,24 +206,35 @@ class KFAC(HBP):
         mc_samples: The number of columns.
         approximation: "expand" or "reduce", for weights that are shared over positions. The
             default is BackPACK's scaling for plain convolutions, and "expand" for all else.
+        largest_factor: A wider factor is replaced by its diagonal, as a sparse matrix.
     """
 
     _COMBINATIONS = ((LossHessianStrategy.SAMPLING, BackpropStrategy.SQRT),)
 
-    def __init__(self, mc_samples: int = 1, approximation: str | None = None) -> None:
+    def __init__(
+        self,
+        mc_samples: int = 1,
+        approximation: str | None = None,
+        *,
+        largest_factor: int = LARGEST_FACTOR,
+    ) -> None:
         strategies = LossHessianStrategy.SAMPLING, BackpropStrategy.SQRT
         super().__init__(Curvature.GGN, *strategies, ExpectationApproximation.BOTEV_MARTENS, "kfac")
         self._mc_samples = checked_mc_samples(mc_samples)
         self.approximation = _checked_approximation(approximation)
+        self.largest_factor = positive_integer(largest_factor, "largest_factor must be")
 
 
 class KFLR(HBP):
     """Writes `kflr`: as `KFAC`, from the exact columns."""
 
-    def __init__(self, approximation: str | None = None) -> None:
+    def __init__(
+        self, approximation: str | None = None, *, largest_factor: int = LARGEST_FACTOR
+    ) -> None:
         strategies = LossHessianStrategy.EXACT, BackpropStrategy.SQRT
         super().__init__(Curvature.GGN, *strategies, ExpectationApproximation.BOTEV_MARTENS, "kflr")
         self.approximation = _checked_approximation(approximation)
+        self.largest_factor = positive_integer(largest_factor, "largest_factor must be")
 
 
 class KFRA(HBP):

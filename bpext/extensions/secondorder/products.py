@@ -104,7 +104,7 @@ class MatrixProduct(CurvatureExtension):
     def loss_term(self, loss: Loss, backward: BackwardPass) -> Term:
         """Return the product with a loss's Hessian: by a user's rule, a formula or autograd."""
         edge, stated = loss.edges[0], self.rule_result(loss)
-        if stated is not None:
+        if stated is not None and loss.call is not None:
             backward.retained.add(loss.call.record)
             multiply, weight = _rebound(loss.call, stated), loss.weight.reshape(())
             return Term([edge], lambda parts: {edge: multiply(parts[edge]) * weight})

@@ -252,16 +252,9 @@ def test_function_of_a_loss_is_refused():
         problem_with([CE()], lambda ls, out: ls[0](out, LABELS).sqrt()).run(ext.DiagGGNExact())
 
 
-def test_no_extended_loss_is_an_error():
-    with pytest.raises(bpext.UsageError, match="no extended loss"):
-        problem_with([], lambda ls, out: F.cross_entropy(out, LABELS)).run(ext.KFAC())
-
-
-@pytest.mark.parametrize("extension", [ext.DiagHessian, ext.DiagHessianMC, ext.HMP, ext.KFAC])
-def test_penalty_around_the_loss_is_refused(extension):
-    problem = problem_with([CE()], lambda ls, out: ls[0](out, LABELS) + out.square().mean())
-    with pytest.raises(bpext.UnsupportedError, match=r"'a.weight'.* around them"):
-        problem.run(extension())
+def test_an_objective_that_is_linear_in_the_outputs_is_an_error():
+    with pytest.raises(bpext.UsageError, match="none that is curved"):
+        problem_with([], lambda ls, out: out.mean()).run(ext.KFAC())
 
 
 def test_penalty_on_an_activation_that_no_module_returned_is_refused():

@@ -1,0 +1,79 @@
+"""Know which item of the user's data each score belongs to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from bpext.errors import UsageError
+from bpext.operators.problem import SHUFFLED
+from bpext.study.ranks import Ranks
+
+_SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+
+
+def _samplers(holder: Any) -> list[Any]:
+    inner = [getattr(holder, name, None) for name in ("sampler", "batch_sampler")]
+    return [one for x in inner if x is not None for one in (x, *_samplers(x))]
+
+
+def stated_places(batches: Any, ranks: Ranks | None) -> Tensor | None:
+    """Return the indices that a DistributedSampler gives this rank. Raise for an unknown order."""
+    samplers = _samplers(batches)
+    shared = [x for x in samplers if isinstance(x, data.DistributedSampler)]
+    if any(isinstance(x, _SHUFFLING) for x in samplers) or any(x.shuffle for x in shared):
+        raise UsageError(SHUFFLED)
+    if not shared or shared[0].num_replicas == 1:
+        return None
+    sampler: Any = shared[0]
+    if ranks is None or ranks.size != sampler.num_replicas:
+        raise UsageError(
+            "A DistributedSampler gives each rank a part of the samples. Use it for the training "
+            "set alone, and pass its process group as `group`."
+        )
+    if sampler.total_size != len(sampler.dataset) or getattr(batches, "drop_last", False):
+        raise UsageError(
+            "This loader repeats or drops samples, to give all ranks as many. Give each rank a "
+            "`Subset` of consecutive samples in its place."
+        )
+    return torch.tensor(list(sampler))
+
+
+def indices_of(count: int, stated: Tensor | None, ranks: Ranks) -> Tensor | int:
+    """Return the indices of this rank's samples among those of all ranks, or only the first."""
+    counts = ranks.gather(count)
+    with ranks.together():
+        if stated is not None and len(stated) != count:
+            raise UsageError(
+                f"The sampler has given {len(stated)} items, but there are {count} samples."
+            )
+    return sum(counts[: ranks.rank]) if stated is None else stated
+
+
+def in_order(scores: Tensor, stated: Tensor | None, ranks: Ranks) -> Tensor:
+    """Join the ranks' scores [..., n] along their last axis."""
+    if ranks.size == 1:
+        return scores
+    indices_of(scores.shape[-1], stated, ranks)
+    parts, places = zip(*ranks.gather((scores.cpu(), stated)))
+    joined = torch.cat(parts, -1)
+    return (joined if stated is None else joined[..., torch.cat(places).argsort()]).to(
+        scores.device
+    )
+
+
+def best_of_all(
+    best: tuple[Tensor, Tensor], count: int, k: int, stated: Tensor | None, ranks: Ranks
+) -> tuple[Tensor, Tensor]:
+    """Choose among the values and indices [..., k] that each rank has among its `count` samples."""
+    values, own = (x.cpu() for x in best)
+    indices = indices_of(count, stated, ranks)
+    own = own + indices if isinstance(indices, int) else indices[own]
+    values, own = (torch.cat(parts, -1) for parts in zip(*ranks.gather((values, own))))
+    if values.shape[-1] < k:
+        raise UsageError(f"top_k is {k}, but there are only {values.shape[-1]} training samples.")
+    values, chosen = values.topk(k)
+    return values.to(best[0].device), own.gather(-1, chosen).to(best[0].device)

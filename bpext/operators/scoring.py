@@ -1,0 +1,176 @@
+"""Read the training set for influence scores, and keep them all or the best."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bpext.core import torch_api
+from bpext.core.forms import Form
+from bpext.core.forms.statistics import dense
+from bpext.core.kernels import memory
+from bpext.core.kernels.slicing import slices
+from bpext.errors import SolveError, UnsupportedError, UsageError
+from bpext.operators.base import CurvatureOperator, Solver, split
+from bpext.operators.factored import Factored
+from bpext.operators.fitting import Options, fit
+from bpext.operators.matrix_free import MatrixFree
+from bpext.operators.order import best_of_all, in_order, stated_places
+from bpext.operators.problem import Batch, Problem
+from bpext.operators.walks import held_gradients, own_gradients, pieces
+from bpext.utils.arguments import not_negative, positive_integer
+
+#: The default damping, in mean eigenvalues of EKFAC.
+RELATIVE_DAMPING = 0.1
+#: How many vectors [P] each method holds for a query.
+_COPIES = {"dot": 3, "ekfac": 5, "cg": 12}
+#: The queries that are scored in one reading take a quarter of the free memory, and at most this.
+_MOST_BYTES = 2**33
+
+
+class Scoring:
+    """The curvature that the scores are taken with, and the readings that give them."""
+
+    def __init__(
+        self,
+        training: Problem,
+        method: str,
+        damping: Any,
+        curvature: CurvatureOperator | None,
+        options: Options,
+        solver: Solver,
+        top_k: int | None,
+    ) -> None:
+        if method not in _COPIES:
+            raise ValueError(f"method must be one of {tuple(_COPIES)}, not {method!r}.")
+        if curvature is not None and not isinstance(curvature, CurvatureOperator):
+            raise TypeError(
+                f"curvature must be an operator, not {curvature!r}. See `load_operator`."
+            )
+        if curvature is not None and (method != "ekfac" or options != Options()):
+            raise ValueError(
+                "With `curvature`, nothing is fitted. Leave out `method` and its options."
+            )
+        if damping is not None and method != "dot" and not isinstance(damping, Mapping):
+            damping = not_negative(damping, "damping must be")
+        self.top_k = None if top_k is None else positive_integer(top_k, "top_k must be")
+        with training.ranks.together():
+            self.places = stated_places(training.batches, training.ranks)
+        self.training, self.solver, self.operator = training, solver, curvature
+        self.size, training.keeps_order = sum(map(math.prod, training.shapes.values())), True
+        if curvature is not None:
+            curvature.require_parameters(training.shapes)
+        elif method != "dot":
+            curvature = ekfac = fit(training, "ekfac", options)
+            self.operator = ekfac if method == "ekfac" else MatrixFree("ggn", training, ekfac)
+        self.copies = _COPIES["cg" if isinstance(self.operator, MatrixFree) else method]
+        if damping is None and curvature is not None:
+            if not isinstance(curvature, Factored):
+                raise UsageError(f'A "{curvature.kind}" operator has no default. Pass `damping`.')
+            if not (damping := RELATIVE_DAMPING * float(curvature.trace()) / self.size):
+                raise SolveError('The curvature is zero. Pass a positive damping, or method="dot".')
+        self.damping = damping
+
+    def rows_at_once(self) -> int:
+        budget = min(memory.free_bytes(self.training.device) / 4, _MOST_BYTES)
+        return max(int(budget / (self.copies * self.size * self.training.dtype.itemsize)), 1)
+
+    @torch.no_grad()
+    def solved(self, rows: Tensor) -> Tensor:
+        if (operator := self.operator) is None:
+            return rows
+        given = rows.to(operator.device, operator.dtype)
+        return operator._solve(given, self.damping, self.solver).to(rows)
+
+    def scores(
+        self,
+        count: int,
+        add: Callable[[Tensor, str, Form], None],
+        power: int,
+        names: Collection[str] = (),
+    ) -> Any:
+        """Read the data once. `add` adds a parameter's part to a batch's scores, [n, count]."""
+        problem, kept = self.training, _Kept(self.training, count, self.top_k)
+
+        def work(batch: Batch) -> None:
+            def take(name: str, form: Form, weights: Tensor) -> None:
+                add(kept.next(len(weights)), name, form)
+
+            weights = own_gradients(problem, batch, take, names)
+            kept.next(len(weights)).mul_(weights[:, None] ** power)
+            kept.keep(len(weights))
+
+        problem.read(work, "influence")
+        return kept.result(self.places)
+
+    def by_solves(self) -> Any:
+        """Return each sample's own score, with an operator that reads the data for each product."""
+        problem, kept = self.training, _Kept(self.training, 1, self.top_k)
+        if problem.ranks.size > 1:
+            raise UnsupportedError('Ranks would solve for different samples. Use method="ekfac".')
+
+        def work(batch: Batch) -> None:
+            forms, weights = held_gradients(problem, batch)
+            for part in slices(len(weights), self.rows_at_once()):
+                rows = gradient_rows(
+                    problem, forms, weights, range(part.start, part.stop), self.size
+                )
+                kept.next(len(rows))[:, 0] = (rows * self.solved(rows)).sum(1)
+                kept.keep(len(rows))
+
+        copy.copy(problem).read(work, "influence")
+        return kept.result(self.places)
+
+
+class _Kept:
+    """The scores so far, or the best of them.
+
+    They share one buffer, since a small tensor for each batch would keep the heap from shrinking.
+    """
+
+    def __init__(self, problem: Problem, count: int, top_k: int | None) -> None:
+        self.ranks, self.top_k, self.filled, self.seen = problem.ranks, top_k, 0, 0
+        self.values = torch.zeros(0, count, dtype=problem.dtype, device=problem.device)
+        self.indices = self.values.long()
+
+    def next(self, samples: int) -> Tensor:
+        """Return the place of the next samples' scores, which start at zero."""
+        if (stop := self.filled + samples) > len(self.values):
+            self.values = F.pad(self.values, (0, 0, 0, samples + self.filled // 2))
+        return self.values[self.filled : stop]
+
+    def keep(self, samples: int) -> None:
+        self.filled, self.seen = self.filled + samples, self.seen + samples
+        if self.top_k is not None:
+            new = torch.arange(self.seen - samples, self.seen, device=self.values.device)
+            indices = torch.cat([self.indices, new[:, None].expand(-1, self.values.shape[1])])
+            self.values, chosen = self.values[: self.filled].topk(min(self.top_k, self.filled), 0)
+            self.indices, self.filled = indices.gather(0, chosen), len(chosen)
+
+    def result(self, places: Tensor | None) -> Any:
+        values = self.values[: self.filled].T.contiguous()
+        if self.top_k is None:
+            return in_order(values, places, self.ranks)
+        return best_of_all((values, self.indices.T), self.seen, self.top_k, places, self.ranks)
+
+
+@torch.no_grad()
+def gradient_rows(
+    problem: Problem, forms: dict[str, Form], weights: Tensor, chosen: range, size: int
+) -> Tensor:
+    """Return the gradients of the loss on each of the chosen samples alone, [len(chosen), P]."""
+    rows = weights.new_zeros(len(chosen), size)
+    places = split(rows, problem.shapes)
+    with torch_api.without_autocast():
+        for name, form in forms.items():
+            if len(chosen) < form.samples:
+                form = form.select(torch.arange(chosen.start, chosen.stop, device=form.like.device))
+            for part, piece in pieces(form):
+                places[name][part] = dense(piece)[0]
+    return rows.mul_(weights[chosen.start : chosen.stop, None])
