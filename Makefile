@@ -8,7 +8,7 @@ DEVICE ?= cpu
 # By file, since some start processes that all their tests share.
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-simulated test-oldest random-models libraries lint docs bench launches gpu-report
+.PHONY: demo test test-simulated test-oldest random-models libraries compiled lint docs bench launches gpu-report
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -48,6 +48,10 @@ libraries: .venv/installed-test
 	$(LIBRARIES) --loss-only
 	$(LIBRARIES) --loss-only --frozen
 	$(BIN)/python test/simulated_device.py -m benchmarks.launches --waits causal seq2seq masked timm
+
+compiled: .venv/installed-test
+	$(BIN)/python -m test.core.compiled.whole_zoo
+	$(BIN)/python -m test.random_models 300 0 aot_eager
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import json
 import warnings
 from typing import Any
 
+from benchmarks import compiled as compiled_models
 from benchmarks import report, timing
 from benchmarks.footprint import in_fresh_process
 from benchmarks.library_models import LIBRARY_MODELS
@@ -58,6 +59,11 @@ def scattered(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def compiled(options: argparse.Namespace) -> dict[str, Any]:
+    rows = ((x, compiled_models.row(x, options.peer_rounds > 0)) for x in compiled_models.MODELS)
+    return {name: shown(name, row) for name, row in rows}
+
+
 def _peak_ratios(problem: str) -> dict[str, float]:
     unit = in_fresh_process(problem, "plain")["peak"]
     return {quantity: in_fresh_process(problem, quantity)["peak"] / unit for quantity in STATISTICS}
@@ -84,7 +90,7 @@ def scaling(options: argparse.Namespace) -> dict[str, Any]:
 
 PARTS = {
     part.__name__: part
-    for part in (overhead, speed, together, libraries, scattered, memory, scaling)
+    for part in (overhead, speed, together, libraries, scattered, compiled, memory, scaling)
 }
 
 

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import targets
+from benchmarks import compiled, targets
 from benchmarks.workloads import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -50,6 +50,9 @@ def _limits(results: Results) -> Iterator[tuple[str, float, float | None]]:
         yield from ((f"{q} on {name}", x, targets.LIBRARIES[name]) for q, x in row.items())
     for name, row in results.get("scattered", {}).items():
         yield f"BatchL2Grad on {name}", row["BatchL2Grad"], targets.SCATTERED
+    for name, row in results.get("compiled", {}).items():
+        limits = zip(compiled.QUANTITIES, compiled.TARGETS[name.split()[0]])
+        yield from ((f"{q} on the compiled {name}", row[q], limit) for q, limit in limits)
     for name, row in results.get("memory", {}).items():
         yield from ((f"memory of {q} on {name}", x, targets.MEMORY[q]) for q, x in row.items())
     if scaling := results.get("scaling"):
@@ -106,6 +109,11 @@ def _sections(results: Results) -> dict[str, str]:
     for part in {"libraries", "scattered", "memory"} & results.keys():
         rows = ([name, *row.values()] for name, row in results[part].items())
         found[part] = table(["", "BatchL2Grad", "Variance"], rows)
+    if "compiled" in results:
+        rows = (
+            [n, *(x or "fails" for x in row.values())] for n, row in results["compiled"].items()
+        )
+        found["compiled"] = table(["", *compiled.QUANTITIES, "Norms by `vmap`"], rows)
     if scaling := results.get("scaling"):
         rows = ([name, *row.values()] for name, row in scaling["sizes"].items())
         first = ", ".join(f"{value:.1f} on {name}" for name, value in scaling["first step"].items())

@@ -22,6 +22,7 @@ EXAMPLES = MANUAL / "examples"
 PAGES = [ROOT / "README.md", *sorted(MANUAL.glob("*.md"))]
 OPTIONAL = ("bpext.integrations.opacus", "matplotlib", "sklearn", "transformers")
 PICTURES = {
+    "error_bars": ["error_bars.png"],
     "flipped_labels": ["flipped_labels.png"],
     "hessian_spectrum": ["hessian_spectrum.png"],
     "kfac_optimizer": ["kfac_optimizer.png"],
@@ -158,7 +159,13 @@ def test_table_has_every_extension_with_its_attribute():
     table = (MANUAL / "extensions.md").read_text("utf-8")
     rows = dict(re.findall(r"^\| \[?`(\w+)`\S* \| `(\w+)` \|", table, re.MULTILINE))
     kinds = exported(extensions, extensions.BackpropExtension)
-    del kinds["BackpropExtension"], kinds["GradientStatistic"]
+    for base in [
+        "BackpropExtension",
+        "GradientStatistic",
+        "CurvatureStatistic",
+        "OperationExtension",
+    ]:
+        del kinds[base]
     arguments = {"ClippedGrad": [1.0], "HBP": ["ggn", "exact", "sqrt", "E[J^T E(H) J]"]}
     arguments |= {"GradDot": [{torch.nn.Parameter(torch.ones(1)): torch.ones(1, 1)}]}
     arguments |= {"ProjectedGrad": [2]}

@@ -119,8 +119,8 @@ class Monitor:
     def _check(self, model: nn.Module, count: int, seen: dict[str, Any]) -> None:
         if seen.get("samples", count) != count:
             raise SampleLayoutError(
-                f"The batch has {seen['samples']} groups, documents or pairs, but the model got no "
-                "input with that batch's rows. Mark its output with `bpext.mark_samples`."
+                f"The batch has {seen['samples']} groups, documents or pairs, but the model has no "
+                "tensor with that batch's shape. Mark its output with `bpext.mark_samples`."
             )
         if "samples" not in seen:
             report = last_report(model)

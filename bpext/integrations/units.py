@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bpext.core import torch_api
-from bpext.core.recording.records import leaves_in, thread
+from bpext.core.recording.records import leaves_in
 from bpext.errors import UsageError
 from bpext.instrument import mark_samples
 
@@ -45,6 +45,11 @@ def documents(batch: Any) -> Tensor | None:
     if not starts.any():
         return None
     starts[:, 0] = True
+    runs = starts.flatten().cumsum(0).view(places.shape) - 1
+    if isinstance(labels := batch.get("labels"), Tensor) and labels.shape == places.shape:
+        # Padding may also be numbered like a last document, which then has no label.
+        is_padding = ~torch.isin(runs, runs[labels.cpu() >= 0]) & (runs == runs[:, -1:])
+        starts[:, 1:] &= ~is_padding[:, 1:]
     return starts.flatten().cumsum(0).view(places.shape) - 1
 
 
@@ -55,19 +60,45 @@ def pairs(batch: Mapping[str, Any]) -> Tensor:
 
 @contextmanager
 def marking(model: nn.Module, groups: Tensor) -> Iterator[None]:
-    """Mark the first input that `groups` fits, in each call of the model or of a part alone."""
+    """Mark each call of the model, or of a part alone: rows at its input, and tokens at its end.
 
-    def mark(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if thread.open_calls or not torch.is_grad_enabled() or torch_api.inside_backward():
-            return
-        for x in leaves_in((*args, kwargs.get("input_ids"), *kwargs.values())):
-            if isinstance(x, Tensor) and x.shape[: groups.ndim] == groups.shape:
+    A document then has the terms of the loss at its own tokens, whatever those attend to.
+    """
+    depth: list[None] = []
+    last: list[Tensor] = []
+
+    def fitting(values: Any) -> list[Tensor]:
+        tensors = [x for x in leaves_in(values) if isinstance(x, Tensor)]
+        return [x for x in tensors if x.shape[: groups.ndim] == groups.shape][:1]
+
+    def is_recorded() -> bool:
+        return torch.is_grad_enabled() and not torch_api.inside_backward()
+
+    def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not depth and groups.ndim == 1 and is_recorded():
+            for x in fitting((args, kwargs.get("input_ids"), kwargs)):
                 mark_samples(x, groups=groups)
-                return
+        depth.append(None)
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        depth.pop()
+        if groups.ndim > 1 and is_recorded():
+            inner = [x for x in fitting(output) if x.requires_grad]
+            last[:] = (inner if depth else _by_token(output, groups)) or last
+        while last and not depth:
+            mark_samples(x := last.pop(), groups=groups[:, : x.shape[1]])
 
     with ExitStack() as stack:
         for part in model.modules():
             stack.enter_context(
-                part.register_forward_pre_hook(mark, prepend=True, with_kwargs=True)
+                part.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             )
+            stack.enter_context(part.register_forward_hook(after, prepend=True, always_call=True))
         yield
+
+
+def _by_token(output: Any, groups: Tensor) -> list[Tensor]:
+    """List a model's outputs for each token, or for each but the last, which predicts nothing."""
+    rows, length = groups.shape[:2]
+    tensors = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.requires_grad]
+    return [x for x in tensors if x.shape[:2] in ((rows, length), (rows, length - 1))][:1]

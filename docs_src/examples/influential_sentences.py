@@ -1,4 +1,4 @@
-"""Find the training sentences behind a wrong prediction of a fine-tuned, pretrained model.
+"""Find the training sentences behind a wrong prediction, and a wrong label without any query.
 
 It needs `transformers`, and downloads the model (90 MB) on its first run.
 """
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from bpext import influence
+from bpext import curvature_operator, influence, self_influence
 
 NAME, TOPICS = "sentence-transformers/all-MiniLM-L6-v2", ["food", "sport"]
 TRAIN = {
@@ -37,23 +37,25 @@ def batch(sentences, labels):
     return tokenizer(sentences, padding=True, return_tensors="pt"), torch.tensor(labels)
 
 
-def logits(model, inputs):
-    return model(**inputs).logits
-
-
 sentences, labels = list(TRAIN), list(TRAIN.values())
 train = [batch(sentences[:6], labels[:6]), batch(sentences[6:], labels[6:])]
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
 for _ in range(12):
     optimizer.zero_grad()
-    sum(loss(logits(model, x), y) for x, y in train).backward()
+    sum(loss(model(**x).logits, y) for x, y in train).backward()
     optimizer.step()
 
-# With the prediction as the query's label, a positive score marks a sentence that supports it.
-predicted = int(logits(model, batch([QUERY], [0])[0]).argmax())
-(scores,) = influence(model, loss, train, [batch([QUERY], [predicted])], forward=logits)
-print(f"{QUERY!r} is predicted to be about {TOPICS[predicted]}, because of")
-for n in scores.argsort(descending=True)[:3]:
-    print(f"  {scores[n]:8.0f}  {TOPICS[labels[n]]:6} {sentences[n]}")
+curvature = curvature_operator(model, loss, train, "ekfac")
 
-assert TOPICS[predicted] == "food" and "tennis" in sentences[scores.argmax()]
+# With the prediction as the query's label, a positive score marks a sentence that supports it.
+predicted = int(model(**batch([QUERY], [0])[0]).logits.argmax())
+query = [batch([QUERY], [predicted])]
+(scores,), (found,) = influence(model, loss, train, query, curvature=curvature, top_k=3)
+print(f"{QUERY!r} is predicted to be about {TOPICS[predicted]}, because of")
+for score, n in zip(scores, found):
+    print(f"  {score:8.0f}  {TOPICS[labels[n]]:6} {sentences[n]}")
+
+suspect = sentences[self_influence(model, loss, train, curvature=curvature).argmax()]
+print(f"The label that the others explain least is that of {suspect!r}")
+
+assert TOPICS[predicted] == "food" and "tennis" in sentences[found[0]] and "tennis" in suspect

@@ -80,6 +80,7 @@ def test_padding_is_no_document(places, mask, expected):
     assert expected == (None if found is None else found.tolist())
 
 
+@pytest.mark.filterwarnings("error::bpext.BpextWarning")
 @pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"packing": True}])
 def test_sft(trl, tmp_path, options):
     length = {"max_length": 12 if "packing" in options else None}

@@ -23,6 +23,7 @@ from bpext.core.watch.rules import Application, Operand
 
 RESHAPES = names("view unsafe_view reshape")
 COPIES = names("prims::convert_element_type to_copy clone alias detach lift_fresh_copy")
+_KEEP_LEADING_AXES = names("view_as_real view_as_complex conj")
 
 
 def name_of(operator: Operator) -> str:
@@ -71,8 +72,11 @@ def output_axes(
     Raises `rules.Mixed` if a number depends on two slices, and `NoRule` if that is unknown.
     """
     name, rank = name_of(operator), x.value.ndim
-    if name in COPIES:
+    if name in COPIES or (name in _KEEP_LEADING_AXES and x.axis < outputs[0].ndim):
         return [x.axis]
+    # Partial rotary embeddings cut off an empty rest, in which the table finds no owner.
+    if name.startswith("slice") and 0 in (*_sizes(x.value), *_sizes(outputs[0])):
+        return [x.axis if outputs[0].shape[x.axis] == x.value.shape[x.axis] else None]
     if torch_api.schema_of(operator).is_pointwise:
         return [x.axis + out.ndim - rank for out in outputs]
     with torch_api.without_modes():

@@ -189,12 +189,19 @@ class BackwardPass:
         plan, findings = self.planned(key, make)
         for category, message in findings.warnings:
             self.warn(category, message)
+        if findings.functions:
+            self.at_end(lambda: self._warn_of_functions(plan, findings.functions))
         self.report.planned_uses.append(findings.uses)
         self.report.batch_sizes.update(plan.batch_sizes())
         self.report.is_coupled |= plan.layouts.coupled is not None
         if checked:
             self._plans.append(plan)
         return plan
+
+    def _warn_of_functions(self, plan: Plan, ops: Sequence[Operation]) -> None:
+        slow = [op for op in ops if diagnostics.RAN_FOR_EACH_SAMPLE in op.node.metadata]
+        for category, message in diagnostics.slow_path_warnings(plan, slow):
+            self.warn(category, message)
 
     def follow(self, walk: Walk, gives_totals: bool = False) -> bool:
         """Let the real pass drive `walk`. Returns whether it is the one to supply `.grad`.

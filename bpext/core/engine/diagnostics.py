@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -15,7 +15,7 @@ from bpext.core.graph.operations import Operation, upstream
 from bpext.core.recording.calls import Call, CallGraph
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import is_stock
-from bpext.core.samples import regions
+from bpext.core.samples import regions, scaling
 from bpext.core.samples.layout import Layout, reshaped
 from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
@@ -28,19 +28,25 @@ from bpext.errors import (
     listed,
 )
 
+#: The key in a node's metadata that says so.
+RAN_FOR_EACH_SAMPLE = "bpext_ran_for_each_sample"
+
 
 class Findings(NamedTuple):
     """What is to be said of a plan: its warnings, and the uses of each leaf by its place."""
 
     warnings: list[tuple[type[Warning], str]]
     uses: dict[int, list[UseReport]]
+    #: The Functions with a weight, which may have to run for each sample.
+    functions: Sequence[Operation] = ()
 
 
 def examine(plan: Plan, sizes_may_differ: bool) -> Findings:
     if not sizes_may_differ:
         _check_batch_sizes(plan)
     _refuse_fused_heads(plan)
-    return Findings(list(_warnings_for(plan)), _uses_of(plan))
+    doubtful = [op for op in _slow_operations(plan) if _may_be_fast(plan, op)]
+    return Findings(list(_warnings_for(plan)), _uses_of(plan), doubtful)
 
 
 def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
@@ -73,7 +79,7 @@ def _refuse_fused_heads(plan: Plan) -> None:
         inputs = [edge.op for edge in op.inputs if edge]
         weights = upstream([x for x in inputs if x not in layouts.has_layout], layouts.has_layout)
         lost = [x for x in weights & left_out if x in plan.wanted]
-        if lost and any(x in layouts.has_layout for x in inputs):
+        if lost and not upstream(inputs).isdisjoint(layouts.has_layout):
             raise UnsupportedError(
                 f"{plan.models.locate(op)} adds up the samples inside its own backward, so "
                 f"{listed(names_below(plan, lost))} cannot get a gradient for each. Compute the "
@@ -122,7 +128,18 @@ def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
             "apart, backpropagate it outside the `backpack` block."
         )
         yield OutsideGradientWarning, message
-    if slow := _slow_operations(plan):
+    # Whether a Function has to shows only in the pass.
+    yield from slow_path_warnings(
+        plan, [x for x in _slow_operations(plan) if not _may_be_fast(plan, x)]
+    )
+
+
+def _may_be_fast(plan: Plan, op: Operation) -> bool:
+    return op in plan.layouts.has_layout and scaling.can_examine(op)
+
+
+def slow_path_warnings(plan: Plan, slow: list[Operation]) -> Iterator[tuple[type[Warning], str]]:
+    if slow:
         op = slow[0]
         names = names_below(plan, (m.edge.op for one in slow for m in plan.uses[one]))
         has_layout = op in plan.layouts.has_layout

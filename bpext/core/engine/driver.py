@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
+from bpext.core.derivatives import contractions
 from bpext.core.engine.delivery import Delivery, Withheld, is_visible
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
@@ -73,6 +74,7 @@ class Driver:
         self._attempt = request.attempt
         if request.attempt is not None:
             self._lock = _Forgiving(self._lock, request.attempt, self.detach)
+        self._wrapped: list[Any] = []
         self._runs: dict[Operation, RegionRun] = {}
         self._first_order = [walk for walk in walks if not walk.plan.propagates]
         self._regions = dict.fromkeys(op for walk in self._first_order for op in walk.plan.regions)
@@ -82,6 +84,8 @@ class Driver:
     def detach(self) -> None:
         torch_api.remove_hooks(self._handles)
         self._handles.clear()
+        while self._wrapped:
+            torch_api.wrap_backward(self._wrapped.pop(), None)
         while self._runs:
             torch_api.set_program(self._runs.popitem()[0].node, None)
         while self._notes:
@@ -213,7 +217,8 @@ class Driver:
         if self.module_hook is not None:
             steps |= self.module_hook.steps
         for op in steps - self._late - self._calling:
-            self._handles.append(op.node.register_prehook(functools.partial(self._before, op)))
+            before = self._before_function if op.kind == "Function" else self._before
+            self._handles.append(op.node.register_prehook(functools.partial(before, op)))
         for op in steps & self._calling:
             hook = _unrestricted(op, functools.partial(self._before, op))
             self._handles.append(op.node.register_prehook(hook))
@@ -254,6 +259,41 @@ class Driver:
         outermost = [call for call in self.graph.calls if call.outermost]  # They hold spare ones.
         for call in (*hooked, *outermost, *(one.call for one in ruled if len(one.outputs) > 1)):
             call.record.pinned = True
+
+    def _before_function(self, op: Operation, grads: Grads) -> None:
+        with self._lock:
+            if capture := self._capture_for(op, grads):
+                self._wrapped.append(op.node)
+                torch_api.wrap_backward(op.node, functools.partial(self._captured, capture, grads))
+                return
+        self._before(op, grads)
+
+    def _capture_for(self, op: Operation, grads: Grads) -> contractions.Capture | None:
+        """Return what takes the forms of a Function's weights from its real run, if that can be."""
+        walks = [walk for walk in self.walks if op in walk.plan.steps]
+        if len(walks) != 1 or walks[0].plan.propagates or self.module_hook or self.hooks.inside:
+            return None
+        step, outputs = walks[0].plan.steps[op], walks[0].layouts_at(op)
+        if (
+            step.calls
+            or not step.uses
+            or not outputs
+            or any(x.bound or x.layout for x in step.uses)
+        ):
+            return None
+        given = {slot: layout for slot, layout in outputs.items() if grads[slot] is not None}
+        return contractions.capture_for(op, given, [x.number for x in step.uses]) if given else None
+
+    def _captured(self, capture: contractions.Capture, grads: Grads, run: Callable[[], Any]) -> Any:
+        with capture:
+            results = run()
+        notes = capture.op.node.metadata
+        notes[contractions.CAPTURED] = capture
+        try:
+            self._before(capture.op, grads)
+        finally:
+            del notes[contractions.CAPTURED]
+        return results
 
     def _before(self, op: Operation, grads: Grads) -> None:
         with self._lock:

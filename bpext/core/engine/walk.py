@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.derivatives import contractions
 from bpext.core.derivatives.carry import carry
 from bpext.core.derivatives.families import OutputLayouts
 from bpext.core.engine.address import Address
+from bpext.core.engine.diagnostics import RAN_FOR_EACH_SAMPLE
 from bpext.core.engine.plan import Plan, RuledCall, Step, Use
 from bpext.core.engine.protocols import Extension
 from bpext.core.engine.regions import RegionRun, Summaries
@@ -176,6 +178,11 @@ class Walk:
         for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
 
+    def layouts_at(self, op: Operation) -> OutputLayouts:
+        """Return this step's layouts of the outputs of an operation with uses."""
+        step = self.plan.steps[op]
+        return self._layouts[step.layouts] if step.uses else None
+
     def _reading(self, op: Operation) -> Any:
         """Return `op`, with copies of its saved tensors if users' code may write into them."""
         return StandIn(op, lambda name: _copy(op.tensor(name))) if self.copies else op
@@ -286,6 +293,9 @@ def _forms(op: Operation, uses: list[Use], cotangents: dict[int, Cotangent]) -> 
         for index, grad in nodes.pull_columns(op, grads, split).items():
             found[index] = Dense(Cotangent(grad, split[index]).unpacked())
     if rest := [use.number for use in missing if use.number not in found]:
+        found |= contractions.forms_of(op, cotangents, rest)
+    if rest := [use.number for use in missing if use.number not in found]:
+        op.node.metadata[RAN_FOR_EACH_SAMPLE] = True
         found |= _sample_by_sample(op, cotangents, rest)
     return [form or found[use.number] for use, form in zip(uses, forms)]
 

@@ -62,13 +62,16 @@ def rerun(op: Operation, grads: Grads) -> list[Tensor | None]:
     return results
 
 
-def run_in(isolation: Isolation, op: Operation, grads: Grads) -> list[Tensor | None]:
+def run_in(
+    isolation: Isolation, op: Operation, grads: Grads, copies: bool = True
+) -> list[Tensor | None]:
     """Run the Function once, with a mode that has seen no run yet."""
     # It may write into the gradient that it is given, or return a buffer of its own.
     arguments = _copies(_as_autograd_gives(op, grads))
     with _undone(isolation, op, grads) as state:
         try:
-            results = _copies(isolation.call_node(op.node, arguments))
+            results = isolation.call_node(op.node, arguments)
+            results = _copies(results) if copies else results
         except (BpextError, CollectiveError, torch.OutOfMemoryError):
             raise
         except Exception as error:

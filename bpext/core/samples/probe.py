@@ -9,7 +9,7 @@ import torch
 from bpext.core import torch_api
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
-from bpext.core.samples import remembered
+from bpext.core.samples import remembered, scaling
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.measuring import Fitting, Placed, measure
 
@@ -46,6 +46,10 @@ def _backwards(
 ) -> Fitting:
     if (known := remembered.input_layouts(op, dict(outputs), wanted)) is not None:
         return known
+    if op.kind == "Function" and outputs[0][1].samples > 2:
+        scaled = scaling.findings(op, dict(outputs)).layouts
+        if all(map(scaled.get, wanted)):
+            return scaled
     given = {slot: (Edge(op, slot), layout) for slot, layout in outputs}
     if kinds.is_attention(op.kind):
         return _through_attention(op, given)
@@ -69,6 +73,8 @@ def _forwards(op: Operation, inputs: tuple[tuple[int, tuple[Edge, Layout]], ...]
     layouts = {index: layout for index, (_, layout) in inputs}
     if (known := remembered.output_layouts(op, layouts)) is not None:
         return known
+    if op.kind == "Function" and (by_rows := scaling.output_layouts(op, layouts)):
+        return by_rows
     return measure(dict(inputs), lambda tangents: nodes.push(op, tangents, thorough=False))
 
 

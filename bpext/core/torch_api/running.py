@@ -71,6 +71,19 @@ def _shadowed(node: Node, **methods: Any) -> Iterator[None]:
             node.__dict__.pop(name, None)
 
 
+def wrap_backward(node: Any, wrapper: Callable[[Callable[[], Any]], Any] | None) -> None:
+    """Let the engine's next call of a Python function's node go through `wrapper`, or no longer."""
+
+    def wrapped(name: str, *grads: Any) -> Any:
+        wrap_backward(node, None)
+        return wrapper and wrapper(functools.partial(getattr(node, name), *grads))
+
+    for name in "apply", "apply_boxed":
+        vars(node).pop(name, None)
+        if wrapper is not None:
+            vars(node)[name] = functools.partial(wrapped, name)
+
+
 class _Arguments(Exception):
     """Ends a pass at its first node, with what that was given."""
 

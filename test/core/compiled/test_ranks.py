@@ -34,7 +34,8 @@ def steps(rank, way):
             call = fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
     else:
         inner = torch.compile(model, backend="aot_eager") if way == "inside" else model
-        call = DistributedDataParallel(inner, bucket_cap_mb=1e-4)
+        torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1  # Dynamo cuts the graph at buckets.
+        call = DistributedDataParallel(inner, bucket_cap_mb=4e-4)
         call = torch.compile(call, backend="aot_eager") if way == "outside" else call
     for _ in range(2):
         model.zero_grad()

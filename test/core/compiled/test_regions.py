@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from bpext.core.compiled import parts
 from bpext.extensions.firstorder.base import FirstOrderModuleExtension
 from test import reference, zoo
 from test.core.compiled.models import WORDS, Model, assert_exact, batch, gradients, loss_of, twins
+from test.core.compiled.whole_zoo import zoo_outcome
 from test.extensions.test_clipping import clipped
 from test.random_models import outcome
 
@@ -251,28 +251,6 @@ MISLEADING = """batch_statistic_beside_logits sorted_batch state_before_output t
 @pytest.mark.parametrize("name", SERVED.split() + MISLEADING.split())
 def test_the_zoo(name):
     assert zoo_outcome(name) in (["exact"] if name in SERVED else ["exact", "slow", "refused"])
-
-
-def zoo_outcome(name, backend="aot_eager"):
-    case = zoo.CASES[name]
-    model, inputs = case.build().double(), case.data(zoo.WIDTH, zoo.WIDTH)
-    plain, inputs = (
-        copy.deepcopy(model),
-        [x.double() if x.is_floating_point() else x for x in inputs],
-    )
-    torch.manual_seed(1)
-    expected = reference.gradients_of_terms(plain, case.terms(plain, *inputs))
-    torch.manual_seed(1)
-    call = compiled(case.extend(model), backend=backend)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            with zoo.first_order():
-                (case.objective or case.terms)(call, *inputs).sum().backward()
-        except (bpext.SampleLayoutError, bpext.UnsupportedError):
-            return "refused"
-    assert_exact(model, expected)
-    return "slow" if any(x.category is bpext.SlowPathWarning for x in caught) else "exact"
 
 
 @pytest.mark.parametrize("seed", [1, 2])

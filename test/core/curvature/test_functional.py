@@ -125,7 +125,9 @@ def test_a_result_with_a_history_has_the_right_derivative(name, extension, by_mo
         with backpack(one := extension()):
             torch.autograd.grad(loss(model(x)), [*model.parameters()], create_graph=create_graph)
         found = getattr(model[0].weight, one.savefield)
-        return model, sum(part.sin().sum() for part in (found if type(found) is list else [found]))
+        return model, sum(
+            part.square().sum() for part in (found if type(found) is list else [found])
+        )
 
     x, direction = randn(N, 2), randn(4, 2)
     model, value = result(0, True)
