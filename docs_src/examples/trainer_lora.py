@@ -35,7 +35,9 @@ text = " ".join(" ".join(topics.values()).split())[:100_000]
 sentences = [sentence for sentence in text.split(". ") if sentence.count(" ") > 2]
 rows = tokenizer(sentences, max_length=LENGTH, truncation=True)["input_ids"]
 adapters = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=16, fan_in_fan_out=True)
-model = get_peft_model(AutoModelForCausalLM.from_pretrained(NAME, use_cache=False), adapters)
+# Without a cache the model masks the sentences from each other, and without dropout it is fused.
+base = AutoModelForCausalLM.from_pretrained(NAME, use_cache=False, attn_pdrop=0.0)
+model = get_peft_model(base, adapters)
 
 statistics = GradientStatistics(every=1, identify=lambda batch: batch["text"])
 with tempfile.TemporaryDirectory() as output:

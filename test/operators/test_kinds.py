@@ -129,7 +129,7 @@ def layer_factors(case, name, columns, joint):
     grads = torch.stack([torch.autograd.grad(outputs, hidden, x, True)[0] for x in seeds])
     grads = (grads.movedim(2, -1) if "Conv" in type(layer).__name__ else grads).flatten(0, -2)
     if isinstance(layer, nn.Linear):  # Positions that no term of the loss reads do not count.
-        rows = rows[grads.view(len(seeds), len(rows), -1).abs().amax((0, 2)) > 1e-12]
+        rows = rows[grads.view(len(seeds), len(rows), -1).abs().amax((0, 2)) > 1e-6]
     return grads.T @ grads, rows.T @ rows / len(rows), order.flatten()
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from bpext.core.torch_api.hooks import count_own_hooks, users_hook_count
+
 _FRAMES: Any = torch._C._dynamo.eval_frame
 #: The name under which the wrapper of `torch.compile` holds its module.
 COMPILED_CHILD = "_orig_mod"
@@ -54,8 +56,12 @@ class _EditingBackend:
         self._backend, self._edit = backend, edit
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        self._edit(graph, inputs)
-        return self._backend(graph, inputs)
+        before = users_hook_count()
+        try:
+            self._edit(graph, inputs)
+            return self._backend(graph, inputs)
+        finally:  # Tracing hooks its own nodes. As a user's, they would ask for another program.
+            count_own_hooks(users_hook_count() - before)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

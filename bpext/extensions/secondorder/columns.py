@@ -98,7 +98,9 @@ class CurvatureStatistic(CurvatureExtension):
         if not self.needs or not _OF_COLUMNS.issuperset(self.needs):
             names = ", ".join(sorted(need.name for need in _OF_COLUMNS))
             raise UsageError(f"`needs` of {type(self).__name__} must list some of {names}.")
-        return Gathering(self, leaf.leaf, backward.wanted[leaf], columns)
+        reducer = Gathering(self, leaf.leaf, backward.wanted[leaf], columns)
+        is_whole = Need.SQUARED_NORMS in self.needs and plan.has_users_rules()
+        return reducer.for_all_columns_at_once() if is_whole else reducer
 
     def serves_compiled_regions(self) -> bool:
         return not self.adds_residuals
@@ -207,11 +209,10 @@ class ColumnPass:
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
         if self.plan.has_users_rules():
-            if (self.plan.regions or Need.SQUARED_NORMS in self.needs) and self.count > 1:
+            if self.plan.regions and self.count > 1:
                 raise UnsupportedError(
-                    "A rule of yours gets all columns at once, but SQUARED_NORMS and compiled "
-                    "regions take one at a time. Remove the rule, or run a compiled model's step "
-                    'under `torch.compiler.set_stance("force_eager")`.'
+                    "A rule of yours gets all columns at once, but a compiled region takes one at "
+                    'a time. Run this step under `torch.compiler.set_stance("force_eager")`.'
                 )
             self.backward.follow(self._seeded(self.groups, 0, self.count, True))
             return

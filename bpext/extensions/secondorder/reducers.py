@@ -63,6 +63,12 @@ class Gathering(Reducer):
         self.needs, self.adds_up, self.filled = frozenset(extension.needs), extension.is_its_need, 0
         self.found: Summary = {}
 
+    def for_all_columns_at_once(self) -> Gathering:
+        """Read the norms off the squares, since a form gives them for one column only."""
+        if Need.SQUARED_NORMS in self.needs:
+            self.needs = self.needs - {Need.SQUARED_NORMS} | {Need.SAMPLE_SQUARES}
+        return self
+
     def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
         for need in self.needs:
             if need is Need.DENSE:
@@ -91,6 +97,9 @@ class Gathering(Reducer):
         self.filled += len(block)
 
     def result(self) -> Any:
+        if Need.SQUARED_NORMS in self.extension.needs and Need.SQUARED_NORMS not in self.needs:
+            squares = self.found[Need.SAMPLE_SQUARES]
+            self.found[Need.SQUARED_NORMS] = squares.reshape(len(squares), -1).sum(1)
         value = self.extension.evaluate(PerSampleColumns(self.found, self.parameter, self.name))
         is_kept = not isinstance(value, Tensor) or value.dtype is self.parameter.dtype
         return (

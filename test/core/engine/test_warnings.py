@@ -151,7 +151,7 @@ def test_gradient_penalty_counts_for_its_sample(build, activation, with_value):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("custom_function", ["Scale", "'w'"]),
+        ("distances_to_prototypes", ["Cdist", "'centres'"]),
         ("centred_over_batch", ["'a.weight'", "mixed"]),
         ("contrastive", ["'b.weight'", "mixed"]),
     ],
