@@ -33,7 +33,6 @@ from bpext.core.recording.records import (
 from bpext.core.recording.watching import Watch
 from bpext.core.torch_api import (
     COMPILED_CHILD,
-    frame_evaluator,
     next_sequence_number,
     set_frame_evaluator,
 )
@@ -48,8 +47,8 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     """Open the record of a call."""
     if is_compiling() or not torch.is_grad_enabled() or torch_api.is_jit_tracing():
         return
-    if frame_evaluator() is not None or COMPILED_CHILD in module._modules:
-        evaluator = set_frame_evaluator(None)  # Or else Dynamo would compile what this calls.
+    evaluator = set_frame_evaluator(None)  # Or else Dynamo would compile what this calls.
+    if evaluator is not None or COMPILED_CHILD in module._modules:
         try:
             if _is_compiled_call(module, evaluator, args, kwargs):
                 return
@@ -89,8 +88,8 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
         if is_dynamo_compiling():
             compiled_calls.trace_call(module, args, kwargs, output)
         return
-    if frame_evaluator() is not None or compiled_calls.thread.call is not None:
-        evaluator = set_frame_evaluator(None)
+    evaluator = set_frame_evaluator(None)
+    if evaluator is not None or compiled_calls.thread.call is not None:
         try:
             compiled_calls.close_call(module, output)
         finally:

@@ -15,9 +15,8 @@ from bpext.core.torch_api.hooks import count_own_hooks, users_hook_count
 _FRAMES: Any = torch._C._dynamo.eval_frame
 #: The name under which the wrapper of `torch.compile` holds its module.
 COMPILED_CHILD = "_orig_mod"
-#: Returns `None` unless a compiled call is running. Like the next, it makes no frame to compile.
-frame_evaluator: Callable[[], Any] = _FRAMES.get_eval_frame_callback
-#: Replaces what `frame_evaluator` returns, and returns the earlier one.
+#: Replaces what evaluates frames, which is `None` outside compiled calls, and returns the earlier.
+#: It makes no frame to compile. The getter of torch 2.6 drops a reference, and so crashes.
 set_frame_evaluator: Callable[[Any], Any] = _FRAMES.set_eval_frame
 
 GraphEdit = Callable[[fx.GraphModule, Sequence[Any]], None]
