@@ -171,12 +171,17 @@ class Symbolic:
         if not by_inductor:
             graph = self.trace(function, {})
             return lambda arguments: graph.forward(*_taken_from(arguments))
+        from torch._dynamo.utils import get_metrics_context
         from torch._inductor.compile_fx import compile_fx_inner
         from torch._inductor.decomposition import select_decomp_table
         from torch._inductor.virtualized import V
 
         graph, context = self.trace(function, select_decomp_table()), torch._guards.TracingContext
-        with V.set_fake_mode(self._mode), torch._guards.tracing(context(self._mode)):
+        with (
+            V.set_fake_mode(self._mode),
+            torch._guards.tracing(context(self._mode)),
+            get_metrics_context(),
+        ):
             program: Any = compile_fx_inner(graph, self.values, is_backward=True)
         return program
 
