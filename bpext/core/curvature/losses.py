@@ -350,7 +350,8 @@ def no_loss(who: str) -> UsageError:
         "loss, and through none that is curved in the model's outputs. Compute it with a function "
         "of torch.nn.functional, or an extended module. One with trainable layers counts as a "
         "model, unless its class derives from `torch.nn.modules.loss._Loss`. If the forward pass "
-        "calls autograd itself, run it before the `backpack` block."
+        "calls autograd itself, run it before the `backpack` block. A loss inside compiled code "
+        "is hidden, so compute it outside."
     )
 
 

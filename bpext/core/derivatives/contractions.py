@@ -23,7 +23,7 @@ from bpext.core.samples import scaling
 from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.layout import NOBODY, Layout
 from bpext.core.samples.scaling import Group
-from bpext.errors import UnsupportedError
+from bpext.errors import ResultTooLargeError, UnsupportedError
 
 #: The key in a node's metadata of the capture of its real run, while the walks read that.
 CAPTURED = "bpext_captured"
@@ -37,6 +37,7 @@ class Capture(torch_api.DispatchMode):
         self.op, self.groups, self.samples = op, groups, samples
         self.ledger = Ledger(self._note)
         self._waiting = [(x, term) for own in groups.values() for x in own for term in x.terms]
+        self._failure: Exception | None = None
         self._factors: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_dispatch__(
@@ -53,7 +54,10 @@ class Capture(torch_api.DispatchMode):
         for group, term in [x for x in self._waiting if x[1].number == number]:
             left, right = factors[::-1] if term.is_flipped else factors
             if (len(left), left.shape[1], right.shape[1]) == (len(group.owners), *term[3:5]):
-                self._copy(group, term, left, right)
+                try:
+                    self._copy(group, term, left, right)
+                except (ResultTooLargeError, torch.OutOfMemoryError) as error:
+                    self._failure = error  # The user's backward has to run to its end.
                 self._waiting = [x for x in self._waiting if x[1] is not term]
 
     def _copy(self, group: Group, term: Term, left: Tensor, right: Tensor) -> None:
@@ -73,6 +77,8 @@ class Capture(torch_api.DispatchMode):
         )
 
     def forms(self) -> dict[int, Form]:
+        if self._failure is not None:
+            raise self._failure
         if self._waiting:
             raise UnsupportedError(
                 f"The backward of {self.op.label} takes other products for other gradients, so its "

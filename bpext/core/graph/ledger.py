@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from bpext.core import torch_api
@@ -37,6 +38,10 @@ class Term(NamedTuple):
         return Term(self.number, *sizes, self.scale, not self.is_flipped)
 
 
+def _is_plain(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and torch_api.has_storage(x)
+
+
 def _matrix(x: Tensor) -> Tensor | None:
     if x.ndim > 1:
         return x[(0,) * (x.ndim - 2)] if x.numel() == x.shape[-2:].numel() > 0 else None
@@ -55,10 +60,12 @@ class Ledger:
         self, run: Callable[..., Any], operator: torch_api.Operator, args: Any, kwargs: Any
     ) -> Any:
         """Run one operation, and note what its result holds."""
+        if not all(map(_is_plain, torch_api.tensors_in(args))):
+            return run(args, kwargs)
         schema = torch_api.schema_of(operator)
         terms = self._of_result(schema.name, args, kwargs) if torch_api.is_aten(operator) else []
         result = run(args, kwargs)
-        if isinstance(result, Tensor) and not schema.only_views:
+        if isinstance(result, Tensor) and _is_plain(result) and not schema.only_views:
             is_added = schema.name.startswith(("add", "badd")) and result is args[0]
             is_added |= schema.name == "copy" and result.data_ptr() == args[1].data_ptr()
             is_part = (

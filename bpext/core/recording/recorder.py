@@ -54,7 +54,6 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
                 return
         finally:
             set_frame_evaluator(evaluator)
-    compiled_calls.thread.call = None  # The model runs eagerly after all.
     if torch_api.inside_func_transform():
         return
     if holding.is_recomputing():
@@ -169,6 +168,7 @@ def _unpacked(leaves: list[Any]) -> list[Tensor]:
 
 
 def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> ModelCallRecord:
+    compiled_calls.thread.call = None  # Inside a wrapper, the model runs eagerly after all.
     # The inputs are described for finding the samples, which such a loss has no part in.
     is_bare_loss = is_loss_type(module) and is_stock(type(module)) and not module._parameters
     leaves = [] if is_bare_loss and not module._modules else leaves_in((*args, *kwargs.values()))

@@ -85,12 +85,13 @@ def test_a_model_that_computes_its_loss(returns_logits):
     assert_results(model.body, {"diag_ggn_exact": expected})
 
 
-def test_a_draw_is_that_of_the_module():
+@pytest.mark.parametrize("make", [lambda: ext.KFAC(3), ext.KFRA, ext.DiagHessianMC])
+def test_other_curvatures_are_those_of_the_module(make):
     x = randn(N, 2)
     by_function = Problem(mlp(), x, objective=lambda _, z: F.cross_entropy(z, LABELS))
     by_module = Problem(mlp(), x, objective=lambda losses, z: losses[0](z, LABELS))
-    ours, theirs = (one.run(ext.KFAC(3))[0].weight.kfac for one in (by_function, by_module))
-    torch.testing.assert_close(ours, theirs)
+    ours, theirs = (one.run(make())[0].weight for one in (by_function, by_module))
+    torch.testing.assert_close(getattr(ours, make().savefield), getattr(theirs, make().savefield))
 
 
 @pytest.mark.parametrize("sizes", [(5, 3), (2, 6), (4, 4)])

@@ -148,3 +148,26 @@ def test_a_drawn_column_is_served_alike():
             model(tokens).square().sum().backward()
         results.append([p.diag_ggn_mc for p in model.parameters()])
     torch.testing.assert_close(*results)
+
+
+class Propagated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, edges):
+        ctx.save_for_backward(x, weight, edges)
+        return edges @ (x @ weight.T)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight, edges = ctx.saved_tensors
+        grad = torch.mm(edges.t(), grad)
+        return grad @ weight, grad.T @ x, None
+
+
+def test_a_sparse_product_on_the_way():
+    layer, x = extend(nn.Linear(3, 2, bias=False).double()), torch.randn(5, 3).double()
+    edges = torch.eye(5).double().roll(1, 0)
+    expected = reference.gradients_of_terms(layer, (edges @ x @ layer.weight.T).sin().sum(1))
+    layer.forward = lambda x: Propagated.apply(x, layer.weight, edges.to_sparse())
+    with zoo.first_order():
+        layer(x).sin().sum().backward()
+    reference.assert_first_order(layer, expected)
