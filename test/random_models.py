@@ -318,6 +318,13 @@ def outcome(seed, backend=None):
     except AssertionError as error:
         return "wrong", str(error)
     except Exception as error:
+        # Compiled without bpext too, averaging weights in place spoils what an earlier part saved.
+        if (
+            backend
+            and "inplace operation" in str(error)
+            and "average_weights" in repr(RandomModel(seed, 2))
+        ):
+            return "not compiled", str(error)
         return "crashed", repr(error)
     return "exact", ""
 

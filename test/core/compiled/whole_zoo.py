@@ -26,7 +26,8 @@ def zoo_outcome(name, backend="aot_eager"):
     torch.manual_seed(1)
     expected = reference.gradients_of_terms(plain, case.terms(plain, *inputs))
     torch.manual_seed(1)
-    call = torch.compile(case.extend(model), backend=backend)
+    case.extend(model)
+    call = torch.compile(model, backend=backend)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
