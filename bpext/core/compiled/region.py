@@ -154,8 +154,8 @@ class Region:
         self.uses_cuda_graphs = torch_api.uses_cuda_graphs(function)
         self._is_by_inductor = torch_api.is_by_inductor(function)
         nodes: Any = [] if self._graph is None else self._graph.graph.nodes
-        self._anchors = [node for node in nodes if patterns.name_of(node) == ANCHOR]
-        self.has_anchors, self.obstacle = bool(self._anchors), ""
+        self.has_anchors = any(patterns.name_of(node) == ANCHOR for node in nodes)
+        self.obstacle = ""
         self.crossings: dict[Hashable, Any] = {}
         self._findings: _Guarded[Findings] = _Guarded()
         self._programs: _Guarded[Compiled] = _Guarded()

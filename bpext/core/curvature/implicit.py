@@ -15,7 +15,7 @@ from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import CallGraph
 
 _LOSSES = kinds.ELEMENTWISE_LOSSES | {"LogSoftmax"}
-_MOVE_NUMBERS = kinds.REARRANGEMENTS | kinds.MOVEMENTS
+MOVE_NUMBERS = kinds.REARRANGEMENTS | kinds.MOVEMENTS
 
 
 class Formula(NamedTuple):
@@ -57,6 +57,6 @@ def formulas(
 
 
 def _is_log_softmax(op: Operation) -> bool:
-    while op.kind in _MOVE_NUMBERS and len(sources := [x for x in op.inputs if x]) == 1:
+    while op.kind in MOVE_NUMBERS and len(sources := [x for x in op.inputs if x]) == 1:
         op = sources[0].op
     return op.kind == "LogSoftmax"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from bpext.core.curvature.implicit import formulas
+from bpext.core.curvature.implicit import MOVE_NUMBERS, formulas
 from bpext.core.curvature.linearity import curved_inputs
 from bpext.core.curvature.second_derivative import is_flat
 from bpext.core.engine.backward_pass import BackwardPass
@@ -25,8 +25,6 @@ from bpext.errors import (
     UsageError,
     listed,
 )
-
-_MOVE_NUMBERS = kinds.REARRANGEMENTS | kinds.MOVEMENTS
 
 
 @dataclass(eq=False)
@@ -65,7 +63,7 @@ class PlannedLoss:
             return False
         ops = [edge.op for edge in self.edges]
         for op in ops:
-            if op.kind in _MOVE_NUMBERS:
+            if op.kind in MOVE_NUMBERS:
                 ops += [edge.op for edge in op.inputs[:1] if edge]
         is_logarithm = any(op.kind in ("LogSoftmax", "LogSigmoid", "Log") for op in ops)
         module = self.call and self.call.module
@@ -247,7 +245,7 @@ class Losses:
         """List the tensors from a loss's argument back to the one where its term begins."""
         way = _with_axes(argument)
         further = list(way)
-        while (op := further[-1].op).kind in _MOVE_NUMBERS:
+        while (op := further[-1].op).kind in MOVE_NUMBERS:
             if len(sources := [edge for edge in op.inputs if edge]) != 1:
                 break
             further += sources

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,8 +12,7 @@ from bpext.core import torch_api
 from bpext.core.forms import Dense, Form, Product, add_uses
 from bpext.core.forms.ragged import Ragged
 from bpext.core.graph import functions
-from bpext.core.graph.isolation import Isolation
-from bpext.core.graph.ledger import Ledger, Term
+from bpext.core.graph.ledger import Ledger, Term, WithLedger
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import memory
 from bpext.core.kernels.precision import widen
@@ -121,15 +119,6 @@ def capture_for(
     return Capture(op, {i: groups[i] for i in wanted}, next(iter(outputs.values())).samples)
 
 
-class _Isolated(Isolation):
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__()
-        self.ledger = ledger
-
-    def call(self, operator: torch_api.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.ledger.follow(functools.partial(super().call, operator), operator, args, kwargs)
-
-
 def forms_of(
     op: Operation, cotangents: Mapping[int, Cotangent], wanted: Collection[int]
 ) -> dict[int, Form]:
@@ -143,6 +132,6 @@ def forms_of(
         grads = [
             cotangents[x].tensor[0] if x in cotangents else None for x in range(len(op.shapes))
         ]
-        functions.run_in(_Isolated(capture.ledger), op, grads, copies=False)
+        functions.run_in(WithLedger(capture.ledger), op, grads, copies=False)
     found: dict[int, Form] = capture.forms()
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bpext.core import torch_api
+from bpext.core.graph.isolation import Isolation
 from bpext.core.graph.kinds import names
 
 _PRODUCTS = names("mm bmm addmm baddbmm")
@@ -121,6 +123,17 @@ class Ledger:
             ways = (term, steps), (term.transposed(), steps[::-1])
             found += [x for way in ways if (x := _placed(*way, start, matrix))][:1]
         return found
+
+
+class WithLedger(Isolation):
+    """The mode of an extra run whose operations a ledger follows."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def call(self, operator: torch_api.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.ledger.follow(functools.partial(super().call, operator), operator, args, kwargs)
 
 
 def _placed(term: Term, steps: tuple[int, ...], start: int, matrix: Tensor) -> Term | None:

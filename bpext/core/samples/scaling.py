@@ -17,8 +17,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph import functions, nodes
-from bpext.core.graph.isolation import Isolation
-from bpext.core.graph.ledger import Ledger, Term
+from bpext.core.graph.ledger import Ledger, Term, WithLedger
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.precision import widen
 from bpext.core.samples.layout import NOBODY, Layout
@@ -81,16 +80,13 @@ def output_layouts(op: Operation, inputs: Mapping[int, Layout]) -> Fitting | Non
     return {slot: [layout] for slot, layout in outputs.items()} if holds else None
 
 
-class _Run(Isolation):
+class _Run(WithLedger):
     """A run that notes a number for each row of each product's factors, and may add products up."""
 
     def __init__(self, adders: Mapping[int, Sequence[Callable[..., None]]]) -> None:
-        super().__init__()
-        self.ledger, self.adders = Ledger(self._note), adders
+        super().__init__(Ledger(self._note))
+        self.adders = adders
         self.prints: list[tuple[Tensor, Tensor]] = []
-
-    def call(self, operator: torch_api.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.ledger.follow(functools.partial(super().call, operator), operator, args, kwargs)
 
     def _note(self, number: int, left: Tensor, right: Tensor) -> None:
         self.prints.append((_fingerprint(left), _fingerprint(right)))
