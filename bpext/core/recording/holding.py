@@ -9,7 +9,7 @@
 Spare tensors are for a rule that is named after the forward pass. They are let go as soon as a
 pass begins that has no such rule. Under autocast they would be wider than what autograd saves, so
 there are none. A custom module holds its output too. A stock layer's output is computed again by
-its function, if the versions of its tensors are unchanged.
+its function, if the memory and the versions of its tensors are unchanged.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from bpext.core import torch_api
 from bpext.core.recording import demand, kept
 from bpext.core.recording.kept import Holder, keep
 from bpext.core.recording.records import Arguments, CallRecord, is_loss_type, is_stock
-from bpext.core.torch_api import version_of
+from bpext.core.torch_api import storage_id, version_of
 
 #: The attribute of a module whose hooks are gone by the time of the backward pass.
 PASSING = "_bpext_passing"
@@ -216,17 +216,20 @@ def save_output_again(module: nn.Module, output: Tensor) -> None:
 
 
 def _stamp_of(module: nn.Module, training: bool) -> list[Any]:
-    """Return a layer's mode and options, and its tensors' versions as autograd would test them."""
+    """Return a layer's mode and options, and its tensors' memory and versions.
+
+    `vector_to_parameters` gives a parameter other memory, and leaves its version as it was.
+    """
     if type(module) in _WEIGHT_AND_BIAS:
         stamp: list[Any] = [training]
         for x in module._parameters.values():
             if x is not None:
-                stamp += id(x), x._version
+                stamp += id(x), storage_id(x), x._version
         return stamp
     tensors: list[Tensor | None] = [*module._parameters.values()]
     if not (training and "running_mean" in module._buffers):  # Training writes, and reads none.
         tensors += module._buffers.values()
-    versions = [(id(x), version_of(x)) for x in tensors if x is not None]
+    versions = [(id(x), storage_id(x), version_of(x)) for x in tensors if x is not None]
     return [training, *_options_of(module), *versions]
 
 

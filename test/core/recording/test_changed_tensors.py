@@ -38,13 +38,20 @@ def replace(model):
     model.middle.bias = nn.Parameter(model.middle.bias + 1)
 
 
+def load_vector(model):
+    parameters = list(model.middle.parameters())
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters) + 1, parameters)
+
+
 @pytest.mark.parametrize("asked", [False, True])
-@pytest.mark.parametrize("change", [step, replace])
-def test_an_output_is_not_computed_from_other_weights(x, change, asked):
-    model = around(nn.Linear(3, 3))
+@pytest.mark.parametrize("change", [step, replace, load_vector])
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(3, 3), lambda: nn.GroupNorm(1, 3)])
+def test_an_output_is_not_computed_from_other_weights(x, layer, change, asked):
+    model = around(layer())
     if asked:
         demand.arguments.add(model.middle)
-    assert "`output` of this Linear is not available" in hook_reads(model, x, change=change)
+    refusal = f"`output` of this {type(model.middle).__name__} is not available"
+    assert refusal in hook_reads(model, x, change=change)
     assert hook_reads(model, x, change=change) is None
 
 
