@@ -76,10 +76,7 @@ def hold() -> None:
     global _holders, _undo
     with _lock:
         if broken := torch_api.broken_contract():
-            raise UnsupportedError(
-                f"bpext cannot work with torch {torch.__version__}, in which {broken}. Upgrade "
-                "bpext, or install an older torch."
-            )
+            raise torch_api.version_error(broken)
         _holders += 1
         _undo = _undo or torch_api.intercept_engine(_dispatch)
 

@@ -81,6 +81,8 @@ class Models:
                 raise UnsupportedError(_REPLICAS)
         if any(hasattr(x, "_is_flat_param") for x in self.graph.scan.leaves.values()):
             raise UnsupportedError(_FLAT_SHARDS)
+        if torch_api.overlooks_shards(self.graph.survey.modules):
+            raise torch_api.version_error("the parameters of `fully_shard` cannot be found")
         for leaf, name in self.names.items():
             if hasattr(leaf.leaf, "device_mesh"):
                 raise UnsupportedError(f"'{name}' is a DTensor in the forward pass. " + _SPLIT)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from bpext.core.torch_api.hooks import count_own_hooks
+from bpext.errors import UnsupportedError
 
 _C: Any = torch._C
 
@@ -46,6 +47,13 @@ def intercept_engine(replacement: Engine) -> Callable[[], None]:
         replacement = _never_compiled(replacement)
     autograd._engine_run_backward = replacement
     return functools.partial(setattr, autograd, "_engine_run_backward", original)
+
+
+def version_error(cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"bpext cannot work with torch {torch.__version__}, in which {cause}. Upgrade bpext, or "
+        "install an older torch."
+    )
 
 
 def broken_contract() -> str | None:

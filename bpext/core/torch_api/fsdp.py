@@ -67,8 +67,10 @@ class ShardGroup:
 
     def divisor(self) -> float | None:
         """Return what the ranks' sum of gradients is divided by, if not by their number."""
-        names = "gradient_divide_factor", "reduce_scatter_divide_factor"
-        return next(filter(None, (getattr(self.group, name, None) for name in names)), None)
+        is_new = hasattr(self.group, "gradient_divide_factor")
+        name = "gradient_divide_factor" if is_new else "reduce_scatter_divide_factor"
+        factor: float | None = getattr(self.group, name)
+        return factor
 
     def gather(self) -> None:
         self.group.unshard()
@@ -106,6 +108,14 @@ def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[Sha
         if "_register_pre_backward_hook" not in vars(state):
             state._register_pre_backward_hook = _counted(state._register_pre_backward_hook)
     return [one for one in found if one.state._state_ctx in contexts]
+
+
+def overlooks_shards(called: Iterable[Any]) -> bool:
+    """Tell whether sharded modules have run, and yet no parameter of theirs is found gathered."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    sharded = [x for x in called if isinstance(x, kind) and list(x.parameters())]
+    groups = shard_groups(part for module in sharded for part in module.modules())
+    return bool(sharded) and not any(group.parameters() for group in groups)
 
 
 def _counted(register: Callable[[Any], Any]) -> Callable[[Any], Any]:

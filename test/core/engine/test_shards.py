@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import re
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -176,6 +179,18 @@ def fsdp_steps(rank, style="", **options):
         with backpack(ClippedGrad(groups or 0.5, replace_grad=True)):
             loss_of(model, own(tokens, rank, cut)).backward()
         assert_whole(model, "grad", expected or clipped(gradients, 0.5), 0.5)
+
+
+@scenario()
+def fsdp_of_a_torch_that_has_moved_its_registry(rank):
+    """The block's weights would be leaves that no module is known to own."""
+    model, tokens, _ = problem()
+    extend(sharded(model))
+    moved = mock.patch.dict(sys.modules, {"torch.distributed._composable_state": None})
+    refusal = pytest.raises(bpext.UnsupportedError, match=re.escape(torch.__version__))
+    loss = loss_of(model, tokens)
+    with moved, refusal, backpack(ext.BatchL2Grad()):
+        loss.backward()
 
 
 @scenario()
