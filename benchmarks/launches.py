@@ -107,7 +107,8 @@ def extra_waits(device: Any, task: str, name: str) -> Counter[str] | None:
         with bpext.backpack(BatchL2Grad(), Variance()):
             call(model, *batch)[0].backward()
 
-    waits = _steady(device, step)[1]
+    with device.without_interpreter():
+        waits = _steady(device, step)[1]
     if waits.total() <= plain.total():
         return Counter()
     has_experts = any("expert" in name or "moe" in name for name, _ in model.named_modules())

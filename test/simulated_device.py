@@ -155,6 +155,7 @@ class _State:
     waits: ClassVar[Counter[str]] = Counter()
     has_float64 = True
     most_computed = math.inf
+    interprets_triton = True
     assertion: str | None = None
 
 
@@ -185,6 +186,11 @@ def without_float64():
 def shapes_only(above: int = 2**18):
     """Inside, kernels on more numbers than this only allocate their results."""
     return _setting(most_computed=above)
+
+
+def without_interpreter():
+    """Inside, a Triton launch is counted and computes nothing, which saves most of the time."""
+    return _setting(interprets_triton=False)
 
 
 def recover() -> str | None:
@@ -697,7 +703,7 @@ def _interpret_triton() -> None:
         if not all(x.is_cuda for x in tensors):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         _State.launches[f"triton {self.fn.__name__}"] += 1
-        if all(x.numel() <= _State.most_computed for x in tensors):
+        if _State.interprets_triton and all(x.numel() <= _State.most_computed for x in tensors):
             launch(self, *map(_on_host, args), **kwargs)
 
     def dot_of_numbers(builder, a, b, *rest):
