@@ -30,7 +30,7 @@ def parts(device: str, tiny: bool) -> list[Part]:
     """List the parts. Their limits add up to less than ten minutes."""
     options = ["--device", device, *["--tiny"] * tiny]
     return [
-        Part("Machine", 15, ["-c", _MACHINE.format(device=device)]),
+        Part("Machine", 25, ["-c", _MACHINE.format(device=device)]),
         Part("Tests", 90, [*_PYTEST, "test/test_cuda.py", "-k", f"not ({_CAPTURE})"]),
         Part("Graph capture", 40, [*_PYTEST, "test/test_cuda.py", "-k", _CAPTURE]),
         Part("Triton kernels", 90, [*_PYTEST, "test/core/kernels/triton_values.py"]),

@@ -49,7 +49,7 @@ has_any_storage: Callable[[Tensor], bool] = _C._has_storage
 
 def storage_id(tensor: Tensor) -> int | None:
     """Return what all views of one piece of memory have in common, if the tensor has memory."""
-    return tensor.untyped_storage()._cdata if _C._has_storage(tensor) else None
+    return _C._storage_address(tensor) if _C._has_storage(tensor) else None
 
 
 #: Inside, operations record no history and their views no base, which halves the cost of a view.
