@@ -28,7 +28,7 @@ test: .venv/installed-test
 # The CUDA tests without a GPU. It needs Linux, a C compiler and a CUDA 13 build of torch.
 test-simulated: .venv/installed-test
 	OMP_NUM_THREADS=1 $(BIN)/python test/simulated_device.py -m pytest -q test/test_cuda.py \
-		test/test_zoo_on_cuda.py
+		test/test_zoo_on_cuda.py test/test_compiled_on_cuda.py
 
 .venv-oldest/installed: setup.cfg
 	$(PYTHON) -m venv .venv-oldest

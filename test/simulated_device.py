@@ -495,15 +495,22 @@ def _attend(query, key, value, bias, dropout, causal, scale, seed, from_end=Fals
     return tuple(x.to(dtype) for x in found)
 
 
+def _laid_out_like(x, result):
+    """Flash attention and cuDNN keep their inputs' layouts, which compiled code relies on."""
+    return torch.empty_like(x).copy_(result) if result.shape == x.shape else result
+
+
 def _flash(q, k, v, dropout=0.0, causal=False, debug=False, scale=None):
     seed = torch.randint(2**31, [2])
-    found = _attend(q, k, v, None, dropout, causal, scale, seed, from_end=True)
-    return *found, None, None, q.shape[2], k.shape[2], seed, seed[0], q.new_empty(0)
+    output, sums = _attend(q, k, v, None, dropout, causal, scale, seed, from_end=True)
+    lengths = q.shape[2], k.shape[2]
+    return _laid_out_like(q, output), sums, None, None, *lengths, seed, seed[0], q.new_empty(0)
 
 
 def _flash_backward(grad, q, k, v, *rest, scale=None):
     dropout, causal, seed, _ = rest[-4:]
-    return _attend(q, k, v, None, dropout, causal, scale, seed, True, grad)[:3]
+    found = _attend(q, k, v, None, dropout, causal, scale, seed, True, grad)
+    return tuple(map(_laid_out_like, (q, k, v), found))
 
 
 def _efficient(q, k, v, bias, _, dropout=0.0, causal=False, scale=None):
@@ -520,11 +527,12 @@ def _efficient_backward(
 
 def _cudnn_attention(q, k, v, bias, _, dropout=0.0, causal=False, debug=False, scale=None):
     output, sums, seed, _ = _efficient(q, k, v, bias, True, dropout, causal, scale)
-    return output, sums, None, None, q.shape[2], k.shape[2], seed, seed, None
+    return _laid_out_like(q, output), sums, None, None, q.shape[2], k.shape[2], seed, seed, None
 
 
 def _cudnn_attention_backward(grad, q, k, v, _, __, seed, ___, bias, *rest, scale=None):
-    return _attend(q, k, v, bias, *rest[-2:], scale, seed, grad=grad)[:3]
+    found = _attend(q, k, v, bias, *rest[-2:], scale, seed, grad=grad)
+    return tuple(map(_laid_out_like, (q, k, v), found))
 
 
 _RNNS = "rnn_relu", "rnn_tanh", "lstm", "gru"

@@ -1,7 +1,8 @@
-"""Inductor's graphs for a card, which differ from the CPU's. DEVICE=cpu runs most on a CPU."""
+"""Compiled graphs for a card, which differ from the CPU's. DEVICE=cpu runs most on a CPU."""
 
 import copy
 import os
+import sys
 
 import pytest
 import torch
@@ -18,6 +19,9 @@ pytestmark = pytest.mark.skipif(
     DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs CUDA"
 )
 cuda_only = pytest.mark.skipif(DEVICE != "cuda", reason="has no CPU counterpart")
+#: Inductor's kernels need a real driver.
+BACKEND = "aot_eager" if "simulated_device" in sys.modules else "inductor"
+inductor_only = pytest.mark.skipif(BACKEND != "inductor", reason="needs Inductor")
 #: It is odd, so that Inductor may pad the head's product.
 WORDS = 1001
 
@@ -55,7 +59,9 @@ def images():
 
 
 def terms_of(output):
-    return (output.to(torch.promote_types(output.dtype, torch.float32)) - 1).square().flatten(1)
+    """The targets differ, or else bfloat16's rounding would be most of the variance."""
+    output = output.to(torch.promote_types(output.dtype, torch.float32)).flatten(1)
+    return (output - torch.arange(len(output), device=output.device)[:, None]).square()
 
 
 def assert_steps(model, x, extensions, autocast=False, **options):
@@ -69,7 +75,7 @@ def assert_steps(model, x, extensions, autocast=False, **options):
     expected = reference.statistics(gradients)
     expected["clipped_grad"] = {k: torch.tensordot(factors, g, 1) for k, g in gradients.items()}
     expected["grad"] = {name: g.sum(0) for name, g in gradients.items()}
-    call = torch.compile(extend(model), **options)
+    call = torch.compile(extend(model), backend=BACKEND, **options)
     for _ in range(2):
         model.zero_grad()
         with torch.autocast(DEVICE, torch.bfloat16, autocast):
@@ -101,12 +107,14 @@ def test_dynamic_shapes():
     assert_steps(*language(), [E.BatchL2Grad()], autocast=True, dynamic=True)
 
 
+@inductor_only
 def test_padded_products():
     with torch._inductor.config.patch(force_shape_pad=True):
         assert_steps(*language(), [E.BatchL2Grad()], autocast=True)
 
 
 @cuda_only
+@inductor_only
 def test_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -114,6 +122,7 @@ def test_flex_attention():
 
 
 @cuda_only
+@inductor_only
 def test_cuda_graphs_are_refused_by_name():
     with pytest.raises(bpext.UnsupportedError, match="reduce-overhead"):
         assert_steps(*language(), [E.BatchL2Grad()], mode="reduce-overhead")

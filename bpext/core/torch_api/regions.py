@@ -134,7 +134,8 @@ class Symbolic:
             )
             if isinstance(x, Tensor):
                 varies = [is_dynamic] * x.ndim
-                if isinstance(traced, Tensor):
+                # An attention kernel may save statistics of another rank than was traced.
+                if isinstance(traced, Tensor) and traced.ndim == x.ndim:
                     varies = [type(size) is not int for size in traced.shape]
                 context: Any = shapes.StatelessSymbolicContext([kinds[one] for one in varies])
                 # A new tensor, since a view would bring its base along.
