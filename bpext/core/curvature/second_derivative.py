@@ -163,7 +163,23 @@ def is_flat(op: Operation, arguments: Sequence[Edge]) -> bool:
 
 def _eigh(blocks: Tensor, error: float = 0.0) -> tuple[Tensor, Tensor]:
     """Decompose, and clear negative eigenvalues within rounding, so that convex stays convex."""
-    values, vectors = torch.linalg.eigh((blocks + blocks.mT) / 2)
+    blocks = (blocks + blocks.mT) / 2
+    values, vectors = torch.linalg.eigh(blocks.detach())
     largest = values.abs().amax(-1, keepdim=True)
     noise = max(100 * torch.finfo(values.dtype).eps, error) * largest.maximum(largest.mean())
-    return values.masked_fill((values < 0) & (values >= -noise), 0), vectors
+    values = values.masked_fill((values < 0) & (values >= -noise), 0)
+    return _with_history(blocks, values, vectors) if blocks.requires_grad else (values, vectors)
+
+
+def _with_history(blocks: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Give V diag(values) V^T the derivatives of `blocks`. Those of `eigh` need distinct values.
+
+    In the fixed eigenbasis the blocks are diagonal, so their L D L^T has L = I and D = values, and
+    is smooth. Zeros come last, where they can be replaced without effect on the other pivots.
+    """
+    order = values.abs().argsort(-1, descending=True)
+    values, vectors = values.gather(-1, order), vectors.take_along_dim(order[..., None, :], -1)
+    is_zero = values.abs() < torch.finfo(values.dtype).tiny
+    change = vectors.mT @ (blocks - blocks.detach()) @ vectors
+    _, lower, upper = torch.linalg.lu(values.masked_fill(is_zero, 1).diag_embed() + change)
+    return upper.diagonal(0, -2, -1).masked_fill(is_zero, 0), vectors @ lower
