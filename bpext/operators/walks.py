@@ -27,6 +27,7 @@ from bpext.extensions.layer_rules import LayerRules
 from bpext.extensions.secondorder.columns import CurvatureStatistic
 from bpext.extensions.secondorder.reducers import Reducer
 from bpext.operators.problem import Batch, Problem
+from bpext.study.batches import require_batch
 
 #: Takes a parameter's name and form.
 Take = Callable[[str, Form], object]
@@ -109,7 +110,7 @@ class _Gradients(GradientStatistic):
                 f"A batch must have one number of samples, but the parameters met {sizes}. State "
                 "the samples with `mark_samples`."
             )
-        _require_batch(self.batch.inputs, int(sizes[0]))
+        require_batch(self.batch.inputs, int(sizes[0]))
         counts = _counts(self.problem, self.batch, int(sizes[0]), backward).cpu().double()
         weights = (self.batch.factor / counts).where(counts > 0, 0)
         self.weights = weights.to(self.problem.device, self.problem.dtype)
@@ -143,16 +144,6 @@ def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Ten
     """Return all the forms of `own_gradients` at once, with their weights."""
     forms: dict[str, Form] = {}
     return forms, own_gradients(problem, batch, lambda name, form, _: forms.update({name: form}))
-
-
-def _require_batch(inputs: Any, samples: int) -> None:
-    """Refuse one sample's features. A Linear takes them, and its outputs would count as samples."""
-    is_vector = isinstance(inputs, Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
-    if is_vector and len(inputs) != samples:
-        raise UsageError(
-            f"The inputs of shape {list(inputs.shape)} look like one sample, not a batch. Pass a "
-            "DataLoader in place of a data set, or give them a leading axis of samples."
-        )
 
 
 def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:

@@ -18,7 +18,7 @@ from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
 from bpext.study.accumulator import Accumulator
-from bpext.study.batches import pairs, progress_bar
+from bpext.study.batches import pairs, progress_bar, require_batch
 from bpext.study.normalizers import Stated
 from bpext.study.ranks import Ranks
 from bpext.study.setting import Setting, trainable
@@ -174,6 +174,7 @@ class _Run(Setting):
         with meter._weighted(factor) if meter else nullcontext():
             grads = torch.autograd.grad(root, list(self.parameters.values()), allow_unused=True)
         if meter is not None:
+            require_batch(inputs, meter.samples - self.samples)
             self.normalizer.check_samples(count, meter.samples - self.samples)
             self.samples = meter.samples
         found = zip(self.parameters, grads)

@@ -42,6 +42,20 @@ def _moved(value: Any, device: torch.device | None) -> Any:
     return value.to(device) if isinstance(value, Tensor) else value
 
 
+def require_batch(inputs: Any, samples: int) -> None:
+    """Refuse one sample's features. A Linear takes them, and its outputs would count as samples."""
+    is_vector = isinstance(inputs, Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
+    if is_vector and len(inputs) != samples:
+        raise no_batch(f"The inputs of shape {list(inputs.shape)}")
+
+
+def no_batch(what: str) -> UsageError:
+    return UsageError(
+        f"{what} look like one sample, not a batch. Pass a DataLoader in place of a data set or a "
+        "list of samples, or give each tensor a leading axis of samples."
+    )
+
+
 def foreign_types(inputs: Any) -> list[str]:
     """Name the strings and arrays among inputs, which few models take."""
     if isinstance(inputs, Mapping | list | tuple):

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from bpext.errors import UsageError
+from bpext.study.batches import no_batch
 
 _IGNORED = -100
+_DECODER_INPUTS = "decoder_input_ids", "decoder_inputs_embeds"
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|Seq2SeqLM")
 _LABELS_TOKENS = re.compile("MaskedLM|TokenClassification")
 
@@ -21,37 +23,59 @@ def logits_of(outputs: Any) -> Any:
     return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
 
 
+def call_with_labels(model: nn.Module, inputs: Any, labels: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**{**inputs, "labels": labels})
+    return model(*inputs if type(inputs) in (tuple, list) else [inputs], labels=labels)
+
+
+def decodes_labels(model: nn.Module, inputs: Any) -> bool:
+    """Tell whether the model makes its decoder's inputs from the labels, whatever the loss."""
+    is_given = isinstance(inputs, Mapping) and any(x in inputs for x in _DECODER_INPUTS)
+    return _has_decoder(model) and not is_given and OwnLoss(model).is_by_token
+
+
+def _has_decoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
 class OwnLoss:
     """The loss that a model computes from `labels`: a mean over labelled tokens, or samples."""
 
     def __init__(self, model: nn.Module) -> None:
-        names = " ".join(kind.__name__ for kind in type(model).__mro__)
+        base = getattr(model, "get_base_model", lambda: model)()  # PEFT wraps it.
+        names = " ".join(kind.__name__ for kind in type(base).__mro__)
         generates = bool(_GENERATES.search(names))
         self.is_by_token = generates or bool(_LABELS_TOKENS.search(names))
-        config = getattr(model, "config", None)
-        self._first = int(generates and not getattr(config, "is_encoder_decoder", False))
+        self._first = int(generates and not _has_decoder(model))
 
     @staticmethod
     def stands_for(model: nn.Module, loss: Any) -> bool:
         """Tell whether `loss` is that of a language model, which knows how to shift labels."""
         if type(loss) is not nn.CrossEntropyLoss or not hasattr(model, "main_input_name"):
             return False
-        options = loss.weight, loss.ignore_index, loss.reduction, loss.label_smoothing
-        return (
-            options[0] is None
-            and options[1:] == (_IGNORED, "mean", 0)
-            and OwnLoss(model).is_by_token
-        )
+        if not OwnLoss(model).is_by_token:
+            return False
+        options = loss.ignore_index, loss.reduction, loss.label_smoothing
+        if loss.weight is not None or options != (_IGNORED, "mean", 0):
+            raise UsageError(
+                "CrossEntropyLoss stands for a language model's own loss only with its default "
+                "options. For others, pass a `forward` that returns logits [N, classes, T], and "
+                "labels that are aligned with them."
+            )
+        return True
 
-    def count(self, inputs: Any, labels: Tensor) -> int:
+    def count(self, inputs: Any, labels: Any) -> int:
+        if not isinstance(labels, Tensor):
+            raise UsageError(
+                f"The labels must be a tensor, not a {type(labels).__name__}. Pass a DataLoader "
+                "whose collator makes tensors."
+            )
+        if labels.ndim <= self.is_by_token:
+            raise no_batch(f"The labels of shape {list(labels.shape)}")
         return (
             int((labels[:, self._first :] != _IGNORED).sum()) if self.is_by_token else len(labels)
         )
-
-    def outputs(self, model: nn.Module, inputs: Any, labels: Any) -> Any:
-        if isinstance(inputs, Mapping):
-            return model(**inputs, labels=labels)
-        return model(*inputs if type(inputs) in (tuple, list) else [inputs], labels=labels)
 
     def __call__(self, outputs: Any, labels: Tensor) -> Tensor:
         value: Any = getattr(outputs, "loss", None)

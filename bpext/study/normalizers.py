@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bpext.core.recording.records import tensors_in
 from bpext.errors import UsageError
+from bpext.study.batches import no_batch
 from bpext.utils.arguments import not_negative
 
 Stated = Literal["sum", "samples"] | Callable[[Any, Any], float | Tensor] | None
@@ -112,7 +113,10 @@ class Normalizer:
         return first.shape[self.batch_dim]
 
     def check(self, outputs: Any, targets: Any) -> None:
-        """Raise if the loss will have more terms than the targets have shown."""
+        """Raise if the targets are one sample's, or show fewer terms than the loss will have."""
+        is_scalar = isinstance(targets, Tensor) and not targets.ndim
+        if is_scalar and self.is_known and self._count is not _elements:
+            raise no_batch("Targets without an axis")
         if self._count is _elements and isinstance(targets, Tensor) and isinstance(outputs, Tensor):
             extra = outputs.ndim - targets.ndim
             sizes = zip(reversed(outputs.shape), reversed(targets.shape))

@@ -14,7 +14,7 @@ from bpext.core.torch_api import uses_batch_statistics
 from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageError, listed, warn
 from bpext.study import passes
 from bpext.study.batches import call_model, foreign_types
-from bpext.study.hugging_face import OwnLoss, logits_of
+from bpext.study.hugging_face import OwnLoss, call_with_labels, decodes_labels, logits_of
 from bpext.study.normalizers import Normalizer, Stated
 
 
@@ -33,13 +33,13 @@ class Setting:
     ) -> None:
         self.model = _local_model(model, group)
         self.loss = as_module(loss) if normalizer is None else loss
-        self._own_loss = None
         is_plain = forward is None and normalizer is None
         if loss is None and not is_plain:
             raise UsageError("With loss=None, leave `forward` and `normalizer` out.")
         if is_plain and (loss is None or OwnLoss.stands_for(self.model, self.loss)):
-            self.loss = self._own_loss = OwnLoss(self.model)
-            normalizer = self._own_loss.count
+            self.loss = OwnLoss(self.model)
+            normalizer = self.loss.count
+        self._has_own_loss = isinstance(self.loss, OwnLoss)
         batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
         self.normalizer = Normalizer(self.loss, normalizer, batch_dim)
         if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
@@ -55,7 +55,15 @@ class Setting:
         """Compute the model's outputs on one batch, and the value of `loss` there."""
         outputs = self._outputs(inputs, targets)
         self.normalizer.check(outputs, targets)
-        value = loss(outputs, targets)
+        try:
+            value = loss(outputs, targets)
+        except (TypeError, AttributeError) as error:
+            if isinstance(error, BpextError) or isinstance(outputs, Tensor):
+                raise
+            raise UsageError(
+                f"The loss has failed on the model's {type(outputs).__name__}: {error}. Take the "
+                "logits out of that, in the loss or with `forward`."
+            ) from error
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise UsageError(f"The loss must return a tensor with one number, not {found}.")
@@ -67,10 +75,12 @@ class Setting:
         return outputs, value
 
     def _outputs(self, inputs: Any, targets: Any) -> Any:
+        is_decoded = self.forward is call_model and decodes_labels(self.model, inputs)
         try:
-            if self._own_loss is not None:
-                return self._own_loss.outputs(self.model, inputs, targets)
-            outputs = self.forward(self.model, inputs)
+            if self._has_own_loss or is_decoded:
+                outputs = call_with_labels(self.model, inputs, targets)
+            else:
+                outputs = self.forward(self.model, inputs)
         except (TypeError, AttributeError, IndexError) as error:
             if isinstance(error, BpextError) or not (odd := foreign_types(inputs)):
                 raise

@@ -117,7 +117,9 @@ class Losses:
             noted = [key for key, x in survey.stated.items() if type(x) is tuple]
             predictions.update(Edge(self.graph.operations[place], slot) for place, slot in noted)
         for output, inputs, ops in formulas(self.graph, self.scope, predictions, ends):
-            op = output.op
+            op, ways = output.op, [_with_axes(edge) if ops else [edge] for edge in inputs]
+            inputs = [way[-1] for way in ways]
+            ops = self.graph.ordered({*ops, *(edge.op for way in ways for edge in way[:-1])})
             yield PlannedLoss(
                 None,
                 f"the term that ends at {op.label}" if ops else "a term",
