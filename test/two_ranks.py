@@ -36,6 +36,19 @@ class Scenarios(dict):
         multiprocessing.spawn(self._run_on_rank, (folder,), nprocs=2)
         return [torch.load(folder / f"rank{rank}") for rank in range(2)]
 
+    def as_tests(self):
+        """Returns the fixture `outcomes` and a test of each scenario, for the file to name."""
+
+        @pytest.fixture(scope="module")
+        def outcomes(tmp_path_factory):
+            return self.run(tmp_path_factory.mktemp("ranks"))
+
+        @pytest.mark.parametrize("name", self)
+        def test_on_two_ranks(outcomes, name):
+            assert_passed(outcomes, name)
+
+        return outcomes, test_on_two_ranks
+
     def _run_on_rank(self, rank, folder):
         faulthandler.dump_traceback_later(300, exit=True)  # A rank that hangs then shows where.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bpext.core.curvature.functional import as_module
 from bpext.core.curvature.kronecker import LARGEST_FACTOR
 from bpext.core.forms import Form, Need, summarize
 from bpext.core.recording.records import is_stock, tensors_in
-from bpext.diagnosis.trial import map_tensors
 from bpext.errors import UsageError
 from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.operators.factored import Factored
@@ -22,6 +22,7 @@ from bpext.operators.order import stated_places
 from bpext.operators.problem import Batch, Problem
 from bpext.operators.scoring import Scoring, gradient_rows
 from bpext.operators.walks import held_gradients
+from bpext.study.hugging_face import logits_of
 from bpext.study.normalizers import Stated
 from bpext.utils.arguments import positive_integer
 
@@ -81,14 +82,12 @@ def influence(
     stated_places(queries, None)
     formats = unpack, forward, normalizer
     training = Problem(model, loss, train, group, progress, *formats, seed)
-    local = training.model
-    if getattr(stock := as_module(query_loss), "reduction", "none") != "none" and is_stock(
-        type(stock)
-    ):
-        loss, formats = stock, (unpack, forward, None)
+    query_loss = as_module(query_loss)
+    if is_stock(type(query_loss)) and getattr(query_loss, "reduction", "none") != "none":
+        loss, formats = query_loss, (unpack, forward, None)
     elif query_loss is not None:
         loss, formats = _Summed(query_loss), (unpack, forward, "sum")
-    asking = Problem(local, loss, queries, None, False, *formats, seed, read_once=True)
+    asking = Problem(training.model, loss, queries, None, False, *formats, seed, read_once=True)
     options = checked_options(columns, mc_samples, joint_bias, largest_factor)
     solver = Solver(tolerance, max_iterations, "ekfac")
     scoring = Scoring(training, method, damping, curvature, options, solver, top_k)
@@ -115,8 +114,8 @@ def influence(
         (forms, weights), start = held_gradients(asking, batch), 0
         if isinstance(loss, _Summed) and loss.rows not in (None, len(weights)):
             raise UsageError(
-                f"The outputs have {loss.rows} rows for {len(weights)} samples. Let `query_loss` "
-                "return a number for each sample."
+                f"`query_loss` or the outputs have {loss.rows} rows for {len(weights)} samples. "
+                "Let `query_loss` return a number for each sample."
             )
         while start < len(weights):
             part = range(len(weights))[start : start + at_once - sum(map(len, waiting))]
@@ -125,7 +124,9 @@ def influence(
             if sum(map(len, waiting)) == at_once:
                 score()
 
+    asking.keeps_order = training.ranks.size > 1
     asking.read(collect)
+    training.ranks.require_same("queries", asking.order)
     if waiting:
         score()
     if top_k is not None:
@@ -188,7 +189,7 @@ class _Summed:
     """The sum of a function's values on each sample alone, however it reduces.
 
     Attributes:
-        rows: Into how many it has cut the last outputs, if it had to.
+        rows: How many values it has added up last, if that must be the number of samples.
     """
 
     def __init__(self, function: Callable[[Any, Any], Tensor]) -> None:
@@ -196,19 +197,31 @@ class _Summed:
         self.rows: int | None = None
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
-        self.rows, value = None, self.function(outputs, targets)
+        if is_stock(type(self.function)):
+            outputs = logits_of(outputs)
+        value = self.function(outputs, targets)
+        if not isinstance(value, Tensor):
+            raise UsageError(f"`query_loss` must return a tensor, not {value!r}.")
         if value.ndim:
+            self.rows = 1 if value.numel() == 1 else None  # A reduction may have kept its axis.
             return value.sum()
         self.rows = rows = len(next(x for x in tensors_in(outputs) if x.ndim))
+        return value if rows == 1 else self._row_by_row(outputs, targets, rows)
+
+    def _row_by_row(self, outputs: Any, targets: Any, rows: int) -> Tensor:
+        def has_rows(x: Any) -> bool:
+            return isinstance(x, Tensor) and x.shape[:1] == (rows,)
 
         def alone(row: int) -> Tensor:
-            def cut(x: Tensor) -> Tensor:
-                return x[row : row + 1] if x.shape[:1] == (rows,) else x
+            # What cannot be cut is hidden, or each row would count the whole batch.
+            cut = tree_map(lambda x: x[row : row + 1] if has_rows(x) else None, (outputs, targets))
+            return self.function(*cut)
 
-            own, own_targets = map_tensors(cut, (outputs, targets))
-            own = (
-                outputs.__class__(**own) if hasattr(outputs, "to_tuple") else own
-            )  # A ModelOutput.
-            return self.function(own, own_targets)
-
+        are_cut = all(x is None or has_rows(x) for x in tree_leaves(targets))
+        if not are_cut or not any(map(has_rows, tree_leaves(outputs))):
+            raise UsageError(
+                "`query_loss` returns one number for a batch, and cannot be given one sample at a "
+                "time, since the outputs or targets are not tensors with a row for each. Let it "
+                "return a number for each sample."
+            )
         return torch.stack(list(map(alone, range(rows)))).sum()

@@ -15,17 +15,40 @@ from bpext.study.ranks import Ranks
 _SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
-def _samplers(holder: Any) -> list[Any]:
-    inner = [getattr(holder, name, None) for name in ("sampler", "batch_sampler")]
-    return [one for x in inner if x is not None for one in (x, *_samplers(x))]
+def _parts(holder: Any, names: tuple[str, ...]) -> list[Any]:
+    """List what lies behind these attributes, at any depth."""
+    inner = [getattr(holder, name, None) for name in names]
+    return [one for x in inner if x is not None for one in (x, *_parts(x, names))]
+
+
+def _shuffles(sampler: Any) -> bool:
+    if isinstance(sampler, data.DistributedSampler):
+        return sampler.shuffle
+    if isinstance(sampler, _SHUFFLING):
+        return True
+    if type(sampler) in (data.SequentialSampler, data.BatchSampler):
+        return False
+    if not hasattr(sampler, "__len__"):  # That of a stream has no end.
+        return False
+    # Scores may take a single reading, so any other sampler has to repeat itself now.
+    with torch.random.fork_rng(devices=[]):
+        return repr(list(sampler)) != repr(list(sampler))
 
 
 def stated_places(batches: Any, ranks: Ranks | None) -> Tensor | None:
     """Return the indices that a DistributedSampler gives this rank. Raise for an unknown order."""
-    samplers = _samplers(batches)
-    shared = [x for x in samplers if isinstance(x, data.DistributedSampler)]
-    if any(isinstance(x, _SHUFFLING) for x in samplers) or any(x.shuffle for x in shared):
+    loader = [batches, *_parts(batches, ("iterable",))][-1]  # Inside any progress bars.
+    # A loader's iterator keeps the sampler under the last of these names.
+    samplers = _parts(loader, ("sampler", "batch_sampler", "_index_sampler"))
+    is_racing = getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True)
+    if is_racing or any(map(_shuffles, samplers)):
         raise UsageError(SHUFFLED)
+    if any(getattr(x, "num_processes", 1) > 1 for x in samplers):
+        raise UsageError(
+            "Accelerate deals this loader's batches out to the ranks, and repeats some samples. "
+            "Give each rank a plain DataLoader of a `Subset` of consecutive samples in its place."
+        )
+    shared = [x for x in samplers if isinstance(x, data.DistributedSampler)]
     if not shared or shared[0].num_replicas == 1:
         return None
     sampler: Any = shared[0]
@@ -34,7 +57,7 @@ def stated_places(batches: Any, ranks: Ranks | None) -> Tensor | None:
             "A DistributedSampler gives each rank a part of the samples. Use it for the training "
             "set alone, and pass its process group as `group`."
         )
-    if sampler.total_size != len(sampler.dataset) or getattr(batches, "drop_last", False):
+    if sampler.total_size != len(sampler.dataset) or getattr(loader, "drop_last", False):
         raise UsageError(
             "This loader repeats or drops samples, to give all ranks as many. Give each rank a "
             "`Subset` of consecutive samples in its place."

@@ -66,6 +66,7 @@ class Problem(Setting):
         dtypes: All of theirs.
         totals: The totals of the first reading, over all ranks.
         keeps_order: The samples must come in the same order in each reading.
+        order: If so, a digest of this rank's batches in the first reading.
     """
 
     keeps_order = False
@@ -107,7 +108,7 @@ class Problem(Setting):
         self._devices = {parameter.device for parameter in self.model.parameters()}
         self._accelerators = [device for device in self._devices if device.type != "cpu"]
         self.totals: Totals | None = None
-        self._readings, self._order = 0, 0
+        self._readings, self.order = 0, 0
 
     def divisor(self, samples: int | None = None) -> float:
         """Return what one pass over all the data would divide by, and raise if that is 0.
@@ -219,7 +220,7 @@ class Problem(Setting):
         if first is None:
             if not found.rows:
                 raise UsageError("There are no samples: the batches are empty, or used up.")
-            self.totals, self._order = found, order
+            self.totals, self.order = found, order
             return
         if not found.rows:
             raise UsageError(
@@ -241,13 +242,13 @@ class Problem(Setting):
                 "new operator. Else the model or the batches are random: call `model.eval()`, and "
                 "use a loader without random augmentation, and without `drop_last` if it shuffles."
             )
-        if order != self._order:
+        if order != self.order:
             raise UsageError(SHUFFLED)
 
 
 SHUFFLED = (
     "The samples come in another order in each reading, so the scores could not be matched with "
-    "them. Pass a loader with shuffle=False."
+    "them. Pass a loader with shuffle=False and in_order=True, and no random sampler."
 )
 
 

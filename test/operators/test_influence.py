@@ -1,5 +1,7 @@
 """Each method of `influence` against dense matrices, on uneven batches."""
 
+import collections
+import dataclasses
 import gc
 import weakref
 
@@ -161,6 +163,66 @@ def test_samples_that_come_in_no_fixed_order_are_refused():
     ):
         with pytest.raises(bpext.UsageError, match="shuffle=False"):
             influence(case.model, case.loss, train, asked)
+
+
+class OwnShuffling:
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(torch.randperm(8).tolist())
+
+
+def dealt_out(table):
+    shards = pytest.importorskip("accelerate.data_loader")
+    batches = shards.BatchSamplerShard(DataLoader(table, 3).batch_sampler, num_processes=2)
+    return DataLoader(table, batch_sampler=batches)
+
+
+UNKNOWN_ORDERS = {
+    "own sampler": lambda table: DataLoader(table, 3, sampler=OwnShuffling()),
+    "progress bar": lambda table: pytest.importorskip("tqdm").tqdm(DataLoader(table, 3, True)),
+    "iterator": lambda table: iter(DataLoader(table, 3, True)),
+    "racing workers": lambda table: DataLoader(table, 3, num_workers=2, in_order=False),
+    "accelerate": dealt_out,
+}
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("name", UNKNOWN_ORDERS)
+def test_an_unknown_order_is_refused_in_a_single_reading(name):
+    case = solved(tied)
+    loader = UNKNOWN_ORDERS[name](TensorDataset(case.x, case.y))
+    with pytest.raises(bpext.UsageError, match=r"another order|deals"):
+        influence(case.model, case.loss, case.batches, loader, "dot")
+
+
+Output = collections.namedtuple("Output", "logits hidden")
+
+
+def test_a_reduced_query_loss_is_given_one_sample_or_refused():
+    model, x, y = nn.Linear(4, 3).double(), torch.randn(5, 4).double(), torch.randint(3, (5,))
+
+    def logit(outputs, labels):
+        return outputs.logits[torch.arange(len(outputs.logits)), labels]
+
+    def scores(query_loss, kind=Output, labels=y):
+        options = {"normalizer": "sum", "forward": lambda model, x: kind(model(x), None)}
+        arguments = model, lambda *both: logit(*both).sum(), [(x, y)], [(x, labels)], "dot"
+        return influence(*arguments, query_loss=query_loss, **options)
+
+    close(scores(lambda *both: logit(*both).sum()), (x @ x.T + 1) * (y == y[:, None]))
+    for uncut in (
+        {"kind": dataclasses.make_dataclass("Output", Output._fields)},
+        {"labels": y.tolist()},
+        {"labels": y.numpy()},
+    ):
+        with pytest.raises(bpext.UsageError, match="a number for each sample"):
+            scores(lambda *both: logit(*both).sum(), **uncut)
+    with pytest.raises(bpext.UsageError, match="a number for each sample"):
+        scores(lambda *both: logit(*both).mean(0, keepdim=True))
+    with pytest.raises(bpext.UsageError, match="Take the logits out"):
+        scores(lambda outputs, _: outputs[:, 0])
 
 
 @pytest.mark.parametrize("columns", ["sampled", "empirical"])

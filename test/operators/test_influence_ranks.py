@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import bpext
 from test.operators import dense
-from test.two_ranks import Scenarios, assert_passed
+from test.two_ranks import Scenarios
 
 scenario = Scenarios()
 
@@ -29,11 +29,14 @@ def shared_influence(rank, samples):
     dense.close(values, expected[:2].topk(5).values)
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return scenario.run(tmp_path_factory.mktemp("ranks"))
+@scenario()
+def other_queries_on_each_rank(rank):
+    case = dense.solved(dense.tied)
+    queries = [(case.x[rank : rank + 2], case.y[rank : rank + 2])]
+    with pytest.raises(bpext.UsageError, match="queries differ"):
+        bpext.influence(
+            case.model, case.loss, case.batches, queries, "dot", group=torch.distributed.group.WORLD
+        )
 
 
-@pytest.mark.parametrize("name", scenario)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+outcomes, test_on_two_ranks = scenario.as_tests()

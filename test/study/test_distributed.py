@@ -41,7 +41,7 @@ from test.study.test_accumulate import (
 )
 from test.study.test_accumulate_curvature import EXACT, assert_same_results, made, single_pass
 from test.study.test_accumulator import Extremes, Record, assert_extremes, noise_scale_of
-from test.two_ranks import Scenarios, assert_passed
+from test.two_ranks import Scenarios
 
 MEAN, SUM = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="sum")
 scenario = Scenarios()
@@ -437,14 +437,7 @@ def operators_over_ranks(rank, cut):
         operator @ (v + rank)
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return scenario.run(tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("name", scenario)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+outcomes, test_on_two_ranks = scenario.as_tests()
 
 
 def test_merge_ranks_needs_a_process_group():
