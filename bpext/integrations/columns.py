@@ -36,7 +36,9 @@ class _Collator:
 
 
 def _joined(values: list[Any]) -> Any:
-    return torch.tensor(values) if all(type(x) in (int, float) for x in values) else values
+    """Make a tensor of numbers, unless one is too large for it, as a hash may be."""
+    fits = all(type(x) in (int, float) and abs(x) < 2**63 for x in values)
+    return torch.tensor(values) if fits else values
 
 
 def with_dropped(batch: Any) -> Any:
@@ -46,23 +48,29 @@ def with_dropped(batch: Any) -> Any:
     return {name: x for name, x in batch.items() if name != _KEY} | batch[_KEY].values
 
 
+def _is_dispatched(trainer: Any) -> bool:
+    """Tell whether Accelerate joins and cuts the ranks' batches, which takes only tensors."""
+    stated = trainer.accelerator.dispatch_batches
+    return isinstance(trainer.train_dataset, IterableDataset) if stated is None else stated
+
+
 def keep_while_training(trainer: Any) -> None:
     """Let each batch of `trainer.train()` carry its dropped columns as far as `training_step`."""
 
     def loader(make: Callable[[], Any]) -> Any:
         arguments, collate = trainer.args, trainer.data_collator
-        # Accelerate joins the batches of a stream over ranks, and takes only tensors there.
-        if not arguments.remove_unused_columns or isinstance(
-            trainer.train_dataset, IterableDataset
-        ):
+        if not arguments.remove_unused_columns or _is_dispatched(trainer):
             return make()
         trainer._set_signature_columns_if_needed()
-        trainer.data_collator = _Collator(collate, trainer._signature_columns)
-        arguments.remove_unused_columns = False
+        used, lengths = trainer._signature_columns, arguments.length_column_name
+        trainer.data_collator, arguments.remove_unused_columns = _Collator(collate, used), False
+        # The sampler must not sort by a column that it would not have seen.
+        arguments.length_column_name = lengths if lengths in used else None
         try:
             return make()
         finally:
-            arguments.remove_unused_columns, trainer.data_collator = True, collate
+            trainer.data_collator, arguments.remove_unused_columns = collate, True
+            arguments.length_column_name = lengths
 
     def step(run: Callable[..., Any], model: Any, inputs: Any, *more: Any, **kw: Any) -> Any:
         if isinstance(inputs, MutableMapping):

@@ -66,14 +66,16 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
         self._close()
         if trainer.global_step == self._step:
             return
-        if not (metrics := self._metrics(self._is_due(self._step))):
-            return
-        # `module.log` would drop them, unless `log_every_n_steps` happened to match.
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=self._step)
-        for name, value in metrics.items():
-            if isinstance(value, int | float):
-                module.log(name, float(value), logger=False, batch_size=1)
+
+        def log(metrics: dict[str, Any]) -> None:
+            for name, value in metrics.items():
+                if isinstance(value, int | float):
+                    module.log(name, float(value), logger=False, batch_size=1)
+            # `module.log` would drop them, unless `log_every_n_steps` happened to match.
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=self._step)
+
+        self._end_step(self._is_due(self._step), log)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         """Close the block, in case the module has ended the epoch before its `training_step`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from typing import Any
@@ -20,7 +20,12 @@ from bpext.instrument import temporarily_extended
 from bpext.integrations import units
 from bpext.study import passes
 from bpext.study.accumulator import Accumulator
-from bpext.study.summaries import NoiseScale, gradient_noise_scale, per_sample_norms
+from bpext.study.summaries import (
+    NoiseScale,
+    gradient_noise_scale,
+    per_sample_norms,
+    require_extended,
+)
 from bpext.study.tally import pop_results
 
 
@@ -39,6 +44,8 @@ class Monitor:
         prefix: What the logged names begin with.
     """
 
+    _on_missing_columns = "Let the loader add what is missing."
+
     def __init__(
         self,
         every: int = 50,
@@ -52,12 +59,13 @@ class Monitor:
         for name, value, least in (("every", every, 1), ("largest", largest, 0)):
             if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        quantiles = list(quantiles)
         if not all(0 <= quantile <= 1 for quantile in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")
         for name, function in (("identify", identify), ("groups", groups)):
             if function is not None and not callable(function):
                 raise ValueError(f"{name} must be a function of a batch, not {function!r}.")
-        self.every, self.quantiles, self.largest = every, list(quantiles), largest
+        self.every, self.quantiles, self.largest = every, quantiles, largest
         self.identify, self.groups, self.prefix = identify, groups, prefix
         self._begin()
 
@@ -75,7 +83,21 @@ class Monitor:
 
     def _units(self, batch: Any) -> Tensor | None:
         """Return the sample of each row or token, unless each row is one."""
-        return units.numbered(self.groups(batch)) if self.groups else units.documents(batch)
+        if self.groups is None:
+            return units.documents(batch)
+        return units.numbered(self._ask(self.groups, batch))
+
+    def _ask(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        """Call `identify` or `groups`, and say what the batch holds if it lacks their column."""
+        try:
+            return function(batch)
+        except KeyError as error:
+            if not isinstance(batch, Mapping):
+                raise
+            raise UsageError(
+                f"`identify` or `groups` has failed at the key {error}. The batch has "
+                f"{list(batch)}. {self._on_missing_columns}"
+            ) from error
 
     def _check_units(self, samples: int, is_coupled: bool) -> None:
         """Raise if the rows, which were taken for the samples, cannot be the data's items."""
@@ -86,7 +108,8 @@ class Monitor:
 
         Outside, neither the model nor autograd has a trace of bpext.
         """
-        model, seen = passes.innermost(wrapped, type(self).__name__), {}
+        model = passes.innermost(wrapped, type(self).__name__)
+        seen: dict[str, Any] = {}
         with ExitStack() as stack:
             if not passes.is_extended(model):
                 stack.enter_context(temporarily_extended(wrapped, passing=False))
@@ -96,7 +119,8 @@ class Monitor:
 
             def see(batch: Any) -> None:
                 with meter.forgiving():
-                    seen["ids"] = self.identify(batch) if self.identify else None
+                    if self.identify is not None:
+                        seen["ids"] = _plain_ids(self._ask(self.identify, batch))
                     if (groups := self._units(batch)) is not None:
                         seen["samples"] = int(groups.max()) + 1
                         stack.enter_context(eagerly())  # A mark cannot enter a compiled graph.
@@ -108,15 +132,14 @@ class Monitor:
         with meter.forgiving():
             if (count := meter.samples - before) and not meter.failures:
                 self._check(model, count, seen)
-                ids = seen.get("ids")
-                if ids is not None:
-                    meter.ids += ids.tolist() if hasattr(ids, "tolist") else ids
+                meter.ids += seen.get("ids", [])
         # Compiled code that cannot be served gets another chance, uncompiled.
         if meter.failures and not self._is_proven and not self._may_try_eagerly(meter):
             self._meter = None
             raise meter.failures[0]
 
     def _check(self, model: nn.Module, count: int, seen: dict[str, Any]) -> None:
+        require_extended(model, "The callback")  # By the step's end `.grad` may be cleared.
         if seen.get("samples", count) != count:
             raise SampleLayoutError(
                 f"The batch has {seen['samples']} groups, documents or pairs, but the model has no "
@@ -131,11 +154,11 @@ class Monitor:
     def _may_try_eagerly(self, meter: _Meter) -> bool:
         return not self._runs_eagerly and "force_eager" in str(meter.failures[0])
 
-    def _metrics(self, is_due: bool) -> dict[str, Any]:
-        """End the step on every rank, and give its figures: none if unmeasured or skipped."""
+    def _end_step(self, is_due: bool, log: Callable[[dict[str, Any]], None]) -> None:
+        """End the step on every rank, and log its figures if they are due and known."""
         meter, self._meter = self._meter, None
         if meter is None:
-            return {}
+            return
         own = [f"{type(x).__name__}: {x}" for x in meter.failures[:1]]
         reports = meter._ranks.gather((own, bool(own) and self._may_try_eagerly(meter)))
         self._runs_eagerly |= any(retries for _, retries in reports)
@@ -143,11 +166,17 @@ class Monitor:
             with meter.forgiving():
                 figures = self._figures(meter)
                 self._is_proven |= bool(figures)
-                return figures if is_due else {}
+                if figures and is_due:
+                    log(figures)
+                return
+            if not self._is_proven:
+                raise meter.failures[0]
         if not self._has_warned and (is_due or self._is_proven):
             self._has_warned, cause = True, (failures or meter.failures)[0]
-            warn(BpextWarning, f"A step could not be measured, and training goes on. {cause}")
-        return {}
+            warn(
+                BpextWarning,
+                f"A step could not be measured or logged, and training goes on. {cause}",
+            )
 
     def _figures(self, meter: _Meter) -> dict[str, Any]:
         counts, ids = zip(*meter._ranks.gather((meter.samples, meter.ids)))
@@ -173,6 +202,12 @@ class Monitor:
             found[f"largest_{number}"] = names[place]
             found[f"largest_{number}_norm"] = norms[place].item()
         return {self.prefix + name: value for name, value in found.items()}
+
+
+def _plain_ids(ids: Any) -> list[Any]:
+    """Return Python's own numbers and strings, which a checkpoint's JSON can hold."""
+    ids = [x.tolist() if hasattr(x, "tolist") else x for x in ids]
+    return [x if isinstance(x, int | float) else str(x) for x in ids]
 
 
 def _noise_scale(model: nn.Module) -> NoiseScale | None:

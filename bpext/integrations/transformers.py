@@ -61,6 +61,11 @@ class GradientStatistics(Monitor, TrainerCallback):
     __doc__ = Monitor.__doc__
 
     _unwrap: Callable[[], object] | None = None
+    _on_missing_columns = (
+        "The data set's other columns are kept if the Trainer's constructor gets the callback, and "
+        'for a stream with accelerator_config={"dispatch_batches": False}. They do not outlast '
+        "TRL's packing or generation, so use the tokens there."
+    )
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.identify or self.groups:
@@ -78,6 +83,10 @@ class GradientStatistics(Monitor, TrainerCallback):
         self._has_pairs = not collators.isdisjoint(_COLLATORS_OF_PAIRS)
         self._items = trainer._train_batch_size
         self._is_wrapped = getattr(args, "packing", False) and args.packing_strategy == "wrapped"
+        # GRPO shuffles what it generates at once, and cuts that into micro-batches.
+        self._scatters_prompts = hasattr(args, "num_generations") and (
+            getattr(args, "steps_per_generation", 1) > 1 or self._items % args.num_generations > 0
+        )
 
     def _units(self, batch: Any) -> Tensor | None:
         if self.groups is None and self._has_pairs:
@@ -87,7 +96,14 @@ class GradientStatistics(Monitor, TrainerCallback):
                 'With packing_strategy="wrapped", documents read each other and cannot be told '
                 "apart. Use another strategy, or pass `groups` to say what a sample is."
             )
-        return super()._units(batch)
+        found = super()._units(batch)
+        if self._scatters_prompts and found is not None and found.ndim == 1:
+            raise SampleLayoutError(
+                "`groups` joins the rows of one micro-batch, but a prompt's completions lie in "
+                "several. Leave it out, or train with steps_per_generation=1 and a batch size for "
+                "each device that is a multiple of `num_generations`."
+            )
+        return found
 
     def _check_units(self, samples: int, is_coupled: bool) -> None:
         if is_coupled and samples > self._items:
@@ -123,10 +139,12 @@ class GradientStatistics(Monitor, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end_passes()
-        if metrics := self._metrics(self._is_due(state.global_step - 1)):
-            was_due = control.should_log  # `log` would cancel the Trainer's own line.
-            Trainer.log(_caller(state), metrics)  # That of a subclass would end its own window.
-            control.should_log = was_due
+        was_due = control.should_log  # `log` would cancel the Trainer's own line.
+        # The `log` of a subclass would end its own window.
+        self._end_step(
+            self._is_due(state.global_step - 1), lambda line: Trainer.log(_caller(state), line)
+        )
+        control.should_log = was_due
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Drop the step, in case another callback has ended the epoch between micro-batches."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from os import PathLike
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.recording.records import leaves_in
-from bpext.errors import UsageError
+from bpext.errors import SampleLayoutError, UsageError
 from bpext.instrument import mark_samples
 
 
 def numbered(groups: Any) -> Tensor:
     """Turn any ids into 0 to N - 1, in the order in which they first appear."""
-    if isinstance(groups, (list, tuple)) and groups and isinstance(groups[0], str):
+    groups = groups.tolist() if hasattr(groups, "tolist") else groups
+    if isinstance(groups, (list, tuple)) and groups and isinstance(groups[0], str | PathLike):
         groups = [groups.index(name) for name in groups]
     try:
-        ids = torch.as_tensor(groups).cpu()
+        ids = torch.tensor(groups, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         ids = torch.zeros(())
     if ids.is_floating_point() or not ids.ndim:
@@ -31,8 +33,15 @@ def numbered(groups: Any) -> Tensor:
 
 def documents(batch: Any) -> Tensor | None:
     """Return each token's document, if `position_ids` start anew inside a row."""
-    places = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(batch, Mapping):
+        return None
+    places = batch.get("position_ids")
     if not isinstance(places, Tensor) or places.ndim != 2 or not places.numel():
+        if "seq_idx" in batch or "cu_seq_lens_q" in batch:
+            raise SampleLayoutError(
+                "The rows are packed, but no `position_ids` [rows, tokens] tell their documents "
+                'apart. Let the collator return them, or pass groups=lambda b: b["seq_idx"].'
+            )
         return None
     places, mask = places.cpu(), batch.get("attention_mask")
     steps = places.diff()
@@ -85,6 +94,8 @@ def marking(model: nn.Module, groups: Tensor) -> Iterator[None]:
         if groups.ndim > 1 and is_recorded():
             inner = [x for x in fitting(output) if x.requires_grad]
             last[:] = (inner if depth else _by_token(output, groups)) or last
+            for scores in _router_logits(output):
+                mark_samples(scores, groups=groups.flatten())
         while last and not depth:
             mark_samples(x := last.pop(), groups=groups[:, : x.shape[1]])
 
@@ -95,6 +106,12 @@ def marking(model: nn.Module, groups: Tensor) -> Iterator[None]:
             )
             stack.enter_context(part.register_forward_hook(after, prepend=True, always_call=True))
         yield
+
+
+def _router_logits(output: Any) -> list[Tensor]:
+    """List what the balancing loss of a mixture of experts reads, with a row for each token."""
+    found = output.get("router_logits") if isinstance(output, Mapping) else None
+    return [x for x in leaves_in(found) if x.requires_grad and x.ndim == 2]
 
 
 def _by_token(output: Any, groups: Tensor) -> list[Tensor]:

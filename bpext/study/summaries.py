@@ -95,6 +95,18 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
             f"{caller} needs `batch_l2`, which no parameter has. Pass BatchL2Grad() to `backpack` "
             "or `accumulate` first, or to an Accumulator and call `finish`."
         )
+    require_extended(model, caller)
+    sizes = sorted({len(vars(p)["batch_l2"]) for p in found.values()})
+    if len(sizes) > 1:
+        raise UsageError(
+            f"`batch_l2` has {sizes[0]} samples for some parameters and {sizes[1]} for others. "
+            f"Give {caller} a part of the model that saw one batch."
+        )
+    return found
+
+
+def require_extended(model: nn.Module, caller: str) -> None:
+    """Raise if a parameter outside the extended parts has `.grad`."""
     extended = [module for module in model.modules() if "_bpext_batch_dim" in vars(module)]
     covered = {id(p) for module in extended for p in module.parameters(recurse=False)}
     parameters = dict(model.named_parameters())
@@ -104,13 +116,6 @@ def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
             f"{caller} would leave out {listed(missed)}, outside the extended part of the model. "
             "Extend the whole model, or pass only that part."
         )
-    sizes = sorted({len(vars(p)["batch_l2"]) for p in found.values()})
-    if len(sizes) > 1:
-        raise UsageError(
-            f"`batch_l2` has {sizes[0]} samples for some parameters and {sizes[1]} for others. "
-            f"Give {caller} a part of the model that saw one batch."
-        )
-    return found
 
 
 def _require_merged(model: nn.Module, parameters: Mapping[str, Tensor], caller: str) -> None:

@@ -1,6 +1,8 @@
 """What the callback takes for a sample in TRL's trainers, and that it never ends a run."""
 
 import copy
+import json
+import pathlib
 
 import pytest
 import torch
@@ -63,6 +65,31 @@ def test_documents_in_one_row(tmp_path):
     trainer.data_collator = transformers.DataCollatorWithFlattening()
     twin = llama().double()
     assert_norms(monitored(trainer)[0], document_losses(twin, texts(4)), twin)
+
+
+def test_packed_documents_without_positions_are_refused(tmp_path):
+    trainer, options = plain_trainer(tmp_path), {"return_position_ids": False}
+    trainer.data_collator = transformers.DataCollatorWithFlattening(return_seq_idx=True, **options)
+    with pytest.raises(bpext.SampleLayoutError, match="position_ids"):
+        monitored(trainer)
+
+
+def test_a_document_has_its_tokens_part_of_a_balancing_loss(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
+    routing = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 5.0}
+    config = transformers.MixtralConfig(**sizes, **heads, **routing, experts_implementation="eager")
+    trainer = plain_trainer(tmp_path, transformers.MixtralForCausalLM(config), count=4, **STILL)
+    trainer.data_collator, twin = (
+        transformers.DataCollatorWithFlattening(),
+        copy.deepcopy(trainer.model).double(),
+    )
+    chances = [twin(torch.tensor([x])).router_logits[0].softmax(1) for x in texts(4)]
+    count = sum(map(len, chances))
+    loads = torch.cat(chances).topk(2).indices.flatten().bincount(minlength=3).double() / count
+    balances = [5.0 * 3 * (x @ loads).sum() / count for x in chances]
+    losses = map(torch.add, document_losses(twin, texts(4)), balances)
+    assert_norms(monitored(trainer)[0], losses, twin)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +155,11 @@ def test_kto(trl, tmp_path):
 
 
 def test_grpo_by_completion_and_by_prompt(trl, tmp_path):
-    def line(**options):
-        sizes = {"num_generations": 2, "max_completion_length": 4}
+    def by_prompt(batch):
+        return batch["prompt_ids"].unique(dim=0, return_inverse=True)[1]
+
+    def line(parts=1, **options):
+        sizes = {"num_generations": 2, "max_completion_length": 4, "steps_per_generation": parts}
         trainer = trl.GRPOTrainer(
             llama(),
             lambda completions, **_: [float(sum(map(ord, x))) for x in completions],
@@ -143,9 +173,11 @@ def test_grpo_by_completion_and_by_prompt(trl, tmp_path):
         count = line["bpext/samples"]
         return count**2 * line["bpext/signal"] + count * line["bpext/noise"]
 
-    rows, prompts = line(), line(groups=lambda b: b["prompt_ids"].unique(False, True, dim=0)[1])
+    rows, prompts = line(), line(groups=by_prompt)
     assert (rows["bpext/samples"], prompts["bpext/samples"]) == (4, 2)
     assert total(rows) == pytest.approx(total(prompts), rel=1e-3) and total(rows) > 0
+    with pytest.raises(bpext.SampleLayoutError, match="steps_per_generation=1"):
+        line(2, groups=by_prompt)
 
 
 def test_the_trainers_own_line_is_as_it_was(trl, tmp_path):
@@ -194,6 +226,76 @@ def test_identify_reads_a_column_that_the_trainer_drops(tmp_path, as_table):
     ]
     assert trainer.state.log_history[0]["bpext/largest_1"] == f"text {torch.stack(norms).argmax()}"
     assert trainer.args.remove_unused_columns
+
+
+def with_columns(folder, callbacks, data=None, **options):
+    documents = texts(8)
+    columns = {"length": [9, 1, 7, 3, 5, 2, 8, 4], "hash": [2**63 + n for n in range(8)]}
+    columns["hash"] = torch.tensor(columns["hash"], dtype=torch.uint64).numpy()
+    return transformers.Trainer(
+        llama(),
+        transformers.TrainingArguments(**settings(folder, **options)),
+        transformers.DataCollatorForSeq2Seq(tokenizer()),
+        (data or (lambda x: x))(table(input_ids=documents, labels=documents, **columns)),
+        callbacks=callbacks,
+    )
+
+
+def test_dropped_columns_leave_the_run_as_it_was(tmp_path):
+    options = {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": 1}
+    callback = GradientStatistics(1, identify=lambda batch: batch["hash"])
+    trainer, twin = (with_columns(tmp_path, x, **options) for x in ([callback], []))
+    trainer.train()
+    twin.train()
+    assert flat(trainer.model.parameters()).equal(flat(twin.model.parameters()))
+    assert trainer.state.log_history[0]["bpext/largest_1"] >= 2**63
+
+
+def test_a_missing_column_names_the_way_to_keep_it(tmp_path):
+    def run(**options):
+        callback = GradientStatistics(1, identify=lambda batch: batch["length"])
+        trainer = with_columns(tmp_path, [callback], lambda x: x.to_iterable_dataset(), **options)
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    with pytest.raises(bpext.UsageError, match="dispatch_batches"):
+        run()
+    assert run(accelerator_config={"dispatch_batches": False})["bpext/samples"] == 8
+
+
+@pytest.mark.parametrize(
+    "ids", [torch.arange(4), torch.arange(4).numpy(), map(pathlib.Path, "0123")], ids=type
+)
+def test_ids_fit_into_a_checkpoint(tmp_path, ids):
+    ids = list(ids)
+    monitored(plain_trainer(tmp_path, save_strategy="steps", **STILL), identify=lambda _: ids)
+    state = json.loads((tmp_path / "checkpoint-1" / "trainer_state.json").read_text())
+    assert int(state["log_history"][0]["bpext/largest_1"]) in range(4)
+
+
+def test_groups_may_be_paths_or_an_array_of_strings():
+    strings = pytest.importorskip("numpy").array(list("bab"))
+    for names in strings, list(map(pathlib.Path, strings)):
+        assert units.numbered(names).tolist() == [0, 1, 0]
+
+
+def test_a_logger_that_fails_does_not_end_the_run(tmp_path):
+    class Fussy(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            list(map(float, logs.values()))
+
+    trainer = plain_trainer(tmp_path, max_steps=2, **STILL)
+    trainer.add_callback(Fussy)
+    with pytest.warns(bpext.BpextWarning, match="could not convert"):
+        monitored(trainer, identify=lambda _: list("abcd"))
+    assert trainer.state.global_step == 2
+
+
+def test_a_partly_extended_model_is_refused_in_the_first_step(tmp_path):
+    trainer = plain_trainer(tmp_path, max_steps=2)
+    bpext.extend(trainer.model.model)
+    with pytest.raises(bpext.UsageError, match="would leave out"):
+        monitored(trainer, every=50)
 
 
 class Penalised(transformers.Trainer):
