@@ -74,22 +74,21 @@ def test_packed_documents_without_positions_are_refused(tmp_path):
         monitored(trainer)
 
 
-def test_a_document_has_its_tokens_part_of_a_balancing_loss(tmp_path):
+def test_a_document_has_its_tokens_part_of_a_balancing_loss(trl, tmp_path):
     sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
     routing = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 5.0}
     config = transformers.MixtralConfig(**sizes, **heads, **routing, experts_implementation="eager")
-    trainer = plain_trainer(tmp_path, transformers.MixtralForCausalLM(config), count=4, **STILL)
-    trainer.data_collator, twin = (
-        transformers.DataCollatorWithFlattening(),
-        copy.deepcopy(trainer.model).double(),
-    )
+    model = transformers.MixtralForCausalLM(config)
+    twin = copy.deepcopy(model).double()
+    arguments = trl.SFTConfig(**settings(tmp_path, **STILL, padding_free=True, max_length=None))
+    data = {"train_dataset": table(input_ids=texts(4)), "processing_class": tokenizer()}
     chances = [twin(torch.tensor([x])).router_logits[0].softmax(1) for x in texts(4)]
     count = sum(map(len, chances))
     loads = torch.cat(chances).topk(2).indices.flatten().bincount(minlength=3).double() / count
     balances = [5.0 * 3 * (x @ loads).sum() / count for x in chances]
     losses = map(torch.add, document_losses(twin, texts(4)), balances)
-    assert_norms(monitored(trainer)[0], losses, twin)
+    assert_norms(monitored(trl.SFTTrainer(model, arguments, **data))[0], losses, twin)
 
 
 @pytest.mark.parametrize(
