@@ -112,10 +112,10 @@ def influence(
 
     def collect(batch: Batch) -> None:
         (forms, weights), start = held_gradients(asking, batch), 0
-        if isinstance(loss, _Summed) and loss.rows not in (None, len(weights)):
+        if isinstance(loss, _Summed) and len(weights) not in loss.shape:
             raise UsageError(
-                f"`query_loss` or the outputs have {loss.rows} rows for {len(weights)} samples. "
-                "Let `query_loss` return a number for each sample."
+                f"`query_loss` gives values of shape {loss.shape} for {len(weights)} samples. Let "
+                "it return a number for each sample."
             )
         while start < len(weights):
             part = range(len(weights))[start : start + at_once - sum(map(len, waiting))]
@@ -189,12 +189,12 @@ class _Summed:
     """The sum of a function's values on each sample alone, however it reduces.
 
     Attributes:
-        rows: How many values it has added up last, if that must be the number of samples.
+        shape: That of the values which it has added up last. One axis must be the samples'.
     """
 
     def __init__(self, function: Callable[[Any, Any], Tensor]) -> None:
         self.function = function
-        self.rows: int | None = None
+        self.shape: list[int] = []
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
         if is_stock(type(self.function)):
@@ -203,9 +203,10 @@ class _Summed:
         if not isinstance(value, Tensor):
             raise UsageError(f"`query_loss` must return a tensor, not {value!r}.")
         if value.ndim:
-            self.rows = 1 if value.numel() == 1 else None  # A reduction may have kept its axis.
+            self.shape = list(value.shape)
             return value.sum()
-        self.rows = rows = len(next(x for x in tensors_in(outputs) if x.ndim))
+        rows = len(next(x for x in tensors_in(outputs) if x.ndim))
+        self.shape = [rows]
         return value if rows == 1 else self._row_by_row(outputs, targets, rows)
 
     def _row_by_row(self, outputs: Any, targets: Any, rows: int) -> Tensor:

@@ -221,6 +221,8 @@ def test_a_reduced_query_loss_is_given_one_sample_or_refused():
             scores(lambda *both: logit(*both).sum(), **uncut)
     with pytest.raises(bpext.UsageError, match="a number for each sample"):
         scores(lambda *both: logit(*both).mean(0, keepdim=True))
+    with pytest.raises(bpext.UsageError, match="a number for each sample"):
+        scores(lambda outputs, _: outputs.logits.mean(0))
     with pytest.raises(bpext.UsageError, match="Take the logits out"):
         scores(lambda outputs, _: outputs[:, 0])
 

@@ -12,7 +12,7 @@ from test import reference
 from test.core.compiled.models import batch, gradients, loss_of, twins
 from test.core.engine.test_shards import assert_whole, prepare
 from test.extensions.test_clipping import clipped
-from test.two_ranks import Scenarios, assert_passed
+from test.two_ranks import Scenarios
 
 scenario = Scenarios(prepare)
 
@@ -49,11 +49,4 @@ def steps(rank, way):
     assert_whole(model, "grad", clipped(expected, 0.5), 0.5)
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return scenario.run(tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("name", scenario)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+outcomes, test_on_two_ranks = scenario.as_tests()

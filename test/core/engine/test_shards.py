@@ -25,7 +25,7 @@ from bpext.extensions.firstorder.base import FirstOrderBackpropExtension, FirstO
 from test import reference, zoo
 from test.extensions import test_projections as projections
 from test.extensions.test_clipping import clipped, in_groups
-from test.two_ranks import Scenarios, assert_passed
+from test.two_ranks import Scenarios
 
 
 def prepare(name):
@@ -411,11 +411,4 @@ def opacus_steps(rank, wrap):
     assert any(min(pair) == 0 < max(pair) for pair in counts)
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    return scenario.run(tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("name", scenario)
-def test_on_two_ranks(outcomes, name):
-    assert_passed(outcomes, name)
+outcomes, test_on_two_ranks = scenario.as_tests()
