@@ -1,6 +1,5 @@
 """Compiled models and blocks under DDP and FSDP2, on two processes."""
 
-import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
