@@ -214,6 +214,8 @@ class RandomModel(nn.Module):
         self.inputs = r.choice([*INPUTS, "one"])
         self.slow = nn.Linear(width, width).requires_grad_(False)
         self.slow_norm = nn.LayerNorm(width, eps=0.1).requires_grad_(False)
+        for norm in self.norm, self.slow_norm:  # At a width of two, the loss would be constant.
+            norm.weight.data = torch.linspace(0.5, 1.5, width)
         self.register_buffer("buffer", torch.zeros(width))
         self.attribute, self.generator = torch.zeros(width).double(), torch.Generator()
         self.notes = {"mean": self.attribute.clone(), "past": [], "calls": 0}
@@ -250,8 +252,7 @@ class RandomModel(nn.Module):
         """The loss of each sample of the last call, by the manual's definition."""
         if self.ids is None or (self.returns == "folded" and self.is_one_step):
             return self.rows
-        # The rows of a compiled call are taken literally, if there are as many as samples.
-        are_whole = not self.picks or len(self.ids.unique()) == self.samples or self.draws is Draws
+        are_whole = not self.picks or len(self.ids.unique()) == self.samples
         if self.returns == "folded" and len(self.rows) == self.samples and are_whole:
             return self.rows
         return [self.rows[self.ids == sample].sum() for sample in range(self.samples)]

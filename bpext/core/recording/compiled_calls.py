@@ -11,7 +11,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bpext.core import torch_api
+from bpext.core.recording import compiled_rows
 from bpext.core.recording.records import leaves_in
 from bpext.core.torch_api import hint, traced_value
 from bpext.core.watch import reading
@@ -33,11 +34,16 @@ OUTPUTS = "bpext_outputs"
 
 @dataclass(eq=False)
 class CompiledCall:
-    """A call's model, the number of its first node, and how many hooks users had made by then."""
+    """A call's model, the number of its first node, and how many hooks users had made by then.
+
+    Attributes:
+        picks_rows: Its output has as many rows as there are samples, but they were picked.
+    """
 
     module: weakref.ref[nn.Module]
     start: int
     hook_count: int
+    picks_rows: bool = False
 
 
 class _Thread(threading.local):
@@ -52,20 +58,28 @@ thread = _Thread()
 
 def open_call(module: nn.Module, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """Begin a call, unless it is inside another. One that an interrupt has left open is over."""
-    if thread.call is None or thread.call[0] is module or not torch_api.inside_compiled_call():
+    watch = compiled_rows.thread.watch
+    if watch is None or watch.module is module or not torch_api.inside_compiled_call():
         counts = torch_api.next_sequence_number(), torch_api.users_hook_count()
         call = CompiledCall(weakref.ref(model), *counts)
-        thread.call = module, call, leaves_in((*args, *kwargs.values()))
-        thread.has_marks = False
+        inputs, batch_dim = leaves_in((*args, *kwargs.values())), vars(model)["_bpext_batch_dim"]
+        thread.call, thread.has_marks = (module, call, inputs), False
+        batch = [x for x in _batched(inputs, batch_dim) if x.shape[batch_dim] > 1]
+        batch = [x for x in batch if x.shape[batch_dim] == batch[0].shape[batch_dim]]
+        compiled_rows.RowWatch(module, batch, batch_dim, args, kwargs)
 
 
 def close_call(module: nn.Module, output: Any) -> None:
-    if thread.call is None or thread.call[0] is not module:
+    if (watch := compiled_rows.thread.watch) is None or watch.module is not module:
+        return
+    outputs: list[Any] = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.grad_fn]
+    picked = watch.finish(outputs)
+    if thread.call is None:
         return
     (_, call, inputs), thread.call = thread.call, None
     batch_dim = vars(call.module())["_bpext_batch_dim"]
-    outputs: list[Any] = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.grad_fn]
     samples, axes = _axes_of(inputs, outputs, batch_dim)
+    call.picks_rows = _drop_picked(axes, picked)
     if thread.has_marks or (len(outputs) > 1 and _may_be_a_state(outputs[0], samples)):
         axes = [None] * len(outputs)
     for x, axis in zip(outputs, axes):
@@ -75,6 +89,13 @@ def close_call(module: nn.Module, output: Any) -> None:
         if axis == 0 and base is not None and base.grad_fn is not None and _is_folded(x, base):
             notes = base.grad_fn.metadata.setdefault(OUTPUTS, {})
             notes.setdefault(base.output_nr, (call, 0, samples))
+
+
+def _drop_picked(axes: list[int | None], picked: Container[int]) -> bool:
+    """Take the axes from picked outputs, or from all if the first with one is. Tell if it is."""
+    first = next((number for number, axis in enumerate(axes) if axis is not None), -1)
+    axes[:] = [None if n in picked or first in picked else x for n, x in enumerate(axes)]
+    return first in picked
 
 
 def _may_be_a_state(x: Tensor, samples: int) -> bool:
@@ -88,19 +109,27 @@ def _is_folded(view: Tensor, base: Tensor) -> bool:
     return is_reshape and base.ndim > 0 and len(base) % len(view) == 0
 
 
+def _has_axis(x: Any, axis: int) -> bool:
+    return isinstance(x, Tensor) and not x.is_nested and -x.ndim <= axis < x.ndim
+
+
+def _batched(inputs: Sequence[Any], batch_dim: int) -> list[Tensor]:
+    """List the inputs that may hold the samples. A vector beside a batch may hold positions."""
+    found = [x for x in inputs if _has_axis(x, batch_dim)]
+    return [x for x in found if x.ndim > 1] or found
+
+
 def _axes_of(
     inputs: Sequence[Any], outputs: Sequence[Any], batch_dim: int
 ) -> tuple[Any, list[Any]]:
     """Return the batch size, and the samples' axis in each output that shows them."""
 
     def length(x: Any) -> Any:
-        has_axis = isinstance(x, Tensor) and not x.is_nested and -x.ndim <= batch_dim < x.ndim
-        return x.shape[batch_dim] if has_axis else None
+        return x.shape[batch_dim] if _has_axis(x, batch_dim) else None
 
-    # A vector beside a batch may hold positions, and a length of one a condition for all samples.
-    rank = min(max([x.ndim for x in inputs if length(x) is not None], default=0), 2)
-    given = [length(x) for x in inputs if length(x) is not None and x.ndim >= rank]
+    given = [*map(length, _batched(inputs, batch_dim))]
     returned = [n for n in map(length, outputs) if n is not None]
+    # A length of one may be that of a condition for all samples.
     if given and hint(given[0]) == 1 and 1 not in map(hint, returned):
         given = [n for n in given if hint(n) in map(hint, returned)] or given
     samples = next(iter(given or returned), None)
@@ -171,26 +200,28 @@ def _anchor_call(
     outputs = [x for x in outputs if getattr(traced_value(x), "requires_grad", False)]
     given = [*map(traced_value, inputs)]
     samples, axes = _axes_of(given, [*map(traced_value, outputs)], batch_dim)
-    batched = [x for x, y in zip(inputs, given) if _axes_of([], [y], batch_dim)[0] is not None]
+    batched = [x for x, y in zip(inputs, given) if _has_axis(y, batch_dim)]
     if not outputs or not batched or not _has_parameters(outputs, inputs):
         return
-    layouts = {x: (axis, 1) for x, axis in zip(outputs, axes) if axis is not None}
-    if layouts and is_noted:
+    is_shown = any(axis is not None for axis in axes)
+    if is_shown and is_noted:
         return
     lengths = {hint(traced_value(x).shape[batch_dim]) for x in batched}
     batched = [x for x in batched if hint(traced_value(x).shape[batch_dim]) == hint(samples)]
     batched.sort(key=lambda x: traced_value(x).ndim < 2)
-    if not layouts and hint(samples) == 1:
-        if lengths != {1}:
-            return
-        layouts = dict.fromkeys(outputs, (0, 1))
-    elif not layouts:
+    layouts: dict[fx.Node, tuple[int, int]] = {}
+    if hint(samples) > 1:
         # An idle step must never fail for this. Without anchors, a block says what is missing.
         with suppress(Exception):
-            layouts = _followed(module, examples, batched, outputs, batch_dim)
-        # A model that moves the batch, from time-major inputs perhaps, leaves two readings.
-        if any(x in outputs and axis not in (0, batch_dim) for x, (axis, _) in layouts.items()):
-            return
+            layouts, picked = _followed(module, examples, batched, outputs, batch_dim)
+            _drop_picked(axes, picked)
+    if is_shown:
+        layouts = {x: (axis, 1) for x, axis in zip(outputs, axes) if axis is not None}
+    elif hint(samples) == 1 and lengths == {1}:
+        layouts = dict.fromkeys(outputs, (0, 1))
+    # A model that moves the batch, from time-major inputs perhaps, leaves two readings.
+    elif any(x in outputs and axis not in (0, batch_dim) for x, (axis, _) in layouts.items()):
+        return
     graph, order = module.graph, {node: place for place, node in enumerate(module.graph.nodes)}
     for node, (axis, inner) in layouts.items():
         last = max(node, batched[0], graph.find_nodes(op="placeholder")[-1], key=order.__getitem__)
@@ -219,13 +250,15 @@ def _followed(
     inputs: Sequence[fx.Node],
     outputs: Sequence[fx.Node],
     batch_dim: int,
-) -> dict[fx.Node, tuple[int, int]]:
-    """Find the last tensors before the outputs that have the inputs' slices in their order."""
+) -> tuple[dict[fx.Node, tuple[int, int]], set[int]]:
+    """Find the last tensors before the outputs that have the inputs' slices in their order.
+
+    Also returns the numbers of the outputs whose rows were picked or folded.
+    """
     sightings: dict[fx.Node, Sighting] = {}
-    interpreter, tape = fx.Interpreter(module, garbage_collect_values=False), Tape([])
+    interpreter, tape = compiled_rows.Rehearsal(module, garbage_collect_values=False), Tape([])
     *nodes, _ = module.graph.nodes
     start = max(map(nodes.index, inputs)) + 1
-    # Indices that are computed from nothing but sizes keep their values, so rules can read them.
     with torch_api.without_data(examples) as twins, torch.enable_grad():
         interpreter.args_iter = iter(twins)
         for node in nodes[:start]:
@@ -241,6 +274,9 @@ def _followed(
                 x = interpreter.env[node] = interpreter.run_node(node)
                 if isinstance(x, Tensor) and x.requires_grad:
                     sightings[node] = tape.sighting(x)
+    if interpreter.has_failed:
+        return {}, set()
+    ends = [tape.sighting(interpreter.env[node]) for node in outputs]
     with torch_api.without_modes():
         readings = reading.of_inputs(tape, list(sightings.values()), tape.inputs, batch_dim)
         regular = {x: _in_order(one.owners, samples) for x, one in zip(sightings, readings)}
@@ -251,7 +287,7 @@ def _followed(
         else:
             unseen += (earlier := set(node.all_input_nodes) - seen)
             seen |= earlier
-    return found
+    return found, compiled_rows.picked(tape, ends, batch_dim)
 
 
 def _in_order(owners: Tensor | None, samples: int) -> tuple[int, int] | None:

@@ -88,11 +88,13 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
             compiled_calls.trace_call(module, args, kwargs, output)
         return
     evaluator = set_frame_evaluator(None)
-    if evaluator is not None or compiled_calls.thread.call is not None:
+    is_compiled = evaluator is not None or compiled_calls.thread.call is not None
+    if is_compiled or COMPILED_CHILD in module._modules:
         try:
             compiled_calls.close_call(module, output)
         finally:
             set_frame_evaluator(evaluator)
+    if is_compiled:
         return
     end, leaves = next_sequence_number(), leaves_in(output)
     outputs = _unpacked(leaves)

@@ -78,7 +78,7 @@ class Watch:
         self.is_running = self.has_marks = False
         self.marked_samples, self.is_complete = 0, self.samples < 2
         self._coincidences = tuple([(size == 1, size == self.samples) for size in shape])
-        options = *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
+        options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
         signature = model.training, axis, len(inputs), options
         habits = _habits.setdefault(model, {})
         if signature not in habits and len(habits) >= _MOST_SIGNATURES:
@@ -218,7 +218,7 @@ class Watch:
         return same_axis and found.owners.flatten().equal(labels.flatten())
 
 
-def _kind_of(argument: Any) -> Hashable:
+def kind_of(argument: Any) -> Hashable:
     """Return what may choose the model's way: a flag, a name, or what sort of value it is."""
     if type(argument) is bool or (type(argument) is str and argument.isidentifier()):
         return str(argument)

@@ -124,10 +124,10 @@ def _check_compiled_parts(graph: CallGraph, models: Models, layouts: Layouts) ->
     if names := [name for leaf, name in models.names.items() if leaf in lost]:
         raise SampleLayoutError(
             f"Cannot tell the samples of {listed(names)}: in compiled code, a gradient reaches it "
-            "through no output that has them along `batch_dim`. Let the model return such an "
-            "output, or mark one with `bpext.mark_samples`, and add any weight penalty outside. If "
-            "the model was compiled before `extend`, call `torch.compiler.reset()`. "
-            + regions.EAGER_STEP
+            "through no output that has them along `batch_dim`, as picked or folded rows have not. "
+            "Let the model return such an output, or mark one with `bpext.mark_samples`, and add "
+            "any weight penalty outside. If the model was compiled before `extend`, call "
+            f"`torch.compiler.reset()`. {regions.EAGER_STEP}"
         )
 
 

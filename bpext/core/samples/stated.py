@@ -13,6 +13,7 @@ from bpext.core.recording import compiled_calls
 from bpext.core.recording.calls import CallGraph, ModelCall
 from bpext.core.recording.records import STATED, marked_data, thread
 from bpext.core.samples.layout import Groups, Layout, from_ids
+from bpext.core.samples.regions import EAGER_STEP
 from bpext.core.samples.seeds import layout_of
 from bpext.core.watch import reading
 from bpext.core.watch.memory import Memory, Place, compact
@@ -104,6 +105,14 @@ def marks(graph: CallGraph) -> list[tuple[Edge, Layout | Groups]]:
         raise SampleLayoutError(
             "`mark_samples` was given a tensor without a history, which cannot be followed through "
             "a compiled model. Mark the model's output in its place."
+        )
+    picking = [call for call in graph.survey.compiled_calls if call.picks_rows]
+    if picking and all(type(mark) is tuple for mark in stated.values()):
+        raise SampleLayoutError(
+            f"The compiled {type(picking[0].module()).__name__} has returned as many rows as it "
+            "got samples, but it picks or folds rows, so two may be of one sample. State the "
+            "sample of each row with `bpext.mark_samples(output, groups=...)`, or call "
+            f"`bpext.mark_samples(output)` if each is one. {EAGER_STEP}"
         )
     if not stated and any(model_call.unmet_mark for model_call in graph.survey.model_calls):
         raise SampleLayoutError(

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from bpext.core.torch_api.hooks import count_own_hooks, users_hook_count
+from bpext.core.torch_api.modes import Observer, without_modes
+from bpext.core.torch_api.operators import schema_of
+from bpext.core.torch_api.tensors import is_fake
 
 _FRAMES: Any = torch._C._dynamo.eval_frame
 #: The name under which the wrapper of `torch.compile` holds its module.
@@ -66,6 +69,17 @@ class _EditingBackend:
         return getattr(self._backend, name)
 
 
+def wrap_compiled_graphs(wrap: Callable[[fx.GraphModule, Any], Callable[..., Any]]) -> None:
+    """From now on, let Dynamo call what `wrap` makes of each new graph and its program."""
+    owner = sys.modules["torch._dynamo.output_graph"].OutputGraph
+    original = owner.call_user_compiler
+
+    def call_user_compiler(output: Any, graph: fx.GraphModule, *inputs: Any) -> Any:
+        return wrap(graph, original(output, graph, *inputs))
+
+    owner.call_user_compiler = call_user_compiler
+
+
 def traced_value(node: Any) -> Any:
     """Return the fake tensor or the symbol that a node of Dynamo's graph stands for."""
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
@@ -76,9 +90,18 @@ def hint(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+def is_sized_by_data(value: Any) -> bool:
+    """Tell whether a traced tensor has a size that only the running program knows."""
+    sizes = value.shape if isinstance(value, Tensor) else ()
+    return any(not isinstance(size, int) and size.node.hint is None for size in sizes)
+
+
 @contextmanager
 def without_data(values: Sequence[Any]) -> Iterator[list[Any]]:
-    """Give tensors of the same present sizes, on which operations compute only shapes."""
+    """Give tensors of the same present sizes, on which operations compute only shapes.
+
+    Indices that are made of nothing but numbers keep their values.
+    """
     from torch._subclasses import FakeTensorMode
 
     def twin(x: Any) -> Any:
@@ -88,5 +111,21 @@ def without_data(values: Sequence[Any]) -> Iterator[list[Any]]:
         made = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
         return made.requires_grad_(x.requires_grad and isinstance(x, nn.Parameter))
 
+    constants: list[Tensor] = []
+
+    def keep_constants(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        schema, result = schema_of(operator), operator(*args, **kwargs)
+        is_constant = bool(args) and any(args[0] is x for x in constants)
+        is_made = schema.name in ("arange", "lift_fresh") and not is_fake(args[0])
+        is_passed = is_constant and (schema.only_views or schema.name == "to_copy")
+        with without_modes():
+            if (is_made or is_passed) and getattr(result, "dtype", None) is torch.long:
+                constants.append(result := operator(*args, **kwargs))
+            elif is_constant and schema.written:
+                args[0].fill_(2**62)  # Its values are lost, and so point nowhere.
+        return result
+
     with torch._guards.tracing(None), FakeTensorMode(allow_non_fake_inputs=True):
-        yield [twin(x) for x in values]
+        twins = [twin(x) for x in values]
+        with Observer(keep_constants):
+            yield twins

@@ -65,7 +65,7 @@ class Observer(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.observe(func, args, kwargs or {})
 
-    def start(self) -> None:
+    def start(self, stays_compiled: bool = False) -> None:
         """Put the mode under all others, whose blocks may then end before it does.
 
         Entering it would make Dynamo skip frames for good.
@@ -74,7 +74,7 @@ class Observer(DispatchMode):
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
         # Torch 2.6 would compile a block again in each call under the mode, up to its limit.
         is_old = not hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
-        if is_old and not inside_compiled_call():
+        if is_old and not stays_compiled and not inside_compiled_call():
             self._stance.enter_context(eagerly())
         _inference_guards.hold(id(self))
         self._guards = _guards_made

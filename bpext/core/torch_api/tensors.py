@@ -19,6 +19,11 @@ def is_wrapped(tensor: Tensor) -> bool:
     )
 
 
+def is_fake(tensor: object) -> bool:
+    """Tell whether `tensor` is one of the stand-ins without data on which the compiler traces."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def is_freed(tensor: Any) -> bool:
     has_numbers = isinstance(tensor, Tensor) and tensor.numel() and _C._has_storage(tensor)
     return bool(has_numbers) and not tensor.untyped_storage().nbytes()

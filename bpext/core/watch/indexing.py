@@ -12,12 +12,14 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from bpext.core.watch.memory import nobody, varying_axes
+from bpext.core.watch.memory import counting, nobody, varying_axes
 from bpext.core.watch.rules import Application, Mixed, Motion, Operand, Outputs, pooled, rule, union
 
 _READS = "index unsafe_index index_select embedding gather masked_select"
+READS = frozenset(_READS.split())
 _ADDITIONS = "index_add index_reduce scatter_add scatter_reduce"
 _WRITES = f"index_put index_put_impl index_copy index_fill scatter {_ADDITIONS}"
+WRITES = frozenset(_WRITES.split())
 #: The operations whose integer and boolean operands a rule may read.
 READ_VALUES = frozenset(
     f"""{_READS} {_WRITES} pack_padded_sequence repeat_interleave embedding_bag
@@ -39,7 +41,16 @@ class _Indices:
 
     def take(self, owners: Tensor) -> Tensor:
         sizes = [size if n in self.axes else -1 for n, size in enumerate(self.table.shape)]
-        picks = [slice(None) if x is None else x.values() for x in self.indices]
+        picks: list[slice | Tensor] = []
+        axis = 0
+        for x in self.indices:
+            if x is None:
+                picks.append(slice(None))
+            else:
+                picks.append(
+                    x.values() if x.is_mask or owners.shape[axis] > 1 else nobody(*x.shape)
+                )
+            axis += _span(x)
         return owners.expand(sizes)[tuple(picks)]
 
     def take_uniform(self, owners: Tensor) -> Tensor:
@@ -116,7 +127,6 @@ def _read(call: Application) -> Outputs:
         return [askers]
     if set(axes).isdisjoint(varying_axes(owners)):
         return [union([indices.take_uniform(owners), askers])]
-    found = union([indices.take(owners), askers])
     slices = math.prod(table.shape[axis] for axis in axes)
     if len(indices.used) > 1:
         call.motion = Motion.PAIRS
@@ -126,7 +136,14 @@ def _read(call: Application) -> Outputs:
         call.motion = Motion.POSITIONS
     else:
         call.motion = Motion.REGROUPED
-    return [found]
+    # Pairs are taken to name the samples alike in each step, as in `hidden[arange(N), last]`.
+    if not call.for_any_index or call.motion is Motion.PAIRS:
+        return [union([indices.take(owners), askers])]
+    if call.motion is Motion.RESAMPLED:  # Each row is a whole sample, whichever.
+        return [owners]
+    if askers is None:
+        raise LookupError("the index decides whose rows these are")
+    return [askers]
 
 
 @rule(_WRITES)
@@ -142,6 +159,10 @@ def _write(call: Application) -> Outputs:
                 return [union([before, pooled(union([owners, askers]), indices.axes)])]
     if (owners := union([owners, askers])) is None:
         return [before]  # Rows stay their samples' if constants are written into them.
+    if call.for_any_index:  # The rows stay their samples'. N new ones are one for each.
+        axis = indices.axes[0]
+        is_batch = before is None and base.shape[axis] == call.samples
+        return [counting(base.shape, axis) if is_batch else before]
     adds = call.name in _ADDITIONS.split() or given.get("accumulate") or given.get("reduce")
     # If the data chooses what is overwritten, the old numbers and their absence both count.
     adds = adds or any(x.owners is not None for x in indices.used)

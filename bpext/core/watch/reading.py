@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.watch import rules
+from bpext.core.watch.indexing import WRITES
 from bpext.core.watch.memory import Memory, Place, compact, counting, nobody
 from bpext.core.watch.rules import Application, Mixed, Motion, Operand
 from bpext.core.watch.tape import MARK, Index, Sighting, Step, Tape
@@ -51,7 +53,11 @@ _UNWATCHED = _State()
 
 
 def of_inputs(
-    tape: Tape, wanted: Sequence[Sighting], inputs: Iterable[Place], axis: int
+    tape: Tape,
+    wanted: Sequence[Sighting],
+    inputs: Iterable[Place],
+    axis: int,
+    for_any_index: bool = False,
 ) -> list[Reading]:
     """Read some tensors, if slice n along `axis` of these inputs is sample n."""
     states: dict[int, _State] = {}
@@ -59,7 +65,7 @@ def of_inputs(
     for place in inputs:
         samples = place.shape[axis]
         states.setdefault(place.region, _State(Memory(place, counting(place.shape, axis))))
-    return _Reader(states, samples, obeys_marks=False).read(tape, wanted)
+    return _Reader(states, samples, for_any_index=for_any_index).read(tape, wanted)
 
 
 def of_marks(tape: Tape, wanted: Sequence[Sighting], samples: int) -> list[Reading]:
@@ -67,9 +73,12 @@ def of_marks(tape: Tape, wanted: Sequence[Sighting], samples: int) -> list[Readi
     return _Reader({}, samples, obeys_marks=True).read(tape, wanted)
 
 
+@dataclass
 class _Reader:
-    def __init__(self, states: dict[int, _State], samples: int, obeys_marks: bool) -> None:
-        self.states, self.samples, self.obeys_marks = states, samples, obeys_marks
+    states: dict[int, _State]
+    samples: int
+    obeys_marks: bool = False
+    for_any_index: bool = False
 
     def read(self, tape: Tape, wanted: Sequence[Sighting]) -> list[Reading]:
         """Apply only the steps that went into the wanted tensors."""
@@ -113,7 +122,10 @@ class _Reader:
             self._operands(step.args, readings)
         motions = [one.motion for one in readings if one.owners is not None]
         gap = next((one.gap for one in readings if one.gap), "")
-        call = Application(step.schema.name, given, [x.shape for x in step.outputs], self.samples)
+        shapes = [x.shape for x in step.outputs]
+        call = Application(step.schema.name, given, shapes, self.samples, self.for_any_index)
+        if self.for_any_index and call.name in WRITES:  # What was picked is put into other rows.
+            gap = readings[0].gap
         rule = rules.rule_for(step.schema)
         found: Sequence[Tensor | None] = []
         if motions and rule is None:
@@ -189,6 +201,8 @@ def fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
 def _values_of(index: Place | Index) -> Tensor:
     if not isinstance(index, Index) or torch_api.version_of(index.tensor) != index.version:
         raise LookupError("the index was changed in place")
+    if torch_api.is_fake(index.tensor):
+        raise LookupError("a traced index has no values")
     return on_host(index.tensor)
 
 

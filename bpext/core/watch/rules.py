@@ -53,6 +53,7 @@ class Application:
     Attributes:
         given: The arguments by name, with an `Operand` for each tensor.
         shapes: Those of the outputs.
+        for_any_index: The outputs' owners are to hold in other steps, whose data differs.
         motion: The rule sets this, if it moves rows.
     """
 
@@ -60,6 +61,7 @@ class Application:
     given: dict[str, Any]
     shapes: list[tuple[int, ...]]
     samples: int
+    for_any_index: bool = False
     motion: Motion = Motion.NONE
 
     @property

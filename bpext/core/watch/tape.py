@@ -88,7 +88,8 @@ class Tape:
         meetings: How many there have been. Each is noted on its node.
     """
 
-    def __init__(self, inputs: Iterable[Tensor]) -> None:
+    def __init__(self, inputs: Iterable[Tensor], notes_meetings: bool = True) -> None:
+        self._notes_meetings = notes_meetings
         self.steps: list[Step] = []
         self.meetings = self._count = 0
         self.has_marked_meeting = False
@@ -199,6 +200,13 @@ class Tape:
             self._count += 1
         return self._region_of(x)
 
+    def derive(self, schema: Schema, x: Any, sources: Sequence[Any]) -> None:
+        """Note an operation that has not passed the mode."""
+        operands: list[tuple[Tensor, _Region]] = []
+        noted = self._noted(sources, operands, False)
+        if reads := [region.number for _, region in operands]:
+            self.steps.append(Step(schema, noted, {}, reads, [self._add_output(x, schema, [])], -1))
+
     def mark(self, x: Tensor, owners: Tensor) -> None:
         """Note that `mark_samples` has given `x` these owners."""
         if (region := self._claim(x)) is not None:
@@ -212,7 +220,7 @@ class Tape:
             self._has_history(x, region)
 
     def _has_history(self, x: Tensor, region: _Region) -> bool:
-        if not x.requires_grad or region.stop is not None:
+        if not x.requires_grad or region.stop is not None or not self._notes_meetings:
             return False
         # A view's node does not survive a change in place. That of its base does.
         base = torch_api.base_of(x)

@@ -1,0 +1,141 @@
+"""Learn whether a compiled model picks or folds the rows that it returns.
+
+The first call of each signature is watched. Python's own operations between the graphs are seen as
+they run, and each graph runs once more without data. Later calls are not watched, so the answer
+has to hold whatever values an index has then.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from bpext.core import torch_api
+from bpext.core.recording.watching import kind_of
+from bpext.core.torch_api import Schema
+from bpext.core.watch import reading
+from bpext.core.watch.indexing import READS
+from bpext.core.watch.rules import Motion
+from bpext.core.watch.tape import Sighting, Tape
+
+_COPY = Schema("clone", ("self",))
+#: Stands for a graph in which the data decides how many rows there are.
+_SELECTION = Schema("a selection")
+#: For each signature of a model, the numbers of the outputs that have picked or folded rows.
+_known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, set[int]]] = weakref.WeakKeyDictionary()
+
+
+class _Thread(threading.local):
+    #: The watch over the compiled call that is running.
+    watch: RowWatch | None = None
+
+
+thread = _Thread()
+
+
+class RowWatch:
+    """Finds out about one call of `module`, whose samples lie along `axis` of the `batch`."""
+
+    def __init__(
+        self, module: nn.Module, batch: Sequence[Tensor], axis: int, args: Any, kwargs: Any
+    ) -> None:
+        if thread.watch is not None:  # An interrupt has left it running.
+            thread.watch.finish([])
+        self.module, self.axis, thread.watch = module, axis, self
+        # A length of one hides a fold.
+        ones = tuple([size == 1 for x in batch for size in x.shape])
+        options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
+        self._signature = module.training, axis, ones, options
+        self._known = _known.setdefault(module, {})
+        self.tape: Tape | None = None
+        if batch and self._signature not in self._known:
+            self.tape = Tape(batch, notes_meetings=False)
+            self.mode = torch_api.Observer(self.tape.observe)
+            self.mode.start(stays_compiled=True)
+        _wrap_graphs()
+
+    def finish(self, outputs: Sequence[Tensor]) -> set[int]:
+        """Return the numbers of the outputs whose rows were picked or folded."""
+        thread.watch = None
+        if self.tape is not None:
+            self.mode.stop()
+            if outputs:
+                sightings = [*map(self.tape.sighting, outputs)]
+                self._known[self._signature] = picked(self.tape, sightings, self.axis)
+        return self._known.get(self._signature, set())
+
+
+@torch_api.hidden_from_modes
+def picked(tape: Tape, outputs: Sequence[Sighting], axis: int) -> set[int]:
+    """Return the numbers of the outputs that may have two rows of one sample along `axis`."""
+    readings = reading.of_inputs(tape, outputs, tape.inputs, axis, for_any_index=True)
+    found = set()
+    for number, (output, (owners, motion, gap, _)) in enumerate(zip(outputs, readings)):
+        shape = output.place.shape
+        if not -len(shape) <= axis < len(shape):
+            continue
+        if owners is None:
+            is_picked = gap in READS or gap == _SELECTION.name
+        else:
+            # Samples on another axis leave this one to be taken literally, as resampled ones do.
+            is_along = owners.numel() == owners.shape[axis] and motion is not Motion.RESAMPLED
+            is_picked = is_along and len(owners[owners > 0].unique()) < shape[axis]
+        if is_picked:
+            found.add(number)
+    return found
+
+
+@functools.cache
+def _wrap_graphs() -> None:
+    torch_api.wrap_compiled_graphs(
+        lambda graph, program: functools.partial(_run, graph, program) if thread.watch else program
+    )
+
+
+def _run(graph: fx.GraphModule, program: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a compiled graph, and show the watch what it does to its arguments."""
+    watch = thread.watch
+    if watch is None or watch.tape is None or not watch.mode.stop():
+        return program(*arguments)
+    try:
+        results = program(*arguments)
+        with torch_api.without_modes():
+            _follow(watch.tape, graph, arguments, results)
+        return results
+    finally:
+        watch.mode.start(stays_compiled=True)
+
+
+class Rehearsal(fx.Interpreter):
+    """Runs a graph without data. It goes on after a failure, so that blocks like autocast's end."""
+
+    has_failed = False
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            return super().run_node(n)
+        except Exception:
+            self.has_failed = True
+            return NotImplemented
+
+
+def _follow(tape: Tape, graph: fx.GraphModule, arguments: Sequence[Any], results: Any) -> None:
+    plain = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
+    # An idle step must never fail for this. An operation that needs its data hides the samples.
+    with suppress(Exception), torch.no_grad(), torch_api.without_data(plain) as twins:
+        for twin, x in zip(twins, arguments):
+            tape.derive(_COPY, twin, [x])
+        with torch_api.Observer(tape.observe):
+            shapes = Rehearsal(graph).run(*twins)
+        for x, twin in zip(results, shapes):
+            tape.derive(_COPY, x, [twin])
+    for x, node in zip(results, list(graph.graph.nodes)[-1].args[0]):
+        if torch_api.is_sized_by_data(torch_api.traced_value(node)):
+            tape.derive(_SELECTION, x, arguments)
