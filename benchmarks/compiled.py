@@ -10,6 +10,7 @@ import logging
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 import bpext
 from benchmarks.timing import ratio
 from bpext import extensions
+from bpext.core.kernels import memory
 
 SAMPLES = 8
 QUANTITIES = "idle", "BatchL2Grad", "Variance", "ClippedGrad", "DiagGGNMC"
@@ -54,9 +56,13 @@ def _loss(outputs: Any, y: Tensor) -> Tensor:
     return F.cross_entropy(getattr(outputs, "logits", outputs).flatten(0, -2), y.flatten())
 
 
-def _step(model: nn.Module, x: Tensor, y: Tensor, quantity: str) -> Callable[[], None]:
+def _step(
+    model: nn.Module, x: Tensor, y: Tensor, quantity: str, **options: bool
+) -> Callable[[], None]:
     kind = getattr(extensions, quantity, None)
-    active = [] if kind is None else [kind(1e-3) if quantity == "ClippedGrad" else kind()]
+    active = (
+        [] if kind is None else [kind(1e-3, **options) if quantity == "ClippedGrad" else kind()]
+    )
 
     def step() -> None:
         model.zero_grad()
@@ -108,10 +114,14 @@ def row(name: str, with_peer: bool) -> dict[str, float | None]:
     return found
 
 
-def _peak(step: Callable[[], None]) -> int:
-    step()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+def _peak(model: nn.Module, step: Callable[[], None]) -> int:
+    """Count a step's bytes. The profiler would miss those that bpext maps from the system."""
+    with mock.patch.object(memory, "allocate", lambda shape, like: like.new_empty(shape)):
         step()
+        for parameter in model.parameters():  # Freeing these would lower the count.
+            parameter.grad = parameter.batch_l2 = parameter.clipped_grad = None
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+            step()
     events = [x for x in run.profiler.kineto_results.events() if x.name() == "[memory]"]
     changes = [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
     return int(torch.tensor(changes).cumsum(0).max())
@@ -124,8 +134,11 @@ def main() -> None:
         if checkpoints:
             model.train().gradient_checkpointing_enable({"use_reentrant": False})
         compiled = torch.compile(bpext.extend(model))
-        peaks = {q: _peak(_step(compiled, x, y, q)) for q in ("idle", "BatchL2Grad", "ClippedGrad")}
-        print(f"{checkpoints=}", {q: round(peak / peaks["idle"], 2) for q, peak in peaks.items()})
+        steps = {q: _step(compiled, x, y, q) for q in ("idle", "BatchL2Grad", "ClippedGrad")}
+        steps["replace_grad"] = _step(compiled, x, y, "ClippedGrad", replace_grad=True)
+        peaks = {name: _peak(model, step) for name, step in steps.items()}
+        ratios = {name: round(peak / peaks["idle"], 2) for name, peak in peaks.items()}
+        print(f"{checkpoints=}, {peaks['idle'] / 2**20:.1f} MiB:", ratios)
 
 
 if __name__ == "__main__":

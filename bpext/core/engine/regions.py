@@ -77,7 +77,8 @@ class RegionRun:
         if self._results is None:
             return
         (compiled, results), self._results, walk = self._results, None, self.walks[0]
-        given = iter(results)
+        results.reverse()  # A factor is freed as soon as its form is.
+        given = (results.pop() for _ in range(len(results)))
         if self.read:
             found = {need: list(islice(given, len(self.read))) for need in self.request.needs}
             walk.summaries.take(self.read, found, self.samples)
