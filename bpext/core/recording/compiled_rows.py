@@ -11,7 +11,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class RowWatch:
             self.tape = Tape(batch, notes_meetings=False)
             self.mode = torch_api.Observer(self.tape.observe)
             self.mode.start(stays_compiled=True)
+            self._at_end = ExitStack()
+            self._at_end.enter_context(torch_api.undoing_duplicates())
         _wrap_graphs()
 
     def finish(self, outputs: Sequence[Tensor]) -> set[int]:
@@ -66,6 +68,7 @@ class RowWatch:
         thread.watch = None
         if self.tape is not None:
             self.mode.stop()
+            self._at_end.close()
             if outputs:
                 sightings = [*map(self.tape.sighting, outputs)]
                 self._known[self._signature] = picked(self.tape, sightings, self.axis)

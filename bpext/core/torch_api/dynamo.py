@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from bpext.core.torch_api.hooks import count_own_hooks, users_hook_count
-from bpext.core.torch_api.modes import Observer, without_modes
+from bpext.core.torch_api.modes import MODES_PASS_GUARDS, Observer, without_modes
 from bpext.core.torch_api.operators import schema_of
 from bpext.core.torch_api.tensors import is_fake
 
@@ -78,6 +78,22 @@ def wrap_compiled_graphs(wrap: Callable[[fx.GraphModule, Any], Callable[..., Any
         return wrap(graph, original(output, graph, *inputs))
 
     owner.call_user_compiler = call_user_compiler
+
+
+@contextmanager
+def undoing_duplicates() -> Iterator[None]:
+    """Span a compiled call under a mode, in which torch 2.6 compiles a block anew for each use.
+
+    It would then be at its limit, and run the block eagerly for any new size.
+    """
+    dynamo: Any = sys.modules["torch._dynamo"]
+    if MODES_PASS_GUARDS:
+        yield
+        return
+    before = dynamo.convert_frame.FRAME_COMPILE_COUNTER.copy()
+    yield
+    if any(count > 1 for count in (dynamo.convert_frame.FRAME_COMPILE_COUNTER - before).values()):
+        dynamo.reset_code_caches()
 
 
 def traced_value(node: Any) -> Any:

@@ -23,6 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 #: How many frames lie between Inductor's entry point and an operator that its code calls, at most.
 _INDUCTOR_DEPTH = 12
+#: What Dynamo has compiled also serves a call under an `Observer`.
+MODES_PASS_GUARDS = hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
 
 
 without_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
@@ -73,8 +75,7 @@ class Observer(DispatchMode):
         if "torch._dynamo" in sys.modules:
             vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
         # Torch 2.6 would compile a block again in each call under the mode, up to its limit.
-        is_old = not hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
-        if is_old and not stays_compiled and not inside_compiled_call():
+        if not (MODES_PASS_GUARDS or stays_compiled or inside_compiled_call()):
             self._stance.enter_context(eagerly())
         _inference_guards.hold(id(self))
         self._guards = _guards_made

@@ -160,5 +160,19 @@ def test_the_watch_ends_with_a_call_that_fails():
     assert_exact(model, reference.gradients_of_terms(plain, plain(x).sin().sum(1)))
 
 
+def test_blocks_between_breaks_stay_compiled_after_the_watch():
+    class Blocks(nn.ModuleList):
+        def forward(self, x):
+            for block in self:
+                x = block(x)
+                torch._dynamo.graph_break()
+            return x
+
+    model = bpext.extend(Blocks(Model(torch.sin) for _ in range(10)))
+    call = torch.compile(model, backend="aot_eager")
+    call(data())
+    assert all("Compiled" in call(data(samples)).grad_fn.name() for samples in (N, 5, 6))
+
+
 def test_a_random_model_whose_mask_leaves_as_many_rows():
     assert outcome(47, "aot_eager")[0] == "refused"
