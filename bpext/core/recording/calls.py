@@ -32,6 +32,7 @@ class _Facts(NamedTuple):
     packed_rows: dict[int, tuple[int, ...]]
     takes_positions: bool
     is_watched: bool
+    picked: frozenset[int]
 
 
 class ModelCall:
@@ -39,6 +40,7 @@ class ModelCall:
 
     Attributes:
         is_watched: The outputs alone do not show the samples, and the watch has followed them.
+        picked: The outputs whose rows were picked or folded, in a model with compiled parts.
     """
 
     def __init__(self, graph: CallGraph, record: ModelCallRecord, numbers: list[int]) -> None:
@@ -51,6 +53,7 @@ class ModelCall:
         self.batch_shape, self.batch_sizes = facts.batch_shape, facts.batch_sizes
         self.output_shapes, self.packed_rows = facts.output_shapes, facts.packed_rows
         self.takes_positions, self.is_watched = facts.takes_positions, facts.is_watched
+        self.picked = facts.picked
 
     def _facts(self) -> _Facts:
         record = self.record
@@ -62,6 +65,7 @@ class ModelCall:
             record.packed_rows,
             record.takes_positions,
             record.watch.is_needed,
+            record.watch.picked,
         )
 
     @property

@@ -23,7 +23,7 @@ from bpext.core import torch_api
 from bpext.core.recording import compiled_rows
 from bpext.core.recording.records import leaves_in
 from bpext.core.torch_api import hint, traced_value
-from bpext.core.watch import reading
+from bpext.core.watch import picks, reading
 from bpext.core.watch.memory import varying_axes
 from bpext.core.watch.tape import Sighting, Tape
 
@@ -287,7 +287,7 @@ def _followed(
         else:
             unseen += (earlier := set(node.all_input_nodes) - seen)
             seen |= earlier
-    return found, compiled_rows.picked(tape, ends, batch_dim)
+    return found, picks.picked(tape, ends, batch_dim)
 
 
 def _in_order(owners: Tensor | None, samples: int) -> tuple[int, int] | None:

@@ -8,6 +8,7 @@ has to hold whatever values an index has then.
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -18,16 +19,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from bpext.core import torch_api
+from bpext.core.recording import records
 from bpext.core.recording.watching import kind_of
 from bpext.core.torch_api import Schema
-from bpext.core.watch import reading
-from bpext.core.watch.indexing import READS
-from bpext.core.watch.rules import Motion
-from bpext.core.watch.tape import Sighting, Tape
+from bpext.core.watch.picks import SELECTION, Picks
+from bpext.core.watch.tape import Tape
 
 _COPY = Schema("clone", ("self",))
-#: Stands for a graph in which the data decides how many rows there are.
-_SELECTION = Schema("a selection")
 #: For each signature of a model, the numbers of the outputs that have picked or folded rows.
 _known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, set[int]]] = weakref.WeakKeyDictionary()
 
@@ -54,66 +52,48 @@ class RowWatch:
         options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
         self._signature = module.training, axis, ones, options
         self._known = _known.setdefault(module, {})
-        self.tape: Tape | None = None
+        self.picks: Picks | None = None
         if batch and self._signature not in self._known:
-            self.tape = Tape(batch, notes_meetings=False)
-            self.mode = torch_api.Observer(self.tape.observe)
-            self.mode.start(stays_compiled=True)
-            self._at_end = ExitStack()
+            self.picks, self._at_end = Picks(Tape(batch)), ExitStack()
             self._at_end.enter_context(torch_api.undoing_duplicates())
-        _wrap_graphs()
+        see_graphs()
 
     def finish(self, outputs: Sequence[Tensor]) -> set[int]:
         """Return the numbers of the outputs whose rows were picked or folded."""
         thread.watch = None
-        if self.tape is not None:
-            self.mode.stop()
+        if self.picks is not None:
+            self.picks.mode.stop()
             self._at_end.close()
             if outputs:
-                sightings = [*map(self.tape.sighting, outputs)]
-                self._known[self._signature] = picked(self.tape, sightings, self.axis)
+                self._known[self._signature] = self.picks.among(outputs, self.axis)
         return self._known.get(self._signature, set())
 
 
-@torch_api.hidden_from_modes
-def picked(tape: Tape, outputs: Sequence[Sighting], axis: int) -> set[int]:
-    """Return the numbers of the outputs that may have two rows of one sample along `axis`."""
-    readings = reading.of_inputs(tape, outputs, tape.inputs, axis, for_any_index=True)
-    found = set()
-    for number, (output, (owners, motion, gap, _)) in enumerate(zip(outputs, readings)):
-        shape = output.place.shape
-        if not -len(shape) <= axis < len(shape):
-            continue
-        if owners is None:
-            is_picked = gap in READS or gap == _SELECTION.name
-        else:
-            # Samples on another axis leave this one to be taken literally, as resampled ones do.
-            is_along = owners.numel() == owners.shape[axis] and motion is not Motion.RESAMPLED
-            is_picked = is_along and len(owners[owners > 0].unique()) < shape[axis]
-        if is_picked:
-            found.add(number)
-    return found
+def see_graphs() -> None:
+    """Let watches follow the graphs that are compiled during a model's call from now on."""
+    if "torch._dynamo" in sys.modules:
+        torch_api.wrap_compiled_graphs(_wrapped)
 
 
-@functools.cache
-def _wrap_graphs() -> None:
-    torch_api.wrap_compiled_graphs(
-        lambda graph, program: functools.partial(_run, graph, program) if thread.watch else program
-    )
+def _wrapped(graph: fx.GraphModule, program: Callable[..., Any]) -> Callable[..., Any]:
+    is_in_a_call = thread.watch is not None or records.thread.open_calls
+    return functools.partial(_run, graph, program) if is_in_a_call else program
 
 
 def _run(graph: fx.GraphModule, program: Callable[..., Any], *arguments: Any) -> Any:
     """Run a compiled graph, and show the watch what it does to its arguments."""
-    watch = thread.watch
-    if watch is None or watch.tape is None or not watch.mode.stop():
+    picks = None if thread.watch is None else thread.watch.picks
+    if picks is None and (calls := records.thread.open_calls):
+        picks = calls[0].model_call.watch.at_a_graph()
+    if picks is None or not picks.mode.stop():
         return program(*arguments)
     try:
         results = program(*arguments)
         with torch_api.without_modes():
-            _follow(watch.tape, graph, arguments, results)
+            _follow(picks.tape, graph, arguments, results)
         return results
     finally:
-        watch.mode.start(stays_compiled=True)
+        picks.mode.start(stays_compiled=True)
 
 
 class Rehearsal(fx.Interpreter):
@@ -141,4 +121,4 @@ def _follow(tape: Tape, graph: fx.GraphModule, arguments: Sequence[Any], results
             tape.derive(_COPY, x, [twin])
     for x, node in zip(results, list(graph.graph.nodes)[-1].args[0]):
         if torch_api.is_sized_by_data(torch_api.traced_value(node)):
-            tape.derive(_SELECTION, x, arguments)
+            tape.derive(SELECTION, x, arguments)

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
-from bpext.core.recording import compiled_calls, demand, holding, inner_calls, marks
+from bpext.core.recording import compiled_calls, compiled_rows, demand, holding, inner_calls, marks
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import (
     CallRecord,
@@ -186,6 +186,8 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     are_given = thread.has_given_samples and any(map(thread.has_given_samples, inputs))
     shape = torch.Size() if disabled or are_given else model_call.batch_shape
     model_call.watch = Watch(module, inputs, shape, model_call.batch_dim, args, kwargs)
+    if model_call.watch.is_running:
+        compiled_rows.see_graphs()
     if (marked_data or thread.has_marked_data) and leaves and not disabled:
         _take_marks(model_call, module, inputs)
     return model_call

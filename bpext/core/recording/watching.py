@@ -20,6 +20,7 @@ from bpext.core import torch_api
 from bpext.core.torch_api import Node
 from bpext.core.watch import reading
 from bpext.core.watch.memory import Place, counting
+from bpext.core.watch.picks import Picks
 from bpext.core.watch.reading import Reading
 from bpext.core.watch.rules import Motion
 from bpext.core.watch.tape import MET, Index, Sighting, Tape
@@ -34,12 +35,14 @@ class _Habit:
     Attributes:
         samples: The largest batch that was watched to its end, since a larger one may be cut in
             pieces. It goes by which sizes were 1 or the batch's, since those can hide a fold.
+        picked: The numbers of the outputs whose rows were picked or folded, if parts are compiled.
         last_module: The `id` of the module whose first return came next after the last meeting.
     """
 
     is_needed: bool = False
     samples: dict[Hashable, int] = field(default_factory=dict)
     meetings: int = 0
+    picked: frozenset[int] = frozenset()
     last_module: int | None = None
 
 
@@ -76,6 +79,7 @@ class Watch:
         self.shape, self.axis, self.samples = shape, axis, shape[axis] if shape else 0
         self.tape = Tape([x for x in inputs if self._has_a_row_for_each(x)])
         self.is_running = self.has_marks = False
+        self._picks: Picks | None = None
         self.marked_samples, self.is_complete = 0, self.samples < 2
         self._coincidences = tuple([(size == 1, size == self.samples) for size in shape])
         options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
@@ -109,6 +113,19 @@ class Watch:
         if self.is_running and self._mode.stop():
             self.is_running = False
             self.tape.close()
+            if self._picks is not None:
+                self._picks.mode.stop()
+                self._picks = None
+
+    def at_a_graph(self) -> Picks | None:
+        """Return what follows the samples through compiled parts, if this call is to learn."""
+        if self._picks is None and self._learns and self.is_running and self._mode.is_on():
+            self._picks = Picks(self.tape)
+        return self._picks
+
+    @property
+    def picked(self) -> frozenset[int]:
+        return self._habit.picked
 
     def mark(self, tensor: Tensor, owners: Tensor, samples: int) -> None:
         """Follow a tensor without a history, which `mark_samples` has given these owners."""
@@ -137,6 +154,8 @@ class Watch:
         tape, habit = self.tape, self._habit
         for output in outputs:
             tape.look_at(output)
+        if self._picks is not None:
+            habit.picked |= self._picks.among(outputs, self.axis)
         outputs = [x for x in outputs if x.grad_fn is not None]
         sightings = list(map(tape.sighting, outputs))
         self.stop()

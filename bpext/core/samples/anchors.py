@@ -55,7 +55,7 @@ class Anchors:
             self._take_input()
         elif model_call.packed_rows:
             self._take_outputs(next(iter(model_call.packed_rows)), sizes, is_repeated)
-        elif first not in outputs or rows.are_samples(graph, model_call, outputs[first]):
+        elif first not in outputs or rows.are_samples(graph, model_call, outputs[first], first):
             self._take_outputs(first, sizes, is_repeated)
         else:
             self._take_input()

@@ -34,7 +34,7 @@ def refuse(model_call: ModelCall, problem: str, gap: str) -> NoReturn:
     raise SampleLayoutError(f"{problem}: {gap or 'they are mixed on the way'}. {WAY_OUT}")
 
 
-def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool:
+def are_samples(graph: CallGraph, model_call: ModelCall, output: Output, index: int) -> bool:
     """Tell whether the output's slices along `batch_dim` count, and not the input's."""
     samples, axis = model_call.samples, model_call.axis(output.shape)
     if not samples or axis is None:
@@ -42,7 +42,9 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool
     rows = output.shape[axis]
     if samples == 1:
         return rows == 1 or rows in model_call.batch_sizes
-    if rows == samples and not model_call.is_watched and not _are_positions(model_call, output):
+    is_picked = rows == samples and index in model_call.picked
+    is_unseen = not (model_call.is_watched or is_picked)
+    if rows == samples and is_unseen and not _are_positions(model_call, output):
         return True
     problem = (
         f"{type(model_call.module).__name__} got {samples} samples and returned {rows} rows, and "
@@ -51,6 +53,8 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output) -> bool
     found = ownership.from_input(graph, model_call, model_call.axis(model_call.batch_shape) or 0)
     layout = ownership.of_output(found.layouts, output)
     if layout is None:
+        if is_picked and found.gap != UNWATCHED:
+            refuse(model_call, problem, "it picks or folds rows, and a compiled part hides whose")
         if _may_be_folded(model_call, output, rows, found.gap):
             refuse(model_call, problem, found.gap)
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,7 @@ class _EditingBackend:
         return getattr(self._backend, name)
 
 
+@functools.cache
 def wrap_compiled_graphs(wrap: Callable[[fx.GraphModule, Any], Callable[..., Any]]) -> None:
     """From now on, let Dynamo call what `wrap` makes of each new graph and its program."""
     owner = sys.modules["torch._dynamo.output_graph"].OutputGraph

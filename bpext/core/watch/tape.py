@@ -5,6 +5,7 @@ Noting is all that happens in the forward pass. `reading.py` applies the rules, 
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -88,14 +89,21 @@ class Tape:
         meetings: How many there have been. Each is noted on its node.
     """
 
-    def __init__(self, inputs: Iterable[Tensor], notes_meetings: bool = True) -> None:
-        self._notes_meetings = notes_meetings
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        self._notes_meetings = True
         self.steps: list[Step] = []
         self.meetings = self._count = 0
         self.has_marked_meeting = False
         self._regions: dict[weakref.ref[Any], list[_Region]] = {}
         self._after_meeting: dict[Node, bool] = {}
         self.inputs = [self._add_input(x) for x in inputs if x.numel() and has_memory(x)]
+
+    def without_meetings(self) -> Tape:
+        """Return a copy that goes on by itself, and notes nothing on autograd's nodes."""
+        other = copy.copy(self)
+        other.steps, other._notes_meetings = self.steps[:], False
+        other._regions = {key: [*map(copy.copy, x)] for key, x in self._regions.items()}
+        return other
 
     def _add_input(self, x: Tensor) -> Place:
         """Inputs may be slices of one data set, so each gets a region of its own."""

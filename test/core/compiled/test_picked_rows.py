@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import bpext
+from bpext.core import torch_api
 from test import reference, zoo
 from test.core.compiled.models import assert_exact
 from test.random_models import outcome
@@ -84,6 +85,11 @@ def step(call, model, x):
         call(x).sin().sum().backward()
 
 
+def gradients_by_input(plain, x):
+    rows = plain(x).sin().sum(1)
+    return reference.gradients_of_terms(plain, [rows[n == PLACES // T].sum() for n in range(N)])
+
+
 def data(samples=N):
     return torch.randn(samples, T, D).double()
 
@@ -106,6 +112,25 @@ def test_each_way_to_compile(way, name):
     call, model, _ = prepared(PICKS[name], True, **options)
     with pytest.raises(bpext.SampleLayoutError, match=r"pick\w+ or fold"):
         step(call, model, data())
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler.")
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+@pytest.mark.parametrize("where", ["before its layers", "between its layers", "after it"])
+def test_a_part_that_inductor_has_compiled(where):
+    rows = PICKS["index"]
+    inner = Model(torch.sin if where == "after it" else rows, where == "before its layers")
+    plain = Model(rows if where == "after it" else torch.sin)
+    plain.first = inner
+    model = bpext.extend(copy.deepcopy(plain))
+    model.first.compile()
+    for x in data(), data():
+        if torch_api.MODES_PASS_GUARDS:
+            with pytest.raises(bpext.SampleLayoutError, match="picks or folds rows"):
+                step(model, model, x)
+        else:  # A watched part runs eagerly.
+            step(model, model, x)
+            assert_exact(model, gradients_by_input(plain, x))
 
 
 def test_a_mask_inside_one_graph():
@@ -131,9 +156,8 @@ def test_an_earlier_step_with_one_row_for_each_sample_proves_nothing():
 @pytest.mark.parametrize("name", ["mask", "index"])
 def test_the_ways_out(name, is_early):
     (call, model, plain), x = prepared(PICKS[name], is_early), data()
-    rows, owners = plain(x).sin().sum(1), PLACES // T
-    expected = reference.gradients_of_terms(plain, [rows[owners == n].sum() for n in range(N)])
-    step(lambda x: bpext.mark_samples(call(x), groups=owners), model, x)
+    expected = gradients_by_input(plain, x)
+    step(lambda x: bpext.mark_samples(call(x), groups=PLACES // T), model, x)
     assert_exact(model, expected)
     with torch.compiler.set_stance("force_eager"):
         step(call, model, x)
