@@ -195,7 +195,7 @@ def test_blocks_between_breaks_stay_compiled_after_the_watch():
     model = bpext.extend(Blocks(Model(torch.sin) for _ in range(10)))
     call = torch.compile(model, backend="aot_eager")
     call(data())
-    assert all("Compiled" in call(data(samples)).grad_fn.name() for samples in (N, 5, 6))
+    assert all("Compiled" in str(call(data(samples)).grad_fn) for samples in (N, 5, 6))
 
 
 def test_a_random_model_whose_mask_leaves_as_many_rows():
