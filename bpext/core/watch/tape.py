@@ -5,6 +5,7 @@ Noting is all that happens in the forward pass. `reading.py` applies the rules, 
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -89,12 +90,20 @@ class Tape:
     """
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
+        self._notes_meetings = True
         self.steps: list[Step] = []
         self.meetings = self._count = 0
         self.has_marked_meeting = False
         self._regions: dict[weakref.ref[Any], list[_Region]] = {}
         self._after_meeting: dict[Node, bool] = {}
         self.inputs = [self._add_input(x) for x in inputs if x.numel() and has_memory(x)]
+
+    def without_meetings(self) -> Tape:
+        """Return a copy that goes on by itself, and notes nothing on autograd's nodes."""
+        other = copy.copy(self)
+        other.steps, other._notes_meetings = self.steps[:], False
+        other._regions = {key: [*map(copy.copy, x)] for key, x in self._regions.items()}
+        return other
 
     def _add_input(self, x: Tensor) -> Place:
         """Inputs may be slices of one data set, so each gets a region of its own."""
@@ -199,6 +208,13 @@ class Tape:
             self._count += 1
         return self._region_of(x)
 
+    def derive(self, schema: Schema, x: Any, sources: Sequence[Any]) -> None:
+        """Note an operation that has not passed the mode."""
+        operands: list[tuple[Tensor, _Region]] = []
+        noted = self._noted(sources, operands, False)
+        if reads := [region.number for _, region in operands]:
+            self.steps.append(Step(schema, noted, {}, reads, [self._add_output(x, schema, [])], -1))
+
     def mark(self, x: Tensor, owners: Tensor) -> None:
         """Note that `mark_samples` has given `x` these owners."""
         if (region := self._claim(x)) is not None:
@@ -212,7 +228,7 @@ class Tape:
             self._has_history(x, region)
 
     def _has_history(self, x: Tensor, region: _Region) -> bool:
-        if not x.requires_grad or region.stop is not None:
+        if not x.requires_grad or region.stop is not None or not self._notes_meetings:
             return False
         # A view's node does not survive a change in place. That of its base does.
         base = torch_api.base_of(x)
