@@ -15,6 +15,7 @@ from bpext import extensions as E
 from bpext.core import torch_api
 from bpext.core.kernels import costs
 from test import reference
+from test.core.graph import stand_ins
 from test.zoo import Net
 
 aten = torch.ops.aten
@@ -64,6 +65,7 @@ def cudnn(monkeypatch):
         return aten._cudnn_rnn(x, weights, 4, None, state, None, *options)[:2]
 
     monkeypatch.setattr(torch._VF, "rnn_tanh", layer)
+    stand_ins.register_kernels.cache_clear()  # Torch 2.6 allows one kernel for an operator.
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_cudnn_rnn", forward, "CPU")
         library.impl("_cudnn_rnn_backward", backward, "CPU")
