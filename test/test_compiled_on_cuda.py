@@ -3,11 +3,13 @@
 import copy
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import bpext
 from bpext import backpack, extend
@@ -105,6 +107,75 @@ def test_first_order(build, autocast, request_name):
 
 def test_dynamic_shapes():
     assert_steps(*language(), [E.BatchL2Grad()], autocast=True, dynamic=True)
+
+
+class Noisy(nn.Module):
+    """Returns its dropout's mask too. On a card, the recomputation has generators of its own."""
+
+    def __init__(self, last):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 6), last
+
+    def block(self, x, mask=None):
+        h = self.first(x).sin()
+        mask = F.dropout(torch.ones_like(h), 0.5) if mask is None else mask
+        return self.last(*[h * mask] * (1 + isinstance(self.last, nn.Bilinear))), mask
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+def noisy(last):
+    model, x = Noisy(last).to(DEVICE).double(), torch.randn(4, 6, device=DEVICE).double()
+    plain = copy.deepcopy(model)
+
+    def expected(mask):
+        return reference.gradients_of_terms(plain, plain.block(x, mask)[0].square().sum(1))
+
+    call, loss = torch.compile(extend(model), backend=BACKEND), extend(nn.MSELoss(reduction="sum"))
+
+    def forward():
+        output, mask = call(x)
+        return loss(output, torch.zeros_like(output)), expected(mask)
+
+    return model, forward
+
+
+@pytest.mark.filterwarnings("ignore::bpext.SlowPathWarning")
+@pytest.mark.parametrize("way", ["one program", "curvature", "each sample"])
+def test_dropout_under_a_checkpoint_stays_in_step(way):
+    model, forward = noisy(nn.Bilinear(6, 6, 3) if way == "each sample" else nn.Linear(6, 3))
+    extensions = [E.BatchGrad(), *[E.DiagGGNMC()] * (way == "curvature")]
+
+    def backward(loss, gradients, is_measured, keeps=False):
+        model.zero_grad()
+        with backpack(*extensions) if is_measured else nullcontext():
+            loss.backward(retain_graph=keeps)
+        reference.assert_results(model, {"grad": {k: g.sum(0) for k, g in gradients.items()}})
+        if is_measured:
+            reference.assert_results(model, {"grad_batch": gradients})
+
+    with torch._functorch.config.patch(donated_buffer=False):
+        for is_measured in True, False, False, True, True, False:
+            backward(*forward(), is_measured)
+        first, second, third = forward(), forward(), forward()
+        backward(*second, True, keeps=True)
+        for step, is_measured in (first, True), (third, False), (second, False), (forward(), False):
+            backward(*step, is_measured)
+
+
+@cuda_only
+def test_generators_that_cannot_be_rewound_are_refused(monkeypatch):
+    monkeypatch.setattr("bpext.core.torch_api.draws._COUNTS", ["renamed"])
+    model, forward = noisy(nn.Linear(6, 3))
+    with pytest.raises(bpext.UnsupportedError, match="graphsafe_rng"), backpack(E.BatchGrad()):
+        forward()[0].backward()
+    torch.compiler.reset()
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        loss, gradients = forward()
+    with backpack(E.BatchGrad()):
+        loss.backward()
+    reference.assert_results(model, {"grad_batch": gradients})
 
 
 @inductor_only

@@ -58,8 +58,10 @@ class Isolation(torch_api.DispatchMode):
                 self.overwritten.add_binding(tensor)
                 self.overwritten.add_memory(tensor)
         arguments = *args, *kwargs.values()
-        for generator in [x for x in arguments if type(x) is Generator]:
-            self.overwritten.add_generator(generator)
+        # A higher-order operator's generator is a compiled region's, which keeps count of it.
+        if not torch_api.is_higher_order(operator):
+            for generator in [x for x in arguments if type(x) is Generator]:
+                self.overwritten.add_generator(generator)
         given = set(map(torch_api.storage_id, torch_api.tensors_in(arguments)))
         result = self.call(operator, args, kwargs)
         if not written:

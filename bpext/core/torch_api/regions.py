@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 
+from bpext.core.torch_api.draws import _generator_states, _take_states, _taking_states
 from bpext.core.torch_api.nodes import Node, function_of, output_metadata
 from bpext.core.torch_api.saved import function_tensors
 
@@ -28,7 +29,7 @@ def backward_graph(function: Any) -> fx.GraphModule | None:
     if function.metadata.num_backward_tokens or function.metadata.is_rng_op_functionalized:
         return None
     graph: fx.GraphModule = info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()
-    return graph
+    return _taking_states(function, graph)
 
 
 def tangent_slots(function: Any) -> list[int]:
@@ -61,7 +62,8 @@ def backward_arguments(node: Node, slots: Sequence[int]) -> list[Any]:
     saved = *function_tensors(node), *getattr(node, "_tensors_no_vc_check", ())
     outputs = [output_metadata(node)[slot] for slot in slots]
     tangents = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in outputs]
-    return [*node.symints, *saved, *getattr(node, "opaque_objects", ()), *tangents]
+    states = _generator_states(function_of(node))
+    return [*states, *node.symints, *saved, *getattr(node, "opaque_objects", ()), *tangents]
 
 
 def _inductors_forward(function: Any) -> Any:
@@ -101,6 +103,7 @@ def set_program(node: Any, program: Program | None) -> None:
             if (own := vars(context).get(_PROGRAM)) is None:
                 return original(context, arguments)
             context.maybe_clear_saved_tensors()
+            _take_states(function, arguments)
             return own(arguments)
 
         function._backward_impl = staticmethod(backward)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bpext.core.torch_api.draws import _rewinding_draws
 from bpext.core.torch_api.engine import _ENGINE
 from bpext.core.torch_api.hooks import _prehooks
 from bpext.core.torch_api.modes import DispatchMode
@@ -54,7 +55,11 @@ def call_node(node: Node, grads: Sequence[Tensor | None]) -> list[Tensor | None]
         return list(results) if isinstance(results, tuple) else [results]
     # DDP's marker is an identity that also starts communication, which must happen only once.
     is_marker = function_of(node).__name__ == "_DDPSink"
-    with _shadowed(node, maybe_clear_saved_tensors=lambda: None), despite_donation([node]):
+    with (
+        _shadowed(node, maybe_clear_saved_tensors=lambda: None),
+        despite_donation([node]),
+        _rewinding_draws(function_of(node)) if is_compiled(node) else nullcontext(),
+    ):
         returned = (None, *grads) if is_marker else node.apply(*grads)
     by_argument = returned if isinstance(returned, tuple) else (returned,)
     needed = (grad for grad, needs in zip(by_argument, node.needs_input_grad) if needs)
