@@ -128,12 +128,14 @@ def _peak(model: nn.Module, step: Callable[[], None]) -> int:
 
 
 def main() -> None:
+    # Otherwise transformers' checkpoints break the graph, and their layers run eagerly.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for checkpoints in False, True:
         torch.compiler.reset()
         model, x, y = llama(256, 4, 128)
         if checkpoints:
             model.train().gradient_checkpointing_enable({"use_reentrant": False})
-        compiled = torch.compile(bpext.extend(model))
+        compiled = torch.compile(bpext.extend(model), fullgraph=True)
         steps = {q: _step(compiled, x, y, q) for q in ("idle", "BatchL2Grad", "ClippedGrad")}
         steps["replace_grad"] = _step(compiled, x, y, "ClippedGrad", replace_grad=True)
         peaks = {name: _peak(model, step) for name, step in steps.items()}

@@ -105,6 +105,12 @@ def test_first_order(build, autocast, request_name):
     assert_steps(*build(), REQUESTS[request_name](), autocast)
 
 
+@pytest.mark.parametrize("build", [language, images])
+def test_clipping_by_a_second_run(build, monkeypatch):
+    monkeypatch.setattr("bpext.core.compiled.holding.MOST_HELD", 0)
+    assert_steps(*build(), [E.ClippedGrad(0.01)], autocast=True, dynamic=build is language)
+
+
 def test_dynamic_shapes():
     assert_steps(*language(), [E.BatchL2Grad()], autocast=True, dynamic=True)
 

@@ -31,6 +31,8 @@ class Clipping(ClippedGrad):
         mark: What the check knows of each `.grad` that the pass leaves.
     """
 
+    takes_held = False  # A second run could round otherwise, and so pass the bound.
+
     def __init__(
         self,
         piece: Piece,

@@ -126,12 +126,25 @@ def read(
 ) -> list[Tensor]:
     """Return these statistics, each in memory of its own. `DENSE` has no axis of columns."""
     if not is_traced(parts, shape, samples, MOST_TRACED):
-        labels, names = json.dumps([x.label() for x in parts]), " ".join(x.name for x in needs)
-        factors = [factor for part in parts for factor in part.factors]
-        found: list[Tensor] = torch.ops.bpext.summarize(factors, labels, samples, shape, names)
+        names = " ".join(x.name for x in needs)
+        found: list[Tensor] = torch.ops.bpext.summarize(*_packed(parts), samples, shape, names)
         return found
     each = explicit(parts, shape, samples)
     return [_read_explicit(each, need) for need in needs]
+
+
+def weighted(parts: Sequence[Part], shape: Sequence[Any], weights: Tensor) -> Tensor:
+    """Return the sum of weights[n] * g[n], in memory of its own and at least float32."""
+    if not all(part.kind == DENSE for part in parts):
+        total: Tensor = torch.ops.bpext.weighted_sum(*_packed(parts), weights, shape)
+        return total
+    each = explicit(parts, shape, weights.shape[0])
+    return (each * weights.to(each).reshape(-1, *[1] * len(shape))).sum(0).contiguous()
+
+
+def _packed(parts: Sequence[Part]) -> tuple[list[Tensor], str]:
+    """Return the factors and the labels, as an operator takes them."""
+    return [x for part in parts for x in part.factors], json.dumps([x.label() for x in parts])
 
 
 def _read_explicit(each: Tensor, need: Need) -> Tensor:
@@ -149,7 +162,7 @@ def _read_explicit(each: Tensor, need: Need) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(labels: str, needs: str) -> tuple[Any, list[Need]]:
+def _parsed(labels: str, needs: str = "") -> tuple[Any, list[Need]]:
     return json.loads(labels), [Need[name] for name in needs.split()]
 
 
@@ -175,9 +188,23 @@ def _summary_shapes(
     return [factors[0].new_empty(sizes.get(name, shape), dtype=dtype) for name in needs.split()]
 
 
+def _weighted_sum(factors: list[Tensor], labels: str, weights: Tensor, shape: Any) -> Tensor:
+    form = form_of(_parsed(labels)[0], factors, len(weights))
+    return form.weighted_sum(weights.to(form.like.device)).contiguous()
+
+
+def _sum_shape(factors: list[Tensor], labels: str, weights: Tensor, shape: Any) -> Any:
+    return _summary_shapes(factors, labels, 0, shape, "TOTAL")[0]
+
+
 _library = torch.library.Library("bpext", "FRAGMENT")
 _library.define(
     "summarize(Tensor[] factors, str labels, SymInt samples, SymInt[] shape, str needs) -> Tensor[]"
 )
 _library.impl("summarize", _summarize, "CompositeExplicitAutograd")
 _library.impl("summarize", _summary_shapes, "Meta")
+_library.define(
+    "weighted_sum(Tensor[] factors, str labels, Tensor weights, SymInt[] shape) -> Tensor"
+)
+_library.impl("weighted_sum", _weighted_sum, "CompositeExplicitAutograd")
+_library.impl("weighted_sum", _sum_shape, "Meta")

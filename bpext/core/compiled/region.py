@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from bpext.core import torch_api
-from bpext.core.compiled import parts, patterns
+from bpext.core.compiled import holding, parts, patterns
 from bpext.core.compiled.gradients import (
     Gradient,
     Loose,
@@ -23,12 +23,10 @@ from bpext.core.compiled.gradients import (
     NoRule,
     Sampled,
     Summed,
-    plain,
 )
+from bpext.core.compiled.programs import Compiled, Outputs, Request, sums_among
 from bpext.core.compiled.walk import ANCHOR, Walk
-from bpext.core.forms import Need
 from bpext.core.graph.kinds import names
-from bpext.core.kernels import costs
 from bpext.core.torch_api import Node, Symbolic, hint
 
 T = TypeVar("T")
@@ -85,38 +83,6 @@ class Findings(NamedTuple):
     def cause(self) -> str:
         what = next(iter(self.failure.args if self.failure else ()), "an operation")
         return f"{what} across the samples" if isinstance(self.failure, Mixing) else str(what)
-
-
-class Request(NamedTuple):
-    """What a program is to give, by the places of the gradients.
-
-    Attributes:
-        returned: Those that it gives as autograd would.
-        read: Those of which it gives `needs`.
-        stackable: Those that it may give in stacks [L, 1, N, *P], if they are small.
-        kept: Those of which it gives the factors.
-    """
-
-    returned: frozenset[int]
-    needs: tuple[Need, ...] = ()
-    read: tuple[int, ...] = ()
-    stackable: frozenset[int] = frozenset()
-    kept: frozenset[int] = frozenset()
-
-
-class Compiled(NamedTuple):
-    """A program. Its outputs are the graph's, the needs, the stacks, the factors and a check.
-
-    Attributes:
-        stacks: The places in each.
-        kept: The place, the labels and the number of factors of each form.
-    """
-
-    run: torch_api.Program
-    outputs: int
-    stacks: list[list[int]]
-    kept: list[tuple[int, list[Any], int]]
-    has_check: bool
 
 
 class _Guarded(Generic[T]):
@@ -254,70 +220,50 @@ class Region:
 
     @torch_api.hidden_from_modes
     def program(self, given: Given, request: Request, sizes: Any, arguments: list[Any]) -> Compiled:
-        """Return the program for these arguments of the graph. It takes `given.samples` last."""
+        """Return the program for the graph's arguments, and `given.samples` or the weights."""
         key = given, request, sizes
         if (found := self._programs.by_sizes.get(key)) is None:
             make = functools.partial(self._compile, given, request)
-            kind, every = (_form_of(given), request), [*arguments, given.samples]
-            found = self._programs.by_sizes[key] = self._programs.find(
-                kind, self._graph, every, make
-            )[1]
+            kind = _form_of(given), request
+            found = self._programs.find(kind, self._graph, arguments, make)[1]
+            self._programs.by_sizes[key] = found
         return found
 
     def _compile(self, given: Given, request: Request, symbolic: Symbolic) -> Compiled:
         logging.getLogger("bpext").warning(
             "bpext is compiling a backward pass for these extensions. Later steps reuse it."
         )
-        graph, stacks, kept = self._plain_graph(symbolic), {}, []  # type: ignore[var-annotated]
-        count = len(list(graph.graph.nodes)[-1].args[0])
-        checks: list[Tensor] = []
+        graph, held = self._plain_graph(symbolic), {}
+        if request.weighs_later:
+            with symbolic.computing():
+                walk, outputs = self._walk(graph, given, symbolic, symbolic.values)
+                sums = dict(sums_among(outputs, request.read, walk.samples))
+                held = holding.choose(sums, walk.samples, symbolic.values, graph.graph)
+        made = Outputs(request, len(list(graph.graph.nodes)[-1].args[0]), held)
 
         def serve(*values: Any) -> list[Any]:
             walk, outputs = self._walk(graph, given, symbolic, values)
-            gradients: list[Any] = [None] * count
-            read, factors, samples = {}, [], walk.samples
             for place, x in outputs:
-                gradients[place] = plain(x) if place in request.returned else None
-                if place not in request.kept and place not in request.read:
-                    continue
-                x = x.separated(samples) if isinstance(x, Sampled) else x
-                shape, device = x.value.shape, x.value.device
-                if place in request.read:
-                    needs = list(request.needs)
-                    gives_total = place in request.returned
-                    found = parts.read(x.uses, shape, samples, needs + [Need.TOTAL] * gives_total)
-                    gradients[place] = found.pop().to(x.value.dtype) if gives_total else None
-                    read[place] = found
-                elif place in request.stackable and _is_small(x, samples):
-                    each = x.explicit(samples)
-                    kind = tuple(map(hint, shape)), each.dtype, device
-                    stacks.setdefault(kind, {})[place] = each
-                else:
-                    own = [factor for use in x.uses for factor in use.factors]
-                    kept.append((place, [use.label() for use in x.uses], len(own)))
-                    factors += own
-            checks.extend(walk.indexing.checks)
-            return [
-                *gradients,
-                *(read[place][n] for n in range(len(request.needs)) for place in request.read),
-                *(torch.stack(list(stack.values()))[:, None] for stack in stacks.values()),
-                *factors,
-                *([torch.stack(checks).all()] if checks else []),
-            ]
+                made.add(place, x, walk.samples)
+            return made.finish(walk.indexing.checks)
 
-        run = symbolic.compile(serve, self._is_by_inductor)
-        return Compiled(run, count, [list(stack) for stack in stacks.values()], kept, bool(checks))
+        def weigh(*values: Any) -> list[Tensor]:
+            *arguments, weights = values
+            samples = None if given.samples is None else weights.shape[0]
+            walk, outputs = self._walk(graph, given, symbolic, [*arguments, samples])
+            sums = sums_among(outputs, request.weighted, walk.samples)
+            found = {place: parts.weighted(x.uses, x.value.shape, weights) for place, x in sums}
+            return [found[place] for place in request.weighted]
+
+        run = symbolic.compile(weigh if request.weighted else serve, self._is_by_inductor)
+        stacks = [list(stack) for stack in made.stacks.values()]
+        runs_again = request.weighs_later and not held
+        return Compiled(run, len(made.gradients), stacks, made.kept, made.has_check, runs_again)
 
 
 def _form_of(given: Given) -> Hashable:
     """Return what is given, but for the batch size, which is an argument."""
     return given.tangents, given.shared, given.samples is None
-
-
-def _is_small(x: Summed, samples: Any) -> bool:
-    numbers = hint(samples) * hint(x.value.numel())
-    is_explicit = parts.is_traced(x.uses, x.value.shape, samples, parts.MOST_TRACED)
-    return is_explicit and numbers > 0 and costs.is_small(numbers, x.value.device)
 
 
 def _described(x: Gradient, is_shared: bool, samples: Any) -> Any:

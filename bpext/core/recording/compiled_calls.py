@@ -168,6 +168,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 @torch_api.at_trace_time
 def _edits_graph() -> bool:
+    compiled_rows.see_graphs()
     return torch_api.edit_traced_graph(_add_anchors)
 
 

@@ -50,10 +50,10 @@ def _taking_states(function: Any, module: fx.GraphModule) -> fx.GraphModule:
         node.meta["val"] = state
     copies = dict(zip(module.graph.find_nodes(op="placeholder")[-len(states) :], given))
     graph.output(graph.graph_copy(module.graph, copies))
-    for state in given:
-        for node in list(state.users):
-            node.target, node.args = torch.ops.higher_order.run_with_rng_state, (state, *node.args)
-            node.kwargs = {name: x for name, x in node.kwargs.items() if x is not state}
+    for first in given:
+        for node in list(first.users):
+            node.target, node.args = torch.ops.higher_order.run_with_rng_state, (first, *node.args)
+            node.kwargs = {name: x for name, x in node.kwargs.items() if x is not first}
     return fx.GraphModule(module, graph)
 
 

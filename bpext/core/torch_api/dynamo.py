@@ -59,12 +59,8 @@ class _EditingBackend:
         self._backend, self._edit = backend, edit
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        before = users_hook_count()
-        try:
-            self._edit(graph, inputs)
-            return self._backend(graph, inputs)
-        finally:  # Tracing hooks its own nodes. As a user's, they would ask for another program.
-            count_own_hooks(users_hook_count() - before)
+        self._edit(graph, inputs)
+        return self._backend(graph, inputs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -77,7 +73,11 @@ def wrap_compiled_graphs(wrap: Callable[[fx.GraphModule, Any], Callable[..., Any
     original = owner.call_user_compiler
 
     def call_user_compiler(output: Any, graph: fx.GraphModule, *inputs: Any) -> Any:
-        return wrap(graph, original(output, graph, *inputs))
+        before = users_hook_count()
+        try:
+            return wrap(graph, original(output, graph, *inputs))
+        finally:  # Tracing hooks its own nodes. As a user's, they would ask for another program.
+            count_own_hooks(users_hook_count() - before)
 
     owner.call_user_compiler = call_user_compiler
 

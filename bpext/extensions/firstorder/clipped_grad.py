@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
+from bpext.core.engine.regions import Held, SecondRun
 from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.base import read_stack
 from bpext.core.forms.batching import copied, weighted_sums
@@ -44,6 +45,7 @@ class ClippedGrad(GradientStatistic):
     """
 
     needs = (Need.SQUARED_NORMS,)
+    takes_held = True
 
     def __init__(
         self,
@@ -113,6 +115,13 @@ class ClippedGrad(GradientStatistic):
         for own, part in parts:
             self._keep(backward, own, (part, read_stack(part, Need.SQUARED_NORMS)))
 
+    def receive_held(
+        self, backward: BackwardPass, held: list[Held], norms: Mapping[Operation, Tensor]
+    ) -> None:
+        while held:  # `_clip` frees each as soon as it is done.
+            leaves, gradients = held.pop()
+            self._keep(backward, leaves, (gradients, torch.stack([norms[x] for x in leaves])))
+
     def _keep(self, backward: BackwardPass, leaves: list[Operation], kept: Any) -> None:
         group: _Group = backward.shared[self][leaves[0]]
         if kept is not None:
@@ -141,6 +150,9 @@ class ClippedGrad(GradientStatistic):
                     unfinished.append((leaves[0], total))
                 else:
                     backward.publish(self, leaves[0], as_result(total, leaves[0]))
+            elif isinstance(gradients, SecondRun):
+                for leaf, total in zip(leaves, gradients.weighted_sums(factors)):
+                    backward.publish(self, leaf, as_result(total, leaf))
             elif gradients is not None:
                 unfinished += zip(leaves, weighted_sums(gradients, factors).unbind())
             if backward.extension_hook or shards or not kept:
@@ -162,6 +174,8 @@ class ClippedGrad(GradientStatistic):
             total = gradients.weighted_sum(factors)
             self._note_totals(leaves, [total])
             backward.delivery.supply(leaves[0], total)
+        elif isinstance(gradients, SecondRun):
+            backward.delivery.supply_each(leaves, gradients.weighted_sums(factors))
         else:
             totals = weighted_sums(gradients, factors)
             self._note_totals(leaves, totals)
@@ -194,7 +208,7 @@ class _Group:
 
     Attributes:
         missing: How many have gradients that are still to come.
-        kept: Leaves, with their form or stack and their squared norms [L, N].
+        kept: Leaves, with what is held of their gradients and their squared norms [L, N].
     """
 
     max_norm: float

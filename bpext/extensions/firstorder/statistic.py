@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.engine.regions import Summaries
+from bpext.core.engine.regions import Held, Summaries
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Dense, Form, Need, add_uses, summarize
 from bpext.core.forms.base import read_stack, sizes_only
@@ -72,6 +72,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
     needs: Collection[Need] = ()
     #: The result can stand in for `.grad`, and so is in float16 if the parameter is.
     is_gradient = False
+    #: It reads the squared norms, and later a weighted sum, so a compiled region need give no more.
+    takes_held = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -133,17 +135,19 @@ class GradientStatistic(FirstOrderBackpropExtension):
         if is_alone and reader.takes_stacks and (need := self.sole_need()) is not None:
             walk.shortcut = Shortcut(backward, plan, self, need)
         if plan.regions:
-            is_read = reader.takes_stacks and all(
-                isinstance(x, NeedStatistic) for x, _ in reader.members
-            )
-            needs = tuple(need for need in Need if need in reader.needs)
-            walk.summaries = Summaries(needs, reader.take_summaries) if is_read else None
+            walk.summaries = reader.summaries()
 
     def receive_stack(self, backward: BackwardPass, leaves: list[Operation], stack: Tensor) -> None:
         """Do the work of `receive` for many small parameters, with gradients [L, 1, N, *P].
 
         A statistic that defines this must keep no tensor of its `needs` but its result.
         """
+        raise NotImplementedError
+
+    def receive_held(
+        self, backward: BackwardPass, held: list[Held], norms: Mapping[Operation, Tensor]
+    ) -> None:
+        """Do that for a compiled region, if the statistic `takes_held`. It may empty the list."""
         raise NotImplementedError
 
     def takes_stacks(self) -> bool:
@@ -194,13 +198,17 @@ def as_result(value: Any, leaf: Operation, is_gradient: bool = True) -> Any:
     return value.to(dtype) if value.is_floating_point() else value
 
 
+#: A statistic and its `subsampling`.
+_Member = tuple[GradientStatistic, list[int] | None]
+
+
 class _Reader:
     """The reader of all that some statistics need of each parameter's form, and of `.grad`."""
 
     def __init__(self, backward: BackwardPass) -> None:
         self.backward = backward
         self.supplies = False
-        self.members: list[tuple[GradientStatistic, list[int] | None]] = []
+        self.members: list[_Member] = []
         self.needs: frozenset[Need] = frozenset()
         self.choosy: list[GradientStatistic] = []
         self.takes_stacks = True
@@ -255,23 +263,44 @@ class _Reader:
         for member, _ in self.members:
             member.receive_stack(backward, leaves, stack)
 
-    def take_summaries(
+    def summaries(self) -> Summaries | None:
+        """Return the sink for what a compiled program can read, if that serves all members."""
+        members = [member for member, _ in self.members]
+        weighing = [x for x in members if x.takes_held and self.backward.batch.waits]
+        is_read = all(isinstance(x, NeedStatistic) or x in weighing for x in members)
+        if not (is_read and self.takes_stacks):
+            return None
+        needs = tuple(need for need in Need if any(need in x.needs for x in members))
+        return Summaries(
+            needs, self._take_summaries, self.supplies, self._hold if weighing else None
+        )
+
+    def _take_summaries(
         self, leaves: list[Operation], found: Mapping[Need, Sequence[Tensor]], samples: int
     ) -> None:
-        """Take what a compiled program has read, for statistics that need nothing else."""
-        backward, (member, _) = self.backward, self.members[0]
-        need = member.sole_need() if len(self.members) == 1 else None
-        is_plain = backward.batch.waits and not backward.debug and need is not None
+        backward = self.backward
+        reading = [(x, indices) for x, indices in self.members if not x.takes_held]
+        need = reading[0][0].sole_need() if len(reading) == 1 else None
+        is_plain = backward.batch.waits and not backward.debug
         if is_plain and need and backward.graph.survey.dtypes == {found[need][0].dtype}:
             for leaf, result in zip(leaves, found[need]):
-                setattr(leaf.leaf, member.savefield, result)
+                setattr(leaf.leaf, reading[0][0].savefield, result)
+            reading = []
+        if reading:
+            for number, leaf in enumerate(leaves):
+                summary = {need: values[number] for need, values in found.items()}
+                if Need.DENSE in summary:
+                    summary[Need.DENSE] = summary[Need.DENSE][None]
+                form = sizes_only(leaf.leaf, samples)
+                self._finish(leaf, [], self.needs, form, summary, reading)
+        elif self.supplies:
             backward.delivery.supply_each(leaves, found.get(Need.TOTAL, ()))
-            return
-        for number, leaf in enumerate(leaves):
-            summary = {need: values[number] for need, values in found.items()}
-            if Need.DENSE in summary:
-                summary[Need.DENSE] = summary[Need.DENSE][None]
-            self._finish(leaf, [], self.needs, sizes_only(leaf.leaf, samples), summary)
+
+    def _hold(self, held: list[Held], norms: Mapping[Operation, Tensor]) -> None:
+        *others, last = [member for member, _ in self.members if member.takes_held]
+        for member in others:
+            member.receive_held(self.backward, held[:], norms)
+        last.receive_held(self.backward, held, norms)
 
     def _needs_of(self, form: Form) -> frozenset[Need]:
         return self.needs.union(*[member.needs_of(form) for member in self.choosy])
@@ -283,6 +312,7 @@ class _Reader:
         needs: frozenset[Need],
         form: Form | None,
         summary: Summary,
+        members: Sequence[_Member] = (),
     ) -> None:
         backward, whole, is_lent = self.backward, None, False
         if form is not None:
@@ -296,7 +326,7 @@ class _Reader:
                     backward.delivery.supply(leaf, summary[Need.TOTAL].clone())
             whole = PerSampleGradients(form, (), leaf.leaf, backward.wanted[leaf])
             whole._found = summary
-        for member, indices in self.members:
+        for member, indices in members or self.members:
             gradients = whole
             if form is not None and indices is not None:
                 chosen = form.select(constant(indices, form.like.device) % form.samples)

@@ -17,7 +17,6 @@ from bpext.extensions.firstorder.base import FirstOrderModuleExtension
 from test import reference, zoo
 from test.core.compiled.models import WORDS, Model, assert_exact, batch, gradients, loss_of, twins
 from test.core.compiled.whole_zoo import zoo_outcome
-from test.extensions.test_clipping import clipped
 from test.random_models import outcome
 
 
@@ -81,6 +80,20 @@ def test_a_block_compiles_one_program_and_an_idle_step_none(programs):
     assert programs() == 1
 
 
+@pytest.mark.parametrize("way", ["breaks", "blocks"])
+@pytest.mark.parametrize("make", [ext.BatchL2Grad, lambda: ext.ClippedGrad(1)])
+def test_several_regions_compile_in_the_first_step_alone(way, make, programs):
+    (model, _), tokens, counts = twins(breaks=way == "breaks"), batch(), []
+    for block in model.blocks if way == "blocks" else ():
+        block.compile(backend="aot_eager")
+    call = compiled(model) if way == "breaks" else model
+    for _ in range(2):
+        with backpack(make()):
+            loss_of(call(tokens), tokens).backward()
+        counts.append(programs())
+    assert counts[1] == counts[0] > 0
+
+
 def test_a_graph_that_was_traced_for_a_plain_twin():
     model, plain = twins()
     compiled(plain)(batch()).sum().backward()
@@ -131,14 +144,6 @@ def test_one_statistic_alone(extension):
     with backpack(one := extension()):
         loss_of(compiled(model)(tokens), tokens).backward()
     assert_exact(model, gradients(plain, tokens), [one.savefield])
-
-
-@pytest.mark.parametrize("breaks", [False, True])
-def test_clipping_replaces_the_gradient(breaks):
-    (model, plain), tokens = twins(breaks=breaks), batch()
-    with backpack(ext.ClippedGrad(0.5, replace_grad=True)):
-        loss_of(compiled(model)(tokens), tokens).backward()
-    reference.assert_results(model, {"grad": clipped(gradients(plain, tokens), 0.5)})
 
 
 def test_the_accumulator_and_a_hook():
