@@ -7,15 +7,19 @@ import copy
 import sys
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 
 import bpext
+from bpext.core.compiled import holding
+from bpext.extensions import ClippedGrad
 from test import reference, zoo
 from test.core.compiled.models import assert_exact
+from test.extensions.test_clipping import clipped
 
 
-def zoo_outcome(name, backend="aot_eager"):
+def zoo_outcome(name, backend="aot_eager", clips=False):
     torch.compiler.reset()
     case = zoo.CASES[name]
     model, inputs = case.build().double(), case.data(zoo.WIDTH, zoo.WIDTH)
@@ -36,8 +40,15 @@ def zoo_outcome(name, backend="aot_eager"):
         except (bpext.SampleLayoutError, bpext.UnsupportedError):
             return "refused"
     assert_exact(model, expected)
+    if clips:
+        torch.manual_seed(1)
+        with mock.patch.object(holding, "MOST_HELD", 0), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with bpext.backpack(ClippedGrad(0.5)):
+                (case.objective or case.terms)(call, *inputs).sum().backward()
+        reference.assert_results(model, {"clipped_grad": clipped(expected, 0.5)})
     return "slow" if any(x.category is bpext.SlowPathWarning for x in caught) else "exact"
 
 
 if __name__ == "__main__":
-    print(dict(Counter(zoo_outcome(name, *sys.argv[1:]) for name in zoo.CASES)))
+    print(dict(Counter(zoo_outcome(name, *sys.argv[1:], clips=True) for name in zoo.CASES)))
