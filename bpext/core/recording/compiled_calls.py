@@ -30,6 +30,9 @@ from bpext.core.watch.tape import Sighting, Tape
 #: The key in a node's metadata of its notes by slot: the call, the axis and the batch size.
 #: The axis is `None` for an output that does not show the samples.
 OUTPUTS = "bpext_outputs"
+_MOST_SHAPES = 1024
+
+Shape = tuple[Any, ...]
 
 
 @dataclass(eq=False)
@@ -64,8 +67,7 @@ def open_call(module: nn.Module, model: nn.Module, args: Any, kwargs: dict[str, 
         call = CompiledCall(weakref.ref(model), *counts)
         inputs, batch_dim = leaves_in((*args, *kwargs.values())), vars(model)["_bpext_batch_dim"]
         thread.call, thread.has_marks = (module, call, inputs), False
-        batch = [x for x in _batched(inputs, batch_dim) if x.shape[batch_dim] > 1]
-        batch = [x for x in batch if x.shape[batch_dim] == batch[0].shape[batch_dim]]
+        batch = [inputs[number] for number in _batch_among(_shapes(inputs), batch_dim)]
         compiled_rows.RowWatch(module, batch, batch_dim, args, kwargs)
 
 
@@ -78,8 +80,9 @@ def close_call(module: nn.Module, output: Any) -> None:
         return
     (_, call, inputs), thread.call = thread.call, None
     batch_dim = vars(call.module())["_bpext_batch_dim"]
-    samples, axes = _axes_of(inputs, outputs, batch_dim)
-    call.picks_rows = _drop_picked(axes, picked)
+    samples, known = _known_axes(_shapes(inputs), _shapes(outputs), batch_dim)
+    axes = list(known)
+    call.picks_rows = bool(picked) and _drop_picked(axes, picked)
     if thread.has_marks or (len(outputs) > 1 and _may_be_a_state(outputs[0], samples)):
         axes = [None] * len(outputs)
     for x, axis in zip(outputs, axes):
@@ -109,41 +112,52 @@ def _is_folded(view: Tensor, base: Tensor) -> bool:
     return is_reshape and base.ndim > 0 and len(base) % len(view) == 0
 
 
-def _has_axis(x: Any, axis: int) -> bool:
-    return isinstance(x, Tensor) and not x.is_nested and -x.ndim <= axis < x.ndim
+def _shapes(values: Sequence[Any]) -> tuple[Shape, ...]:
+    """List the shapes, with an empty one for what has no axes to hold samples."""
+    return tuple([x.shape if isinstance(x, Tensor) and not x.is_nested else () for x in values])
 
 
-def _batched(inputs: Sequence[Any], batch_dim: int) -> list[Tensor]:
-    """List the inputs that may hold the samples. A vector beside a batch may hold positions."""
-    found = [x for x in inputs if _has_axis(x, batch_dim)]
-    return [x for x in found if x.ndim > 1] or found
+def _has_axis(shape: Shape, axis: int) -> bool:
+    return -len(shape) <= axis < len(shape)
+
+
+def _batched(inputs: Sequence[Shape], batch_dim: int) -> list[int]:
+    """Number the inputs that may hold the samples. A vector beside a batch may hold positions."""
+    found = [number for number, shape in enumerate(inputs) if _has_axis(shape, batch_dim)]
+    return [number for number in found if len(inputs[number]) > 1] or found
+
+
+@functools.lru_cache(maxsize=_MOST_SHAPES)
+def _batch_among(inputs: tuple[Shape, ...], batch_dim: int) -> list[int]:
+    """Number those of them that have the first length above 1."""
+    found = [number for number in _batched(inputs, batch_dim) if inputs[number][batch_dim] > 1]
+    return [n for n in found if inputs[n][batch_dim] == inputs[found[0]][batch_dim]]
 
 
 def _axes_of(
-    inputs: Sequence[Any], outputs: Sequence[Any], batch_dim: int
+    inputs: Sequence[Shape], outputs: Sequence[Shape], batch_dim: int
 ) -> tuple[Any, list[Any]]:
     """Return the batch size, and the samples' axis in each output that shows them."""
-
-    def length(x: Any) -> Any:
-        return x.shape[batch_dim] if _has_axis(x, batch_dim) else None
-
-    given = [*map(length, _batched(inputs, batch_dim))]
-    returned = [n for n in map(length, outputs) if n is not None]
+    given = [inputs[number][batch_dim] for number in _batched(inputs, batch_dim)]
+    returned = [shape[batch_dim] for shape in outputs if _has_axis(shape, batch_dim)]
     # A length of one may be that of a condition for all samples.
     if given and hint(given[0]) == 1 and 1 not in map(hint, returned):
         given = [n for n in given if hint(n) in map(hint, returned)] or given
     samples = next(iter(given or returned), None)
-    ranks = {x.ndim for x in inputs if isinstance(x, Tensor)}
+    ranks = set(map(len, inputs))
     axes: list[int | None] = []
-    for x in outputs:
-        fits = length(x) is not None and hint(length(x)) == hint(samples) > 0
+    for shape in outputs:
+        fits = _has_axis(shape, batch_dim) and hint(shape[batch_dim]) == hint(samples) > 0
         # The last axis of folded logits may be as long as the batch by chance.
-        fits = fits and not (batch_dim == x.ndim - 1 > 0 and x.ndim not in ranks)
+        fits = fits and not (batch_dim == len(shape) - 1 > 0 and len(shape) not in ranks)
         # A later one could be a state [layers, N, D], with as many layers as there are samples.
         is_first = all(axis is None for axis in axes)
-        is_clear = fits and (is_first or [*map(hint, x.shape)].count(hint(samples)) == 1)
-        axes.append(batch_dim % x.ndim if is_clear else None)
+        is_clear = fits and (is_first or [*map(hint, shape)].count(hint(samples)) == 1)
+        axes.append(batch_dim % len(shape) if is_clear else None)
     return samples, axes
+
+
+_known_axes = functools.lru_cache(maxsize=_MOST_SHAPES)(_axes_of)
 
 
 # While Dynamo traces
@@ -199,8 +213,8 @@ def _anchor_call(
     is_noted: bool,
 ) -> None:
     outputs = [x for x in outputs if getattr(traced_value(x), "requires_grad", False)]
-    given = [*map(traced_value, inputs)]
-    samples, axes = _axes_of(given, [*map(traced_value, outputs)], batch_dim)
+    given = _shapes([*map(traced_value, inputs)])
+    samples, axes = _axes_of(given, _shapes([*map(traced_value, outputs)]), batch_dim)
     batched = [x for x, y in zip(inputs, given) if _has_axis(y, batch_dim)]
     if not outputs or not batched or not _has_parameters(outputs, inputs):
         return

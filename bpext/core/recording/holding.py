@@ -14,10 +14,10 @@ its function, if the memory and the versions of its tensors are unchanged.
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
+from types import FunctionType
 from typing import Any
 from weakref import ref
 
@@ -263,10 +263,12 @@ def settings_of(module: nn.Module) -> list[Any] | None:
 def _has_stock_methods(module: nn.Module) -> bool:
     """Tell whether nobody has replaced a stock layer's methods, on the module or on its class."""
     for name in ("forward", "_conv_forward"):
-        if (method := getattr(module, name, None)) is not None:
-            if not (inspect.ismethod(method) and inspect.isfunction(method.__func__)):
+        if name in module.__dict__:
+            return False
+        if (method := getattr(type(module), name, None)) is not None:
+            if type(method) is not FunctionType:
                 return False
-            if not inspect.getfile(method).startswith(_STOCK_FOLDER):
+            if not method.__code__.co_filename.startswith(_STOCK_FOLDER):
                 return False
     return True
 
