@@ -97,7 +97,21 @@ def is_traced(parts: Sequence[Part], shape: Sequence[Any], samples: Any, most: i
     if all(part.kind == DENSE for part in parts):
         return True
     is_small = hint(samples) * math.prod(map(hint, shape)) <= most
-    return is_small and all(part.kind in (DENSE, PRODUCT, ROWS) for part in parts)
+    return is_small and all(x.kind in (DENSE, PRODUCT, ROWS) or _has_few_patches(x) for x in parts)
+
+
+def _has_few_patches(part: Part) -> bool:
+    """Tell whether the part is a plain convolution of small images, whose sizes are fixed."""
+    if part.kind != CONVOLUTION:
+        return False
+    geometry, (samples, images, _, *space) = (
+        forms.Geometry(*part.options[1:]),
+        part.factors[0].shape,
+    )
+    is_fixed = all(type(size) is int for x in part.factors for size in x.shape[1:])
+    if not is_fixed or geometry.transposed or geometry.groups != 1:
+        return False
+    return 0 < hint(samples) * images * math.prod([*space, *part.options[0][1:]]) <= MOST_TRACED
 
 
 def explicit(parts: Sequence[Part], shape: Sequence[Any], samples: Any) -> Tensor:
@@ -116,6 +130,10 @@ def _explicit(part: Part) -> Tensor:
         table = each.new_zeros(each.shape[0], part.options[0], each.shape[2])
         rows = part.factors[1][..., None].expand(each.shape)
         each = table.scatter_add(1, rows, each).reshape(each.shape[0], *part.options)
+    elif part.kind == CONVOLUTION:
+        form: Any = _form(CONVOLUTION, [each, part.factors[1].to(each.dtype)], part.options, 0)
+        each = torch.bmm(form.grads_by_position()[0].mT, form.patches(form.inputs))
+        each = each.reshape(each.shape[0], *form.shape)
     for view in part.views:
         each = _viewed(each, *view)
     return each

@@ -15,7 +15,6 @@ from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
 from bpext.core.engine.request import assigning
-from bpext.core.forms.batching import unstack
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, node_and_slot
 from bpext.core.recording.calls import CallGraph
@@ -164,13 +163,13 @@ class Delivery:
         """Tell whether to deliver the totals at hand. Small ones may go on waiting for others."""
         return self._fill >= 1
 
-    def _count_bytes(self, total: Tensor) -> None:
-        self._fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
+    def _count_bytes(self, count: int, like: Tensor) -> None:
+        self._fill += count / (BUCKET_BYTES if like.is_cpu else ACCELERATOR_BUCKET_BYTES)
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
         """Take a total that nothing else refers to."""
         route = self.awaited.pop(leaf)
-        self._count_bytes(total)
+        self._count_bytes(total.nbytes, total)
         if not route:
             self._leaves.append(leaf.leaf)
             self._totals.append(total.detach())  # No `.grad` is a view.
@@ -188,20 +187,15 @@ class Delivery:
                 total, dtype = total.to(output.device, dtype), output.dtype
         self._routed.append((GradientEdge(route[-1].node, 0), total, dtype))
 
-    def supply_each(self, leaves: list[Operation], totals: Sequence[Tensor]) -> None:
-        """Take those that are awaited of these totals."""
-        for leaf, total in zip(leaves, totals):
-            if leaf in self.awaited:
-                self.supply(leaf, total)
-
-    def supply_all(self, leaves: list[Operation], totals: Tensor) -> None:
-        """Take those that are awaited of the totals [L, *P]."""
-        routes = list(map(self.awaited.get, leaves))
-        if routes.count([]) < len(leaves):
-            self.supply_each(leaves, unstack(totals))
+    def supply_all(self, leaves: list[Operation], totals: Sequence[Tensor]) -> None:
+        """Take those that are awaited of these totals, in a pass whose work may wait."""
+        if not totals or list(map(self.awaited.get, leaves)).count([]) < len(leaves):
+            for leaf, total in zip(leaves, totals):
+                if leaf in self.awaited:
+                    self.supply(leaf, total)
             return
-        self._count_bytes(totals)
-        self._totals += unstack(totals)
+        self._count_bytes(sum([total.nbytes for total in totals]), totals[0])
+        self._totals += [total if total._base is None else total.detach() for total in totals]
         for leaf in leaves:
             self._leaves.append(leaf.leaf)
             del self.awaited[leaf]

@@ -301,7 +301,7 @@ class Convolution(LayerForm):
 
         Copying is fast along what is `innermost` in memory: "positions" or "samples".
         """
-        count, spatial = len(images), len(self.shape) - 2
+        count, spatial = images.shape[0], len(self.shape) - 2
         windows = self._windows(images, last=0 if innermost == "samples" else None)
         width = images.shape[2] * math.prod(self.shape[2:])
         space = list(range(2, 2 + spatial))

@@ -16,7 +16,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.regions import Held, SecondRun
 from bpext.core.forms import Dense, Form, Need
 from bpext.core.forms.base import read_stack
-from bpext.core.forms.batching import copied, weighted_sums
+from bpext.core.forms.batching import copied, unstack, weighted_sums
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels import costs
 from bpext.core.torch_api import owner_of
@@ -175,11 +175,11 @@ class ClippedGrad(GradientStatistic):
             self._note_totals(leaves, [total])
             backward.delivery.supply(leaves[0], total)
         elif isinstance(gradients, SecondRun):
-            backward.delivery.supply_each(leaves, gradients.weighted_sums(factors))
+            backward.delivery.supply_all(leaves, gradients.weighted_sums(factors))
         else:
             totals = weighted_sums(gradients, factors)
             self._note_totals(leaves, totals)
-            backward.delivery.supply_all(leaves, totals)
+            backward.delivery.supply_all(leaves, unstack(totals))
 
     def _note_totals(self, leaves: list[Operation], totals: Sequence[Tensor] | Tensor) -> None:
         """See the sums that replace the gradients, before they take the parameters' dtypes."""

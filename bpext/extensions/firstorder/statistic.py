@@ -259,7 +259,7 @@ class _Reader:
                 self._finish(leaf, [], needs, form, summary)
             return
         if supplies:
-            backward.delivery.supply_all(leaves, read_stack(stack, Need.TOTAL))
+            backward.delivery.supply_all(leaves, unstack(read_stack(stack, Need.TOTAL)))
         for member, _ in self.members:
             member.receive_stack(backward, leaves, stack)
 
@@ -294,7 +294,7 @@ class _Reader:
                 form = sizes_only(leaf.leaf, samples)
                 self._finish(leaf, [], self.needs, form, summary, reading)
         elif self.supplies:
-            backward.delivery.supply_each(leaves, found.get(Need.TOTAL, ()))
+            backward.delivery.supply_all(leaves, found.get(Need.TOTAL, ()))
 
     def _hold(self, held: list[Held], norms: Mapping[Operation, Tensor]) -> None:
         *others, last = [member for member, _ in self.members if member.takes_held]

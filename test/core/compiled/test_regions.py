@@ -126,6 +126,22 @@ def test_large_weights_keep_their_factors(monkeypatch):
     assert_steps(compiled(model), model, plain, [(3, 5), (3, 6), (4, 7)])
 
 
+@pytest.mark.parametrize("most", [0, parts.MOST_TRACED])
+def test_convolutions_inside_the_program_and_beside_it(most, monkeypatch, programs):
+    monkeypatch.setattr(parts, "MOST_TRACED", most)
+    first = nn.Conv2d(2, 3, (3, 2), (2, 1), (2, 0), (2, 3)), nn.Flatten(2)
+    plain = nn.Sequential(*first, nn.Conv1d(3, 4, 2, 3, 1), nn.Conv1d(4, 2, 1, groups=2)).double()
+    model = extend(copy.deepcopy(plain))
+    call = compiled(model)
+    for samples in 3, 4, 5:
+        x = torch.randn(samples, 2, 7, 6).double()
+        model.zero_grad()
+        with zoo.first_order():
+            call(x).sin().sum().backward()
+        assert_exact(model, reference.gradients_of_terms(plain, plain(x).sin().sum((1, 2))))
+    assert programs() == 2
+
+
 def test_a_parameter_inside_and_outside():
     model, plain = twins()
     call, tokens = compiled(model), batch()
