@@ -88,6 +88,10 @@ class RegionRun:
         self._results: tuple[Compiled, list[Any], list[Held]] | None = None
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+        with torch_api.without_autocast():  # A node inherits that of the call of `backward`.
+            return self._run(arguments)
+
+    def _run(self, arguments: list[Any]) -> Sequence[Any]:
         sizes = torch_api.saved_sizes(self.op.node)
         arguments.append(self.given.samples)
         compiled = self.region.program(self.given, self.request, sizes, arguments)

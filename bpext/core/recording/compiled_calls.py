@@ -41,12 +41,14 @@ class CompiledCall:
 
     Attributes:
         picks_rows: Its output has as many rows as there are samples, but they were picked.
+        is_empty: Its batch has no samples.
     """
 
     module: weakref.ref[nn.Module]
     start: int
     hook_count: int
     picks_rows: bool = False
+    is_empty: bool = False
 
 
 class _Thread(threading.local):
@@ -81,7 +83,7 @@ def close_call(module: nn.Module, output: Any) -> None:
     (_, call, inputs), thread.call = thread.call, None
     batch_dim = vars(call.module())["_bpext_batch_dim"]
     samples, known = _known_axes(_shapes(inputs), _shapes(outputs), batch_dim)
-    axes = list(known)
+    axes, call.is_empty = list(known), samples == 0
     call.picks_rows = bool(picked) and _drop_picked(axes, picked)
     if thread.has_marks or (len(outputs) > 1 and _may_be_a_state(outputs[0], samples)):
         axes = [None] * len(outputs)

@@ -122,6 +122,10 @@ def _check_compiled_parts(graph: CallGraph, models: Models, layouts: Layouts) ->
                 inside.add(edge.op.rearranged_leaf)
     lost = upstream(edge.op for edge in layouts.left_out) & inside
     if names := [name for leaf, name in models.names.items() if leaf in lost]:
+        if any(call.is_empty for call in graph.survey.compiled_calls):
+            raise SampleLayoutError(
+                f"A compiled model got an empty batch. Skip it. {regions.EAGER_STEP}"
+            )
         raise SampleLayoutError(
             f"Cannot tell the samples of {listed(names)}: in compiled code, a gradient reaches it "
             "through no output that has them along `batch_dim`, as picked or folded rows have not. "

@@ -175,7 +175,9 @@ class ClippedGrad(GradientStatistic):
             self._note_totals(leaves, [total])
             backward.delivery.supply(leaves[0], total)
         elif isinstance(gradients, SecondRun):
-            backward.delivery.supply_all(leaves, gradients.weighted_sums(factors))
+            sums = gradients.weighted_sums(factors)
+            self._note_totals(leaves, sums)
+            backward.delivery.supply_all(leaves, sums)
         else:
             totals = weighted_sums(gradients, factors)
             self._note_totals(leaves, totals)

@@ -120,6 +120,25 @@ def test_autocast():
         assert (found - expected).norm() < 16 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
+@pytest.mark.parametrize("most", [0, parts.MOST_TRACED])
+def test_backward_inside_autocast_keeps_the_precision_of_the_forward_pass(most, monkeypatch):
+    monkeypatch.setattr(parts, "MOST_TRACED", most)
+    (model, plain), tokens = twins(torch.float32), batch()
+    loss = loss_of(compiled(model)(tokens), tokens)
+    with torch.autocast("cpu", torch.bfloat16), zoo.first_order():
+        loss.backward()
+    assert_exact(model, gradients(plain, tokens))
+
+
+def test_an_empty_batch_is_named():
+    call, x = compiled(extend(nn.Linear(4, 3))), torch.randn(0, 4)
+    with pytest.raises(bpext.SampleLayoutError, match="empty batch"), zoo.first_order():
+        call(x).sum().backward()
+    with torch.compiler.set_stance("force_eager"), zoo.first_order():
+        call(x).sum().backward()
+    assert call.weight.grad_batch.shape == (0, 3, 4)
+
+
 def test_large_weights_keep_their_factors(monkeypatch):
     monkeypatch.setattr(parts, "MOST_TRACED", 0)
     model, plain = twins()
