@@ -69,7 +69,7 @@ class Indexing:
             return x.moved(out, x.axis)
         if not is_whole or not start <= x.axis < start + rank:
             return None
-        if is_table and not isinstance(base, Gradient) and x.owners is None:
+        if is_table and not isinstance(base, Gradient):
             return self._into_table(x, indices, used, out, given.get("accumulate", False))
         # Of several indices, the first is taken to name the rows, as in `hidden[rows, last]`.
         axis, sizes = used[0], x.value.shape[start : start + rank]

@@ -54,6 +54,14 @@ def is_table(node: fx.Node, activations: Collection[Any]) -> bool:
     return True
 
 
+def is_parameter(node: fx.Node, activations: Collection[Any]) -> bool:
+    """Tell whether a gradient leaves the graph as a parameter's, through views and casts alone."""
+    return node not in activations and all(
+        user.op == "output" or (name_of(user) in _VIEWS and is_parameter(user, activations))
+        for user in node.users
+    )
+
+
 def is_at_a_layer(node: fx.Node) -> bool:
     """Tell whether a gradient, or a view of it, goes into the product for a layer's weight."""
     unseen = [node]

@@ -64,6 +64,12 @@ def of_lookup(x: Sampled, indices: Tensor, out: Tensor, samples: Any) -> Summed:
 
     def make() -> list[Part]:
         rows = indices.expand(x.value.shape[: indices.ndim]).long() % out.shape[0]
+        if x.owners is not None:  # As for the biases of experts. Nobody's rows go to a first table.
+            tables = (x.owners + 1).reshape(-1, *[1] * (rows.ndim - x.axis - 1))
+            places, grads = (tables * out.shape[0] + rows).flatten(), widen(x.value)
+            each = grads.new_zeros((samples + 1) * out.shape[0], *out.shape[1:])
+            each = each.index_add(0, places, grads.flatten(0, rows.ndim - 1))
+            return [Part(DENSE, [each.reshape(samples + 1, *out.shape)[1:]])]
         rows = x.split(rows, x.axis, samples).flatten(1)
         grads = x.split(x.value, x.axis, samples).reshape(*rows.shape, -1)
         return [Part(ROWS, [grads, rows], [*map(int, out.shape)])]

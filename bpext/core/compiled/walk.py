@@ -174,7 +174,9 @@ class Walk(fx.Interpreter):
         if "grouped_mm" in name:
             return self._through_experts(name, args, x, out)
         if "index" in name:
-            is_table = name.count("put") > 0 and patterns.is_table(self.node, self._activations)
+            # Rows that an index has moved are mostly on their way back to an activation.
+            looks_up = patterns.is_table if x.owners is None else patterns.is_parameter
+            is_table = "put" in name and looks_up(self.node, self._activations)
             given = moves.arguments_by_name(target, args, kwargs)
             if (found := self.indexing.follow(name, given, x, out, is_table)) is not None:
                 return found

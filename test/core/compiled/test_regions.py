@@ -161,6 +161,33 @@ def test_convolutions_inside_the_program_and_beside_it(most, monkeypatch, progra
     assert programs() == 2
 
 
+class Routed(nn.Module):
+    """Sorts the rows by expert, as a mixture of experts does. Each expert has a bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.biases = nn.Parameter(torch.randn(3, 4))
+
+    def forward(self, x):
+        rows = self.first(x).flatten(0, 1)
+        experts, order = rows[:, :3].argmax(1).sort()
+        moved = (self.shared(rows[order]) + self.biases[experts]).sin()
+        return (rows + moved[order.argsort()]).view(x.shape)
+
+
+def test_a_table_that_sorted_rows_look_up():
+    plain = Routed().double()
+    model = extend(copy.deepcopy(plain))
+    call = compiled(model)
+    for shape in (3, 5, 4), (6, 7, 4):
+        x = torch.randn(shape).double()
+        model.zero_grad()
+        with zoo.first_order():
+            call(x).square().sum().backward()
+        assert_exact(model, reference.gradients_of_terms(plain, plain(x).square().sum((1, 2))))
+
+
 def test_a_parameter_inside_and_outside():
     model, plain = twins()
     call, tokens = compiled(model), batch()
