@@ -13,6 +13,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
@@ -123,7 +124,11 @@ def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, ou
         marks.mark_disabled(record, module, outputs)
         return
     marks.mark_outputs(record, outputs)
-    if record.held is not None and any(map(_is_stored_on_a_module, outputs)):
+    if (
+        record.held is not None
+        and not _is_bare(module)
+        and any(map(_is_stored_on_a_module, outputs))
+    ):
         record.held = None
     if record.outermost:
         _close_model_call(record, leaves, outputs)
@@ -147,7 +152,7 @@ def _is_compiled_call(module: nn.Module, evaluator: Any, args: Any, kwargs: Keyw
 
 def innermost(module: nn.Module) -> nn.Module:
     """Take a model out of the wrappers of DistributedDataParallel and torch.compile."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
+    if isinstance(module, DistributedDataParallel):
         return innermost(module.module)
     compiled = module._modules.get(COMPILED_CHILD)
     return module if compiled is None else innermost(compiled)
@@ -172,15 +177,19 @@ def _unpacked(leaves: list[Any]) -> list[Tensor]:
 def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> ModelCallRecord:
     compiled_calls.thread.call = None  # Inside a wrapper, the model runs eagerly after all.
     # The inputs are described for finding the samples, which such a loss has no part in.
-    is_bare_loss = is_loss_type(module) and is_stock(type(module)) and not module._parameters
-    leaves = [] if is_bare_loss and not module._modules else leaves_in((*args, *kwargs.values()))
+    is_bare_loss = is_loss_type(module) and _is_bare(module)
+    leaves = [] if is_bare_loss else leaves_in((*args, *kwargs.values()))
     inputs = _unpacked(leaves)
     model_call = ModelCallRecord(module, inputs, next_sequence_number())
     if leaves and isinstance(leaves[0], PackedSequence):
         model_call.samples, model_call.batch_shape = int(leaves[0].batch_sizes[0]), torch.Size()
     if thread.on_model_call is not None:
         thread.on_model_call(model_call)
-    torch_api.watch_saving(model_call)
+    if not is_bare_loss or torch_api.saved_tensor_hooks() is not None:
+        torch_api.watch_saving(model_call)
+    if is_bare_loss:
+        model_call.watch = _NO_WATCH
+        return model_call
     if module._modules and holding.PASSING not in module.__dict__:
         inner_calls.reroute(model_call, *parts_of(module))
     are_given = thread.has_given_samples and any(map(thread.has_given_samples, inputs))
@@ -191,6 +200,15 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     if (marked_data or thread.has_marked_data) and leaves and not disabled:
         _take_marks(model_call, module, inputs)
     return model_call
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Tell whether a module is one of torch's own, without parameters or children."""
+    return is_stock(type(module)) and not (module._parameters or module._modules)
+
+
+#: Follows nothing, and so can serve all calls of such losses.
+_NO_WATCH = Watch(nn.Identity(), [], (), 0, (), {})
 
 
 def _take_marks(model_call: ModelCallRecord, model: nn.Module, inputs: list[Tensor]) -> None:

@@ -109,8 +109,9 @@ def watch_saving(watcher: Any) -> None:
 
 
 def unwatch_saving() -> None:
-    _saving.watchers = ()
-    _pushing.release(threading.get_ident())
+    if _saving.watchers:
+        _saving.watchers = ()
+        _pushing.release(threading.get_ident())
 
 
 class _Recomputed:
