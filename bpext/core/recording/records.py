@@ -75,6 +75,11 @@ class ModelCallRecord:
     """
 
     watch: Watch
+    samples: int | None = None
+    batch_shape = torch.Size()
+    batch_sizes: Sequence[int] = ()
+    takes_positions = False
+    input_edges: Sequence[tuple[Any, int]] = ()
 
     def __init__(self, module: nn.Module, inputs: list[Tensor], start: int) -> None:
         self.module = weakref.ref(module)
@@ -90,16 +95,20 @@ class ModelCallRecord:
         self.rerouted: list[dict[str, Any]] = []
         self.depth, self.handles = 0, -1
         self.hook_count, self.saves_through_hooks = torch_api.users_hook_count(), False
+        if inputs:
+            self._describe(inputs)
+
+    def _describe(self, inputs: list[Tensor]) -> None:
         dim = self.batch_dim
         batched = [x for x in inputs if not x.is_nested and -x.ndim <= dim < x.ndim]
-        self.samples: int | None = batched[0].shape[dim] if batched else None
+        self.samples = batched[0].shape[dim] if batched else None
         shapes = [x.shape for x in batched if x.shape[dim] == self.samples]
         self.batch_shape = next((x for x in shapes if len(x) > 1), next(iter(shapes), torch.Size()))
         # Labels could not be the batch, since they may be folded.
         wide = [x for x in batched if x.is_floating_point() or (x.ndim > 1 and x.shape[-1] > 1)]
         self.batch_sizes = [x.shape[dim] for x in wide]
         has_floats = any([x.is_floating_point() for x in batched])
-        self.takes_positions = bool(inputs) and not has_floats and inputs[0].ndim == 1
+        self.takes_positions = not has_floats and inputs[0].ndim == 1
         self.input_edges = [node_and_slot(x) for x in batched if x.requires_grad]
 
 
@@ -266,7 +275,7 @@ def leaves_in(value: Any) -> list[Any]:
         return [value]
     if isinstance(value, (tuple, list)):
         return [leaf for item in value if item is not None for leaf in leaves_in(item)]
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # The first is far quicker to tell.
         return leaves_in(list(value.values()))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return leaves_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
