@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from bpext import BpextWarning, UnsupportedError
+from bpext.core.torch_api import MODES_PASS_GUARDS
 from test.integrations.logged import (
     EVERY,
     QUANTILES,
@@ -179,6 +180,7 @@ def test_other_steps_see_nothing_of_bpext_and_dropout_draws_alike():
     assert_same_training(*models, Module(), 1e-4)
 
 
+@pytest.mark.skipif(not MODES_PASS_GUARDS, reason="Torch 2.6 runs a watched call eagerly.")
 def test_measured_steps_of_a_compiled_part_run_compiled():
     model, twin, backend = Module(), Module(), CountingBackend()
     # Not in place, which in torch 2.11 compiles nothing of a stock module.

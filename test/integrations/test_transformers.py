@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from bpext import UnsupportedError, UsageError
+from bpext.core.torch_api import MODES_PASS_GUARDS
 from test.integrations.logged import (
     EVERY,
     QUANTILES,
@@ -140,6 +141,7 @@ def test_other_steps_see_nothing_of_bpext_and_dropout_draws_alike(tmp_path):
     assert_same_training(model, twin, start, 1e-4)
 
 
+@pytest.mark.skipif(not MODES_PASS_GUARDS, reason="Torch 2.6 runs a watched call eagerly.")
 def test_measured_steps_of_a_compiled_part_run_compiled(tmp_path):
     model, backend, logger = Classifier(), CountingBackend(), Logger()
     model.body = torch.compile(model.body, backend=backend)

@@ -345,6 +345,9 @@ def test_a_set_up_that_cannot_be_served_is_refused_in_the_first_step(tmp_path):
     assert flat(trainer.model.parameters()).equal(flat(before.parameters()))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.compiler, "is_exporting"), reason="transformers needs it to be compiled."
+)
 def test_a_compiled_model_is_measured_as_it_is(tmp_path, caplog):
     torch.compiler.reset()
     options = {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_steps": 2}

@@ -13,6 +13,7 @@ import bpext
 from bpext import backpack, extend
 from bpext import extensions as ext
 from bpext.core.compiled import parts
+from bpext.core.torch_api import MODES_PASS_GUARDS
 from bpext.extensions.firstorder.base import FirstOrderModuleExtension
 from test import reference, zoo
 from test.core.compiled.models import WORDS, Model, assert_exact, batch, gradients, loss_of, twins
@@ -80,6 +81,7 @@ def test_a_block_compiles_one_program_and_an_idle_step_none(programs):
     assert programs() == 1
 
 
+@pytest.mark.skipif(not MODES_PASS_GUARDS, reason="Torch 2.6 runs a watched call eagerly.")
 @pytest.mark.parametrize("way", ["breaks", "blocks"])
 @pytest.mark.parametrize("make", [ext.BatchL2Grad, lambda: ext.ClippedGrad(1)])
 def test_several_regions_compile_in_the_first_step_alone(way, make, programs):
