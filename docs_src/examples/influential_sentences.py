@@ -45,7 +45,8 @@ for _ in range(12):
     sum(loss(model(**x).logits, y) for x, y in train).backward()
     optimizer.step()
 
-curvature = curvature_operator(model, loss, train, "ekfac")
+# Labels that are drawn for twelve sentences would be mostly noise, and two classes are cheap.
+curvature = curvature_operator(model, loss, train, "ekfac", columns="exact")
 
 # With the prediction as the query's label, a positive score marks a sentence that supports it.
 predicted = int(model(**batch([QUERY], [0])[0]).logits.argmax())
