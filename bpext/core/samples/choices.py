@@ -23,7 +23,6 @@ from bpext.core.samples.layout import (
     of_any_owners,
     regrouped,
     reshaped,
-    same_groups,
     whole,
 )
 
@@ -36,9 +35,8 @@ def agreed(first: Choices, second: Choices, shape: Sequence[int]) -> Choices:
     """Return the layouts of the sum of two gradients."""
     if first == second:
         return first
-    if any(type(x) is Groups for x in (*first, *second)):
-        return [x for a in first for b in second if (x := same_groups(a, b, shape))][:1]
-    return _one_for_each_axis([x for a in first for b in second if (x := merge(a, b, shape))])
+    merged = [x for a in first for b in second if (x := merge(a, b, shape))]
+    return merged[:1] if Groups in map(type, (*first, *second)) else _one_for_each_axis(merged)
 
 
 @of_any_owners
@@ -52,10 +50,8 @@ def preferred(op: Operation, slot: int, choices: Choices) -> Any:
     layout, shape = choices[0], op.shapes[slot]
     if type(layout) is Groups:
         return layout
-    if op.kind == "MkldnnRnnLayer" and len(present := layout.present()) == 1:
-        return whole(layout.samples, present.pop(), shape, len(shape) - 2) or layout
-    if op.kind == "CudnnRnn" and len(shape) == 3 and len(present := layout.present()) == 1:
-        axis = 0 if op.option("batch_first") and not slot else 1
+    axis = transfer.recurrent_axes(op).get(slot)
+    if axis is not None and len(present := layout.present()) == 1:
         return whole(layout.samples, present.pop(), shape, axis) or layout
     return completed(layout)
 

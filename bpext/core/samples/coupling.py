@@ -12,7 +12,7 @@ from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Graph, Operation
 from bpext.core.samples import grouped, probe, regions, scattered, transfer
 from bpext.core.samples.following import follow
-from bpext.core.samples.layout import Groups, Layout, from_owners, same_groups, whole
+from bpext.core.samples.layout import Groups, Layout, from_owners, merge, whole
 from bpext.core.samples.sweep import Layouts
 from bpext.errors import UnsupportedError
 
@@ -119,7 +119,7 @@ def _keeps_rows(output: Edge, layout: _Held, held: Mapping[int, _Held]) -> bool:
     except UnsupportedError:  # It cannot run ahead, which a warning does not need.
         return False
     return all(
-        any(same_groups(found, own, op.input(index).shape) for found in choices[index])
+        any(merge(found, own, op.input(index).shape) for found in choices[index])
         for index, own in held.items()
     )
 
@@ -237,7 +237,7 @@ def _followed(op: Operation, owned: Mapping[Edge, Any]) -> Mapping[Edge, _Held]:
             return found
     known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
     first, *others = [grouped.forwards(op, index, x) for index, (_, x) in known.items()]
-    if first is not None and all(x and same_groups(first, x, op.shapes[0]) for x in others):
+    if first is not None and all(x and merge(first, x, op.shapes[0]) for x in others):
         return {Edge(op, 0): first}
     measured = probe.output_layouts(op, known, show_gaps=False) or {}
     return {Edge(op, slot): layout for slot, layout in measured.items()}
@@ -252,4 +252,4 @@ def _is_total(op: Operation, owned: Mapping[Edge, _Held]) -> bool:
 def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:
     """Tell whether a loss that reduces at once pairs each number with one of the same sample."""
     (edge, layout), *others = owned.items()
-    return all(same_groups(layout, x, e.shape) for e, x in others if e.shape == edge.shape)
+    return all(merge(layout, x, e.shape) for e, x in others if e.shape == edge.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import permutations
 
 from bpext.core.graph import kinds
 from bpext.core.graph.kinds import RESHAPES
@@ -35,8 +36,7 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
     # A state that has passed from one single sample to the next is no constant to either.
     recurrent: set[Operation] = set()
     for op in ops:
-        if len(op.shapes) > 1 and op.kind in kinds.LAYERS:
-            _add_siblings(op, owned)
+        _add_siblings(op, owned)
         known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
         are_single = all(layout.lone_owner() is not None for _, layout in known.values())
@@ -52,12 +52,11 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
 
 
 def _add_siblings(op: Operation, owned: Owned) -> None:
-    """Place a layer's outputs by one of them. Its inputs may be data, which have no layout."""
-    slots = range(len(op.shapes))
-    for slot in [slot for slot in slots if Edge(op, slot) in owned][:1]:
-        for other in slots:
-            if layout := transfer.of_sibling(op, slot, owned[Edge(op, slot)], other):
-                owned.setdefault(Edge(op, other), layout)
+    """Place a recurrent layer's outputs by one of them. Its inputs may be data without a layout."""
+    axes = transfer.recurrent_axes(op)
+    for slot, other in permutations(axes, 2):
+        if (layout := owned.get(Edge(op, slot))) and layout.axis == axes[slot]:
+            owned.setdefault(Edge(op, other), layout.on_axis(axes[other]))
 
 
 def _outputs(

@@ -123,6 +123,9 @@ class Layout(NamedTuple):
             return Owners.of(self.owners)
         return _regular_owners(int(self.samples), int(self.inner), int(size))
 
+    def owner_vector(self, size: int) -> Tensor:
+        return self.on_axis(0).owner_tensor([size], _CPU)
+
     def owner_tensor(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """Return the owners, shaped to broadcast against a tensor of `shape`."""
         size = int(shape[self.axis])
@@ -215,12 +218,16 @@ class Groups(NamedTuple):
         return f"groups along axes {sorted(self.axes)} of {list(shape)}"
 
 
+Held = TypeVar("Held", Layout, Layout | Groups)
+
+
 def from_ids(samples: int, axes: Sequence[int], ids: Tensor) -> Layout | Groups:
     """Make a layout of the owners along `axes`, less the axes along which they are constant."""
     kept = list(axes)
     for number in reversed(range(ids.ndim)):
-        is_last_long = ids.shape[number] > 1 and ids.numel() == ids.shape[number]
-        if len(kept) > 1 and not is_last_long and (ids == ids.narrow(number, 0, 1)).all():
+        size = ids.shape[number]
+        is_constant = size == 1 or (size < ids.numel() and (ids == ids.narrow(number, 0, 1)).all())
+        if len(kept) > 1 and is_constant:
             ids = ids.select(number, 0)
             del kept[number]
     owners = Owners.of(ids.flatten())
@@ -256,18 +263,6 @@ def _regrouped(layout: Layout | Groups, old: tuple[int, ...], new: tuple[int, ..
     return from_ids(layout.samples, range(ids.ndim), ids)
 
 
-@of_any_owners
-def same_groups(first: Layout | Groups, second: Layout | Groups, shape: Sequence[int]) -> Any:
-    """Merge owners of which some lie on several axes."""
-    if first == second or first.samples != second.samples:
-        return first if first == second else None
-    ours, theirs = (x.owner_tensor(shape, _CPU) for x in (first, second))
-    if ((ours != theirs) & (ours != NOBODY) & (theirs != NOBODY)).any():
-        return None
-    ids = torch.maximum(ours, theirs)
-    return from_ids(first.samples, range(len(shape) - ids.ndim, len(shape)), ids)
-
-
 @functools.lru_cache(maxsize=64)
 def _runs(owners: tuple[int, ...], samples: int) -> Runs:
     with torch.inference_mode(False):
@@ -296,21 +291,31 @@ def whole(samples: int, owner: int, shape: Sequence[int], axis: int = 0) -> Layo
 
 
 @of_any_owners
-def merge(first: Layout, second: Layout, shape: Sequence[int]) -> Layout | None:
+def merge(first: Held, second: Held, shape: Sequence[int]) -> Held | None:
     """Return the layout that agrees with both, if there is one."""
     if first == second:
         return first
     if first.samples != second.samples:
         return None
-    if first.axis == second.axis:
-        size = shape[first.axis]
-        a, b = (_on(layout.owner_list(size), _CPU) for layout in (first, second))
-        clashes = ((a != b) & (torch.minimum(a, b) != NOBODY)).any()
-        return None if clashes else from_owners(first.samples, first.axis, torch.maximum(a, b))
-    ours, theirs = first.present(), second.present()
-    if not ours or not theirs:
-        return first if ours else second
-    return whole(first.samples, ours.pop(), shape) if len(ours | theirs) == 1 else None
+    if type(first) is type(second) is Layout and first.axis != second.axis:
+        some, others = first.present(), second.present()
+        if not some or not others:
+            return first if some else second
+        return whole(first.samples, some.pop(), shape) if len(some | others) == 1 else None
+    ours, theirs = first.owner_tensor(shape, _CPU), second.owner_tensor(shape, _CPU)
+    if ((ours != theirs) & (torch.minimum(ours, theirs) != NOBODY)).any():
+        return None
+    ids = torch.maximum(ours, theirs)
+    return cast(Held, from_ids(first.samples, range(len(shape) - ids.ndim, len(shape)), ids))
+
+
+def put(layout: Layout, places: Tensor | Sequence[int], axis: int, size: int) -> Layout | None:
+    """Return the layout of an axis of `size`, at whose `places` the slices of `layout` lie."""
+    places = torch.as_tensor(places, dtype=torch.long, device=_CPU) % max(int(size), 1)
+    owners = layout.owner_vector(len(places))
+    found = owners.new_full([int(size)], NOBODY).scatter_reduce_(0, places, owners, "amax")
+    is_pure = ((found[places] == owners) | (owners == NOBODY)).all()
+    return from_owners(layout.samples, axis, found) if is_pure else None
 
 
 @of_any_owners
@@ -357,10 +362,8 @@ def reshaped(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout |
             repeated = _on(layout.owners, _CPU).repeat_interleave(each)
             return from_owners(layout.samples, axis, repeated.repeat(times))
         trailing = span
-    return None if layout.owners is None or not new else _split_ragged_axis(layout, old, new)
-
-
-def _split_ragged_axis(layout: Layout, old: Sequence[int], new: Sequence[int]) -> Layout | None:
+    if layout.owners is None or not new:
+        return None
     return next(iter(layouts_of(_reshaped_ids(layout, old, new), layout.samples)), None)
 
 

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.graph.operations import Operation
-from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, merge
+from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, merge, put
 
 GATHERS = frozenset(["IndexSelect", "Gather"])
 ADDITIONS = frozenset(["IndexAdd", "ScatterAdd"])
 SCATTERS = ADDITIONS | {"IndexCopy", "Scatter", "ScatterReduce"}
-_CPU = torch.device("cpu")
 
 
 class Crossed(NamedTuple):
@@ -40,33 +39,21 @@ def _places(op: Operation) -> Tensor | None:
         is_expanded = all(n == 1 or not step for n, step in zip(rows.shape[1:], rows.stride()[1:]))
         if not is_expanded and (rows.flatten(1) != index[:, None]).any():
             return None
-    places: Tensor = index.to(_CPU, torch.long).flatten()
+    places: Tensor = index.to("cpu", torch.long).flatten()
     return places if len(places) else None
-
-
-def _owners(layout: Layout, size: int) -> Tensor:
-    return layout.on_axis(0).owner_tensor([size], _CPU)
 
 
 def taken(op: Operation, layout: Layout, size: int) -> Crossed | None:
     """Carry a layout from the side that the index points into, of length `size`, to its own."""
     if (places := _places(op)) is None:
         return None
-    return Crossed(from_owners(layout.samples, layout.axis, _owners(layout, size)[places]))
+    return Crossed(from_owners(layout.samples, layout.axis, layout.owner_vector(size)[places]))
 
 
 def placed(op: Operation, layout: Layout, size: int) -> Crossed | None:
     """Carry a layout from the index's own side to the one that it points into, of length `size`."""
     places = _places(op)
     return None if places is None else Crossed(put(layout, places, layout.axis, size))
-
-
-def put(layout: Layout, places: Tensor, axis: int, size: int) -> Layout | None:
-    """Return the layout of an axis of `size`, at whose `places` the slices of `layout` lie."""
-    owners, places = _owners(layout, len(places)), places.to(_CPU, torch.long) % max(size, 1)
-    found = owners.new_full([size], NOBODY).scatter_reduce_(0, places, owners, "amax")
-    is_pure = ((found[places] == owners) | (owners == NOBODY)).all()
-    return from_owners(layout.samples, axis, found) if is_pure else None
 
 
 def forwards(op: Operation, known: dict[int, Layout]) -> Crossed | None:

@@ -17,28 +17,24 @@ from bpext.core.graph.guards import Entries
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Operation
 from bpext.core.samples import assignments, scattered
-from bpext.core.samples.layout import (
-    NOBODY,
-    Groups,
-    Layout,
-    cut,
-    from_owners,
-    joined,
-    reshaped,
-    whole,
-)
+from bpext.core.samples.layout import NOBODY, Groups, Layout, cut, joined, put, reshaped, whole
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
 Inputs = Sequence[Layout | None]
 Rule = Callable[[Operation, int, Layout], Inputs | None]
 RULES: dict[str, Rule] = {}
+#: How many of the output's last axes these work on. Only Apple's MPS has a node for `Linear`.
+_LAST_AXES = {"ViewAsComplex": 0, "ViewAsReal": 1, "Linear": 1, "Im2Col": 2}
+_LAST_AXES |= {"PixelShuffle": 3, "PixelUnshuffle": 3}
+#: How many of the first inputs have the batch on axis 0, as the outputs do.
+_BATCH_FIRST = {"Convolution": 1, "NativeGroupNorm": 1, **dict.fromkeys(kinds.FUSED_CELLS, 3)}
 
 
 def by_rule(op: Operation, slot: int, layout: Layout) -> list[Layout | None] | None:
     """Return the inputs' layouts if output `slot` has `layout`, or `None` if no rule knows."""
     rule = RULES.get(op.kind)
     if rule is None and kinds.spatial_axes(op.kind):
-        rule = _spatial
+        rule = _on_last_axes
     elif rule is None and kinds.is_attention(op.kind):
         rule = _attention
     found = None if rule is None else rule(op, slot, layout)
@@ -101,24 +97,29 @@ def _reduce(op: Operation, slot: int, layout: Layout) -> Inputs | None:
 
 
 @_rule("Softmax LogSoftmax SafeSoftmax Cumsum Cumprod Logcumsumexp Sort Topk Glu")
-@_rule("FftC2C FftR2C FftC2R")
-def _along_one_axis(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return None if layout.axis in _axes(op, "dim", len(op.shapes[0])) else [layout]
+@_rule("FftC2C FftR2C FftC2R Flip Roll")
+def _along_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    name = "dims" if op.kind in ("Flip", "Roll") else "dim"
+    return None if layout.axis in _axes(op, name, len(op.shapes[0])) else [layout]
 
 
-@_rule("Flip Roll")
-def _along_some_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return None if layout.axis in _axes(op, "dims", len(op.shapes[0])) else [layout]
+@_rule(_LAST_AXES, kinds.LAYER_NORMS)
+def _on_last_axes(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    if op.kind in kinds.LAYER_NORMS:
+        count = len(op.option("normalized_shape"))
+    else:
+        count = _LAST_AXES.get(op.kind, kinds.spatial_axes(op.kind))
+    return [layout] if layout.axis < len(op.shapes[0]) - count else None
 
 
-@_rule("ViewAsReal ViewAsComplex")
-def _real_and_imaginary(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, op.kind == "ViewAsReal")
+@_rule(_BATCH_FIRST)
+def _batch_first(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    return [layout] * _BATCH_FIRST[op.kind] if layout.axis == 0 else None
 
 
 @_rule("LinalgSolveTriangular")
 def _batch_of_matrices(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, 2) and _elementwise(op, slot, layout)
+    return _elementwise(op, slot, layout) if layout.axis < len(op.shapes[0]) - 2 else None
 
 
 @_rule(scattered.GATHERS)
@@ -158,17 +159,6 @@ def _grouped_product(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout] if layout.axis == 0 and groups_rows(op) else None
 
 
-def _picked(layout: Layout, places: Sequence[int], axis: int, size: int) -> Layout | None:
-    """Return the layout of an axis of `size` from which the output's slices were taken."""
-    owners = [NOBODY] * size
-    for place, owner in zip(places, layout.owner_list(len(places))):
-        if owner != NOBODY:
-            if owners[place] not in (NOBODY, owner):
-                return None
-            owners[place] = owner
-    return from_owners(layout.samples, axis, owners)
-
-
 @_rule("Slice")
 def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
@@ -181,7 +171,7 @@ def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
 def _sliced(op: Operation, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
     places = range(size)[op.option("start") :: op.option("step")][: op.shapes[0][layout.axis]]
-    return [_picked(layout, places, layout.axis, size)]
+    return [put(layout, places, layout.axis, size)]
 
 
 @_rule(SPLITS)
@@ -190,7 +180,7 @@ def _split(op: Operation, slot: int, layout: Layout) -> Inputs:
     if size == own:
         return [layout]
     start = sum(shape[layout.axis] for shape in op.shapes[:slot])
-    return [_picked(layout, range(start, start + own), layout.axis, size)]
+    return [put(layout, range(start, start + own), layout.axis, size)]
 
 
 @_rule("Select Unbind")
@@ -201,7 +191,7 @@ def _select(op: Operation, slot: int, layout: Layout) -> Inputs:
         # A loop over the batch: the index is what tells this sample from the others.
         index = slot if op.kind == "Unbind" else op.option("index")
         owner = Layout(layout.samples, 0, 1, tuple(present))
-        return [_picked(owner, [index], dim, shape[dim])]
+        return [put(owner, [index], dim, shape[dim])]
     return [layout.on_axis(layout.axis + 1) if layout.axis >= dim else layout]
 
 
@@ -230,11 +220,11 @@ def _indexed(op: Operation, layout: Layout, of_leaf: bool) -> Inputs | None:
         return None
     if len(used) == 1:
         places = index.nonzero().flatten() if masks else index
-        return [scattered.put(layout, places, used[0], shape[used[0]])]
+        return [put(layout, places, used[0], shape[used[0]])]
     if masks:
         return None
     rows = op.shapes[0][layout.axis]
-    found = [scattered.put(layout, indices[a].expand(rows), a, shape[a]) for a in used]
+    found = [put(layout, indices[a].expand(rows), a, shape[a]) for a in used]
     # The layout of `hidden` in `hidden[arange(N), last]` holds whatever `last` is. Otherwise, if
     # several axes fit, only the tensor's other uses can choose, and the probe offers them all.
     fitting = [x for x in found if x and x.owners is None] or [x for x in found if x]
@@ -273,41 +263,13 @@ def _repeat(op: Operation, slot: int, layout: Layout) -> Inputs:
     if shape[axis] == full[layout.axis]:
         return [layout.on_axis(axis)]
     places = [*range(shape[axis])] * (full[layout.axis] // shape[axis])
-    return [_picked(layout, places, axis, shape[axis])]
-
-
-def _before_last(op: Operation, layout: Layout, count: int) -> Inputs | None:
-    return [layout] if layout.axis < len(op.shapes[0]) - count else None
-
-
-def _spatial(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, kinds.spatial_axes(op.kind))
+    return [put(layout, places, axis, shape[axis])]
 
 
 @_rule("ConstantPadNd")
 def _pad(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     start = 2 * (len(op.shapes[0]) - 1 - layout.axis)
     return None if any(op.option("pad")[start : start + 2]) else [layout]
-
-
-@_rule("PixelShuffle PixelUnshuffle")
-def _pixel_shuffle(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, 3)
-
-
-@_rule("Im2Col")
-def _unfold(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, 2)
-
-
-@_rule(kinds.LAYER_NORMS)
-def _layer_norm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return _before_last(op, layout, len(op.option("normalized_shape")))
-
-
-@_rule("Convolution NativeGroupNorm")
-def _image_layer(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return [layout] if layout.axis == 0 else None
 
 
 @_rule("ConvolutionBackward")
@@ -356,12 +318,6 @@ def _matmul(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [_unbroadcast(op, 0, layout), *factors] if len(op.inputs) == 3 else factors
 
 
-@_rule("Linear")
-def _linear(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    """Cross the one node that Apple's MPS makes for a linear layer."""
-    return _before_last(op, layout, 1)
-
-
 def is_bilinear_layer(op: Operation) -> bool:
     expansions = [op.option(name) for name in ("expand1", "expand2", "expand3", "sumdim")]
     return expansions == [(1, 3), (0,), (1, 2), (2, 3)]
@@ -387,38 +343,27 @@ def _unreduced_nll(op: Operation, slot: int, layout: Layout) -> Inputs:
     return [layout.on_axis(layout.axis + 1) if layout.axis > 0 else layout]
 
 
-@_rule("MkldnnRnnLayer")
-def _fused_lstm(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    if layout.axis != len(op.shapes[slot]) - 2:
+def recurrent_axes(op: Operation) -> dict[int, int]:
+    """Return by slot the axis of the batch, in a fused recurrent layer's output and last states."""
+    if op.kind == "MkldnnRnnLayer":
+        axes = [len(shape) - 2 for shape in op.shapes[:3]]
+    elif op.kind in kinds.FUSED_RNNS and not op.option("batch_sizes"):
+        axes = [0 if op.option("batch_first") else 1, 1, 1]
+    else:
+        return {}
+    return {slot: axes[slot] for slot, shape in enumerate(op.shapes[:3]) if len(shape) > 1}
+
+
+@_rule("MkldnnRnnLayer CudnnRnn")
+def _recurrent(op: Operation, slot: int, layout: Layout) -> Inputs | None:
+    """Place the data and the two states, around the weights. Packed sequences are measured."""
+    axes = recurrent_axes(op)
+    if layout.axis != axes.get(slot):
         return None
+    if op.kind == "CudnnRnn":
+        return [layout.on_axis(axes[0]), *[None] * (len(op.inputs) - 3), *[layout.on_axis(1)] * 2]
     states = [layout.on_axis(len(op.input_shape(index) or (0, 0)) - 2) for index in (5, 6)]
     return [layout.on_axis(1), None, None, None, None, *states]
-
-
-def of_sibling(op: Operation, slot: int, layout: Layout, other: int) -> Layout | None:
-    """Return the layout of another output of a fused recurrent layer, such as its final state."""
-    if op.kind in kinds.FUSED_RNNS and not op.option("batch_sizes"):
-        axes = [0 if op.option("batch_first") else 1, 1, 1]
-    elif op.kind == "MkldnnRnnLayer":
-        axes = [len(shape) - 2 for shape in op.shapes[:3]]
-    else:
-        return None
-    fits = max(slot, other) < len(axes) and layout.axis == axes[slot] and len(op.shapes[other]) > 1
-    return layout.on_axis(axes[other]) if fits else None
-
-
-@_rule("CudnnRnn")
-def _cudnn_rnn(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    """Place the data and the two states, around the weights. Packed sequences are measured."""
-    axis = 0 if op.option("batch_first") else 1
-    if op.option("batch_sizes") or layout.axis != (1 if slot else axis):
-        return None
-    return [layout.on_axis(axis), *[None] * (len(op.inputs) - 3), *[layout.on_axis(1)] * 2]
-
-
-@_rule(kinds.FUSED_CELLS)
-def _fused_cell(op: Operation, slot: int, layout: Layout) -> Inputs | None:
-    return [layout] * 3 if layout.axis == 0 else None
 
 
 @_rule("CopySlices")
@@ -470,15 +415,11 @@ def of_all_pieces(op: Operation, outputs: Mapping[int, Layout]) -> Layout | None
         return None
     if all(layout.owners is None for layout in outputs.values()):
         return None
-    lone = {slot: layout.lone_owner() for slot, layout in outputs.items()}
-    owner_of = {slot: owner for slot, owner in lone.items() if owner is not None}
     (dim,) = _axes(op, "dim", len(_first_shape(op)))
-    if len(owner_of) < len(outputs) or len(set(owner_of.values())) < 2:
-        if op.kind == "Unbind" or any(layout.axis != dim for layout in outputs.values()):
-            return None
-        pieces = tuple(map(outputs.get, range(len(op.shapes))))
-        return joined(pieces, tuple(shape[dim] for shape in op.shapes))
-    owners: list[int] = []
-    for slot, shape in enumerate(op.shapes):
-        owners += [owner_of.get(slot, NOBODY)] * (1 if op.kind == "Unbind" else shape[dim])
-    return from_owners(next(iter(outputs.values())).samples, dim, owners)
+    sizes = tuple(1 if op.kind == "Unbind" else shape[dim] for shape in op.shapes)
+    lone = {slot: n for slot, x in outputs.items() if (n := x.lone_owner()) is not None}
+    if len(lone) == len(outputs) and len(set(lone.values())) > 1:
+        outputs = {s: Layout(x.samples, dim, 1, (lone[s],) * sizes[s]) for s, x in outputs.items()}
+    elif op.kind == "Unbind" or any(layout.axis != dim for layout in outputs.values()):
+        return None
+    return joined(tuple(map(outputs.get, range(len(sizes)))), sizes)
