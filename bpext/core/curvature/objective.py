@@ -18,7 +18,7 @@ from bpext.core.graph.operations import Edge, upstream
 from bpext.core.kernels.precision import widen
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.sweep import Anchor, Layouts, sweep
+from bpext.core.samples.sweep import Anchor, Layouts, Sweep
 from bpext.errors import SampleLayoutError
 
 
@@ -137,7 +137,7 @@ class Objective:
     def _place(self) -> Layouts:
         by_slot = self.planned_layouts(*self.edges)
         anchors = {edge: Anchor(layout, False, False) for edge, layout in by_slot.items()}
-        layouts = sweep(self.graph, self.below, anchors, roots=self.edges)
+        layouts = Sweep(self.graph, anchors).run(self.below, self.edges)
         for edge in self.edges:
             if layouts.layout(edge) is None:
                 raise SampleLayoutError(

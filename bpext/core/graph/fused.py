@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,24 +46,18 @@ def differentiable_backward(
         outputs = _unroll(op, arguments)
     except RuntimeError:
         return None  # The node raises any fault that is not this code's.
-    if not _rnn_agrees(op, outputs[0]):
+    if not _rnn_agrees(op, lambda: outputs):
         return None
     wanted = [x for x, edge in zip(arguments, op.inputs) if edge is not None]
-    found = iter(_gradients(outputs, grads, wanted, True))
+    slots = [slot for slot in grads if slot < len(outputs)]
+    seeds = [grads[slot].to(outputs[slot].dtype) for slot in slots]
+    found = iter(torch_api.differentiate([outputs[s] for s in slots], seeds, wanted, True, True))
     return [None if edge is None else next(found) for edge in op.inputs]
 
 
 def _alias(tensor: Tensor) -> Tensor:
     wide = widen(tensor)
     return wide.view_as(wide) if wide.requires_grad else wide.detach().requires_grad_()
-
-
-def _gradients(
-    outputs: Sequence[Tensor], grads: Mapping[int, Tensor], inputs: Sequence[Tensor], keep: bool
-) -> Sequence[Tensor | None]:
-    slots = [slot for slot in grads if slot < len(outputs)]
-    seeds = [grads[slot].to(outputs[slot].dtype) for slot in slots]
-    return torch_api.differentiate([outputs[slot] for slot in slots], seeds, inputs, keep, keep)
 
 
 def _agrees(found: Tensor, saved: Tensor) -> bool:
@@ -216,7 +210,7 @@ def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[recurrence.F
     output, grads = widen(op.tensor("result0").detach()), {s: widen(x) for s, x in grads.items()}
     batch_first = op.option("batch_first")
     try:
-        if not _is_confirmed(op) and not _rnn_agrees(op, _unroll(op, arguments)[0]):
+        if not _rnn_agrees(op, lambda: _unroll(op, arguments)):
             return None
     except RuntimeError:
         return None
@@ -241,19 +235,12 @@ def rnn_factors(op: Operation, grads: Mapping[int, Tensor]) -> list[recurrence.F
     return [pair for factors in reversed(found) for pair in factors]
 
 
-def _variant(op: Operation) -> Hashable:
-    # A single step or sample would agree in more ways than one.
-    return *map(op.option, _RNN_OPTIONS), Edge(op, 0).dtype, min(op.tensor("input").shape[:2]) > 1
-
-
-def _is_confirmed(op: Operation) -> bool:
-    return _variant(op) in _confirmed
-
-
-def _rnn_agrees(op: Operation, output: Tensor) -> bool:
-    if not _is_confirmed(op) and _agrees(output, op.tensor("result0")):
-        _confirmed.add(_variant(op))
-    return _is_confirmed(op)
+def _rnn_agrees(op: Operation, unroll: Callable[[], list[Tensor]]) -> bool:
+    is_long = min(op.tensor("input").shape[:2]) > 1  # One step or sample agrees in several ways.
+    variant = *map(op.option, _RNN_OPTIONS), Edge(op, 0).dtype, is_long
+    if variant not in _confirmed and _agrees(unroll()[0], op.tensor("result0")):
+        _confirmed.add(variant)
+    return variant in _confirmed
 
 
 def _layers_of(

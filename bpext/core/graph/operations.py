@@ -85,7 +85,7 @@ class Operation:
             return None
         first, last = self.sized_by[0], self.sized_by[-1]
         if self.kind in kinds.PERMUTATIONS:
-            return [tuple([first.shape[axis] for axis in self._permutation(len(first.shape))])]
+            return [tuple([first.shape[axis] for axis in self.permutation])]
         if self.kind == "Unbind":
             sizes = list(first.shape)
             count = sizes.pop(self.option("dim"))
@@ -146,10 +146,7 @@ class Operation:
     @property
     def permutation(self) -> list[int]:
         """For each output axis of a transposition, the input axis that it was."""
-        return self._permutation(len(self.shapes[0]))
-
-    def _permutation(self, rank: int) -> list[int]:
-        order = list(range(rank))
+        order = list(range(len(self.input(0).shape)))
         if self.kind == "T" or not order:
             return order[::-1]
         if self.kind == "Permute":

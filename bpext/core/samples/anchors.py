@@ -7,7 +7,7 @@ from functools import cached_property
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Operation, upstream
-from bpext.core.recording.calls import CallGraph, ModelCall, Output
+from bpext.core.recording.calls import ModelCall
 from bpext.core.recording.models import Models
 from bpext.core.samples import lineage, ownership, rows, seeds
 from bpext.core.samples.layout import Groups, Layout, from_owners, reshaped
@@ -20,12 +20,10 @@ class Anchors:
     """What defines the samples of a call: marks, or else its outputs, its labels or its input.
 
     Args:
-        graph: The graph.
+        models: The models, with their graph.
         scope: The operations that lead to a wanted parameter.
         model_call: The call.
-        outputs: Those that the graph reaches, by their index.
         marks: Those that speak of the call.
-        is_repeated: The graph has another call of the same model.
 
     Attributes:
         found: The anchors among the outputs and labels.
@@ -34,14 +32,14 @@ class Anchors:
 
     def __init__(
         self,
-        graph: CallGraph,
+        models: Models,
         scope: Container[Operation],
         model_call: ModelCall,
-        outputs: Mapping[int, Output],
         marks: Mapping[Edge, Layout | Groups],
-        is_repeated: bool,
     ) -> None:
-        self.graph, self.scope, self.model_call, self.outputs = graph, scope, model_call, outputs
+        self.models, self.scope, self.model_call = models, scope, model_call
+        graph = self.graph = models.graph
+        outputs = self.outputs = models.model_calls[model_call]
         self.name = type(model_call.module).__name__
         self.samples, self.primary = model_call.samples, dict(marks)
         self.found: dict[Edge, Anchor] = {}
@@ -54,28 +52,25 @@ class Anchors:
         if first is None:
             self._take_input()
         elif model_call.packed_rows:
-            self._take_outputs(next(iter(model_call.packed_rows)), sizes, is_repeated)
+            self._take_outputs(next(iter(model_call.packed_rows)), sizes)
         elif first not in outputs or rows.are_samples(graph, model_call, outputs[first], first):
-            self._take_outputs(first, sizes, is_repeated)
+            self._take_outputs(first, sizes)
         else:
             self._take_input()
 
     @cached_property
     def owners(self) -> Seeds:
         """The layouts of the tensors inside the call. Few plans need to ask."""
-        model_call = self.model_call
+        graph, model_call = self.graph, self.model_call
         if self._by_input:
-            return ownership.from_input(
-                self.graph, model_call, model_call.axis(model_call.batch_shape) or 0
-            )
+            return ownership.from_input(graph, model_call)
         samples = self.samples or 0
-        return ownership.from_anchors(self.graph, model_call, self.scope, self.primary, samples)
+        return ownership.from_anchors(graph, model_call, self.scope, self.primary, samples)
 
     def _take_input(self) -> None:
         model_call = self.model_call
-        if len(model_call.batch_shape) == 1 and any(
-            x != self.samples for x in model_call.batch_sizes
-        ):
+        is_vector = len(model_call.batch_shape) == 1
+        if is_vector and any(size != self.samples for size in model_call.batch_sizes):
             problem = f"No output of {self.name} shows the samples, and its inputs disagree"
             cause = f"the first is a vector of length {self.samples}, and another is of another"
             rows.refuse(model_call, problem, cause)
@@ -84,14 +79,13 @@ class Anchors:
             self.found = {edge: Anchor(layout) for edge, layout in self.primary.items()}
         self._by_input = not self.primary
 
-    def _take_outputs(self, first: int, sizes: Mapping[int, int], is_repeated: bool) -> None:
-        model_call = self.model_call
-        self.samples = (
-            max(model_call.packed_rows[first]) + 1 if model_call.packed_rows else sizes[first]
-        )
+    def _take_outputs(self, first: int, sizes: Mapping[int, int]) -> None:
+        model_call, packed = self.model_call, self.model_call.packed_rows
+        self.samples = max(packed[first]) + 1 if packed else sizes[first]
         if not self.samples:
             raise SampleLayoutError(f"{self.name} got an empty batch. Skip it, or fill it.")
         # A part of a model, or a later output, yields to what was computed from it.
+        is_repeated = sum(x.module is model_call.module for x in self.models.model_calls) > 1
         over_shared = model_call.declared and not model_call.takes_positions
         if first in self.outputs and (layout := self._along_batch_dim(first, sizes)):
             edge = self.outputs[first].edge
@@ -103,7 +97,7 @@ class Anchors:
 
     def _lengths_of_outputs(self) -> dict[int, int]:
         """Return the length along `batch_dim` of each output that can hold samples."""
-        model_call = self.model_call
+        model_call, samples = self.model_call, self.model_call.samples
         edges = {index: output.edge for index, output in self.outputs.items()}
         # An output that the loss does not depend on can only confirm the input's samples.
         sizes = {
@@ -111,14 +105,12 @@ class Anchors:
             for index, shape in enumerate(model_call.output_shapes)
             if (axis := model_call.axis(shape)) is not None
         }
-        if model_call.samples is not None or not sizes.keys().isdisjoint(edges):
-            sizes = {
-                i: size for i, size in sizes.items() if i in edges or size == model_call.samples
-            }
+        if samples is not None or not sizes.keys().isdisjoint(edges):
+            sizes = {i: size for i, size in sizes.items() if i in edges or size == samples}
         if len(sizes) > 1:
             learned = {i for i, edge in edges.items() if lineage.of_parameters_alone(edge.op)}
             sizes = {i: size for i, size in sizes.items() if i not in learned} or sizes
-        if model_call.samples is not None and model_call.samples not in sizes.values():
+        if samples is not None and samples not in sizes.values():
             losses = {i for i, edge in edges.items() if lineage.of_scalars_alone(edge)}
             batches = model_call.batch_sizes
             sizes = {i: size for i, size in sizes.items() if i not in losses or size in batches}
@@ -132,23 +124,17 @@ class Anchors:
             return next(iter(fitting or sizes))
         # A recurrent state [layers, N, D] can have as many layers as there are samples, and a mean
         # over the batch as many steps or features.
-        owned = ownership.from_input(
-            self.graph, model_call, model_call.axis(model_call.batch_shape) or 0
-        )
+        owned = ownership.from_input(self.graph, model_call).layouts
         for index in [index for index in fitting if index in self.outputs]:
-            layout = ownership.of_output(owned.layouts, self.outputs[index])
-            if layout is not None and layout.axis == model_call.axis(
-                model_call.output_shapes[index]
-            ):
+            layout = ownership.of_output(owned, self.outputs[index])
+            if layout and layout.axis == model_call.axis(model_call.output_shapes[index]):
                 return index
         return fitting[0]
 
     def _along_batch_dim(self, index: int, sizes: Mapping[int, int]) -> Layout | None:
         model_call, output = self.model_call, self.outputs[index]
-        if index in model_call.packed_rows:
-            return from_owners(
-                max(model_call.packed_rows[index]) + 1, 0, model_call.packed_rows[index]
-            )
+        if (owners := model_call.packed_rows.get(index)) is not None:
+            return from_owners(max(owners) + 1, 0, owners)
         axis = model_call.axis(output.shape)
         if axis is None or sizes.get(index) != self.samples:
             return None
@@ -170,9 +156,9 @@ class Anchors:
         is_along = followed.axis == model_call.axis(output.shape) and len(followed.present()) > 1
         return literal if literal and is_along else owned[output.edge]
 
-    def check_coverage(self, layouts: Layouts, models: Models) -> None:
+    def check_coverage(self, layouts: Layouts) -> None:
         """Raise if a layer inside the call worked on data whose samples could not be told."""
-        ops = self.graph.contents[self.model_call][0]
+        ops, models = self.graph.contents[self.model_call][0], self.models
         lost = [
             op
             for op in ops

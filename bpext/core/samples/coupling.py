@@ -159,10 +159,10 @@ class _Dependence:
         given = {i: self.found[e] for i, e in enumerate(op.inputs) if e and e in self.found}
         if not given:
             return True
-        owned = {op.input(i): x for i, x in given.items() if isinstance(x, _Held)}
-        varied = [i for i, x in given.items() if isinstance(x, _Held) or x is _Blend.LINEAR]
+        held = {i: x for i, x in given.items() if isinstance(x, _Held)}
+        varied = [i for i, x in given.items() if i in held or x is _Blend.LINEAR]
         owners = {x.lone_owner() if isinstance(x, _Held) else x for x in given.values()}
-        counts = {layout.samples for layout in owned.values()} or {self.samples}
+        counts = {layout.samples for layout in held.values()} or {self.samples}
         is_scalar = all(math.prod(shape) == 1 for shape in op.shapes)
         if len(owners) == 1 and isinstance(owner := next(iter(owners)), int):
             samples = max(counts)
@@ -177,19 +177,17 @@ class _Dependence:
         is_linear = _is_linear(op, varied)
         if len(counts) > 1:
             return is_linear
-        if op.kind in functions.KINDS and len(owned) == len({op.input(i) for i in varied}):
-            return self._passes_function(
-                op, {i: x for i, x in given.items() if isinstance(x, _Held)}
-            )
+        if op.kind in functions.KINDS and len(held) == len(varied):
+            return self._passes_function(op, held)
         if any(isinstance(x, _Blend) for x in given.values()):
             return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
         if is_scalar:
-            apart = is_linear or (_is_total(op, owned) and _are_aligned(owned))
+            apart = is_linear or (_is_total(op, held) and _are_aligned(op, held))
             return apart and self._note(op, _Blend.COMMON)
         pools = op.kind in kinds.BATCH_NORMS and op.uses_batch_statistics
-        if pools and any(layout.axis != 1 for layout in owned.values()):
+        if pools and any(layout.axis != 1 for layout in held.values()):
             return False
-        outputs = _followed(op, owned)
+        outputs = _followed(op, held)
         self.found |= outputs
         return bool(outputs) or (
             (is_linear or op.kind in _SELECTIONS) and self._note(op, _Blend.LINEAR)
@@ -230,26 +228,27 @@ def _is_linear(op: Operation, varied: list[int]) -> bool:
     return kind in _LINEAR
 
 
-def _followed(op: Operation, owned: Mapping[Edge, Any]) -> Mapping[Edge, _Held]:
-    if not any(isinstance(x, Groups) for x in owned.values()):
-        found = {edge: x for edge, x in follow([op], owned).items() if edge.op is op}
+def _followed(op: Operation, held: Mapping[int, Any]) -> Mapping[Edge, _Held]:
+    if not any(isinstance(x, Groups) for x in held.values()):
+        owned = follow([op], {op.input(index): x for index, x in held.items()})
+        found = {edge: x for edge, x in owned.items() if edge.op is op}
         if found or not transfer.is_reshape(op):
             return found
-    known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
-    first, *others = [grouped.forwards(op, index, x) for index, (_, x) in known.items()]
+    first, *others = [grouped.forwards(op, index, x) for index, x in held.items()]
     if first is not None and all(x and merge(first, x, op.shapes[0]) for x in others):
         return {Edge(op, 0): first}
-    measured = probe.output_layouts(op, known, show_gaps=False) or {}
+    measured = probe.output_layouts(op, held, show_gaps=False) or {}
     return {Edge(op, slot): layout for slot, layout in measured.items()}
 
 
-def _is_total(op: Operation, owned: Mapping[Edge, _Held]) -> bool:
+def _is_total(op: Operation, held: Mapping[int, _Held]) -> bool:
     if op.kind.endswith("MarginLoss") and op.kind not in _TOTALS:  # It compares the last axis.
-        return all(layout.axis < len(edge.shape) - 1 for edge, layout in owned.items())
+        return all(layout.axis < len(op.input(index).shape) - 1 for index, layout in held.items())
     return op.kind in _TOTALS
 
 
-def _are_aligned(owned: Mapping[Edge, _Held]) -> bool:
+def _are_aligned(op: Operation, held: Mapping[int, _Held]) -> bool:
     """Tell whether a loss that reduces at once pairs each number with one of the same sample."""
-    (edge, layout), *others = owned.items()
-    return all(merge(layout, x, e.shape) for e, x in others if e.shape == edge.shape)
+    (index, layout), *others = held.items()
+    shape = op.input(index).shape
+    return all(merge(layout, x, shape) for i, x in others if op.input(i).shape == shape)

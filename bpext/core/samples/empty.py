@@ -15,9 +15,7 @@ from bpext.core.samples.sweep import Entry, Layouts
 def is_empty(models: Models) -> bool:
     """Tell whether a call of a model had no samples, and all others only add to such a batch."""
     graph = models.graph
-    full = [
-        model_call for model_call in models.model_calls if not _has_no_samples(graph, model_call)
-    ]
+    full = [call for call in models.model_calls if not _has_no_samples(graph, call)]
     if len(full) == len(models.model_calls):
         return False
     hollow = {op for op in graph.order if any(0 in shape for shape in op.shapes)}
@@ -30,9 +28,7 @@ def _has_no_samples(graph: CallGraph, model_call: ModelCall) -> bool:
     ops, calls = graph.contents[model_call]
     if any(0 in shape for shape in model_call.output_shapes):
         given = [x.shape for call in calls if call.outermost for x in graph.arguments(call)]
-        return not model_call.samples or any(
-            0 in shape for shape in (model_call.batch_shape, *given)
-        )
+        return not model_call.samples or 0 in model_call.batch_shape or any(0 in x for x in given)
     layers = [op for op in ops if op.kind in kinds.LAYERS]
     return model_call.samples == 0 and (not layers or any(0 in op.shapes[0] for op in layers))
 

@@ -10,6 +10,7 @@ from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import assignments, probe, scattered, transfer
 from bpext.core.samples.layout import Layout, completed, merge, reshaped, whole
+from bpext.core.samples.measuring import Known
 
 Owned = dict[Edge, Layout]
 
@@ -37,15 +38,15 @@ def _follow(ops: Iterable[Operation], seeds: Mapping[Edge, Layout], looping: boo
     recurrent: set[Operation] = set()
     for op in ops:
         _add_siblings(op, owned)
-        known = {i: (e, owned[e]) for i, e in enumerate(op.inputs) if e is not None and e in owned}
+        known = {i: owned[edge] for i, edge in enumerate(op.inputs) if edge and edge in owned}
         slots = [s for s, shape in enumerate(op.shapes) if shape and Edge(op, s) not in owned]
-        are_single = all(layout.lone_owner() is not None for _, layout in known.values())
+        are_single = all(layout.lone_owner() is not None for layout in known.values())
         if slots and are_single and any(edge and edge.op in recurrent for edge in op.inputs):
             recurrent.add(op)
-        elif known and slots and len({layout.samples for _, layout in known.values()}) == 1:
+        elif known and slots and len({layout.samples for layout in known.values()}) == 1:
             found = _outputs(op, slots, known, looping)
             for slot in set(slots) & found.keys():
-                owned[Edge(op, slot)] = _despite_overwriting(found[slot], op.shapes[slot], known)
+                owned[Edge(op, slot)] = _despite_overwriting(op, slot, found[slot], known)
             if not found and are_single and len(_owners(known)) > 1:
                 recurrent.add(op)
     return owned
@@ -59,84 +60,74 @@ def _add_siblings(op: Operation, owned: Owned) -> None:
             owned.setdefault(Edge(op, other), layout.on_axis(axes[other]))
 
 
-def _outputs(
-    op: Operation, slots: list[int], known: probe.Placed, looping: bool
-) -> Mapping[int, Layout]:
+def _outputs(op: Operation, slots: list[int], known: Known, looping: bool) -> Mapping[int, Layout]:
     """Find the layouts of the outputs by the cheapest way that knows them."""
     if found := _of_one_sample(op, known, looping):
         return found
-    is_lone = not looping and _has_lone_sample(known)
-    if not is_lone and (crossed := scattered.forwards(op, _layouts(known))) is not None:
+    is_lone = not looping and next(iter(known.values())).samples > 1 and len(_owners(known)) == 1
+    if not is_lone and (crossed := scattered.forwards(op, known)) is not None:
         return {} if crossed.layout is None else {0: crossed.layout}
     joins_others = op.kind in ("Cat", "Stack") and len(known) < len(op.inputs)
     if not (is_lone and joins_others):
         found = {slot: layout for slot in slots if (layout := _by_rule(op, slot, known))}
-    if found := found or assignments.forwards(op, _layouts(known)):
+    if found := found or assignments.forwards(op, known):
         return found
     measured = probe.output_layouts(op, known, show_gaps=is_lone)
     return _by_trial(op, known) if measured is None else measured
 
 
-def _layouts(known: probe.Placed) -> dict[int, Layout]:
-    return {index: layout for index, (_, layout) in known.items()}
+def _owners(known: Known) -> set[int]:
+    return set().union(*(layout.present() for layout in known.values()))
 
 
-def _owners(known: probe.Placed) -> set[int]:
-    return set().union(*(layout.present() for _, layout in known.values()))
-
-
-def _of_one_sample(op: Operation, known: probe.Placed, looping: bool) -> dict[int, Layout]:
+def _of_one_sample(op: Operation, known: Known, looping: bool) -> dict[int, Layout]:
     """Give a sample what is computed from it alone, as in a loop over the batch."""
-    layouts = [layout for _, layout in known.values()]
-    samples, owners = layouts[0].samples, _owners(known)
+    samples, owners = next(iter(known.values())).samples, _owners(known)
     if len(owners) != 1 or (samples > 1 and op.kind in kinds.MOVEMENTS | {"CopySlices"}):
         return {}
-    if not looping and any(layout.has_gaps() for layout in layouts):
+    if not looping and any(layout.has_gaps() for layout in known.values()):
         return {}
     (owner,) = owners
     return {slot: x for slot, shape in enumerate(op.shapes) if (x := whole(samples, owner, shape))}
 
 
-def _has_lone_sample(known: probe.Placed) -> bool:
-    return next(iter(known.values()))[1].samples > 1 and len(_owners(known)) == 1
-
-
-def _despite_overwriting(layout: Layout, shape: tuple[int, ...], known: probe.Placed) -> Layout:
+def _despite_overwriting(op: Operation, slot: int, layout: Layout, known: Known) -> Layout:
     """Leave overwritten rows of a batch to their samples, as after `h[dropped] = token`."""
+    shape = op.shapes[slot]
     if layout.has_gaps():
-        for edge, before in known.values():
-            is_batch = edge.shape == shape and before.is_plain(shape)
+        for index, before in known.items():
+            is_batch = op.input(index).shape == shape and before.is_plain(shape)
             if is_batch and merge(before, layout, shape) == before:
                 return before
     return layout
 
 
-def _same_owners(op: Operation, slot: int, known: probe.Placed) -> Iterator[Layout]:
+def _same_owners(op: Operation, slot: int, known: Known) -> Iterator[Layout]:
     """Yield the known layout on each axis of an output that has its length."""
-    edge, layout = next(iter(known.values()))
+    index, layout = next(iter(known.items()))
     for axis, size in enumerate(op.shapes[slot]):
-        if size == edge.shape[layout.axis]:
+        if size == op.input(index).shape[layout.axis]:
             yield layout.on_axis(axis)
 
 
-def _by_rule(op: Operation, slot: int, known: probe.Placed) -> Layout | None:
+def _by_rule(op: Operation, slot: int, known: Known) -> Layout | None:
     """Return the output layout from which the backward rule arrives at the known ones."""
     if op.kind in RESHAPES:
-        return reshaped(known[0][1], known[0][0].shape, op.shapes[slot])
+        return reshaped(known[0], op.input(0).shape, op.shapes[slot])
     if op.kind in ("Select", "Unbind"):
-        edge, given = known[0]
+        edge, given = op.input(0), known[0]
         if given.axis == op.option("dim") % len(edge.shape):
             index = slot if op.kind == "Unbind" else op.option("index")
             owner = given.owner_list(edge.shape[given.axis])[index]
             return whole(given.samples, owner, op.shapes[slot])
     for layout in _same_owners(op, slot, known):
         implied = transfer.by_rule(op, slot, layout)
-        if implied and all(implied[index] == given for index, (_, given) in known.items()):
+        if implied and all(implied[index] == given for index, given in known.items()):
             return layout
     return None
 
 
-def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
+def _by_trial(op: Operation, known: Known) -> dict[int, Layout]:
     """Measure backwards, for an operation that cannot be measured forwards."""
     found = {}
     for slot in range(len(op.shapes)):
@@ -144,7 +135,7 @@ def _by_trial(op: Operation, known: probe.Placed) -> dict[int, Layout]:
             continue
         for layout in _same_owners(op, slot, known):
             implied = probe.input_choices(op, {slot: layout})
-            if all(given in map(completed, implied[index]) for index, (_, given) in known.items()):
+            if all(given in map(completed, implied[index]) for index, given in known.items()):
                 found[slot] = layout
                 break
     return found

@@ -60,10 +60,8 @@ def forwards(op: Operation, index: int, groups: Layout | Groups) -> Layout | Gro
     ids = groups.ids()
     for number, (axis, link) in enumerate(map(sources.__getitem__, groups.axes)):
         targets = link.owner_list(before[link.axis])
-        model_calls = {target: place for place, target in enumerate(targets) if target != NOBODY}
-        if len(model_calls) < after[axis] or len(targets) - targets.count(NOBODY) > len(
-            model_calls
-        ):
+        places = {target: place for place, target in enumerate(targets) if target != NOBODY}
+        if len(places) < after[axis] or len(targets) - targets.count(NOBODY) > len(places):
             return None
-        ids = ids.index_select(number, torch.tensor([model_calls[x] for x in range(after[axis])]))
+        ids = ids.index_select(number, torch.tensor([places[x] for x in range(after[axis])]))
     return from_ids(groups.samples, tuple(sources[axis][0] for axis in groups.axes), ids)

@@ -19,21 +19,25 @@ from torch import Tensor
 from bpext.core.graph.operations import Edge
 from bpext.core.samples.layout import NOBODY, Layout, completed, from_owners
 
-#: Tensors with their layouts, by output slot or by input index.
-Placed = Mapping[int, tuple[Edge, Layout]]
+#: Layouts by output slot, or by input index.
+Known = Mapping[int, Layout]
 #: The layouts that fit each tensor, the likeliest first.
 Fitting = dict[int, list[Layout]]
 
 
-def measure(given: Placed, run: Callable[[dict[int, Tensor]], Mapping[int, Tensor]]) -> Fitting:
+def measure(
+    given: Known,
+    edge_of: Callable[[int], Edge],
+    run: Callable[[dict[int, Tensor]], Mapping[int, Tensor]],
+) -> Fitting:
     """Return the layouts of what `run` makes of tensors with the `given` layouts."""
-    first = next(iter(given.values()))[1]
+    first = next(iter(given.values()))
     runs, codes = _codes(first.samples)
     seeds, seed_codes = {}, {}
-    for key, (edge, layout) in given.items():
-        seeds[key] = seed = noise(edge, key)
+    for key, layout in given.items():
+        seeds[key] = seed = noise(edge_of(key), key)
         table = torch.tensor([*codes, 0], device=seed.device)  # NOBODY finds the last entry.
-        seed_codes[key] = table[layout.owner_tensor(edge.shape, seed.device)]
+        seed_codes[key] = table[layout.owner_tensor(seed.shape, seed.device)]
     # For each result and axis, the runs in which each slice was non-zero, as bits.
     touched: dict[int, list[Tensor]] = {}
     spoiled: dict[int, Tensor] = {}

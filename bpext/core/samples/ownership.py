@@ -15,19 +15,20 @@ from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import NOBODY, Groups, Layout, from_owners, reshaped, whole
 from bpext.core.samples.lineage import of_parameters_alone
 from bpext.core.samples.seeds import Seeds
-from bpext.core.samples.sweep import Anchor, sweep
+from bpext.core.samples.sweep import Anchor, Sweep
 
 
-def from_input(graph: CallGraph, model_call: ModelCall, axis: int) -> Seeds:
-    """Follow the slices of the input along `axis`."""
-    ops = _operations(graph, model_call)
+def from_input(graph: CallGraph, model_call: ModelCall, axis: int | None = None) -> Seeds:
+    """Follow the slices of the input along `axis`, which is `batch_dim` by default."""
     if not model_call.batch_shape:
         return Seeds({})
+    ops, own_axis = _operations(graph, model_call), model_call.axis(model_call.batch_shape)
+    axis = (own_axis or 0) if axis is None else axis
     if model_call.batch_shape[axis] == 1:
         return Seeds(_of_lone_sample(ops))
     found = seeds.of_inputs(graph, model_call, axis)
     owned = follow(ops, found.layouts)
-    if axis == model_call.axis(model_call.batch_shape) and _has_other_data(graph, ops, owned):
+    if axis == own_axis and _has_other_data(graph, ops, owned):
         more = seeds.of_inputs(graph, model_call, axis, widely=True)
         owned = follow(ops, more.layouts | owned)
         return more._replace(layouts=owned, motion=found.motion | more.motion)
@@ -49,7 +50,7 @@ def from_anchors(
     given = {edge: Anchor(layout) for edge, layout in anchors.items()}
     placed = {
         Edge(op, slot): layout
-        for op, layouts in sweep(graph, scope, given, has_groups=has_groups).has_layout.items()
+        for op, layouts in Sweep(graph, given, has_groups=has_groups).run(scope).has_layout.items()
         for slot, layout in layouts.items()
         if isinstance(layout, Layout)
     }
@@ -92,8 +93,8 @@ def _has_other_data(graph: CallGraph, ops: list[Operation], owned: Owned) -> boo
     """Tell whether data has met a parameter neither before nor after an owned tensor."""
     touched = {edge.op for edge in owned}
     settled = upstream(touched) | graph.leading_to(touched)
-    unsettled = [op for op in ops if op not in settled]
-    return bool(unsettled) and seeds.meet_among(graph, unsettled)
+    places = frozenset(op.place for op in ops if op not in settled)
+    return bool(places) and graph.guards.observe(seeds.meet_among, graph, places)
 
 
 def _renumbered(found: Owned, placed: Owned, samples: int, fits: bool) -> Owned | None:

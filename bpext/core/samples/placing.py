@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from bpext.core.samples.anchors import Anchors
 from bpext.core.samples.following import Owned, follow
 from bpext.core.samples.layout import NOBODY, Groups, Layout, reshaped
 from bpext.core.samples.penalties import recorded_by_backward
-from bpext.core.samples.sweep import Anchor, Layouts, sweep
+from bpext.core.samples.sweep import Anchor, Layouts, Sweep
 from bpext.errors import SampleLayoutError, listed
 
 Marks = dict[Edge, Layout | Groups]
@@ -24,10 +23,17 @@ Marks = dict[Edge, Layout | Groups]
 def place_samples(graph: CallGraph, models: Models, scope: Container[Operation]) -> Layouts:
     """Find the layout of every tensor between the models' outputs and their parameters."""
     marks: Marks = dict(graph.guards.observe(stated.marks, graph))
-    calls = _anchors_of_calls(graph, models, scope, marks)
+    governed = {edge: _governed_by(graph, models, edge) for edge in marks}
+    marks_of: dict[ModelCall | None, Marks] = {}
+    for edge, ops in governed.items():
+        for model_call in set(map(graph.model_call_of, ops)):
+            marks_of.setdefault(model_call, {})[edge] = marks[edge]
+    calls: dict[ModelCall | None, Anchors] = {
+        call: Anchors(models, scope, call, marks_of.get(call, {})) for call in models.model_calls
+    }
     anchors = {edge: anchor for call in calls.values() for edge, anchor in call.found.items()}
     # Marks hold against all but a later one on an output, or after it.
-    overruled = set().union(*(_governed_by(graph, models, edge) - {edge.op} for edge in marks))
+    overruled = {op for edge, ops in governed.items() for op in ops if op is not edge.op}
     for edge, layout in marks.items():
         anchors[edge] = Anchor(layout, edge.op not in overruled, edge.op not in overruled)
 
@@ -36,10 +42,10 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
         return None if call is None else call.owners.layouts.get(edge)
 
     def place(penalty: Container[Operation]) -> Layouts:
-        layouts = sweep(graph, scope, anchors, owner, penalty, has_groups=bool(marks))
+        layouts = Sweep(graph, anchors, owner, penalty, has_groups=bool(marks)).run(scope)
         later = _later_terms(graph, scope, layouts) if layouts.left_out else {}
         if more := {edge: Anchor(x) for edge, x in later.items() if edge.op not in penalty}:
-            layouts = sweep(graph, scope, more | anchors, owner, penalty, has_groups=bool(marks))
+            layouts = Sweep(graph, more | anchors, owner, penalty, bool(marks)).run(scope)
         layouts.coupled = coupling.first(graph, layouts, penalty) or layouts.coupled
         return layouts
 
@@ -54,33 +60,10 @@ def place_samples(graph: CallGraph, models: Models, scope: Container[Operation])
     if layouts.left_out:
         _check_compiled_parts(graph, models, layouts)
         for call in calls.values():
-            call.check_coverage(layouts, models)
+            call.check_coverage(layouts)
     if not marks:
-        _check_parts_agree(
-            [call for call in calls.values() if not call.model_call.declared], layouts
-        )
+        _check_parts_agree(calls.values(), layouts)
     return layouts
-
-
-def _anchors_of_calls(
-    graph: CallGraph, models: Models, scope: Container[Operation], marks: Marks
-) -> dict[ModelCall | None, Anchors]:
-    marks_of: dict[ModelCall | None, Marks] = {}
-    for edge, layout in marks.items():
-        for model_call in {graph.model_call_of(op) for op in _governed_by(graph, models, edge)}:
-            marks_of.setdefault(model_call, {})[edge] = layout
-    counts = Counter(model_call.module for model_call in models.model_calls)
-    return {
-        model_call: Anchors(
-            graph,
-            scope,
-            model_call,
-            outputs,
-            marks_of.get(model_call, {}),
-            counts[model_call.module] > 1,
-        )
-        for model_call, outputs in models.model_calls.items()
-    }
 
 
 def _governed_by(graph: CallGraph, models: Models, mark: Edge) -> set[Operation]:
@@ -148,9 +131,8 @@ def _check_sequence_layers(models: Models, layouts: Layouts) -> None:
             is_wrong = layout is not None and layout.axis == steps and len(layout.present()) > 1
         else:  # A later layer has mixed the steps.
             sizes = layouts.shared.get(edge.op, [])
-            is_wrong = (
-                min(shape[:2]) > 1 and shape[steps] in sizes and shape[1 - steps] not in sizes
-            )
+            length, batch = shape[steps], shape[1 - steps]
+            is_wrong = min(length, batch) > 1 and length in sizes and batch not in sizes
         if is_wrong:
             raise SampleLayoutError(
                 f"{models.describe(call.module)} has batch_first={bool(steps)}, so axis {steps} of "
@@ -164,13 +146,14 @@ def _axis_of_steps(call: Call) -> int:
     return int(bool(call.module.batch_first))
 
 
-def _check_parts_agree(parts: list[Anchors], layouts: Layouts) -> None:
+def _check_parts_agree(calls: Iterable[Anchors], layouts: Layouts) -> None:
     """Raise if the model was not called, and its first part objects to its last's samples."""
     anchored = [
         (part, edge, layout)
-        for part in parts
+        for part in calls
+        if not part.model_call.declared and not part.model_call.takes_positions
         for edge, layout in part.primary.items()
-        if layout.samples > 1 and not part.model_call.takes_positions and edge.op in layouts
+        if layout.samples > 1 and edge.op in layouts
     ]
     if len(anchored) < 2:
         return
@@ -203,6 +186,5 @@ def refuse_stray_gradient(
     if grad.detach().to_dense().nan_to_num(0, 0, 0).where(unowned, 0).any():
         problem = f"Cannot tell the samples in the output of {models.locate(edge.op)}"
         cause = f"slices along axis {layout.axis} get a gradient, but come from no input"
-        rows.refuse(
-            models.graph.model_call_of(edge.op) or next(iter(models.model_calls)), problem, cause
-        )
+        model_call = models.graph.model_call_of(edge.op) or next(iter(models.model_calls))
+        rows.refuse(model_call, problem, cause)

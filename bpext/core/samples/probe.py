@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
+from functools import partial
 
 import torch
 
@@ -11,21 +12,22 @@ from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.samples import remembered, scaling
 from bpext.core.samples.layout import Layout
-from bpext.core.samples.measuring import Fitting, Placed, measure
+from bpext.core.samples.measuring import Fitting, Known, measure
 
 #: What was measured of `as_strided`, which reads no values. Measuring waits for the device.
 _strided: dict[Hashable, Fitting] = {}
 _MOST_STRIDED = 4096
+_Pairs = tuple[tuple[int, Layout], ...]
 
 
-def input_choices(op: Operation, outputs: Mapping[int, Layout]) -> list[list[Layout]]:
+def input_choices(op: Operation, outputs: Known) -> list[list[Layout]]:
     """Return the layouts that fit each input's gradient, given the outputs' by slot."""
     wanted = tuple(i for i, edge in enumerate(op.inputs) if edge and not edge.op.rearranged_leaf)
     found = op.observe(_backwards, tuple(outputs.items()), wanted) if wanted else {}
     return [found.get(index, []) for index in range(len(op.inputs))]
 
 
-def output_layouts(op: Operation, inputs: Placed, show_gaps: bool) -> dict[int, Layout] | None:
+def output_layouts(op: Operation, inputs: Known, show_gaps: bool) -> dict[int, Layout] | None:
     """Return the layout of each output whose slices depend on one sample each, by slot.
 
     Return `None` if the operation has no forward derivative to measure. A lone sample fits every
@@ -41,24 +43,26 @@ def output_layouts(op: Operation, inputs: Placed, show_gaps: bool) -> dict[int, 
     }
 
 
-def _backwards(
-    op: Operation, outputs: tuple[tuple[int, Layout], ...], wanted: tuple[int, ...]
-) -> Fitting:
-    if (known := remembered.input_layouts(op, dict(outputs), wanted)) is not None:
+def _backwards(op: Operation, pairs: _Pairs, wanted: tuple[int, ...]) -> Fitting:
+    outputs = dict(pairs)
+    if (known := remembered.input_layouts(op, outputs, wanted)) is not None:
         return known
-    if op.kind == "Function" and outputs[0][1].samples > 2:
-        scaled = scaling.findings(op, dict(outputs)).layouts
+    if op.kind == "Function" and pairs[0][1].samples > 2:
+        scaled = scaling.findings(op, outputs).layouts
         if all(map(scaled.get, wanted)):
             return scaled
-    given = {slot: (Edge(op, slot), layout) for slot, layout in outputs}
     if kinds.is_attention(op.kind):
-        return _through_attention(op, given)
-    key = (_geometry(op), outputs) if op.kind == "AsStrided" else None
+        return _through_attention(op, outputs)
+    key = (_geometry(op), pairs) if op.kind == "AsStrided" else None
     if (found := _strided.get(key)) is None:
-        found = measure(given, lambda grads: nodes.pull(op, grads, wanted))
+        found = _pulled(op, outputs, wanted)
         if key is not None and len(_strided) < _MOST_STRIDED:
             _strided[key] = found
     return found
+
+
+def _pulled(op: Operation, outputs: Known, wanted: Sequence[int]) -> Fitting:
+    return measure(outputs, partial(Edge, op), lambda grads: nodes.pull(op, grads, wanted))
 
 
 def _geometry(op: Operation) -> Hashable:
@@ -69,24 +73,24 @@ def _geometry(op: Operation) -> Hashable:
     return *view, grad.shape, grad.stride(), grad.storage_offset()
 
 
-def _forwards(op: Operation, inputs: tuple[tuple[int, tuple[Edge, Layout]], ...]) -> Fitting:
-    layouts = {index: layout for index, (_, layout) in inputs}
+def _forwards(op: Operation, pairs: _Pairs) -> Fitting:
+    layouts = dict(pairs)
     if (known := remembered.output_layouts(op, layouts)) is not None:
         return known
     if op.kind == "Function" and (by_rows := scaling.output_layouts(op, layouts)):
         return by_rows
-    return measure(dict(inputs), lambda tangents: nodes.push(op, tangents, thorough=False))
+    return measure(layouts, op.input, lambda tangents: nodes.push(op, tangents, thorough=False))
 
 
-def _through_attention(op: Operation, given: Placed) -> Fitting:
+def _through_attention(op: Operation, outputs: Known) -> Fitting:
     """Measure the value's gradient alone, in which nothing cancels.
 
     Where a query sees one key, the gradients of both are differences of equal numbers, and rounding
     decides which are zero. But a key's comes from the same queries as its value's, and a query's or
     a bias's from its own row.
     """
-    found = measure(given, lambda grads: nodes.pull(op, grads, [2])) if op.inputs[2] else {}
-    output, layout = given[0]
+    found = _pulled(op, outputs, [2]) if op.inputs[2] else {}
+    output, layout = Edge(op, 0), outputs[0]
     features = len(output.shape) - 1
     found[1] = [x for x in found.get(2, ()) if x.axis != features and op.inputs[1]]
     for index, edge in enumerate(op.inputs):

@@ -11,8 +11,9 @@ import enum
 import math
 import types
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from bpext.core.graph.flow import Flow
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.graph.snapshot import CONTAINERS, reachable
 from bpext.core.samples.layout import Layout, merge
-from bpext.core.samples.measuring import Fitting, likely_layouts, measure
+from bpext.core.samples.measuring import Fitting, Known, likely_layouts, measure
 from bpext.errors import UnsupportedError
 from bpext.utils.generators import rewinder
 
@@ -47,9 +48,7 @@ _findings: weakref.WeakKeyDictionary[type, dict[Hashable, list[_Finding]]]
 _findings = weakref.WeakKeyDictionary()
 
 
-def input_layouts(
-    op: Operation, outputs: Mapping[int, Layout], wanted: Sequence[int]
-) -> Fitting | None:
+def input_layouts(op: Operation, outputs: Known, wanted: Sequence[int]) -> Fitting | None:
     """Return the layouts of the `wanted` inputs, or `None` if they must be measured each time."""
     first = next(iter(outputs.values()))
     if op.kind != "Function" or not all(type(x) is Layout for x in outputs.values()):
@@ -73,7 +72,7 @@ def input_layouts(
     return found
 
 
-def output_layouts(op: Operation, inputs: Mapping[int, Layout]) -> Fitting | None:
+def output_layouts(op: Operation, inputs: Known) -> Fitting | None:
     """Return the outputs' layouts from which `input_layouts` arrives at those of the `inputs`."""
     first = next(iter(inputs.values()))
     if op.kind != "Function" or type(first) is not Layout:
@@ -93,7 +92,7 @@ def output_layouts(op: Operation, inputs: Mapping[int, Layout]) -> Fitting | Non
     return found or None
 
 
-def _answer(op: Operation, outputs: Mapping[int, Layout], wanted: Sequence[int]) -> _Answer | None:
+def _answer(op: Operation, outputs: Known, wanted: Sequence[int]) -> _Answer | None:
     if min(x.samples for x in outputs.values()) < 2:
         return None
     if (situation := _situation(op, outputs)) is None:
@@ -121,9 +120,7 @@ def _fit(known: Sequence[float | None], found: Sequence[float]) -> bool:
     return all(old is None or old == new for old, new in zip(known, found))
 
 
-def _situation(
-    op: Operation, outputs: Mapping[int, Layout]
-) -> tuple[Hashable, list[int], list[float]] | None:
+def _situation(op: Operation, outputs: Known) -> tuple[Hashable, list[int], list[float]] | None:
     """Describe what the `backward` is given: a key, and the sizes and floats that it leaves open.
 
     Return `None` if `ctx` holds something whose contents cannot be compared, such as an array.
@@ -165,12 +162,11 @@ def _identity(value: object) -> Hashable | None:
 
 
 def _examine(
-    op: Operation, outputs: Mapping[int, Layout], wanted: Sequence[int]
+    op: Operation, outputs: Known, wanted: Sequence[int]
 ) -> tuple[_Answer | None, set[float]]:
     """Return the answer if it lasts, and the Python floats that are mere factors."""
-    given = {slot: (Edge(op, slot), layout) for slot, layout in outputs.items()}
     # This comes first, since it notices state that a run uses up.
-    actual = measure(given, lambda grads: nodes.pull(op, grads, wanted))
+    actual = measure(outputs, partial(Edge, op), lambda grads: nodes.pull(op, grads, wanted))
     flows: list[Flow] = []
 
     def run(grads: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -181,7 +177,7 @@ def _examine(
         return {index: nodes.fitted(results[index], op.input(index)) for index in wanted}
 
     try:
-        possible = measure(given, run)
+        possible = measure(outputs, partial(Edge, op), run)
     except UnsupportedError:  # It has just run on true numbers, but cannot bear others.
         return None, set()
     factors = set.intersection(*(flow.factors for flow in flows))

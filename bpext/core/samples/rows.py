@@ -50,7 +50,7 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output, index: 
         f"{type(model_call.module).__name__} got {samples} samples and returned {rows} rows, and "
         "it cannot be told which of the two count"
     )
-    found = ownership.from_input(graph, model_call, model_call.axis(model_call.batch_shape) or 0)
+    found = ownership.from_input(graph, model_call)
     layout = ownership.of_output(found.layouts, output)
     if layout is None:
         if is_picked and found.gap != UNWATCHED:

@@ -7,10 +7,9 @@ a sum of products over such rows, as in a fused or chunked head, those are its p
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from bpext.core.graph.ledger import Ledger, Term, WithLedger
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.precision import widen
 from bpext.core.samples.layout import NOBODY, Layout
-from bpext.core.samples.measuring import Fitting, likely_layouts, noise
+from bpext.core.samples.measuring import Fitting, Known, likely_layouts, noise
 
 #: One run tells so many samples apart, by the factors 1, -1, 2, -2, 4 and so on.
 _BASE = 64
@@ -57,7 +56,7 @@ def can_examine(op: Operation) -> bool:
     return is_own and all(x.dtype in (torch.bfloat16, torch.float32, torch.float64) for x in edges)
 
 
-def findings(op: Operation, outputs: Mapping[int, Layout]) -> Findings:
+def findings(op: Operation, outputs: Known) -> Findings:
     """Examine a node once for these layouts of its outputs."""
     known, key = op.node.metadata.setdefault(_FOUND, {}), tuple(outputs.items())
     if key not in known:
@@ -68,7 +67,7 @@ def findings(op: Operation, outputs: Mapping[int, Layout]) -> Findings:
     return found
 
 
-def output_layouts(op: Operation, inputs: Mapping[int, Layout]) -> Fitting | None:
+def output_layouts(op: Operation, inputs: Known) -> Fitting | None:
     """Return the layouts of outputs that have a row for each of the inputs' rows, if those hold."""
     index, first = next(iter(inputs.items()))
     rows = op.input(index).shape[first.axis] if type(first) is Layout else None
@@ -81,17 +80,23 @@ def output_layouts(op: Operation, inputs: Mapping[int, Layout]) -> Fitting | Non
 
 
 class _Run(WithLedger):
-    """A run that notes a number for each row of each product's factors, and may add products up."""
+    """A run that notes a number for each row of each product's factors.
 
-    def __init__(self, adders: Mapping[int, Sequence[Callable[..., None]]]) -> None:
+    Attributes:
+        parts: The fingerprint of each of the given `terms`, and the dtype of its factors.
+    """
+
+    def __init__(self, terms: Iterable[Term] = ()) -> None:
         super().__init__(Ledger(self._note))
-        self.adders = adders
+        self.terms = list(terms)
         self.prints: list[tuple[Tensor, Tensor]] = []
+        self.parts: dict[Term, tuple[Tensor, torch.dtype]] = {}
 
     def _note(self, number: int, left: Tensor, right: Tensor) -> None:
-        self.prints.append((_fingerprint(left), _fingerprint(right)))
-        for add in self.adders.get(number, ()):
-            add(left, right)
+        self.prints.append(prints := (_fingerprint(left), _fingerprint(right)))
+        for term in [term for term in self.terms if term.number == number]:
+            rows, other = (right, prints[0]) if term.is_flipped else (left, prints[1])
+            self.parts[term] = widen(rows).T @ other * term.scale, rows.dtype
 
 
 def _fingerprint(rows: Tensor) -> Tensor:
@@ -104,7 +109,7 @@ def _factors(owners: Tensor, digit: int) -> Tensor:
     return ((1 - code % 2 * 2) * 2 ** (code // 2)).where(owners != NOBODY, 0)
 
 
-def _examine(op: Operation, outputs: Mapping[int, Layout]) -> Findings:
+def _examine(op: Operation, outputs: Known) -> Findings:
     first = next(iter(outputs.values()))
     weights = [index for index, x in enumerate(op.inputs) if x and x.op.rearranged_leaf]
     others = [index for index, x in enumerate(op.inputs) if x and index not in weights]
@@ -122,24 +127,17 @@ def _examine(op: Operation, outputs: Mapping[int, Layout]) -> Findings:
 
     scaled, scaled_results, terms = [], [], {}
     for digit in range(max(1, math.ceil(math.log(first.samples - 0.5, _BASE)))):
-        results = run(mode := _Run({}), digit)
+        results = run(mode := _Run(), digit)
         terms = {i: mode.ledger.terms_of(x) for i in weights if (x := results[i]) is not None}
         scaled.append(mode)
         scaled_results.append(of_others(results))
         del results
-    totals = {index: [] for index in terms}  # type: ignore[var-annotated]
-    adders: dict[int, list[Any]] = {}
-    for index, own in terms.items():
-        for term in own:
-            adders.setdefault(term.number, []).append(functools.partial(_add, totals[index], term))
-    results = run(plain := _Run(adders), None)
+    results = run(plain := _Run(term for own in terms.values() for term in own), None)
     layouts = {
         index: _fitting(x, [one[index] for one in scaled_results], first)
         for index, x in of_others(results).items()
     }
-    exact = [
-        index for index, own in terms.items() if _is_sum_of(results[index], own, totals[index])
-    ]
+    exact = [index for index, own in terms.items() if _is_sum_of(results[index], own, plain)]
     groups = {index: _groups(terms[index], plain, scaled, first.samples) for index in exact}
     return Findings(layouts, {index: own for index, own in groups.items() if own})
 
@@ -156,30 +154,24 @@ def _fitting(plain: Tensor, scaled: Sequence[Tensor], given: Layout) -> list[Lay
     def fits(layout: Layout) -> bool:
         owners = layout.owner_tensor(plain.shape, plain.device)
         has_no_stray = not (plain * (owners == NOBODY)).any()
-        pairs = enumerate(scaled)
-        return has_no_stray and all(
-            _agree(x, plain * _factors(owners, digit)) for digit, x in pairs
-        )
+        expected = (plain * _factors(owners, digit) for digit in range(len(scaled)))
+        return has_no_stray and all(map(_agree, scaled, expected))
 
     return list({layout.axis: layout for layout in filter(fits, likely[::-1])}.values())[::-1]
 
 
-def _add(totals: list[Any], term: Term, *factors: Tensor) -> None:
-    left, right = factors[::-1] if term.is_flipped else factors
-    totals.append((term, widen(left).T @ _fingerprint(right) * term.scale, left.dtype))
-
-
-def _is_sum_of(result: Tensor | None, terms: list[Term], totals: list[Any]) -> bool:
+def _is_sum_of(result: Tensor | None, terms: list[Term], run: _Run) -> bool:
     """Check what the ledger has guessed against the gradient that the Function has returned."""
-    if result is None or not terms or len(terms) != len(totals):
+    if result is None or not terms or not run.parts.keys() >= set(terms):
         return False
     expected = _fingerprint(result.reshape(terms[0].total, -1))
     found = torch.zeros_like(expected)
-    for term, part, _ in totals:
+    for term in terms:
+        part, dtype = run.parts[term]
         if term.width * term.total != result.numel() or len(part) != term.height:
             return False
         found[term.row : term.row + term.height] += part
-    rounding = max(torch.finfo(dtype).eps for dtype in (result.dtype, totals[0][2]))
+    rounding = max(torch.finfo(result.dtype).eps, torch.finfo(dtype).eps)
     return bool((found - expected).norm() <= rounding**0.6 * expected.norm())
 
 
@@ -190,16 +182,11 @@ def _groups(terms: list[Term], plain: _Run, scaled: Sequence[_Run], samples: int
         owners = _owners(term.number, plain, scaled)
         if owners is None or (owners >= samples).any():
             return []
-        own = plain.prints[term.number]
-        is_flipped = not own[not term.is_flipped].equal(
-            scaled[0].prints[term.number][not term.is_flipped]
-        )
+        inputs = _right_print(plain, term)
+        is_flipped = not inputs.equal(_right_print(scaled[0], term))
         # Only a factor that no gradient has entered is sure to be the same in the real run too.
         for place, group in enumerate(groups if term.width > 1 and not is_flipped else ()):
-            first = group.terms[0]
-            if not group.is_flipped and plain.prints[first.number][not first.is_flipped].equal(
-                own[not term.is_flipped]
-            ):
+            if not group.is_flipped and _right_print(plain, group.terms[0]).equal(inputs):
                 both = torch.stack([group.owners, owners])
                 if ((both == both.amax(0)) | (both == NOBODY)).all():
                     groups[place] = Group([*group.terms, term], both.amax(0), False)
@@ -207,6 +194,10 @@ def _groups(terms: list[Term], plain: _Run, scaled: Sequence[_Run], samples: int
         else:
             groups.append(Group([term], owners, is_flipped))
     return groups
+
+
+def _right_print(run: _Run, term: Term) -> Tensor:
+    return run.prints[term.number][0 if term.is_flipped else 1]
 
 
 def _owners(number: int, plain: _Run, scaled: Sequence[_Run]) -> Tensor | None:
@@ -221,9 +212,8 @@ def _owners(number: int, plain: _Run, scaled: Sequence[_Run]) -> Tensor | None:
         if left.shape != before.shape:
             return None
         ratio = ((after := left.double() * right) / before).where(~is_zero, 1)
-        code = 2 * ratio.abs().log2().round().nan_to_num(0).clamp(0, _BASE // 2 - 1).long() + (
-            ratio < 0
-        )
+        power = ratio.abs().log2().round().nan_to_num(0).clamp(0, _BASE // 2 - 1)
+        code = 2 * power.long() + (ratio < 0)
         if not _agree(after, before * _factors(code, 0)):
             return None
         owners += code * _BASE**digit

@@ -5,6 +5,7 @@ An index links the slices of two tensors. Owners cross that link in either direc
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def placed(op: Operation, layout: Layout, size: int) -> Crossed | None:
     return None if places is None else Crossed(put(layout, places, layout.axis, size))
 
 
-def forwards(op: Operation, known: dict[int, Layout]) -> Crossed | None:
+def forwards(op: Operation, known: Mapping[int, Layout]) -> Crossed | None:
     """Return the output's layout, for samples along the axis of the index; else `None`."""
     if op.kind not in GATHERS | ADDITIONS or any(x.axis != link_axis(op) for x in known.values()):
         return None

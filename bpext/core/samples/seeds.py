@@ -61,12 +61,8 @@ def _of_inputs(graph: CallGraph, model_call: ModelCall, axis: int, widely: bool)
     return Seeds(layouts, motion, gap, any(found.is_mixed for found in readings))
 
 
-def meet_among(graph: CallGraph, ops: Sequence[Operation]) -> bool:
-    """Tell whether the watch saw data meet a parameter at one of these operations."""
-    return graph.guards.observe(_meet_among, graph, frozenset(op.place for op in ops))
-
-
-def _meet_among(graph: CallGraph, places: frozenset[int]) -> bool:
+def meet_among(graph: CallGraph, places: frozenset[int]) -> bool:
+    """Tell whether the watch saw data meet a parameter at one of these places, in this step."""
     return any(place in places for place, _ in graph.survey.meetings)
 
 

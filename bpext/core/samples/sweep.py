@@ -85,41 +85,57 @@ class Layouts:
         return op in self.has_layout or op in self.shared or op in self.regions
 
 
-class _Sweep:
+class Sweep:
+    """One pass down the graph, in which each operation claims layouts for its inputs.
+
+    Args:
+        graph: The graph.
+        anchors: The tensors whose layout is given.
+        owner: Tells the layout of any other tensor that receives a gradient from outside.
+        penalty: Operations whose gradients belong to no sample, wherever they arrive.
+        has_groups: Owners may lie on several axes. Otherwise such a tensor is shared.
+    """
+
     def __init__(
         self,
         graph: Graph,
         anchors: Mapping[Edge, Anchor],
-        owner: Callable[[Edge], Layout | None],
-        penalty: Container[Operation],
-        has_groups: bool,
+        owner: Callable[[Edge], Layout | None] = lambda edge: None,
+        penalty: Container[Operation] = (),
+        has_groups: bool = False,
     ) -> None:
-        self.has_groups = has_groups
         self.graph, self.anchors, self.owner, self.penalty = graph, anchors, owner, penalty
+        self.has_groups = has_groups
         self.layouts = Layouts()
-        # What each consumer has claimed for each slot, and then the layouts that all agree on.
-        self.pending: dict[Operation, dict[int, list[tuple[Any, ...]]]] = {}
-        self.claims: dict[Operation, dict[int, Choices]] = {}
+        # What each consumer has claimed for each slot.
+        self.claims: dict[Operation, dict[int, list[tuple[Any, ...]]]] = {}
         self.sizes: dict[Operation, set[int]] = {}
         self.outside: dict[Operation, dict[int, list[tuple[Operation | None, int]]]] = {}
         self.contested: set[Edge] = set()
         # Tensors that a gradient penalty reads, and what only they were computed from.
         self.penalised: set[Edge] = set()
 
-    def claim(self, edge: Edge, choices: Choices, sizes: set[int]) -> None:
+    def run(self, scope: Container[Operation], roots: Sequence[Edge] | None = None) -> Layouts:
+        """Place the samples in `scope`, for gradients that start at `roots` or the graph's own."""
+        for index, root in enumerate(self.graph.roots if roots is None else roots):
+            self._from_outside(root, None, index)
+        for op in self.graph.order:
+            if op in scope:
+                self._visit(op)
+        return self.layouts
+
+    def _claim(self, edge: Edge, choices: Choices, sizes: set[int]) -> None:
         self.sizes.setdefault(edge.op, set()).update(sizes)
-        self.pending.setdefault(edge.op, {}).setdefault(edge.slot, []).append(tuple(choices))
+        self.claims.setdefault(edge.op, {}).setdefault(edge.slot, []).append(tuple(choices))
 
-    def _reconcile(self, op: Operation) -> None:
-        for slot, given in self.pending.pop(op, {}).items():
-            claims = self.claims.setdefault(op, {})
-            given = [tuple(claims[slot]), *given] if slot in claims else given
-            is_alone = len(given) == 1 or not any(given)
-            claims[slot] = [*given[0]] if is_alone else agreed_by_all(tuple(given), op.shapes[slot])
-            if not claims[slot] and any(given):
-                self.contested.add(Edge(op, slot))
+    def _agreed(self, edge: Edge, claimed: list[tuple[Any, ...]]) -> Choices:
+        if len(claimed) == 1 or not any(claimed):
+            return [*claimed[0]]
+        if not (choices := agreed_by_all(tuple(claimed), edge.shape)):
+            self.contested.add(edge)
+        return choices
 
-    def from_outside(self, edge: Edge, consumer: Operation | None, index: int) -> None:
+    def _from_outside(self, edge: Edge, consumer: Operation | None, index: int) -> None:
         if consumer is not None and consumer in self.penalty:
             if penalties.sends_nothing(self.graph, consumer, index):
                 return
@@ -129,26 +145,25 @@ class _Sweep:
                 return
         self.outside.setdefault(edge.op, {}).setdefault(edge.slot, []).append((consumer, index))
 
-    def visit(self, op: Operation) -> None:
-        self._reconcile(op)
+    def _visit(self, op: Operation) -> None:
         layouts, outside = self.layouts, self.outside.pop(op, {})
+        claims = {s: self._agreed(Edge(op, s), x) for s, x in self.claims.pop(op, {}).items()}
         slots = range(len(op.shapes)) if self.penalised else ()
         penalised = [Edge(op, slot) for slot in slots if Edge(op, slot) in self.penalised]
         if op.leaf is not None:
-            if op in self.claims:
+            if claims:
                 layouts.shared[op] = sorted(self.sizes[op])
             if outside or penalised:
                 layouts.left_out.append(Edge(op, 0))
             return
-        owned = self._settle(op, outside)
-        claims = self.claims.pop(op, None)
+        owned = self._settle(op, claims, outside)
         is_region = regions.is_region(op) and not penalised and op not in self.penalty
-        if is_region and self._cross_region(op, claims or {}, outside):
+        if is_region and self._cross_region(op, claims, outside):
             return
-        if claims is None:
+        if not claims:
             for index, edge in enumerate(op.inputs):
                 if edge is not None and (outside or op in self.penalty):
-                    self.from_outside(edge, op, index)
+                    self._from_outside(edge, op, index)
                 elif edge is not None and penalised:
                     self.penalised.add(edge)
             return
@@ -163,13 +178,10 @@ class _Sweep:
             handed = [[] for _ in op.inputs]
         for edge, choices in zip(op.inputs, handed):
             if edge is not None:
-                self.claim(edge, choices, sizes)
+                self._claim(edge, choices, sizes)
 
     def _cross_region(
-        self,
-        op: Operation,
-        claims: Mapping[int, Choices],
-        outside: Collection[int],
+        self, op: Operation, claims: Mapping[int, Choices], outside: Collection[int]
     ) -> bool:
         """Place a compiled region by its own graph, if that can be done."""
         if not all(claims.values()):
@@ -192,9 +204,9 @@ class _Sweep:
             layouts.coupled = op
         for index, found in crossing.inputs.items():
             if found == regions.LOOSE:
-                self.from_outside(op.input(index), op, index)
+                self._from_outside(op.input(index), op, index)
             else:
-                self.claim(op.input(index), [found] if isinstance(found, Layout) else [], sizes)
+                self._claim(op.input(index), [found] if isinstance(found, Layout) else [], sizes)
         return True
 
     def _note_layouts(
@@ -205,9 +217,8 @@ class _Sweep:
         owned: Container[int],
     ) -> list[Choices]:
         layouts = self.layouts
-        by_slot = layouts.has_layout[op] = {
-            s: preferred(op, s, claim) for s, claim in claims.items()
-        }
+        by_slot = {slot: preferred(op, slot, claim) for slot, claim in claims.items()}
+        layouts.has_layout[op] = by_slot
         for slot in outside:
             if slot in by_slot and (slot in owned or not by_slot[slot].has_gaps()):
                 layouts.frontier[Edge(op, slot)] = by_slot[slot]
@@ -222,32 +233,29 @@ class _Sweep:
         layouts.handed[op] = [choices[0] if choices else None for choices in handed]
         return handed
 
-    def _settle(self, op: Operation, outside: Collection[int]) -> dict[int, Layout | Groups]:
-        """Apply anchors, and return who owns the slots that get a gradient from outside."""
+    def _settle(
+        self, op: Operation, claims: dict[int, Choices], outside: Collection[int]
+    ) -> dict[int, Layout | Groups]:
+        """Apply anchors to `claims`. Return who owns the slots with a gradient from outside."""
         owned: dict[int, Layout | Groups] = {}
-        for slot in {*self.claims.get(op, ()), *outside}:
-            edge, claims = Edge(op, slot), self.claims.get(op, {})
+        for slot in {*claims, *outside}:
+            edge, claim = Edge(op, slot), claims.get(slot)
             anchor = self.anchors.get(edge)
-            if anchor is not None and self._holds(anchor, edge):
-                owned[slot] = anchor.layout
-                if not anchor.over_layout and claims.get(slot) == [] and anchor.layout.samples > 1:
+            if anchor is not None and (claim is None or self._holds(anchor, edge, claim)):
+                owned[slot], claims[slot] = anchor.layout, [anchor.layout]
+                if not anchor.over_layout and claim == [] and anchor.layout.samples > 1:
                     self.layouts.coupled = op  # A later part has mixed the samples of this one.
-                self.claims.setdefault(op, {})[slot] = [anchor.layout]
                 others = self.sizes[op] if len(claims) > 1 else set()
                 self.sizes[op] = {anchor.layout.samples} | others
             elif slot in outside and not op.source:
                 layout = self.owner(edge) or (anchor and anchor.layout)
-                if layout and self.sizes.get(op, {layout.samples}) == {layout.samples}:
-                    owned[slot] = layout
-                    self.claim(edge, [layout], {layout.samples})
-                    self._reconcile(op)
+                if layout and self.sizes.setdefault(op, {layout.samples}) == {layout.samples}:
+                    earlier = [] if claim is None else [tuple(claim)]
+                    owned[slot], claims[slot] = layout, self._agreed(edge, [*earlier, (layout,)])
         return owned
 
-    def _holds(self, anchor: Anchor, edge: Edge) -> bool:
-        claims = self.claims.get(edge.op, {})
-        if edge.slot not in claims:
-            return True
-        if anchor.over_layout or claims[edge.slot]:
+    def _holds(self, anchor: Anchor, edge: Edge, claim: Choices) -> bool:
+        if anchor.over_layout or claim:
             return anchor.over_layout
         if not anchor.over_shared or self.sizes[edge.op] != {anchor.layout.samples}:
             return False
@@ -277,32 +285,3 @@ def _loses_scattered_rows(op: Operation, edge: Edge, layouts: Mapping[int, Any])
     if next(iter(layouts.values())).owners is None or edge.op.rearranged_leaf:
         return False
     return op.kind in kinds.RESHAPES | {"Bmm"} or kinds.is_attention(op.kind)
-
-
-def sweep(
-    graph: Graph,
-    scope: Container[Operation],
-    anchors: Mapping[Edge, Anchor],
-    owner: Callable[[Edge], Layout | None] = lambda edge: None,
-    penalty: Container[Operation] = (),
-    roots: Sequence[Edge] | None = None,
-    has_groups: bool = False,
-) -> Layouts:
-    """Place the samples in the operations of `scope`.
-
-    Args:
-        graph: The graph.
-        scope: The operations that lead to a parameter of interest.
-        anchors: The tensors whose layout is given.
-        owner: Tells the layout of any other tensor that receives a gradient from outside.
-        penalty: Operations whose gradients belong to no sample, wherever they arrive.
-        roots: Where the gradients start, if not at the graph's own roots.
-        has_groups: Owners may lie on several axes. Otherwise such a tensor is shared.
-    """
-    state = _Sweep(graph, anchors, owner, penalty, has_groups)
-    for index, root in enumerate(graph.roots if roots is None else roots):
-        state.from_outside(root, None, index)
-    for op in graph.order:
-        if op in scope:
-            state.visit(op)
-    return state.layouts
