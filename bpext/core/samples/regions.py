@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bpext.core import torch_api
 from bpext.core.compiled.gradients import Mixing
-from bpext.core.compiled.region import BIAS, LOOSE, SHARED, Findings, Given, Region
+from bpext.core.compiled.region import BIAS, LOOSE, SHARED, Given, Region
 from bpext.core.graph.operations import Operation
 from bpext.core.samples.layout import Layout, whole
 from bpext.errors import UnsupportedError
@@ -94,7 +94,10 @@ def _cross(op: Operation, outputs: Any, shared: tuple[int, ...]) -> Crossing | N
         is_clear = len(outputs) == 1 or not isinstance(found.failure, Mixing)
         if not shared or (is_whole and is_clear):
             return None
-        raise _refusal(found)
+        raise UnsupportedError(
+            "The samples cannot be followed through a compiled region, because of "
+            f"{found.cause}. Compute losses and statistics outside the compiled part. {EAGER_STEP}"
+        )
     inputs: dict[int, Any] = {}
     for index, place in torch_api.gradient_places(op.node).items():
         x, edge = found.gradients.get(place), op.input(index)
@@ -113,13 +116,6 @@ def _cross(op: Operation, outputs: Any, shared: tuple[int, ...]) -> Crossing | N
 def _layout(found: tuple[int, int], shape: tuple[int, ...], samples: int) -> Layout:
     axis, outer = found
     return Layout(samples, axis, shape[axis] // (outer * samples))
-
-
-def _refusal(found: Findings) -> Exception:
-    return UnsupportedError(
-        "The samples cannot be followed through a compiled region, because of "
-        f"{found.cause}. Compute losses and statistics outside the compiled part. {EAGER_STEP}"
-    )
 
 
 def keeps_apart(op: Operation, held: Mapping[int, Any]) -> bool:
