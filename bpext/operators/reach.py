@@ -23,7 +23,6 @@ from bpext.core.forms import Convolution, Form, Rows
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
 from bpext.errors import UnsupportedError, UsageError
-from bpext.extensions.secondorder.columns import Signs
 from bpext.operators.problem import Batch, Problem
 from bpext.operators.walks import FactoredCurvature, run_pass
 
@@ -94,10 +93,8 @@ class _Reach(FactoredCurvature):
 
         return [fixed({edge: column(grad) for edge, grad in objective.gradients().items()})]
 
-    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
-        walk = _EveryOperation(plan, self, sink)
-        walk.keeps_factors = True
-        return walk
+    def walk(self, plan: Plan, sink: Sink, signs: list[float]) -> Walk:
+        return _EveryOperation(plan, self, sink)
 
     def backpropagate_operation(
         self, op: Operation, quantities: Mapping[int, Any], wanted: Collection[int]

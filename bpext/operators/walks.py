@@ -84,7 +84,7 @@ class _PassOn(Reducer):
     def __init__(self, name: str, take: Take) -> None:
         self.name, self.take = name, take
 
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
         self.take(self.name, form)
 
     def result(self) -> None:

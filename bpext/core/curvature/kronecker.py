@@ -154,6 +154,15 @@ def gradient_rows(uses: Uses, approximation: str) -> list[Tensor]:
     return [sum(sums[1:], sums[0])]
 
 
+def add_to(total: Tensor | None, fresh: Tensor, weight: float = 1) -> Tensor:
+    """Add a term to a running sum, in place unless in grad mode. A first term becomes the sum."""
+    if total is None:
+        return fresh if weight == 1 else fresh * weight
+    if torch.is_grad_enabled():
+        return total.add(fresh, alpha=weight)
+    return total.add_(fresh, alpha=weight)
+
+
 class RunningSum:
     """A sum of outer products, or its diagonal if it would be wider than `largest`."""
 
@@ -164,12 +173,7 @@ class RunningSum:
 
     def add(self, fresh: Tensor, weight: float = 1) -> None:
         """Add a finished term, whose memory the sum may take over."""
-        if self._total is None:
-            self._total = fresh if weight == 1 else fresh * weight
-        elif torch.is_grad_enabled():
-            self._total = self._total.add(fresh, alpha=weight)
-        else:
-            self._total.add_(fresh, alpha=weight)
+        self._total = add_to(self._total, fresh, weight)
 
     def add_rows(self, rows: Tensor, weight: float = 1) -> None:
         """Add the outer products of the rows [..., D]."""

@@ -10,12 +10,13 @@ from torch import Tensor
 from bpext.core.curvature.jacobian import added_by_edge
 from bpext.core.curvature.losses import Losses, PlannedLoss
 from bpext.core.curvature.second_derivative import SecondDerivative
-from bpext.core.derivatives.hessians import Categorical
+from bpext.core.derivatives.hessians import Categorical, Parts
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, upstream
 from bpext.core.kernels.precision import widen
+from bpext.core.samples.cotangent import Cotangent
 from bpext.core.samples.following import follow
 from bpext.core.samples.layout import Layout
 from bpext.core.samples.sweep import Anchor, Layouts, Sweep
@@ -76,6 +77,11 @@ class Objective:
     def gradients(self) -> dict[Edge, Tensor]:
         """Return the gradient of the weighted losses at their inputs."""
         return added_by_edge(x for loss in self.losses for x in loss.gradients(loss.edges).items())
+
+    def only(self, sample: int, columns: Parts) -> Parts:
+        """Zero all other samples in columns [V, *shape] at the losses' inputs."""
+        layouts = self.loss_layouts
+        return {edge: Cotangent(part, layouts[edge]).only(sample) for edge, part in columns.items()}
 
     @functools.cached_property
     def loss_layouts(self) -> dict[Edge, Layout]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ class Need(enum.Enum):
 
 
 Summary = dict[Need, Tensor]
+
+
+def by_parameter(found: Mapping[Need, Sequence[Tensor]]) -> list[Summary]:
+    """Turn a compiled program's values for each need into a summary for each parameter."""
+    summaries = [dict(zip(found, values)) for values in zip(*found.values())]
+    if Need.DENSE in found:
+        for summary in summaries:
+            summary[Need.DENSE] = summary[Need.DENSE][None]
+    return summaries
 
 
 def of_all_rows(parts: Sequence[Summary], shape: Sequence[int]) -> Summary:

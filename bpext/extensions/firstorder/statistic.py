@@ -16,7 +16,7 @@ from bpext.core.forms import Dense, Form, Need, add_uses, summarize
 from bpext.core.forms.base import read_stack, sizes_only
 from bpext.core.forms.batching import is_small, summaries, unstack
 from bpext.core.graph.operations import Operation
-from bpext.core.kernels.needs import Summary
+from bpext.core.kernels.needs import Summary, by_parameter
 from bpext.core.kernels.precision import result_dtype
 from bpext.core.torch_api import owner_of
 from bpext.extensions.firstorder.base import FirstOrderBackpropExtension
@@ -287,10 +287,7 @@ class _Reader:
                 setattr(leaf.leaf, reading[0][0].savefield, result)
             reading = []
         if reading:
-            for number, leaf in enumerate(leaves):
-                summary = {need: values[number] for need, values in found.items()}
-                if Need.DENSE in summary:
-                    summary[Need.DENSE] = summary[Need.DENSE][None]
+            for leaf, summary in zip(leaves, by_parameter(found)):
                 form = sizes_only(leaf.leaf, samples)
                 self._finish(leaf, [], self.needs, form, summary, reading)
         elif self.supplies:

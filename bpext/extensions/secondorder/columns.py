@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,10 @@ from bpext.core.curvature.jacobian import added_by_edge
 from bpext.core.curvature.objective import Loss, Objective
 from bpext.core.curvature.residuals import mixing_batch_norms
 from bpext.core.curvature.work import refuse_hours
-from bpext.core.derivatives.hessians import Columns, Given, Hessian, Parts, fixed, joined
+from bpext.core.derivatives.hessians import Columns, Given, Hessian, fixed, joined
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.regions import Summaries
-from bpext.core.engine.stacking import StackSink
 from bpext.core.engine.walk import Sink, Walk
 from bpext.core.forms import Dense, Form, add_uses, summarize
 from bpext.core.forms.base import sizes_only
@@ -27,9 +25,7 @@ from bpext.core.forms.batching import is_small, summaries
 from bpext.core.forms.statistics import dense
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import costs
-from bpext.core.kernels.needs import Need, Summary
-from bpext.core.samples.cotangent import Cotangent
-from bpext.core.samples.layout import Layout
+from bpext.core.kernels.needs import Need, Summary, by_parameter
 from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.secondorder.base import CurvatureExtension
@@ -37,6 +33,7 @@ from bpext.extensions.secondorder.reducers import Gathering, PerSampleColumns, R
 from bpext.extensions.shortcut import Shortcut
 from bpext.utils.arguments import positive_integer
 from bpext.utils.constants import constant
+from bpext.utils.overriding import overrides
 
 #: A block holds this many columns at most, so that memory does not grow with the classes.
 MOST_COLUMNS = 64
@@ -95,12 +92,7 @@ class CurvatureStatistic(CurvatureExtension):
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         """Start on a parameter, which is to see `columns` columns in all."""
-        if not self.needs or not _OF_COLUMNS.issuperset(self.needs):
-            names = ", ".join(sorted(need.name for need in _OF_COLUMNS))
-            raise UsageError(f"`needs` of {type(self).__name__} must list some of {names}.")
-        reducer = Gathering(self, leaf.leaf, backward.wanted[leaf], columns)
-        is_whole = Need.SQUARED_NORMS in self.needs and plan.has_users_rules()
-        return reducer.for_all_columns_at_once() if is_whole else reducer
+        return Gathering(self, leaf, backward.wanted[leaf], columns)
 
     def serves_compiled_regions(self) -> bool:
         return not self.adds_residuals
@@ -121,7 +113,7 @@ class CurvatureStatistic(CurvatureExtension):
                 return [root]
             # Samples that shared a column would meet in the batch's statistics.
             samples = range(max(layout.samples for layout in layouts.values()))
-            return [_of_one_sample(root, layouts, sample) for sample in samples]
+            return [_of_one_sample(root, objective, sample) for sample in samples]
         # Draws are independent and centred, so that several losses can share the columns.
         drawn: list[tuple[Edge, Tensor]] = []
         for loss, hessian in hessians:
@@ -150,10 +142,8 @@ class CurvatureStatistic(CurvatureExtension):
                 )
         convex.update([loss.output.edge for loss, _ in hessians])
 
-    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
-        walk = Walk(plan, self, sink)
-        walk.keeps_factors = self.reads_factors
-        return walk
+    def walk(self, plan: Plan, sink: Sink, signs: list[float]) -> Walk:
+        return Walk(plan, self, sink)
 
     def start(self, backward: BackwardPass) -> None:
         plan = self.plan(backward)
@@ -161,12 +151,8 @@ class CurvatureStatistic(CurvatureExtension):
         ColumnPass(self, backward, plan, self.column_groups(self.objective(backward), plan)).start()
 
 
-def _of_one_sample(root: Columns, layouts: Mapping[Edge, Layout], sample: int) -> Columns:
-    def make(start: int, stop: int) -> Parts:
-        parts = root.make(start, stop).items()
-        return {edge: Cotangent(part, layouts[edge]).only(sample) for edge, part in parts}
-
-    return root._replace(make=make)
+def _of_one_sample(root: Columns, objective: Objective, sample: int) -> Columns:
+    return root._replace(make=lambda start, stop: objective.only(sample, root.make(start, stop)))
 
 
 def checked_mc_samples(mc_samples: object) -> int:
@@ -186,6 +172,11 @@ class ColumnPass:
 
     The last block accompanies the real pass, and the others are walked ahead. A user's rule is
     promised one call, with all columns and the real gradients, so with one there is a single block.
+
+    Attributes:
+        reducers: Those of the parameters that a column has reached, and any that were put in ahead.
+        signs: The sign of each column in the current walk. A user's rule may add to them.
+        is_last: The current walk is the last, and so finishes the results.
     """
 
     def __init__(
@@ -196,15 +187,20 @@ class ColumnPass:
         groups: list[Columns],
     ) -> None:
         self.extension, self.backward, self.plan, self.groups = extension, backward, plan, groups
+        self.needs = frozenset(extension.needs)
+        if not (self.needs or extension.reads_factors) or not self.needs <= _OF_COLUMNS:
+            names = ", ".join(sorted(need.name for need in _OF_COLUMNS))
+            raise UsageError(f"`needs` of {type(extension).__name__} must list some of {names}.")
+        if Need.SQUARED_NORMS in self.needs and plan.has_users_rules():
+            # A form gives the norms of one column only, so they are read off the squares.
+            self.needs = self.needs - {Need.SQUARED_NORMS} | {Need.SAMPLE_SQUARES}
         self.count = sum(group.count for group in groups)
         extension.check_memory(backward, plan, self.count)
         if self.count > MOST_COLUMNS:
             refuse_hours(plan, self.count, extension.instead_of_exact)
-        self.reducers = {
-            leaf: extension.reducer(backward, plan, leaf, self.count) for leaf in plan.leaves
-        }
-        self.reached: set[Operation] = set()
-        self.needs = frozenset().union(*[reducer.needs for reducer in self.reducers.values()])
+        self.reducers: dict[Operation, Reducer] = {}
+        self.signs: list[float] = []
+        self.is_last = True
 
     def start(self) -> None:
         self.backward.expect(self.plan.leaves)
@@ -214,140 +210,121 @@ class ColumnPass:
                     "A rule of yours gets all columns at once, but a compiled region takes one at "
                     'a time. Run this step under `torch.compiler.set_stance("force_eager")`.'
                 )
-            self.backward.follow(self._seeded(self.groups, 0, self.count, True))
-            return
-        if len(self.groups) == 1 and self.groups[0].count == 1 and self._may_run_ahead():
+            self.backward.follow(self._seeded(self.groups, 0, self.count))
+        elif len(self.groups) == self.count == 1 and self._may_run_ahead():
             self._run_one_column()
-            return
+        else:
+            self._run_blocks()
+
+    def _run_blocks(self) -> None:
         is_single = self.plan.regions or Need.SQUARED_NORMS in self.needs
         step = 1 if is_single else columns_at_once(self.plan.steps, self.plan.leaves)
-        blocks = [
-            (group, start, min(start + step, group.count))
+        *ahead, last = [
+            ([group], start, min(start + step, group.count))
             for group in self.groups
             for start in range(0, group.count, step)
         ]
-        for group, start, stop in blocks[:-1]:
-            self._seeded([group], start, stop, False).run_ahead()
+        self.is_last = False
+        for block in ahead:
+            self._seeded(*block).run_ahead()
             self.backward.batch.flush()
-        group, start, stop = blocks[-1]
-        self.backward.follow(self._seeded([group], start, stop, True))
+        self.is_last = True
+        self.backward.follow(self._seeded(*last))
 
     def _run_one_column(self) -> None:
-        backward, (group,) = self.backward, self.groups
-        walk = self._walk(self.groups, last=True)
-        if self.extension.get_subsampling() is None and self.needs:
-            walk.let_stack(backward.batch, functools.partial(self._reduce_stack, group.sign, True))
-            adds_up = all([reducer.adds_up for reducer in self.reducers.values()])
-            is_plain = adds_up and group.sign > 0 and not backward.debug
-            if is_plain and self.needs == {need := Need.SUM_OF_SQUARES}:
-                walk.shortcut = Shortcut(backward, self.plan, self.extension, need)
+        backward, extension, (group,) = self.backward, self.extension, self.groups
+        walk = self._walk(self.groups)
+        if extension.get_subsampling() is None and self.needs:
+            walk.let_stack(backward.batch, self._take_stack)
+            is_plain = extension.is_its_need and group.sign > 0 and not self.reducers
+            if is_plain and not backward.debug and self.needs == {need := Need.SUM_OF_SQUARES}:
+                walk.shortcut = Shortcut(backward, self.plan, extension, need)
         walk.run_one_column({edge: x[0].to(edge.dtype) for edge, x in group.make(0, 1).items()})
         backward.batch.flush()
 
     def _may_run_ahead(self) -> bool:
         """Tell whether the walk may come first. Checkpoints and hooks need the real pass."""
-        extension, backward = self.extension, self.backward
-        stock = type(extension).backpropagate_operation is BackpropExtension.backpropagate_operation
-        if self.plan.calls or backward.extension_hook or backward.request.create_graph or not stock:
+        backward = self.backward
+        if self.plan.calls or backward.extension_hook or backward.request.create_graph:
             return False
-        if any(
-            [model_call.saves_through_hooks for model_call in backward.graph.survey.model_calls]
-        ):
+        if overrides(self.extension, BackpropExtension, "backpropagate_operation"):
+            return False
+        if any([call.saves_through_hooks for call in backward.graph.survey.model_calls]):
             return False
         return not any([torch_api.saves_through_hooks(op.node) for op in self.plan.uses])
 
-    def _walk(self, groups: list[Columns], last: bool) -> Walk:
-        signs = Signs(groups)
-        stacked = functools.partial(self._reduce_stack, groups[0].sign, last)
-        sink = functools.partial(self._collect, signs, last, stacked)
-        walk = self.extension.walk(self.plan, sink, signs)
+    def _walk(self, groups: list[Columns]) -> Walk:
+        self.signs = []
+        for group in groups:
+            self.signs += [group.sign] * group.count
+        walk = self.extension.walk(self.plan, self._take, self.signs)
+        walk.keeps_factors = self.extension.reads_factors
         if self.plan.regions and self.needs and self.extension.get_subsampling() is None:
-            take = functools.partial(self._reduce_summaries, groups[0].sign, last)
-            walk.summaries = Summaries(tuple(need for need in Need if need in self.needs), take)
+            needs = tuple(need for need in Need if need in self.needs)
+            walk.summaries = Summaries(needs, self._take_summaries)
         return walk
 
-    def _reduce_summaries(
-        self,
-        sign: float,
-        last: bool,
-        leaves: list[Operation],
-        found: Mapping[Need, Sequence[Tensor]],
-        samples: int,
-    ) -> None:
-        form = sizes_only(leaves[0].leaf, samples)  # A reducer then reads only how many there are.
-        for number, leaf in enumerate(leaves):
-            summary = {need: values[number] for need, values in found.items()}
-            if Need.DENSE in summary:
-                summary[Need.DENSE] = summary[Need.DENSE][None]
-            self._reduce(leaf, sign, last, [], form, summary)
-
-    def _seeded(self, groups: list[Columns], start: int, stop: int, last: bool) -> Walk:
-        walk = self._walk(groups, last)
+    def _seeded(self, groups: list[Columns], start: int, stop: int) -> Walk:
+        walk = self._walk(groups)
         for edge, part in joined(groups).make(start, stop).items():
             walk.seed(edge, part.to(edge.dtype))
         return walk
 
-    def _collect(
-        self, signs: Signs, last: bool, stacked: StackSink, leaf: Operation, uses: list[Any]
-    ) -> None:
+    def _take(self, leaf: Operation, uses: list[Any]) -> None:
         forms = [use for use in uses if isinstance(use, Form)]
         results = [use for use in uses if not isinstance(use, Form)]
-        if not forms:
-            self._reduce(leaf, 1.0, last, results, None, {})
+        if forms:
+            form = forms[0] if len(forms) == 1 else add_uses(_equally_wide(forms))
+            if (chosen := self.extension.get_subsampling()) is not None:
+                form = form.select(constant(chosen, form.like.device) % form.samples)
+            batch = self.backward.batch
+            if batch.waits and self.needs and not self.plan.calls and is_small(form):
+                batch.queue([leaf], form.explicit().unsqueeze(0), self._take_stack)
+                return
+            for sign, part in _by_sign(form, self.signs[: form.columns]).items():
+                if summary := summarize(part, self.needs) if self.needs else {}:
+                    self.backward.note(leaf, part.last_method)
+                self._reducer(leaf).add(part, summary, sign)
+        self._finish(leaf, results)
+
+    def _take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
+        self._take_all(leaves, Dense(stack[0]), summaries(stack, self.needs))
+
+    def _take_summaries(
+        self, leaves: list[Operation], found: Mapping[Need, Sequence[Tensor]], samples: int
+    ) -> None:
+        self._take_all(leaves, sizes_only(leaves[0].leaf, samples), by_parameter(found))
+
+    def _take_all(self, leaves: list[Operation], like: Form, found: list[Summary]) -> None:
+        """Take statistics that are at hand. A reducer then reads nothing but sizes off the form."""
+        for leaf, summary in zip(leaves, found):
+            self._reducer(leaf).add(like, summary, self.signs[0])
+            self._finish(leaf, [])
+
+    def _reducer(self, leaf: Operation) -> Reducer:
+        if leaf not in self.reducers:
+            self.reducers[leaf] = self.extension.reducer(self.backward, self.plan, leaf, self.count)
+        return self.reducers[leaf]
+
+    def _finish(self, leaf: Operation, results: list[Any]) -> None:
+        """In the last walk, publish the reducer's result with those of users' rules."""
+        if not self.is_last:
             return
-        form = forms[0] if len(forms) == 1 else add_uses(_equally_wide(forms))
-        if (chosen := self.extension.get_subsampling()) is not None:
-            form = form.select(constant(chosen, form.like.device) % form.samples)
-        sign, batch = signs.of(form), self.backward.batch
-        needs = frozenset() if isinstance(sign, Tensor) else self.needs
-        if batch.waits and needs and not results and not self.plan.calls and is_small(form):
-            batch.queue([leaf], form.explicit().unsqueeze(0), stacked)
-        else:
-            summary = summarize(form, needs) if needs else {}
-            if summary:
-                self.backward.note(leaf, form.last_method)
-            self._reduce(leaf, sign, last, results, form, summary)
-
-    def _reduce_stack(
-        self, sign: float, last: bool, leaves: list[Operation], stack: Tensor
-    ) -> None:
-        form = Dense(stack[0])  # With the statistics at hand, a reducer reads only its sizes.
-        for leaf, summary in zip(leaves, summaries(stack, self.needs)):
-            self._reduce(leaf, sign, last, [], form, summary)
-
-    def _reduce(
-        self,
-        leaf: Operation,
-        sign: float | Tensor,
-        last: bool,
-        results: list[Any],
-        form: Form | None,
-        summary: Summary,
-    ) -> None:
         backward = self.backward
-        reducer = self.reducers.pop(leaf) if last else self.reducers[leaf]
-        if form is not None:
-            reducer.add(form, summary, sign)
-            self.reached.add(leaf)
-        if last:
-            results = [reducer.result(), *results] if leaf in self.reached else results
-            if results:
-                result = self.extension.merged(backward.wanted[leaf], results)
-                backward.publish(self.extension, leaf, result)
-            backward.settle(leaf)
+        if leaf in self.reducers:
+            results = [self.reducers.pop(leaf).result(), *results]
+        if results:
+            result = self.extension.merged(backward.wanted[leaf], results)
+            backward.publish(self.extension, leaf, result)
+        backward.settle(leaf)
 
 
-class Signs(list[float]):
-    """The sign of each column of some groups."""
-
-    def __init__(self, groups: list[Columns]) -> None:
-        for group in groups:
-            self += [group.sign] * group.count
-
-    def of(self, form: Form) -> float | Tensor:
-        signs = self[: form.columns]
-        like = form.like
-        return signs[0] if len(set(signs)) == 1 else constant(signs, like.device, like.dtype)
+def _by_sign(form: Form, signs: list[float]) -> dict[float, Form]:
+    """Split a form's columns by their signs."""
+    if len(set(signs)) == 1:
+        return {signs[0]: form}
+    values = dense(form)
+    return {sign: Dense(values[[one == sign for one in signs]]) for sign in set(signs)}
 
 
 def padded_columns(columns: Tensor, count: int) -> Tensor:

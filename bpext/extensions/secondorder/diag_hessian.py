@@ -22,9 +22,8 @@ from bpext.core.forms import Form, Need
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.needs import Summary
-from bpext.core.samples.cotangent import Cotangent
 from bpext.errors import RuleError, SlowPathWarning, listed
-from bpext.extensions.secondorder.columns import ColumnPass, Signs, padded_columns
+from bpext.extensions.secondorder.columns import ColumnPass, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
 from bpext.extensions.secondorder.reducers import Reducer
 
@@ -32,7 +31,7 @@ from bpext.extensions.secondorder.reducers import Reducer
 class _SignedWalk(Walk):
     """A walk that gives users' rules `{"matrices": [...], "signs": [...]}`, and takes it back."""
 
-    signs: Signs
+    signs: list[float]
 
     def accumulate(self, existing: Tensor, other: Tensor) -> Tensor:
         count = max(len(existing), len(other))
@@ -77,7 +76,7 @@ class DiagHessian(DiagGGN):
     def __init__(self) -> None:
         super().__init__("diag_h")
 
-    def walk(self, plan: Plan, sink: Sink, signs: Signs) -> Walk:
+    def walk(self, plan: Plan, sink: Sink, signs: list[float]) -> Walk:
         walk = _SignedWalk(plan, self, sink)
         walk.signs = signs
         return walk
@@ -123,9 +122,7 @@ def _diagonal_by_products(
     """Take a parameter's diagonal with one product for each entry, for one sample or for all."""
 
     def selected(parts: Parts) -> Parts:
-        if sample is None:
-            return parts
-        return {e: Cotangent(x, objective.loss_layouts[e]).only(sample) for e, x in parts.items()}
+        return parts if sample is None else objective.only(sample, parts)
 
     def multiply(hessian: Hessian, vectors: Parts) -> Parts:
         return selected(hessian.multiply(vectors))
@@ -145,7 +142,7 @@ class _Known(Reducer):
     def __init__(self, value: Tensor) -> None:
         self.value = value
 
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
         """Ignore the columns, which hold only a part of this parameter's curvature."""
 
     def result(self) -> Tensor:

@@ -13,7 +13,7 @@ from bpext.core.graph.operations import Operation
 from bpext.core.kernels import memory
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
-from bpext.extensions.secondorder.columns import CurvatureStatistic, checked_mc_samples
+from bpext.extensions.secondorder.columns import CurvatureStatistic
 from bpext.extensions.secondorder.reducers import Reducer
 
 
@@ -22,7 +22,7 @@ class _Gram(Reducer):
         self.dtype = dtype
         self.blocks: list[Form] = []
 
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
         self.blocks.append(form)
 
     def result(self) -> Tensor:
@@ -44,7 +44,7 @@ class GGNGram(CurvatureStatistic):
     reads_factors = True
 
     def __init__(self, mc_samples: int | None = None) -> None:
-        super().__init__("ggn_gram", None if mc_samples is None else checked_mc_samples(mc_samples))
+        super().__init__("ggn_gram", mc_samples)
 
     def reducer(self, backward: BackwardPass, plan: Plan, leaf: Operation, columns: int) -> Reducer:
         return _Gram(result_dtype(leaf.leaf))

@@ -55,7 +55,7 @@ class _Factors(Reducer):
         self.sums = kronecker.FactorSums(extension.largest_factor, _SharedSum(backward, extension))
         self.inputs_first, self.kind = False, ""
 
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
         if (uses := kronecker.uses_with_factors(form, self.extension.approximation)) is None:
             self.sums.add_block(form, self.is_bias)
             return

@@ -5,31 +5,23 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from bpext.core.curvature.kronecker import add_to
 from bpext.core.forms import Form
-from bpext.core.forms.statistics import dense
+from bpext.core.graph.operations import Operation
 from bpext.core.kernels import memory
 from bpext.core.kernels.needs import Need, Summary
-from bpext.core.kernels.precision import result_dtype
 from bpext.errors import UsageError
+from bpext.extensions.firstorder.statistic import as_result
 
 
 class Reducer(ABC):
-    """The builder of one parameter's result, from the forms of successive blocks of columns.
-
-    Attributes:
-        needs: What it reads off a form. With none, it gets each form in its own structure.
-        adds_up: The result is the sum of its only need's values, with their signs.
-    """
-
-    needs: frozenset[Need] = frozenset()
-    adds_up = False
+    """The builder of one parameter's result, from the forms of successive blocks of columns."""
 
     @abstractmethod
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        """Take the next block. `sign` is that of all its columns, or one for each."""
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
+        """Take the next block, its statistics for the extension's `needs`, and its sign."""
 
     @abstractmethod
     def result(self) -> Any: ...
@@ -58,34 +50,17 @@ class PerSampleColumns:
 class Gathering(Reducer):
     """The reducer that gathers a statistic's needs for its `evaluate`."""
 
-    def __init__(self, extension: Any, leaf: Tensor, name: str, count: int) -> None:
-        self.extension, self.parameter, self.name, self.count = extension, leaf, name, count
-        self.needs, self.adds_up, self.filled = frozenset(extension.needs), extension.is_its_need, 0
+    def __init__(self, extension: Any, leaf: Operation, name: str, count: int) -> None:
+        self.extension, self.leaf, self.name, self.count = extension, leaf, name, count
         self.found: Summary = {}
+        self.filled = 0
 
-    def for_all_columns_at_once(self) -> Gathering:
-        """Read the norms off the squares, since a form gives them for one column only."""
-        if Need.SQUARED_NORMS in self.needs:
-            self.needs = self.needs - {Need.SQUARED_NORMS} | {Need.SAMPLE_SQUARES}
-        return self
-
-    def add(self, form: Form, summary: Summary, sign: float | Tensor) -> None:
-        for need in self.needs:
+    def add(self, form: Form, summary: Summary, sign: float) -> None:
+        for need, values in summary.items():
             if need is Need.DENSE:
-                self._stack(summary[need].to(self.parameter.dtype))
-            elif isinstance(sign, Tensor):
-                squares = torch.tensordot(sign, dense(form).square(), 1)
-                self._include(need, squares.sum(0) if need is Need.SUM_OF_SQUARES else squares, 1)
+                self._stack(values.to(self.leaf.leaf.dtype))
             else:
-                self._include(need, summary[need], sign)
-
-    def _include(self, need: Need, values: Tensor, sign: float) -> None:
-        if (total := self.found.get(need)) is None:
-            self.found[need] = values if sign > 0 else -values
-        elif torch.is_grad_enabled():
-            self.found[need] = total.add(values, alpha=sign)
-        else:
-            total.add_(values, alpha=sign)
+                self.found[need] = add_to(self.found.get(need), values, sign)
 
     def _stack(self, block: Tensor) -> None:
         if len(block) >= self.count:
@@ -97,13 +72,8 @@ class Gathering(Reducer):
         self.filled += len(block)
 
     def result(self) -> Any:
-        if Need.SQUARED_NORMS in self.extension.needs and Need.SQUARED_NORMS not in self.needs:
+        if Need.SQUARED_NORMS in self.extension.needs and Need.SQUARED_NORMS not in self.found:
             squares = self.found[Need.SAMPLE_SQUARES]
             self.found[Need.SQUARED_NORMS] = squares.reshape(len(squares), -1).sum(1)
-        value = self.extension.evaluate(PerSampleColumns(self.found, self.parameter, self.name))
-        is_kept = not isinstance(value, Tensor) or value.dtype is self.parameter.dtype
-        return (
-            value
-            if is_kept or not value.is_floating_point()
-            else value.to(result_dtype(self.parameter))
-        )
+        value = self.extension.evaluate(PerSampleColumns(self.found, self.leaf.leaf, self.name))
+        return as_result(value, self.leaf, is_gradient=False)
