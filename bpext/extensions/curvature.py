@@ -24,28 +24,3 @@ MODIFICATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     Curvature.PCH_ABS: torch.abs,
     Curvature.PCH_CLIP: torch.relu,
 }
-
-
-class LossHessianStrategy:
-    """How the Hessian of the loss is represented."""
-
-    EXACT = "exact"
-    SAMPLING = "sampling"
-    SUM = "sum"
-    CHOICES = (EXACT, SAMPLING, SUM)
-
-
-class BackpropStrategy:
-    """Whether square roots for each sample travel, or one matrix for the batch."""
-
-    SQRT = "sqrt"
-    BATCH_AVERAGE = "average"
-    CHOICES = (SQRT, BATCH_AVERAGE)
-
-
-class ExpectationApproximation:
-    """How the mean over samples is taken apart."""
-
-    BOTEV_MARTENS = "E[J^T E(H) J]"
-    CHEN = "E(J^T) E(H) E(J)"
-    CHOICES = (BOTEV_MARTENS, CHEN)

@@ -9,7 +9,7 @@ from bpext.extensions.secondorder.diag_ggn import (
 from bpext.extensions.secondorder.diag_hessian import BatchDiagHessian, DiagHessian
 from bpext.extensions.secondorder.diag_hessian_mc import DiagHessianMC
 from bpext.extensions.secondorder.ggn_gram import GGNGram
-from bpext.extensions.secondorder.kfac import HBP, KFAC, KFLR, KFRA
+from bpext.extensions.secondorder.hbp import HBP, KFAC, KFLR, KFRA
 from bpext.extensions.secondorder.products import GGNMP, HMP, PCHMP
 from bpext.extensions.secondorder.sqrt_ggn import SqrtGGNExact, SqrtGGNMC
 
