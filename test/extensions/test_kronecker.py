@@ -75,6 +75,22 @@ def test_batch_average_crosses_every_padding_mode(mode):
     )
 
 
+@pytest.mark.parametrize(
+    "make, shape",
+    [
+        (lambda: nn.Linear(4, 3), (5, 2, 3, 4)),
+        (lambda: nn.Conv2d(2, 3, 2, stride=2, padding=1, dilation=2), (5, 2, 4, 3)),
+        (lambda: nn.Conv1d(4, 2, 2, groups=2), (5, 4, 3)),
+        (lambda: nn.Conv1d(2, 3, 3, padding="same"), (5, 2, 4)),
+        (lambda: nn.Conv1d(2, 3, 3, padding=1, padding_mode="reflect"), (5, 2, 4)),
+    ],
+)
+def test_batch_average_has_the_input_factor_of_the_exact_columns(make, shape):
+    problem = build(lambda: regression(make(), randn(*shape)))
+    averaged = problem.run(ext.KFRA()).weight.kfra[1]
+    assert_close(averaged, problem.run(ext.KFLR()).weight.kflr[1])
+
+
 def expand_settings():
     def by_matmul(m, x):
         return x @ m.matrix

@@ -17,6 +17,7 @@ from bpext.core.curvature.residuals import Residuals
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
+from bpext.core.forms import Convolution, Geometry, Product
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.guards import now
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES
@@ -62,11 +63,21 @@ class _LayerFactors(ModuleExtension):
         size = module.out_channels, len(matrix) // module.out_channels
         return matrix.reshape(*size, *size)
 
+    def _form(self, module: Any, g_inp: Any, g_out: Any) -> Any:
+        """Return the weight's form. `param_form` serves every layer, but calls it once more."""
+        grads, inputs = g_out[0][None, :, None], module.input0[:, None]
+        if isinstance(module, nn.Linear):
+            return Product(grads.flatten(2, -2), inputs.flatten(1, -2))
+        if module.transposed or module.padding_mode != "zeros" or isinstance(module.padding, str):
+            return self.derivatives.param_form("weight", module, g_inp, g_out, g_out[0][None])
+        options = module.stride, module.padding, module.dilation, False, module.output_padding
+        return Convolution(grads, inputs, module.weight.shape, Geometry(*options, module.groups))
+
     def bias(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> list[Tensor]:
         return [self._by_position(module, matrix).sum((1, 3)).to(module.bias.dtype)]
 
     def weight(self, ext: Any, module: Any, g_inp: Any, g_out: Any, matrix: Tensor) -> list[Tensor]:
-        uses = [self.derivatives.param_form("weight", module, g_inp, g_out, g_out[0][None])]
+        uses = [self._form(module, g_inp, g_out)]
         approximation = kronecker.default_approximation(uses)
         inputs, count = kronecker.input_factor(uses, approximation, module.weight.numel())
         blocks = self._by_position(module, matrix)
@@ -106,14 +117,15 @@ class _AveragedWalk(Walk):
     #: What activations add to the diagonal at their input.
     residuals: dict[Edge, Tensor]
 
+    def features(self, edge: Edge, columns: Tensor) -> Tensor:
+        """Arrange columns [V, *shape] by sample, as [V, N, D]."""
+        layout = now(self.plan.layouts.has_layout[edge.op][edge.slot])
+        return Cotangent(widen(columns), layout).by_sample(layout.axis).flatten(2)
+
     def places(self, edge: Edge) -> Tensor:
         """Return where each sample's features lie in the flattened tensor, [N, D]."""
-        layout = now(self.plan.layouts.has_layout[edge.op][edge.slot])
         numbers = torch.arange(math.prod(edge.shape), device=edge.zeros(0).device)
-        return Cotangent(numbers.view(1, *edge.shape), layout).by_sample(layout.axis)[0].flatten(1)
-
-    def features(self, edge: Edge, columns: Tensor) -> Tensor:
-        return widen(columns).reshape(len(columns), -1)[:, self.places(edge)]
+        return self.features(edge, numbers.view(1, *edge.shape))[0]
 
     def quantities(self, op: Operation, grads: Any) -> dict[int, Any]:
         found = super().quantities(op, grads)
@@ -125,8 +137,7 @@ class _AveragedWalk(Walk):
     def cross(self, op: Operation, quantities: dict[int, Any], grads: Any) -> Mapping[int, Any]:
         ((slot, matrix),), indices = quantities.items(), self.plan.crossings[op].wanted
         index = indices[0]  # Any others are the same tensor again, as in x * x.
-        output, source = Edge(op, slot), op.inputs[index]
-        assert source is not None
+        output, source = Edge(op, slot), op.input(index)
         outs, ins = self.places(output), self.places(source)
         way_out = "Use KFAC or KFLR."
         memory.require(
