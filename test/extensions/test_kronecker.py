@@ -64,6 +64,28 @@ def test_large_weight_and_bias_share_the_product_but_not_the_memory(monkeypatch)
     assert model.weight.kflr[0].data_ptr() != model.bias.kflr[0].data_ptr()
 
 
+def test_a_factor_that_a_hook_has_changed_is_not_shared():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 5, bias=False), nn.Linear(4, 5, bias=False)
+
+        def forward(self, x):
+            return self.first(x) + self.second(x)
+
+    def double(module):
+        if isinstance(module, nn.Linear):
+            module.weight.kflr[0].mul_(2)
+
+    problem = build(lambda: regression(Branches(), randn(6, 4)))
+    dense, model = Dense(problem), bpext.extend(problem.model)
+    output = model(problem.x)
+    with bpext.backpack(ext.KFLR(), extension_hook=double):
+        bpext.extend(nn.MSELoss())(output, output.detach() + 1).backward()
+    for name, parameter in model.named_parameters():
+        assert_close(block(parameter.kflr), 2 * dense.ggn(name), name)
+
+
 @pytest.mark.parametrize("mode", ["zeros", "circular", "reflect"])
 def test_batch_average_crosses_every_padding_mode(mode):
     def model():

@@ -12,6 +12,7 @@ from bpext.core.forms import Convolution, Form
 from bpext.core.graph.operations import Operation
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.precision import result_dtype
+from bpext.core.torch_api import version_of
 from bpext.extensions.curvature import Curvature
 from bpext.extensions.merging import MergeRule
 from bpext.extensions.module_extension import ModuleExtension
@@ -57,13 +58,14 @@ class _SharedSum(kronecker.RunningSum):
     def add_rows(self, rows: Tensor, weight: float = 1) -> None:
         rows = rows.flatten(0, -2)
         place = rows.data_ptr(), rows.shape, rows.stride()
-        last_place, product, _ = self._shared.pop(self._key, (None, None, None))
-        if place == last_place:
+        last_place, product, version, _ = self._shared.pop(self._key, (None,) * 4)
+        # The product may have become a result since, which a hook is free to change.
+        if place == last_place and version_of(product) == version:
             product = product.clone()
         else:
             product = kronecker.outer_sum(rows, self.largest)
             # The rows are kept, so that no others can come to lie in their place.
-            self._shared[self._key] = place, product, rows
+            self._shared[self._key] = place, product, version_of(product), rows
         self.add(product, weight)
 
 
