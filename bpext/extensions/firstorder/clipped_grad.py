@@ -45,7 +45,7 @@ class ClippedGrad(GradientStatistic):
     """
 
     needs = (Need.SQUARED_NORMS,)
-    takes_held = True
+    takes_held = expands = True
 
     def __init__(
         self,
@@ -65,13 +65,9 @@ class ClippedGrad(GradientStatistic):
 
     def evaluate(self, gradients: PerSampleGradients) -> tuple[Form, Tensor]:
         """Keep the form, since no sample can be clipped before its last parameter is in."""
-        explicit = Need.DENSE in self.needs_of(gradients.form)
-        form = Dense(gradients[Need.DENSE]) if explicit else gradients.form
+        form = gradients.form
+        form = Dense(gradients[Need.DENSE]) if form.is_worth_expanding() else form
         return form, gradients[Need.SQUARED_NORMS]
-
-    def needs_of(self, form: Form) -> Collection[Need]:
-        expands = form.is_worth_expanding()
-        return (*self.needs, Need.DENSE) if expands else self.needs
 
     def merge_rule(self) -> MergeRule:
         return Summed(power=None).of_gradients()

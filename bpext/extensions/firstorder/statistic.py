@@ -26,6 +26,8 @@ from bpext.extensions.shortcut import Shortcut
 from bpext.utils.constants import constant
 from bpext.utils.overriding import defining_class, overrides
 
+_DENSE, _TOTAL = frozenset([Need.DENSE]), frozenset([Need.TOTAL])
+
 
 class PerSampleGradients:
     """One parameter's per-sample gradients, with all its uses added.
@@ -74,6 +76,8 @@ class GradientStatistic(FirstOrderBackpropExtension):
     is_gradient = False
     #: It reads the squared norms, and later a weighted sum, so a compiled region need give no more.
     takes_held = False
+    #: It also reads `Need.DENSE` of each form that `is_worth_expanding`.
+    expands = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -87,10 +91,6 @@ class GradientStatistic(FirstOrderBackpropExtension):
     @abstractmethod
     def evaluate(self, gradients: PerSampleGradients) -> Any:
         """Return one parameter's result. A float tensor gets its dtype, or float32 for float16."""
-
-    def needs_of(self, form: Form) -> Collection[Need]:
-        """Return `needs`, which a subclass may choose by the parameter's form."""
-        return self.needs
 
     def get_module_extension(self, module: type[nn.Module]) -> ModuleExtension | None:
         own = self._module_exts.get(module)
@@ -155,7 +155,7 @@ class GradientStatistic(FirstOrderBackpropExtension):
         home = defining_class(self, "receive_stack")
         if home is GradientStatistic or self.get_subsampling() is not None:
             return False
-        return not overrides(self, home, "evaluate", "receive", "needs_of")
+        return not overrides(self, home, "evaluate", "receive")
 
     def sole_need(self) -> Need | None:
         """Return the need whose value is the result, if nothing else is read."""
@@ -210,18 +210,15 @@ class _Reader:
         self.supplies = False
         self.members: list[_Member] = []
         self.needs: frozenset[Need] = frozenset()
-        self.choosy: list[GradientStatistic] = []
+        self.expands = False
         self.takes_stacks = True
 
     def join(self, member: GradientStatistic) -> None:
         self.members.append((member, member.get_subsampling()))
         self.takes_stacks = self.takes_stacks and member.takes_stacks()
-        if member.get_subsampling() is not None:
-            return
-        if overrides(member, GradientStatistic, "needs_of"):
-            self.choosy.append(member)
-        else:
+        if member.get_subsampling() is None:
             self.needs |= frozenset(member.needs)
+            self.expands |= member.expands
 
     def take(self, leaf: Operation, uses: list[Any]) -> None:
         if len(uses) == 1 and isinstance(uses[0], Form):
@@ -230,7 +227,7 @@ class _Reader:
             forms = [use for use in uses if isinstance(use, Form)]
             given = [use for use in uses if not isinstance(use, Form)]
             if not forms:
-                self._finish(leaf, given, self.needs, None, {})
+                self._finish(leaf, given, None, {})
                 return
             form = add_uses(forms)
         batch = self.backward.batch
@@ -238,13 +235,13 @@ class _Reader:
             # Unlike the form, the explicit gradients hold no activation.
             batch.queue([leaf], form.explicit().unsqueeze(0), self.take_stack)
             return
-        needs = self._needs_of(form) if self.choosy else self.needs
+        needs = self.needs | _DENSE if self.expands and form.is_worth_expanding() else self.needs
         supplies = self.supplies and leaf in self.backward.delivery.awaited
         everything = needs | _TOTAL if supplies else needs
         summary = summarize(form, everything) if everything else {}
         if summary:
             self.backward.note(leaf, form.last_method)
-        self._finish(leaf, given, needs, form, summary)
+        self._finish(leaf, given, form, summary)
 
     def take_stack(self, leaves: list[Operation], stack: Tensor) -> None:
         backward = self.backward
@@ -252,11 +249,9 @@ class _Reader:
         checked = leaves if len(backward.graph.survey.dtypes) > 1 else leaves[:1]
         is_rounded = {x.leaf.dtype for x in checked} != {stack.dtype}
         if not self.takes_stacks or backward.debug or is_rounded:
-            forms = [Dense(values) for values in stack.unbind()]
-            needs = self._needs_of(forms[0])
-            found = summaries(stack, needs | _TOTAL if supplies else needs)
-            for leaf, form, summary in zip(leaves, forms, found):
-                self._finish(leaf, [], needs, form, summary)
+            found = summaries(stack, self.needs | _TOTAL if supplies else self.needs)
+            for leaf, values, summary in zip(leaves, stack.unbind(), found):
+                self._finish(leaf, [], Dense(values), summary)
             return
         if supplies:
             backward.delivery.supply_all(leaves, unstack(read_stack(stack, Need.TOTAL)))
@@ -288,8 +283,7 @@ class _Reader:
             reading = []
         if reading:
             for leaf, summary in zip(leaves, by_parameter(found)):
-                form = sizes_only(leaf.leaf, samples)
-                self._finish(leaf, [], self.needs, form, summary, reading)
+                self._finish(leaf, [], sizes_only(leaf.leaf, samples), summary, reading)
         elif self.supplies:
             backward.delivery.supply_all(leaves, found.get(Need.TOTAL, ()))
 
@@ -299,14 +293,10 @@ class _Reader:
             member.receive_held(self.backward, held[:], norms)
         last.receive_held(self.backward, held, norms)
 
-    def _needs_of(self, form: Form) -> frozenset[Need]:
-        return self.needs.union(*[member.needs_of(form) for member in self.choosy])
-
     def _finish(
         self,
         leaf: Operation,
         given: list[Any],
-        needs: frozenset[Need],
         form: Form | None,
         summary: Summary,
         members: Sequence[_Member] = (),
@@ -315,7 +305,7 @@ class _Reader:
         if form is not None:
             if self.supplies and leaf in backward.delivery.awaited:
                 # `.grad` takes the tensor over, and later passes add to it.
-                if Need.TOTAL not in needs:
+                if Need.TOTAL not in self.needs:
                     backward.delivery.supply(leaf, summary.pop(Need.TOTAL))
                 elif self.takes_stacks:  # Then no statistic keeps it.
                     is_lent = True
@@ -333,6 +323,3 @@ class _Reader:
         if is_lent:
             backward.delivery.supply(leaf, summary.pop(Need.TOTAL))
         backward.settle(leaf)
-
-
-_TOTAL = frozenset([Need.TOTAL])
