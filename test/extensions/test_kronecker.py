@@ -231,6 +231,19 @@ def test_batch_average_follows_its_recursion(curvature, change):
     assert_close(model[0].weight.hbp[0], matrix.view(2, 4, 2, 4).sum((1, 3)))
 
 
+@pytest.mark.parametrize("shape", [(N, 4), (N, 2, 4)])
+def test_batch_average_crosses_a_jacobian_that_differs_between_samples(shape):
+    problem = build(
+        lambda: regression(nn.Sequential(nn.Linear(4, C), nn.Softmax(-1)), randn(*shape))
+    )
+    hidden = problem.model[0](problem.x)
+    output = problem.model[1](hidden)
+    slopes = problems.jacobian(output, hidden).view(N, hidden[0].numel(), N, -1)
+    matrix = torch.einsum("noni,nonj->ij", slopes, slopes) * 2 / output.numel()
+    expected = matrix.view(len(matrix) // C, C, -1, C).sum((0, 2))
+    assert_close(problem.run(ext.KFRA())[0].bias.kfra[0], expected)
+
+
 @pytest.mark.parametrize("make", [problems.skips, problems.reused, problems.attention])
 def test_batch_average_refuses_what_is_no_chain(make):
     with pytest.raises(bpext.UnsupportedError, match="KFLR"):
