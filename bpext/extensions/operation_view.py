@@ -29,13 +29,9 @@ def only_moves(op: Operation) -> bool:
 
 
 def family_of(op: Operation) -> str:
-    return (
-        "elementwise"
-        if op.kind in kinds.ELEMENTWISE
-        else "linear"
-        if op.kind in _LINEAR
-        else "other"
-    )
+    if op.kind in kinds.ELEMENTWISE:
+        return "elementwise"
+    return "linear" if op.kind in _LINEAR else "other"
 
 
 class OperationView:

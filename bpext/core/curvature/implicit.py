@@ -42,7 +42,7 @@ def formulas(
             continue
         seen.add(edge)
         inputs = [x for x in op.inputs if x and x.op in scope]
-        if edge in predictions and not _is_log_softmax(op):
+        if edge in predictions and back_through_moves(edge)[-1].op.kind != "LogSoftmax":
             yield Formula(edge, [edge], [])
         elif op.kind in _LOSSES:
             if op in after or graph.model_call_of(op) or any(x.op in after for x in inputs):
@@ -56,7 +56,9 @@ def formulas(
                 yield Formula(edge, list(dict.fromkeys(read)), graph.ordered(ops))
 
 
-def _is_log_softmax(op: Operation) -> bool:
-    while op.kind in MOVE_NUMBERS and len(sources := [x for x in op.inputs if x]) == 1:
-        op = sources[0].op
-    return op.kind == "LogSoftmax"
+def back_through_moves(edge: Edge) -> list[Edge]:
+    """List `edge`, and in turn each tensor whose numbers were only moved to make the last."""
+    way = [edge]
+    while edge.op.kind in MOVE_NUMBERS and len(sources := [x for x in edge.op.inputs if x]) == 1:
+        way.append(edge := sources[0])
+    return way

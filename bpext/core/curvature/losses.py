@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from bpext.core.curvature.implicit import MOVE_NUMBERS, formulas
+from bpext.core.curvature.implicit import MOVE_NUMBERS, back_through_moves, formulas
 from bpext.core.curvature.linearity import curved_inputs
 from bpext.core.curvature.second_derivative import is_flat
 from bpext.core.engine.backward_pass import BackwardPass
@@ -246,12 +246,8 @@ class Losses:
     def _way_to_input(self, argument: Edge, region: set[Operation]) -> list[Edge]:
         """List the tensors from a loss's argument back to the one where its term begins."""
         way = _with_axes(argument)
-        further = list(way)
-        while (op := further[-1].op).kind in MOVE_NUMBERS:
-            if len(sources := [edge for edge in op.inputs if edge]) != 1:
-                break
-            further += sources
-        after = region | {edge.op for edge in further[:-1]}
+        further = [*way[:-1], *back_through_moves(way[-1])]
+        op, after = further[-1].op, region | {edge.op for edge in further[:-1]}
         if op.kind == "LogSoftmax" and not self._curved(after, [op]):
             return [*further, op.input(0)]
         return way
