@@ -118,7 +118,7 @@ class CurvatureGraph:
             terms, gradients = self._terms_for(target)
             losses = (edge.op for term in terms for edge in term.edges)
             inside = self.graph.leading_to([target.op]) & upstream(losses)
-            ops = [op for op in self.graph.order if op in inside and op is not target.op]
+            ops = self.graph.ordered(inside - {target.op})
             curved = {} if gradients is None else curved_inputs(ops, inside)
             if gradients is self.gradients and all(map(_is_activation, curved, curved.values())):
                 terms, curved = [*terms, *self._activation_terms(ops, curved)], {}
@@ -169,8 +169,7 @@ class CurvatureGraph:
     def _gradient_at(self, edge: Edge) -> dict[Edge, Tensor] | None:
         if self.gradients is None:
             return None
-        above = self.graph.leading_to([edge.op]) - {edge.op}
-        ops = [op for op in self.graph.order if op in above]
+        ops = self.graph.ordered(self.graph.leading_to([edge.op]) - {edge.op})
         return nodes.pull_through(ops, self.gradients, [edge], nodes.pull)
 
 

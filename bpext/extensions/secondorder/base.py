@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from bpext.core.derivatives.basederivatives import BaseLossDerivatives
 from bpext.core.derivatives.hessians import Categorical, Columns, Elementwise, Given, Hessian, fixed
 from bpext.core.engine.backward_pass import BackwardPass
 from bpext.core.engine.plan import Plan
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Edge
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.binding import Binding, argument_keys, bound
 from bpext.core.recording.calls import Call
@@ -76,13 +76,6 @@ class CurvatureExtension(SecondOrderBackpropExtension):
         if not self.adds_residuals and all(x.is_linear and not x.call for x in objective.losses):
             raise no_loss(type(self).__name__)
         return objective
-
-    def refuse_derivatives(self, leaves: Iterable[Operation]) -> None:
-        """Let a backward pass through these results raise, since their history is incomplete."""
-        for parameter in (leaf.leaf for leaf in leaves):
-            if (result := vars(parameter).get(self.savefield)) is not None:
-                result = _Underivable.apply(self.savefield, result.detach(), parameter)
-                setattr(parameter, self.savefield, result)
 
     def _loss_rule(self, loss: Loss) -> ModuleExtension | None:
         return None if loss.call is None else self.rule_for(loss.call)
@@ -208,20 +201,6 @@ class CurvatureExtension(SecondOrderBackpropExtension):
                 fixed({edge: matrix * weight.abs().sqrt()}, -sign if weight < 0 else sign)
             )
         return groups
-
-
-class _Underivable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, result: Tensor, parameter: Tensor) -> Tensor:
-        ctx.name = name
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> None:
-        raise UnsupportedError(
-            f"`{ctx.name}` cannot be differentiated for this model or loss, which takes third "
-            "derivatives. Detach it, or differentiate `hessian_vector_product` with detach=False."
-        )
 
 
 def _unit_gradients(loss: Loss, call: Call) -> tuple[tuple[None, ...], tuple[Tensor]]:

@@ -22,7 +22,7 @@ from bpext.core.forms import Form, Need
 from bpext.core.graph.guards import now
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.needs import Summary
-from bpext.errors import RuleError, SlowPathWarning, listed
+from bpext.errors import RuleError, SlowPathWarning, UnsupportedError, listed
 from bpext.extensions.secondorder.columns import ColumnPass, padded_columns
 from bpext.extensions.secondorder.diag_ggn import DiagGGN
 from bpext.extensions.secondorder.reducers import Reducer
@@ -112,7 +112,7 @@ class DiagHessian(DiagGGN):
             rows = [_diagonal_by_products(objective, hessians, leaf, n) for n in samples]
             walks.reducers[leaf] = _Known(rows[0] if is_summed else torch.stack(rows))
         if backward.request.create_graph and (residuals.terms or entangled):
-            backward.at_end(lambda: self.refuse_derivatives(plan.leaves))
+            backward.at_end(lambda: _refuse_derivatives(self.savefield, plan.leaves))
         walks.start()
 
 
@@ -147,6 +147,27 @@ class _Known(Reducer):
 
     def result(self) -> Tensor:
         return self.value
+
+
+def _refuse_derivatives(savefield: str, leaves: Iterable[Operation]) -> None:
+    """Let a backward pass through these results raise, since their history is incomplete."""
+    for parameter in (leaf.leaf for leaf in leaves):
+        if (result := vars(parameter).get(savefield)) is not None:
+            setattr(parameter, savefield, _Underivable.apply(savefield, result.detach(), parameter))
+
+
+class _Underivable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, result: Tensor, parameter: Tensor) -> Tensor:
+        ctx.name = name
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise UnsupportedError(
+            f"`{ctx.name}` cannot be differentiated for this model or loss, which takes third "
+            "derivatives. Detach it, or differentiate `hessian_vector_product` with detach=False."
+        )
 
 
 class BatchDiagHessian(DiagHessian):
