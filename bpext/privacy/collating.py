@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ from bpext.utils.generators import host_streams
 #: Each tensor of a batch, with its owners.
 Owned = list[tuple[Tensor, Tensor]]
 _KEEP_ORDER = "Let it keep the order of the examples, and compute each one's rows from it alone."
+
+
+class Collated(NamedTuple):
+    """A batch. `shows_size`: it may have an item for each example, which Python can count."""
+
+    batch: Any
+    owned: Owned
+    shows_size: bool
 
 
 @dataclass
@@ -32,16 +40,17 @@ class Collation:
     batch_dim: int
     padding_is_masked: bool
 
-    def __call__(self, examples: list[Any]) -> tuple[Any, Owned]:
-        owned: Owned = []
+    def __call__(self, examples: list[Any]) -> Collated:
+        alone, walk = None, _Walk(self, len(examples))
         if self.collate is default_collate or len(examples) == 1:
             whole = self.collate(examples)
-            return _Walk(self, len(examples), owned, False).visit(whole, None, "batch"), owned
-        alone = [self.collate([example]) for example in copy.deepcopy(examples)]
-        streams = _streams()
-        whole = self.collate(examples)
-        walk = _Walk(self, len(examples), owned, is_random=streams != _streams())
-        return walk.visit(whole, alone, "batch"), owned
+        else:
+            alone = [self.collate([example]) for example in copy.deepcopy(examples)]
+            streams = _streams()
+            whole = self.collate(examples)
+            walk.is_random = streams != _streams()
+        batch = walk.visit(whole, alone, "batch")
+        return Collated(batch, walk.owned, walk.shows_size)
 
 
 def _streams() -> object:
@@ -54,8 +63,9 @@ class _Walk:
 
     collation: Collation
     size: int
-    owned: Owned
-    is_random: bool
+    owned: Owned = field(default_factory=list)
+    is_random: bool = False
+    shows_size: bool = False
 
     def visit(self, whole: Any, alone: Sequence[Any] | None, path: str) -> Any:
         def part(key: Any, get: Callable[[Any, Any], Any] = lambda x, key: x[key]) -> Any:
@@ -65,6 +75,7 @@ class _Walk:
         if isinstance(whole, Tensor):
             return self._tensor(whole, alone, path)
         if whole is None or isinstance(whole, (str, bytes)):
+            self.shows_size |= whole is not None
             return whole
         if isinstance(whole, Mapping):
             twin = copy.copy(whole) if isinstance(whole, MutableMapping) else {}
@@ -72,20 +83,18 @@ class _Walk:
             return twin
         if is_dataclass(whole) and not isinstance(whole, type):
             record = copy.copy(whole)
-            for field in fields(whole):
-                object.__setattr__(record, field.name, part(field.name, getattr))
+            for one in fields(whole):
+                object.__setattr__(record, one.name, part(one.name, getattr))
             return record
         if isinstance(whole, (tuple, list)):
             if alone is None or all(len(one) == len(whole) for one in alone):
                 items = list(map(part, range(len(whole))))
             else:  # It lists the examples.
+                self.shows_size = True
                 items = [self._example(x, n, path) for n, one in enumerate(alone) for x in one]
             return type(whole)(*items) if hasattr(whole, "_fields") else type(whole)(items)
-        is_constant = (
-            alone is not None and all(type(x) is type(whole) and x == whole for x in alone)
-            if isinstance(whole, (int, float))
-            else False
-        )
+        is_number = alone is not None and isinstance(whole, (int, float))
+        is_constant = is_number and all(type(x) is type(whole) and x == whole for x in alone or ())
         if self.size > 1 and not is_constant:
             cause = f"{path} is of type {type(whole).__name__}, in which data cannot be followed"
             refuse(cause, "Let the collate function return tensors, in tuples, lists or dicts.")
@@ -93,12 +102,12 @@ class _Walk:
 
     def _example(self, value: Any, number: int, path: str) -> Any:
         """Return an item of a list that has one for each example."""
-        owned: Owned = []
-        found = _Walk(self.collation, 1, owned, False).visit(value, None, path)
-        if not owned and not isinstance(value, (str, bytes, type(None))):
+        walk = _Walk(self.collation, 1)
+        found = walk.visit(value, None, path)
+        if not walk.owned and not isinstance(value, (str, bytes, type(None))):
             cause = f"{path} lists values of type {type(value).__name__}, which cannot be followed"
             refuse(cause, "Let the collate function return them as a tensor.")
-        self.owned += [(x, ids * (number + 1)) for x, ids in owned]
+        self.owned += [(x, ids * (number + 1)) for x, ids in walk.owned]
         return found
 
     def _tensor(self, whole: Tensor, alone: Sequence[Tensor] | None, path: str) -> Tensor:
@@ -140,6 +149,7 @@ class _Walk:
 
     def _own(self, x: Tensor, ids: Tensor) -> Tensor:
         self.owned.append((x, ids))
+        self.shows_size |= ids.numel() == 1
         return x
 
 

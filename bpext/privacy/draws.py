@@ -9,18 +9,17 @@ from __future__ import annotations
 import itertools
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import Generator, distributed
-from torch.utils import _pytree as pytree
 from torch.utils import data
 
 from bpext.errors import PrivacyError
-from bpext.privacy.collating import Collation, Owned
+from bpext.privacy.collating import Collated, Collation
 from bpext.privacy.knowledge import Draw, Piece, Run
 from bpext.privacy.tracker import tracker
 
@@ -165,43 +164,32 @@ class Collate:
         if not isinstance(examples, Fetched):
             return self.collation.collate(examples)
         with tracker().paused():
-            batch, owned = self.collation(list(examples))
-        parcel = _Parcel(self.key, examples.picks, batch, owned, self.pins)
-        return _receive(*vars(parcel).values()) if data.get_worker_info() is None else parcel
+            collated = self.collation(list(examples))
+        contents = self.key, examples.picks, collated, self.pins
+        return _receive(*contents) if data.get_worker_info() is None else _Parcel(contents)
 
 
 @dataclass
 class _Parcel:
     """A batch on its way from a worker. It arrives as the batch itself."""
 
-    key: int
-    picks: list[Pick]
-    batch: Any
-    owned: Owned
-    pins: bool
+    contents: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, tuple(vars(self).values())
+        return _receive, self.contents
 
 
-def _receive(key: int, picks: list[Pick], batch: Any, owned: Owned, pins: bool) -> Any:
+def _receive(key: int, picks: list[Pick], collated: Collated, pins: bool) -> Any:
     with tracker().paused():
-        # The loader's own thread for pinning would copy the tensors unseen.
-        for x, _ in owned:
-            if pins and torch.cuda.is_available():
+        if pins and torch.cuda.is_available():
+            # The loader's own thread for pinning would copy the tensors unseen.
+            for x, _ in collated.owned:
                 x.data = x.pin_memory()
         if (run := _runs.get(key)) is not None:
             places = frozenset(pick.place for pick in picks)
-            piece = Piece(run, picks[0].draw, places, len(picks), _lists_examples(batch, owned))
-            tracker().receive(piece, owned)
-    return batch
-
-
-def _lists_examples(batch: Any, owned: Owned) -> bool:
-    """Tell whether a batch has a string or a tensor for each example, which Python can count."""
-    leaves = pytree.tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    has_strings = any(isinstance(leaf, (str, bytes)) for leaf in leaves)
-    return has_strings or any(ids.numel() == 1 for _, ids in owned)
+            piece = Piece(run, picks[0].draw, places, len(picks), collated.shows_size)
+            tracker().receive(piece, collated.owned)
+    return collated.batch
 
 
 def private_loader(loader: data.DataLoader[Any], sampler: Sampler) -> data.DataLoader[Any]:

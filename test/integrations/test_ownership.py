@@ -1,6 +1,8 @@
 """The check of ownership: sound scripts are served exactly, and unsound ones are refused."""
 
+import collections
 import contextlib
+import dataclasses
 import gc
 import math
 import random
@@ -291,6 +293,35 @@ def test_any_function_of_the_batchs_size_is_refused_and_leaves_the_weights(facto
         train(loss, model, optimizer=optimizer)
     assert torch.equal(flat(model.parameters()), flat(mlp().parameters()))
     assert not optimizer.state
+
+
+@dataclasses.dataclass
+class Notes:
+    items: list
+
+
+def noted(wrap, note):
+    return lambda batch: (*default_collate(batch), wrap([note] * len(batch)))
+
+
+@pytest.mark.parametrize(
+    ("collate", "count"),
+    [
+        (noted(list, "name"), len),
+        (noted(list, None), len),
+        (noted(Notes, "name"), lambda notes: len(notes.items)),
+        (noted(lambda x: collections.UserDict(names=x), "name"), lambda x: len(x["names"])),
+    ],
+)
+def test_a_list_of_the_examples_shows_the_batchs_size(collate, count):
+    model, optimizer, loader = private(mlp(), examples(96), 8, loader={"collate_fn": collate})
+
+    def loss(model, x, y, notes):
+        return classify(model, x, y) * math.log(count(notes) + 1)
+
+    with pytest.raises(PrivacyError, match="batch's size"):
+        for batch in loader:
+            step(model, optimizer, batch, loss)
 
 
 def test_a_list_of_strings_shows_the_batchs_size():
