@@ -66,7 +66,7 @@ class Follower:
             piece.is_logged = False  # Its end may be a number that was read.
 
     def _run(self, operator: Operator, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = dict(zip(schema.arguments or map(str, range(len(args))), args), **kwargs)
+        given = schema.named(args, kwargs)
         tensors = torch_api.tensors_in(list(given.values()))
         if any([type(x) is not Tensor and torch_api.holds_other_tensors(x) for x in tensors]):
             return NotImplemented  # It comes back as operations on its parts.
@@ -125,7 +125,7 @@ class Follower:
                 knowledge.write(x, Known(piece, cause=located(schema, BY_SIZE)), bool(written))
             return
         is_random = schema.name in _SAMPLERS or (
-            not _takes_shape_alone(schema) and any(map(knowledge.is_random, tensors))
+            not schema.takes_shape and any(map(knowledge.is_random, tensors))
         )
         if is_random and schema.is_pointwise:
             fixed = [x for x in tensors if x.ndim == outputs[0].ndim and not knowledge.is_random(x)]
@@ -173,15 +173,11 @@ def refuse_record(name: str | None) -> None:
         refuse(f"'{name}' would record the data at {numbers.users_line()}", "Turn its update off.")
 
 
-def _takes_shape_alone(schema: Schema) -> bool:
-    return schema.name.endswith("_like") or schema.name.startswith("new_")
-
-
 def _read_operands(
     schema: Schema, tensors: list[Tensor], written: list[Tensor]
 ) -> list[Known | None]:
     """Return what is known of each tensor whose numbers the operation reads."""
-    if _takes_shape_alone(schema):
+    if schema.takes_shape:
         return [None] * len(tensors)
     reads = list(map(knowledge.read, tensors))
     overwrites = schema.name in ("copy", "fill", "zero") and written and reads[0] is not None

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from bpext.core.graph.kinds import names
 from bpext.core.torch_api import Schema
-from bpext.core.watch import reading, rules
-from bpext.core.watch.rules import Application, Mixed, Operand, Outputs, pooled, union
+from bpext.core.watch import rules
+from bpext.core.watch.rules import Application, Mixed, NoRule, Operand, Outputs, pooled, union
 from bpext.privacy.knowledge import CACHED, Owners, interned
 
 #: The gradients for the inputs of these have the rows of all that they read.
@@ -43,11 +43,6 @@ class Result(NamedTuple):
 
 
 MIXES = "combines several examples"
-_NEEDS_VALUES = Result(failure="needs values")
-
-
-class _NeedsValues(Exception):
-    pass
 
 
 def of_outputs(
@@ -60,22 +55,11 @@ def of_outputs(
     """Apply the operation's rule. `tensors` are those that `arguments` describe, in order."""
     shapes = tuple([x.shape if isinstance(x, Tensor) else () for x in outputs])
     found = _without_values(schema, arguments, shapes, examples)
-    if found is _NEEDS_VALUES:
-        found = _apply(schema, arguments, shapes, examples, iter(tensors))
-        return found._replace(read_values=True)
+    if found.read_values:
+        return _apply(schema, arguments, shapes, examples, tensors)._replace(read_values=True)
     if schema.name == "nonzero" or (schema.name == "sort" and found.failure == MIXES):
         return _routed(schema.name, dict(arguments), outputs)
     return found
-
-
-@functools.lru_cache(CACHED)
-def _without_values(
-    schema: Schema, arguments: Any, shapes: tuple[tuple[int, ...], ...], examples: int
-) -> Result:
-    try:
-        return _apply(schema, arguments, shapes, examples, None)
-    except _NeedsValues:
-        return _NEEDS_VALUES
 
 
 def _apply(
@@ -83,35 +67,32 @@ def _apply(
     arguments: Any,
     shapes: Sequence[tuple[int, ...]],
     examples: int,
-    tensors: Iterator[Tensor] | None,
+    tensors: Sequence[Tensor] = (),
 ) -> Result:
     if (rule := rule_for(schema)) is None:
         return Result(failure="has no rule by which the examples could be followed")
-    given = {name: _operands(value, tensors) for name, value in arguments}
+    remaining = iter(tensors)
+    given = {name: _operands(value, remaining) for name, value in arguments}
     try:
-        found = rule(Application(schema.name, given, list(shapes), examples))
-        fitted = [reading.fitted(ids, shape) for ids, shape in zip(found, shapes)]
+        found = Application(schema.name, given, list(shapes), examples).owners(rule)
     except Mixed:
         return Result(failure=MIXES)
-    except reading.FAILURES:
-        return Result(failure="is used in a way that cannot be followed")
-    if not fitted or fitted[0] is None:
+    except NoRule as error:
+        needs_values = isinstance(error, rules.NoValues)
+        return Result(failure="is used in a way that cannot be followed", read_values=needs_values)
+    if not found or found[0] is None:
         return Result(failure=MIXES)
-    return Result([interned(ids) for ids in fitted if ids is not None])
+    return Result([interned(ids) for ids in found if ids is not None])
 
 
-def _operands(value: Any, tensors: Iterator[Tensor] | None) -> Any:
+_without_values = functools.lru_cache(CACHED)(_apply)
+
+
+def _operands(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, Seen):
-        values = functools.partial(_values_of, None if tensors is None else next(tensors))
         ids = None if value.owners is None else value.owners.ids
-        return Operand(value.shape, ids, value.is_mask, values)
+        return Operand(value.shape, ids, value.is_mask, next(tensors, None))
     return [_operands(item, tensors) for item in value] if isinstance(value, tuple) else value
-
-
-def _values_of(index: Tensor | None) -> Tensor:
-    if index is None:
-        raise _NeedsValues
-    return reading.on_host(index)
 
 
 @functools.cache

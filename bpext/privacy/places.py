@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bpext.core.torch_api import Schema
 from bpext.core.watch import rules
+from bpext.core.watch.memory import unexpanded
 from bpext.core.watch.tape import has_memory
 from bpext.privacy.knowledge import Owners, is_random
 from bpext.privacy.ownership import rule_for
@@ -56,7 +57,7 @@ def _differs(x: Tensor, axis: int, owners: Owners) -> bool:
 
 
 def is_constant(x: Tensor, axis: int) -> bool:
-    x = x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
+    x = unexpanded(x.detach())
     first = x.narrow(axis, 0, 1).expand_as(x)
     if torch.equal(x, first) or not x.is_floating_point():
         return torch.equal(x, first)

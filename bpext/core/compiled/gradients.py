@@ -6,7 +6,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +15,21 @@ from torch.utils import _pytree as pytree
 from bpext.core.compiled import parts
 from bpext.core.compiled.parts import DENSE, Part
 from bpext.core.kernels.precision import widen
+from bpext.core.torch_api import Operator, Schema
 
 
-class NoRule(Exception):
-    """An operation cannot be followed. Its argument is the operation's name."""
+class Call(NamedTuple):
+    """An operation that gradients go into. `out` is its result, as autograd computes that."""
 
+    operator: Operator
+    schema: Schema
+    args: Any
+    kwargs: dict[str, Any]
+    out: Any
 
-class Mixing(Exception):
-    """An operation passes one sample's gradient on to other samples."""
+    @property
+    def name(self) -> str:
+        return self.schema.name
 
 
 @dataclass(eq=False)
@@ -71,16 +78,16 @@ class Sampled(Gradient):
         x = x.sum(others) if others else x
         return x.new_zeros(samples + 1, *x.shape[1:]).index_add(0, self.owners + 1, x)[1:]
 
-    def separated(self, samples: Any) -> Summed:
+    def as_sum(self, samples: Any) -> Summed:
         """Take the tensor for a shared one, of which each sample reaches only its own slices."""
 
-        def make() -> list[Part]:
+        def make() -> Tensor:
             rank = self.value.ndim
             owners = self.owner_tensor(samples).reshape(-1, *[1] * (rank - self.axis - 1))
             numbers = torch.arange(samples, device=owners.device).reshape(-1, *[1] * rank)
-            return [Part(DENSE, [torch.where(owners == numbers, self.value, 0)])]
+            return torch.where(owners == numbers, self.value, 0)
 
-        return Summed(self.value, make)
+        return Summed.dense(self.value, make)
 
 
 @dataclass(eq=False)
@@ -94,6 +101,14 @@ class Summed(Gradient):
 
     make: Callable[[], list[Part]]
     is_bias: bool = False
+
+    @staticmethod
+    def dense(value: Tensor, make: Callable[[], Tensor]) -> Summed:
+        """Return the sum of the explicit gradients [N, *P] that `make` gives."""
+        return Summed(value, lambda: [Part(DENSE, [make()])])
+
+    def as_sum(self, samples: Any) -> Summed:
+        return self
 
     @functools.cached_property
     def uses(self) -> list[Part]:

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, fx
 
 from bpext.core import torch_api
-from bpext.core.compiled import moves
 from bpext.core.compiled.gradients import Summed
 from bpext.core.compiled.programs import is_small
 from bpext.core.torch_api import hint, storage_id
@@ -69,9 +68,8 @@ def _repeats(node: fx.Node) -> bool:
         return True  # It picks from a tuple, or computes a size.
     if torch_api.is_higher_order(target):
         return bool(target.name() == "run_with_rng_state")
-    draws = torch.Tag.nondeterministic_seeded in target.tags
-    if draws and "dropout_p" in torch_api.schema_of(target).arguments:
-        # Attention's derivative is given its seed.
-        rate = moves.arguments_by_name(target, node.args, node.kwargs).get("dropout_p")
+    draws, schema = torch.Tag.nondeterministic_seeded in target.tags, torch_api.schema_of(target)
+    if draws and "dropout_p" in schema.arguments:  # Attention's derivative is given its seed.
+        rate = schema.named(node.args, node.kwargs).get("dropout_p")
         draws = bool(rate) and "backward" not in target.name()
     return target.namespace in _PURE_LIBRARIES and not draws

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bpext.core.compiled import moves, uses
-from bpext.core.compiled.gradients import Gradient, Mixing, NoRule, Sampled, Summed
+from bpext.core.compiled import uses
+from bpext.core.compiled.gradients import Call, Gradient, Sampled, Summed
+from bpext.core.watch.rules import Mixed, NoRule
 
 
 class Indexing:
@@ -33,9 +34,9 @@ class Indexing:
     def agreed(self, first: Sampled, second: Sampled) -> Sampled:
         """Return the layout of a result that has both."""
         if first.axis != second.axis:
-            raise Mixing
+            raise Mixed
         if first.owners is None and second.owners is None and first.outer != second.outer:
-            raise Mixing
+            raise Mixed
         if first.owners is second.owners:
             return first
         ours, theirs = first.owner_tensor(self.samples), second.owner_tensor(self.samples)
@@ -44,17 +45,31 @@ class Indexing:
             return first if first.owners is None else second
         return Sampled(first.value, first.axis, owners=torch.maximum(ours, theirs))
 
-    def in_order(self, x: Sampled) -> Sampled:
-        """Take scattered rows to be back in the samples' order, as those of experts come to be."""
-        if x.owners is not None and x.value.shape[x.axis] % self.samples != 0:
-            raise NoRule("an index that leaves the samples with different numbers of rows")
-        return self.agreed(Sampled(x.value, x.axis), x)
+    def reshaped(self, x: Sampled, out: Tensor) -> Sampled:
+        """Follow a reshape, unless it spreads the samples over several axes."""
+        before, rows = math.prod(x.value.shape[: x.axis]), x.value.shape[x.axis]
+        if x.owners is not None:
+            for axis, size in enumerate(out.shape):
+                if math.prod(out.shape[:axis]) == before and size == rows:
+                    return x.moved(out, axis)
+            if rows % self.samples != 0:
+                raise NoRule("an index that leaves the samples with different numbers of rows")
+            # Scattered rows are taken to be back in order, as those of experts come to be.
+            x = self.agreed(Sampled(x.value, x.axis), x)
+        before *= x.outer
+        for axis, size in enumerate(out.shape):
+            if size % (before * self.samples) == 0:
+                return Sampled(out, axis, before)
+            if before % size != 0:
+                break
+            before //= size
+        raise NoRule
 
-    def taken(self, x: Sampled, index: Tensor, out: Tensor) -> Sampled:
+    def _taken(self, x: Sampled, index: Tensor, out: Tensor) -> Sampled:
         """Follow `x[index]`, for a vector that points into the samples' axis."""
         return Sampled(out, x.axis, owners=x.owner_tensor(self.samples)[index])
 
-    def put(
+    def _put(
         self, given: dict[str, Any], x: Sampled, out: Tensor, is_table: bool
     ) -> Gradient | None:
         """Follow `x` into the tensor that `index_put` writes it to, if its rows are indexed."""
@@ -84,7 +99,7 @@ class Indexing:
         self, x: Sampled, indices: list[Any], used: list[int], out: Tensor, adds: bool
     ) -> Summed:
         if not adds or used != list(range(len(used))):
-            raise NoRule("index_put")
+            raise NoRule
         rows: Any = sum(
             indices[axis] % out.shape[axis] * math.prod(out.shape[axis + 1 : len(used)])
             for axis in used
@@ -93,26 +108,19 @@ class Indexing:
         flat = uses.of_lookup(x, rows, table, self.samples)
         return Summed(out, lambda: [use.viewed("reshaped", out.shape) for use in flat.uses])
 
-    def follow(
-        self, name: str, given: dict[str, Any], x: Sampled, out: Tensor, is_table: bool
-    ) -> Gradient | None:
+    def follow(self, call: Call, x: Sampled, is_table: bool) -> Gradient | None:
         """Apply the rule for an operation with an index, unless the samples lie on another axis."""
+        name, given, out = call.name, call.schema.named(call.args, call.kwargs), call.out
         if name == "index_select" and given["dim"] % out.ndim == x.axis:
-            return self.taken(x, given["index"], out)
+            return self._taken(x, given["index"], out)
         if name in ("index", "unsafe_index"):
             *skipped, index = given["indices"]
             is_vector = index.ndim == 1 and index.dtype is not torch.bool
             if is_vector and len(skipped) == x.axis and all(one is None for one in skipped):
-                return self.taken(x, index, out)
+                return self._taken(x, index, out)
         if name == "unsafe_masked_index_put_accumulate" and x is given["values"]:
             x = x.moved(torch.where(given["mask"], x.value, 0), x.axis)
-            return self.put(given | {"values": x, "accumulate": True}, x, out, is_table)
+            return self._put(given | {"values": x, "accumulate": True}, x, out, is_table)
         if name in ("index_put", "unsafe_index_put"):
-            return self.put(given, x, out, is_table)
+            return self._put(given, x, out, is_table)
         return None
-
-    def reshaped(self, x: Sampled, out: Tensor) -> Sampled | None:
-        found = moves.reshaped(x, out, self.samples)
-        if found is None and x.owners is not None:
-            return moves.reshaped(self.in_order(x), out, self.samples)
-        return found

@@ -9,6 +9,7 @@ from torch import fx
 
 from bpext.core.compiled import moves
 from bpext.core.graph.kinds import names
+from bpext.core.torch_api import schema_of
 
 _VIEWS = moves.RESHAPES | moves.COPIES | names("permute t transpose")
 _LAYERS = names("mm bmm convolution_backward grouped_mm")
@@ -16,7 +17,7 @@ _LAYERS = names("mm bmm convolution_backward grouped_mm")
 
 def name_of(node: Any) -> str:
     is_operator = isinstance(node, fx.Node) and hasattr(node.target, "_schema")
-    return moves.name_of(node.target) if is_operator else ""
+    return schema_of(node.target).name if is_operator else ""
 
 
 def batch_norm_terms(graph: fx.Graph) -> set[fx.Node]:
@@ -64,11 +65,8 @@ def is_parameter(node: fx.Node, activations: Collection[Any]) -> bool:
 
 def is_at_a_layer(node: fx.Node) -> bool:
     """Tell whether a gradient, or a view of it, goes into the product for a layer's weight."""
-    unseen = [node]
-    while unseen:
-        for user in unseen.pop().users:
-            if name_of(user) in ("mm", "convolution_backward"):
-                return True
-            if name_of(user) in _VIEWS:
-                unseen.append(user)
-    return False
+    return any(
+        name_of(user) in ("mm", "convolution_backward")
+        or (name_of(user) in _VIEWS and is_at_a_layer(user))
+        for user in node.users
+    )

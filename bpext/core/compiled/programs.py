@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.compiled import parts
-from bpext.core.compiled.gradients import Sampled, Summed, plain
-from bpext.core.compiled.parts import DENSE, Part
+from bpext.core.compiled.gradients import Summed, plain
 from bpext.core.forms import Need
 from bpext.core.kernels import costs
 from bpext.core.torch_api import hint
@@ -55,22 +53,10 @@ class Compiled(NamedTuple):
     runs_again: bool
 
 
-def sums_among(
-    outputs: Iterator[tuple[int, Any]], places: Collection[int], samples: Any
-) -> Iterator[tuple[int, Summed]]:
-    """Yield the gradients of shared tensors at these places, as a walk gives them."""
-    return ((place, _as_sum(x, samples)) for place, x in outputs if place in places)
-
-
-def _as_sum(x: Any, samples: Any) -> Summed:
-    found: Summed = x.separated(samples) if isinstance(x, Sampled) else x
-    return found
-
-
 def is_small(x: Summed, samples: Any) -> bool:
     """Tell whether the per-sample gradients are best handed over in a stack with others."""
     numbers = hint(samples) * hint(x.value.numel())
-    is_explicit = parts.is_traced(x.uses, x.value.shape, samples, parts.MOST_TRACED)
+    is_explicit = parts.is_traced(x.uses, x.value.shape, samples)
     return is_explicit and numbers > 0 and costs.is_small(numbers, x.value.device)
 
 
@@ -98,9 +84,9 @@ class Outputs:
         if place in request.returned:
             self.gradients[place] = plain(x)
         if place in request.read:
-            self._read(place, _as_sum(x, samples), samples)
+            self._read(place, x.as_sum(samples), samples)
         elif place in request.kept:
-            self._keep(place, _as_sum(x, samples), samples, place in request.stackable)
+            self._keep(place, x.as_sum(samples), samples, place in request.stackable)
 
     def _read(self, place: int, x: Summed, samples: Any) -> None:
         gives_total, expands = place in self.request.returned, self.held.get(place, False)
@@ -108,7 +94,7 @@ class Outputs:
         found = self.read[place] = parts.read(x.uses, x.value.shape, samples, needs)
         if expands:
             each = found.pop()
-            x = Summed(x.value, lambda: [Part(DENSE, [each])])
+            x = Summed.dense(x.value, lambda: each)
         if gives_total:
             self.gradients[place] = found.pop().to(x.value.dtype)
         if place in self.held:

@@ -15,19 +15,12 @@ from torch import Tensor, fx
 
 from bpext.core import torch_api
 from bpext.core.compiled import holding, parts, patterns
-from bpext.core.compiled.gradients import (
-    Gradient,
-    Loose,
-    Lost,
-    Mixing,
-    NoRule,
-    Sampled,
-    Summed,
-)
-from bpext.core.compiled.programs import Compiled, Outputs, Request, sums_among
-from bpext.core.compiled.walk import ANCHOR, Walk
+from bpext.core.compiled.gradients import Gradient, Loose, Lost, Sampled, Summed
+from bpext.core.compiled.programs import Compiled, Outputs, Request
+from bpext.core.compiled.walk import ANCHOR, Walk, alone
 from bpext.core.graph.kinds import names
 from bpext.core.torch_api import Node, Symbolic, hint
+from bpext.core.watch.rules import Mixed, NoRule
 
 T = TypeVar("T")
 #: A gradient that enters without a layout, as a loss's does.
@@ -82,7 +75,7 @@ class Findings(NamedTuple):
     @property
     def cause(self) -> str:
         what = next(iter(self.failure.args if self.failure else ()), "an operation")
-        return f"{what} across the samples" if isinstance(self.failure, Mixing) else str(what)
+        return f"{what} across the samples" if isinstance(self.failure, Mixed) else str(what)
 
 
 class _Guarded(Generic[T]):
@@ -169,7 +162,7 @@ class Region:
                 for place, x in outputs:
                     if isinstance(x, Gradient):
                         gradients[place] = _described(x, place in given.shared, walk.samples)
-        except (NoRule, Mixing) as failure:
+        except (NoRule, Mixed) as failure:
             return Findings(failure=failure.with_traceback(None))
         tangents = zip(self.slots, graph.graph.find_nodes(op="placeholder")[-len(self.slots) - 1 :])
         found = [(slot, walk.anchored.get(node)) for slot, node in tangents]
@@ -193,7 +186,7 @@ class Region:
         # A decomposition may use others.
         operators = [getattr(torch.ops.aten, x) for x in _DECOMPOSED if hasattr(torch.ops.aten, x)]
         return symbolic.trace(
-            lambda *arguments: Walk(whole, 0, (), symbolic.without_guards).results(arguments),
+            lambda *arguments: Walk(whole, 0, (), symbolic.without_guards).run(*arguments),
             torch_api.decompositions(operators),
         )
 
@@ -213,7 +206,7 @@ class Region:
         for number, layout in enumerate(given.tangents, first):
             x = arguments[number]
             if layout is not None and hint(samples) == 1:
-                arguments[number] = walk.alone(x)
+                arguments[number] = alone(x)
             elif layout is not None:
                 arguments[number] = Loose(x) if layout == LOOSE else Sampled(x, *layout)
         return walk, walk.outputs([*arguments, samples])
@@ -237,7 +230,7 @@ class Region:
         if request.weighs_later:
             with symbolic.computing():
                 walk, outputs = self._walk(graph, given, symbolic, symbolic.values)
-                sums = dict(sums_among(outputs, request.read, walk.samples))
+                sums = {at: x.as_sum(walk.samples) for at, x in outputs if at in request.read}
                 held = holding.choose(sums, walk.samples, symbolic.values, graph.graph)
         made = Outputs(request, len(list(graph.graph.nodes)[-1].args[0]), held)
 
@@ -251,7 +244,7 @@ class Region:
             *arguments, weights = values
             samples = None if given.samples is None else weights.shape[0]
             walk, outputs = self._walk(graph, given, symbolic, [*arguments, samples])
-            sums = sums_among(outputs, request.weighted, walk.samples)
+            sums = ((at, x.as_sum(walk.samples)) for at, x in outputs if at in request.weighted)
             found = {place: parts.weighted(x.uses, x.value.shape, weights) for place, x in sums}
             return [found[place] for place in request.weighted]
 

@@ -14,20 +14,10 @@ from torch.utils import _pytree as pytree
 
 from bpext.core import torch_api
 from bpext.core.compiled import moves, patterns, uses
-from bpext.core.compiled.gradients import (
-    Gradient,
-    Loose,
-    Lost,
-    Mixing,
-    NoRule,
-    Sampled,
-    Summed,
-    plain,
-)
+from bpext.core.compiled.gradients import Call, Gradient, Loose, Lost, Sampled, Summed, plain
 from bpext.core.compiled.indexing import Indexing
-from bpext.core.compiled.parts import DENSE, Part
-from bpext.core.torch_api import Operator, hint
-from bpext.core.watch.rules import Mixed
+from bpext.core.torch_api import Schema, hint
+from bpext.core.watch.rules import Mixed, NoRule
 
 aten: Any = torch.ops.aten
 #: The operator by which a backward graph states the samples of a gradient.
@@ -38,7 +28,6 @@ _SWAPS = {
     aten._unsafe_view.default: aten.reshape.default,
     aten.index_put_.default: aten.index_put.default,
 }
-_PRODUCTS = "mm", "bmm"
 
 
 class Walk(fx.Interpreter):
@@ -87,34 +76,24 @@ class Walk(fx.Interpreter):
             for place in self._places.get(node, ()):
                 yield place, value
 
-    def results(self, arguments: Sequence[Any]) -> list[Any]:
-        """Run the graph on plain tensors."""
-        found = dict(self.outputs(arguments))
-        return [found.get(place) for place in range(sum(map(len, self._places.values())))]
-
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is operator.getitem:
             return args[0][args[1]]
         target = _SWAPS.get(target, target)
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Gradient)]
         is_operator = isinstance(target, torch._ops.OperatorBase)
-        name = moves.name_of(target) if is_operator else ""
-        if name == ANCHOR and given:
+        schema = torch_api.schema_of(target) if is_operator else Schema("")
+        if schema.name == ANCHOR and given:
             return self._anchor(*args[:3])
-        if is_operator and torch_api.schema_of(target).written:
-            raise NoRule(f"{name}, which works in place")
+        if schema.written:
+            raise NoRule(f"{schema.name}, which works in place")
         out = target(*plain(args), **plain(kwargs))
-        takes_shape = name.endswith("_like") or name.startswith("new_")
-        if not given or takes_shape or not torch_api.tensors_in(out):
+        if not given or schema.takes_shape or not torch_api.tensors_in(out):
             return out
         try:
-            if lost := [x for x in given if isinstance(x, Lost)]:
-                raise lost[0].cause
-            return self._follow(target, args, kwargs, given, out)
-        except Mixed:
-            cause: Exception = Mixing(name)
-        except (Mixing, NoRule) as error:
-            cause = error if error.args else Mixing(name)
+            return self._follow(Call(target, schema, args, kwargs, out), given)
+        except (Mixed, NoRule) as error:
+            cause = error if error.args else type(error)(schema.name)
         return pytree.tree_map_only(Tensor, lambda y: Lost(y, cause), out)
 
     def _anchor(self, x: Any, axis: int, outer: Any) -> Any:
@@ -122,32 +101,34 @@ class Walk(fx.Interpreter):
         if not isinstance(x, Loose):
             return x
         if hint(self.samples) == 1:
-            return self.alone(x.value)
+            return alone(x.value)
         found = self.anchored[self.node.args[0]] = Sampled(x.value, axis, outer)
         self._check_coupling(x, found)
         return found
 
-    def _follow(self, target: Operator, args: Any, kwargs: Any, given: list[Any], out: Any) -> Any:
+    def _follow(self, call: Call, given: list[Gradient]) -> Any:
+        if lost := [x for x in given if isinstance(x, Lost)]:
+            raise lost[0].cause
         sampled = [x for x in given if isinstance(x, Sampled)]
         summed = [x for x in given if isinstance(x, Summed)]
         loose = [x for x in given if isinstance(x, Loose)]
         if hint(self.samples) == 1 and summed:
-            return self._of_one_sample(target, args, kwargs, summed, out)
+            return _of_one_sample(call, summed)
         if summed and loose:
             raise NoRule("a term that belongs to no sample, such as a penalty on a weight")
         if summed and not sampled:
-            return uses.after(target, args, kwargs, out, self.samples)
+            return uses.after(call, summed, self.samples)
         if not sampled:
-            return self._of_loose(target, args, kwargs, loose, out)
+            return self._of_loose(call, loose)
         if summed and self.node not in self._batch_norm_terms:
-            raise Mixing
+            raise Mixed
         self.has_batch_norm |= bool(summed)
-        each = [self._of_operand(target, args, kwargs, x, out) for x in dict.fromkeys(sampled)]
+        each = [self._of_operand(call, x) for x in dict.fromkeys(sampled)]
         found = functools.reduce(self._joined, each)
         if loose and isinstance(found, Sampled):
-            self._check_coupling(self._of_loose(target, args, kwargs, loose, out), found)
+            self._check_coupling(self._of_loose(call, loose), found)
         elif loose:
-            raise NoRule(moves.name_of(target))
+            raise NoRule
         return found
 
     def _joined(self, first: Any, second: Any) -> Any:
@@ -156,42 +137,34 @@ class Walk(fx.Interpreter):
             return list(map(self._joined, first, second))
         for one in first, second:
             if not isinstance(one, Sampled):
-                return one if isinstance(one, Lost) else Lost(plain(one), Mixing())
+                return one if isinstance(one, Lost) else Lost(plain(one), Mixed())
         return self.indexing.agreed(first, second)
 
-    def _of_operand(self, target: Operator, args: Any, kwargs: Any, x: Sampled, out: Any) -> Any:
+    def _of_operand(self, call: Call, x: Sampled) -> Any:
         """Follow one operand, as if all other gradients were zero."""
-        name, samples = moves.name_of(target), self.samples
-        if name in ("copy", "as_strided_scatter") and moves.is_whole(name, plain(args), out):
-            # The old values are overwritten, as in the derivative of an in-place change to a view.
-            new = args[1] if isinstance(args[1], Sampled) else x
-            return self.indexing.reshaped(new, out) or Lost(out, NoRule(name))
-        is_reshape = name == "as_strided" and moves.is_whole(name, plain(args), out)
-        if name in moves.RESHAPES or is_reshape:
-            return self.indexing.reshaped(x, out) or Lost(out, NoRule(name))
+        name, args, out, samples = call.name, call.args, call.out, self.samples
+        if moves.is_reshape(call):
+            # A copy overwrites the old values, as in the derivative of a change to a view.
+            return self.indexing.reshaped(args[1] if isinstance(args[1], Sampled) else x, out)
         if name == "convolution_backward":
             return uses.of_convolution(x, args, out, samples)
         if "grouped_mm" in name:
-            return self._through_experts(name, args, x, out)
+            return uses.of_experts(call, x, samples)
         if "index" in name:
             # Rows that an index has moved are mostly on their way back to an activation.
             looks_up = patterns.is_table if x.owners is None else patterns.is_parameter
             is_table = "put" in name and looks_up(self.node, self._activations)
-            given = moves.arguments_by_name(target, args, kwargs)
-            if (found := self.indexing.follow(name, given, x, out, is_table)) is not None:
+            if (found := self.indexing.follow(call, x, is_table)) is not None:
                 return found
         if name == "cat" and (*args, 0)[1] % out.ndim == x.axis and x.owners is None:
-            is_stack = all(one.shape == x.value.shape for one in plain(args[0]))
-            return (
-                Sampled(out, x.axis, x.outer * len(args[0]))
-                if is_stack
-                else Lost(out, NoRule(name))
-            )
+            if any(one.shape != x.value.shape for one in plain(args[0])):
+                raise NoRule
+            return Sampled(out, x.axis, x.outer * len(args[0]))
         outputs = list(out) if isinstance(out, (tuple, list)) else [out]
         try:
-            axes = moves.output_axes(target, args, kwargs, x, outputs)
+            axes = moves.output_axes(call, x, outputs)
         except Mixed:
-            if name in _PRODUCTS:
+            if name in ("mm", "bmm"):
                 return uses.of_product(x, args[0], args[1], out, samples)
             if name != "sum":
                 raise
@@ -204,48 +177,12 @@ class Walk(fx.Interpreter):
         ]
         return moved if isinstance(out, (tuple, list)) else moved[0]
 
-    def _through_experts(self, name: str, args: Any, x: Sampled, out: Any) -> Any:
-        """Follow a product in which each run of rows has a weight of its own."""
-        left, right, ends = plain(args[:3])
-        if name.endswith("_backward") and x is args[-1] and not x.axis:
-            weights = uses.of_experts(x, x.value, left, ends, out[1], True, self.samples)
-            return x.moved(out[0], 0), weights
-        if isinstance(out, Tensor) and x.value.ndim == 2:
-            if right.ndim == 3 and not x.axis:
-                return x.moved(out, 0)
-            if out.ndim == 3 and x.axis == (x is args[0]):
-                grads, inputs = (left.T, right) if x is args[0] else (right, left.T)
-                return uses.of_experts(x, grads, inputs, ends, out, x is args[1], self.samples)
-        raise NoRule(name)
-
-    def alone(self, value: Tensor) -> Summed:
-        """Give a whole gradient to the only sample of a batch."""
-        return Summed(value, lambda: [Part(DENSE, [value[None]])])
-
-    def _of_one_sample(
-        self, target: Operator, args: Any, kwargs: Any, summed: list[Summed], out: Any
-    ) -> Any:
-        """Keep the structure that Kronecker factors are read from. No layout is needed."""
-        name, x = moves.name_of(target), summed[0]
-        if name == "mm":
-            rows = Sampled(x.value, int(x is args[0]))
-            left, right = (rows if one is x else one for one in args[:2])
-            return uses.of_product(rows, left, right, out, 1)
-        if name == "convolution_backward" and x is args[0]:
-            rows = Sampled(x.value, 0)
-            return self.alone(out[0]), *uses.of_convolution(rows, [rows, *args[1:]], out, 1)[1:]
-        if name in moves.COPIES or name in ("permute", "t"):
-            return uses.after(target, args, kwargs, out, 1)
-        return pytree.tree_map_only(Tensor, self.alone, out)
-
-    def _of_loose(
-        self, target: Operator, args: Any, kwargs: Any, loose: list[Loose], out: Any
-    ) -> Any:
+    def _of_loose(self, call: Call, loose: list[Loose]) -> Any:
         """Keep the layouts under which the operation mixes no samples. All share a scalar."""
-        name = moves.name_of(target)
+        name, out = call.name, call.out
         if not isinstance(out, Tensor):
             return pytree.tree_map_only(Tensor, lambda y: Loose(y, {}), out)
-        is_spread = torch_api.schema_of(target).is_pointwise or name in moves.COPIES
+        is_spread = call.schema.is_pointwise or name in moves.COPIES
         is_spread = is_spread or name in moves.RESHAPES or name in ("expand", "unsqueeze")
         # Before anything is added up, a loss's gradient suits any layout.
         varied = [x for x in loose if x.fitting is not None or not is_spread]
@@ -254,10 +191,10 @@ class Walk(fx.Interpreter):
         if not varied or not out.ndim:
             return Loose(out)
         with self.without_guards():
-            each = [self._fitting(target, args, kwargs, x, out) for x in varied]
+            each = [self._fitting(call, x) for x in varied]
         return Loose(out, functools.reduce(_common, each))
 
-    def _fitting(self, target: Operator, args: Any, kwargs: Any, x: Loose, out: Tensor) -> Any:
+    def _fitting(self, call: Call, x: Loose) -> Any:
         candidates, samples = x.fitting, hint(self.samples)
         if candidates is None:
             sizes = [(a, hint(n)) for a, n in enumerate(x.value.shape) if not hint(n) % samples]
@@ -266,10 +203,10 @@ class Walk(fx.Interpreter):
         found = {}
         for layout, premises in candidates.items():
             one = Sampled(x.value, *layout)
-            own = pytree.tree_map(lambda y, one=one: one if y is x else y, args)
+            own = pytree.tree_map(lambda y, one=one: one if y is x else y, call.args)
             checks = self.indexing.checks[:]
-            with suppress(Mixed, Mixing, NoRule):
-                moved = self._of_operand(target, own, kwargs, one, out)
+            with suppress(Mixed, NoRule):
+                moved = self._of_operand(call._replace(args=own), one)
                 if isinstance(moved, Sampled) and moved.owners is None:
                     found[moved.axis, hint(moved.outer)] = premises
             self.indexing.checks = checks
@@ -278,6 +215,26 @@ class Walk(fx.Interpreter):
     def _check_coupling(self, x: Loose, layout: Sampled) -> None:
         if x.fitting is not None and (layout.axis, hint(layout.outer)) not in x.fitting:
             self.may_be_coupled = True
+
+
+def alone(value: Tensor) -> Summed:
+    """Give a whole gradient to the only sample of a batch."""
+    return Summed.dense(value, lambda: value[None])
+
+
+def _of_one_sample(call: Call, summed: list[Summed]) -> Any:
+    """Keep the structure that Kronecker factors are read from. No layout is needed."""
+    x, args, out = summed[0], call.args, call.out
+    if call.name == "mm":
+        rows = Sampled(x.value, int(x is args[0]))
+        left, right = (rows if one is x else one for one in args[:2])
+        return uses.of_product(rows, left, right, out, 1)
+    if call.name == "convolution_backward" and x is args[0]:
+        rows = Sampled(x.value, 0)
+        return alone(out[0]), *uses.of_convolution(rows, [rows, *args[1:]], out, 1)[1:]
+    if call.name in moves.COPIES or call.name in ("permute", "t"):
+        return uses.after(call, summed, 1)
+    return pytree.tree_map_only(Tensor, alone, out)
 
 
 def _common(first: dict[Any, Any], second: dict[Any, Any]) -> dict[Any, Any]:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from bpext.core import torch_api
-from bpext.core.compiled.gradients import Mixing
 from bpext.core.compiled.region import BIAS, LOOSE, SHARED, Given, Region
 from bpext.core.graph.operations import Operation
 from bpext.core.samples.layout import Layout, whole
+from bpext.core.watch.rules import Mixed
 from bpext.errors import UnsupportedError
 
 EAGER_STEP = 'Or run this step under `torch.compiler.set_stance("force_eager")`.'
@@ -91,7 +91,7 @@ def _cross(op: Operation, outputs: Any, shared: tuple[int, ...]) -> Crossing | N
     if found.failure is not None:
         is_whole = all(x != LOOSE for _, x in outputs)
         # One of several outputs may be a statistic of the batch, which only looks like samples.
-        is_clear = len(outputs) == 1 or not isinstance(found.failure, Mixing)
+        is_clear = len(outputs) == 1 or not isinstance(found.failure, Mixed)
         if not shared or (is_whole and is_clear):
             return None
         raise UnsupportedError(

@@ -24,6 +24,7 @@ class Schema(NamedTuple):
         written: The names of those that it writes to.
         only_views: It touches no numbers.
         numbers: The names of the arguments for which a Python number is a value, and no size.
+        takes_shape: It reads only the shape of its operand, as `zeros_like` does.
     """
 
     name: str
@@ -32,6 +33,11 @@ class Schema(NamedTuple):
     only_views: bool = False
     is_pointwise: bool = False
     numbers: frozenset[str] = frozenset()
+    takes_shape: bool = False
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name, or by number if none are declared."""
+        return dict(zip(self.arguments or map(str, range(len(args))), args), **kwargs)
 
 
 @functools.cache
@@ -48,6 +54,7 @@ def schema_of(operator: Operator) -> Schema:
         operator.is_view or torch.Tag.inplace_view in operator.tags or name in _UNDECLARED_VIEWS,
         torch.Tag.pointwise in operator.tags,
         frozenset(x.name for x in declared.arguments if _NUMBER.fullmatch(str(x.type))),
+        name.endswith("_like") or name.startswith("new_"),
     )
 
 
@@ -80,7 +87,7 @@ def is_collective(operator: Operator) -> bool:
 def written_by(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """List the tensors that a call writes to. BatchNorm's schemas are silent on its statistics."""
     schema = schema_of(operator)
-    given = dict(zip(schema.arguments, args), **kwargs)
+    given = schema.named(args, kwargs)
     return tensors_in([given.get(x) for x in (*schema.written, "running_mean", "running_var")])
 
 

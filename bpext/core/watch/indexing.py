@@ -191,8 +191,7 @@ def _fills_other_axes(indices: _Along) -> bool:
 @rule("masked_scatter")
 def _masked_scatter(call: Application) -> Outputs:
     """Follow features that are put among a sample's tokens, as those of its images are."""
-    base, source = call.given["self"], call.given["source"]
-    mask = call.given["mask"]
+    base, mask, source = call.operands
     return [base.owners] if source.owners is None and mask.owners is None else []
 
 

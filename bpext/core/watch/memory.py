@@ -75,6 +75,11 @@ def compact(owners: Tensor) -> Tensor:
     return owners
 
 
+def unexpanded(x: Tensor) -> Tensor:
+    """Shorten the axes along which an expanded tensor only repeats its numbers."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
 class _Table(NamedTuple):
     """The owner of each `grain` bytes of a region."""
 

@@ -6,23 +6,18 @@ of a batch does. This is work on the host, which callers hide from any dispatch 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from bpext.core import torch_api
 from bpext.core.watch import rules
 from bpext.core.watch.indexing import WRITES
-from bpext.core.watch.memory import Memory, Place, compact, counting, nobody
-from bpext.core.watch.rules import Application, Mixed, Motion, Operand
+from bpext.core.watch.memory import Memory, Place, counting, nobody
+from bpext.core.watch.rules import Application, Mixed, Motion, NoRule, Operand
 from bpext.core.watch.tape import MARK, Index, Sighting, Step, Tape
-
-#: What a rule raises for operands that it does not expect, such as sparse or fake ones.
-FAILURES = RuntimeError, LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError
 
 
 class Reading(NamedTuple):
@@ -40,16 +35,7 @@ class Reading(NamedTuple):
     is_mixed: bool = False
 
 
-class _State(NamedTuple):
-    """The same of a region."""
-
-    memory: Memory | None = None
-    motion: Motion = Motion.NONE
-    gap: str = ""
-    is_mixed: bool = False
-
-
-_UNWATCHED = _State()
+_UNWATCHED = Reading()
 
 
 def of_inputs(
@@ -60,12 +46,12 @@ def of_inputs(
     for_any_index: bool = False,
 ) -> list[Reading]:
     """Read some tensors, if slice n along `axis` of these inputs is sample n."""
-    states: dict[int, _State] = {}
+    memories: dict[int, Memory] = {}
     samples = 0
     for place in inputs:
         samples = place.shape[axis]
-        states.setdefault(place.region, _State(Memory(place, counting(place.shape, axis))))
-    return _Reader(states, samples, for_any_index=for_any_index).read(tape, wanted)
+        memories.setdefault(place.region, Memory(place, counting(place.shape, axis)))
+    return _Reader(memories, samples, for_any_index=for_any_index).read(tape, wanted)
 
 
 def of_marks(tape: Tape, wanted: Sequence[Sighting], samples: int) -> list[Reading]:
@@ -75,10 +61,13 @@ def of_marks(tape: Tape, wanted: Sequence[Sighting], samples: int) -> list[Readi
 
 @dataclass
 class _Reader:
-    states: dict[int, _State]
+    """Has the owners in each region, and as its `states` the rest of what is known of it."""
+
+    memories: dict[int, Memory]
     samples: int
     obeys_marks: bool = False
     for_any_index: bool = False
+    states: dict[int, Reading] = field(default_factory=dict)
 
     def read(self, tape: Tape, wanted: Sequence[Sighting]) -> list[Reading]:
         """Apply only the steps that went into the wanted tensors."""
@@ -102,13 +91,13 @@ class _Reader:
 
     def _reading(self, place: Place) -> Reading:
         state = self.states.get(place.region, _UNWATCHED)
+        if place.region not in self.memories:
+            return state
         try:
-            owners = None if state.memory is None else state.memory.read(place)
+            owners = self.memories[place.region].read(place)
         except LookupError:
             return Reading(None, state.motion, "a view of overlapping or finely mixed memory")
-        if owners is None or (owners.numel() == 1 and not owners):
-            return Reading(None, state.motion, state.gap, state.is_mixed)
-        return Reading(owners, state.motion)
+        return state if owners.numel() == 1 and not owners else Reading(owners, state.motion)
 
     def _apply(self, step: Step) -> None:
         if step.schema is MARK:
@@ -116,10 +105,8 @@ class _Reader:
                 self._write(step.outputs[0], Reading(step.args[1]))
             return
         readings: list[Reading] = []
-        named = dict(zip(step.schema.arguments, step.args), **step.kwargs)
+        named = step.schema.named(step.args, step.kwargs)
         given = {name: self._operands(value, readings) for name, value in named.items()}
-        if not named:  # Without a schema, the arguments have no names.
-            self._operands(step.args, readings)
         motions = [one.motion for one in readings if one.owners is not None]
         gap = next((one.gap for one in readings if one.gap), "")
         shapes = [x.shape for x in step.outputs]
@@ -127,16 +114,12 @@ class _Reader:
         if self.for_any_index and call.name in WRITES:  # What was picked is put into other rows.
             gap = readings[0].gap
         rule = rules.rule_for(step.schema)
-        found: Sequence[Tensor | None] = []
-        if motions and rule is None:
-            gap = call.name
-        elif motions and rule is not None:
-            try:
-                found = list(map(fitted, rule(call), call.shapes))
-            except Mixed:
-                pass
-            except FAILURES:
-                gap = call.name
+        try:
+            found = call.owners(rule) if motions else []
+        except Mixed:
+            found = []
+        except NoRule:
+            found, gap = [], call.name
         # Each term of a sum explains its rows, so the one that was moved least does.
         if rule is rules.pointwise:
             motions.sort(key=lambda motion: motion.value)
@@ -158,22 +141,21 @@ class _Reader:
             return value
         place = value.place if isinstance(value, Index) else value
         readings.append(reading := self._reading(place))
-        values = functools.partial(_values_of, value)
-        return Operand(place.shape, reading.owners, place.itemsize == 1, values)
+        return Operand(place.shape, reading.owners, place.itemsize == 1, _unchanged(value))
 
     def _write(self, place: Place, reading: Reading) -> None:
         if place.region < 0:
             return
-        earlier = self.states.get(place.region, _UNWATCHED)
         owners, motion, gap, is_mixed = reading
-        memory = None
-        if owners is not None or earlier.memory is not None:
+        below = self.memories.pop(place.region, None)
+        if owners is not None or below is not None:
             owners = nobody(*[1] * len(place.shape)) if owners is None else owners
             try:
-                memory = Memory(place, owners, earlier.memory)
+                self.memories[place.region] = Memory(place, owners, below)
             except LookupError:
                 gap = "a write into overlapping or finely mixed memory"
-        state = _State(memory, motion | earlier.motion, gap or earlier.gap, is_mixed)
+        earlier = self.states.get(place.region, _UNWATCHED)
+        state = Reading(None, motion | earlier.motion, gap or earlier.gap, is_mixed)
         self.states[place.region] = state
 
 
@@ -187,27 +169,8 @@ def _leading_to(steps: Sequence[Step], needed: set[int]) -> list[Step]:
     return found
 
 
-def fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
-    """Give owners the rank of their tensor. Those of a reduced loss do not fit, and are none."""
-    if owners is None or owners.ndim > len(shape):
+def _unchanged(index: Place | Index) -> Tensor | None:
+    """Return the tensor of an index, if it still has the values that the operation saw."""
+    if not isinstance(index, Index) or torch_api.is_fake(index.tensor):
         return None
-    if owners.ndim < len(shape):
-        owners = owners[(None,) * (len(shape) - owners.ndim)]
-    if any([own not in (1, size) for own, size in zip(owners.shape, shape)]):
-        return None
-    return compact(owners) if sum([size > 1 for size in owners.shape]) > 1 else owners
-
-
-def _values_of(index: Place | Index) -> Tensor:
-    if not isinstance(index, Index) or torch_api.version_of(index.tensor) != index.version:
-        raise LookupError("the index was changed in place")
-    if torch_api.is_fake(index.tensor):
-        raise LookupError("a traced index has no values")
-    return on_host(index.tensor)
-
-
-def on_host(values: Tensor) -> Tensor:
-    """Copy an index or a mask to the CPU, without the repetitions of an expanded one."""
-    distinct = values[tuple(slice(None if step else 1) for step in values.stride())]
-    dtype = torch.bool if values.element_size() == 1 else torch.long
-    return distinct.to("cpu", dtype).expand(values.shape)
+    return index.tensor if torch_api.version_of(index.tensor) == index.version else None

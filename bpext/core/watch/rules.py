@@ -19,7 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.core.torch_api import Schema
-from bpext.core.watch.memory import nobody, varying_axes
+from bpext.core.watch.memory import compact, nobody, unexpanded, varying_axes
+
+#: What a rule raises for operands that it does not expect, such as sparse or fake ones.
+_FAILURES = RuntimeError, LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError
 
 
 class Motion(enum.Flag):
@@ -34,16 +37,31 @@ class Motion(enum.Flag):
 
 
 class Mixed(Exception):
-    """A number depends on two samples."""
+    """A number depends on two samples. The argument, if any, says by which operation."""
+
+
+class NoRule(Exception):
+    """An operation cannot be followed. The argument, if any, says which."""
+
+
+class NoValues(NoRule):
+    """It could be followed, if the values of its index were at hand."""
 
 
 class Operand(NamedTuple):
-    """A tensor argument. `values` gives those of an index or a mask, on the CPU."""
+    """A tensor argument. `tensor` is that itself, if a rule may read its values."""
 
     shape: tuple[int, ...]
     owners: Tensor | None
     is_mask: bool
-    values: Callable[[], Tensor]
+    tensor: Tensor | None = None
+
+    def values(self) -> Tensor:
+        """Copy an index or a mask to the CPU."""
+        if self.tensor is None:
+            raise NoValues
+        dtype = torch.bool if self.is_mask else torch.long
+        return unexpanded(self.tensor).to("cpu", dtype).expand(self.shape)
 
 
 @dataclass
@@ -67,6 +85,26 @@ class Application:
     @property
     def operands(self) -> list[Operand]:
         return [x for name, x in self.given.items() if isinstance(x, Operand) and name != "out"]
+
+    def owners(self, rule: Rule | None) -> list[Tensor | None]:
+        """Return those of the first outputs, each with its rank. Raises `Mixed` or `NoRule`."""
+        if rule is None:
+            raise NoRule
+        try:
+            return list(map(_fitted, rule(self), self.shapes))
+        except _FAILURES as error:
+            raise NoRule from error
+
+
+def _fitted(owners: Tensor | None, shape: Sequence[int]) -> Tensor | None:
+    """Give owners the rank of their tensor. Those of a reduced loss do not fit, and are none."""
+    if owners is None or owners.ndim > len(shape):
+        return None
+    if owners.ndim < len(shape):
+        owners = owners[(None,) * (len(shape) - owners.ndim)]
+    if any([own not in (1, size) for own, size in zip(owners.shape, shape)]):
+        return None
+    return compact(owners) if sum([size > 1 for size in owners.shape]) > 1 else owners
 
 
 #: The owners of the first outputs. They broadcast to them, and those that are missing have none.

@@ -148,7 +148,7 @@ class Tape:
     def observe(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and note it if an input went into it."""
         schema = schema_of(operator)
-        if schema.only_views or schema.name.endswith("_like") or schema.name.startswith("new_"):
+        if schema.only_views or schema.takes_shape:
             return operator(*args, **kwargs)
         operands: list[tuple[Tensor, _Region]] = []
         keeps_values = schema.name in READ_VALUES
@@ -161,8 +161,7 @@ class Tape:
         result = operator(*args, **kwargs)
         outputs = list(result) if isinstance(result, (tuple, list)) else [result]
         for name in schema.written:
-            given = dict(zip(schema.arguments, args), **kwargs).get(name)
-            changed = given if isinstance(given, (tuple, list)) else [given]
+            changed = torch_api.tensors_in(schema.named(args, kwargs).get(name))
             outputs += [x for x in changed if not any(x is y for y in outputs)]
         if torch_api.inside_inductor():
             schema = _COMPILED
