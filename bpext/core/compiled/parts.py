@@ -92,11 +92,11 @@ def _form(kind: int, factors: list[Tensor], options: Any, samples: int) -> Form:
     return Slabs({expert: of_rows(slice(*ends[expert])) for expert in used}, len(ends))
 
 
-def is_traced(parts: Sequence[Part], shape: Sequence[Any], samples: Any, most: int) -> bool:
+def is_traced(parts: Sequence[Part], shape: Sequence[Any], samples: Any) -> bool:
     """Tell whether the program itself is to make the gradients of these uses."""
     if all(part.kind == DENSE for part in parts):
         return True
-    is_small = hint(samples) * math.prod(map(hint, shape)) <= most
+    is_small = hint(samples) * math.prod(map(hint, shape)) <= MOST_TRACED
     return is_small and all(x.kind in (DENSE, PRODUCT, ROWS) or _has_few_patches(x) for x in parts)
 
 
@@ -104,10 +104,8 @@ def _has_few_patches(part: Part) -> bool:
     """Tell whether the part is a plain convolution of small images, whose sizes are fixed."""
     if part.kind != CONVOLUTION:
         return False
-    geometry, (samples, images, _, *space) = (
-        forms.Geometry(*part.options[1:]),
-        part.factors[0].shape,
-    )
+    geometry = forms.Geometry(*part.options[1:])
+    samples, images, _, *space = part.factors[0].shape
     is_fixed = all(type(size) is int for x in part.factors for size in x.shape[1:])
     if not is_fixed or geometry.transposed or geometry.groups != 1:
         return False
@@ -116,7 +114,7 @@ def _has_few_patches(part: Part) -> bool:
 
 def explicit(parts: Sequence[Part], shape: Sequence[Any], samples: Any) -> Tensor:
     """Return the gradients [N, *shape], in at least float32."""
-    if not is_traced(parts, shape, samples, MOST_TRACED):
+    if not is_traced(parts, shape, samples):
         return read(parts, shape, samples, [Need.DENSE])[0]
     return functools.reduce(torch.add, map(_explicit, parts))
 
@@ -143,7 +141,7 @@ def read(
     parts: Sequence[Part], shape: Sequence[Any], samples: Any, needs: Sequence[Need]
 ) -> list[Tensor]:
     """Return these statistics, each in memory of its own. `DENSE` has no axis of columns."""
-    if not is_traced(parts, shape, samples, MOST_TRACED):
+    if not is_traced(parts, shape, samples):
         names = " ".join(x.name for x in needs)
         found: list[Tensor] = torch.ops.bpext.summarize(*_packed(parts), samples, shape, names)
         return found
@@ -191,19 +189,16 @@ def _summarize(factors: list[Tensor], labels: str, samples: int, shape: Any, nee
     return [(found[x][0] if x is Need.DENSE else found[x]).contiguous() for x in wanted]
 
 
-def _summary_shapes(
-    factors: list[Tensor], labels: str, samples: Any, shape: Any, needs: str
-) -> Any:
-    each = [samples, *shape]
-    sizes = {
-        "SQUARED_NORMS": [samples],
-        "DOTS": [samples] * 2,
-        "DENSE": each,
-        "SAMPLE_SQUARES": each,
-    }
+def _summary_shapes(factors: list[Tensor], _: str, samples: Any, shape: Any, needs: str) -> Any:
+    sizes = {"SQUARED_NORMS": [samples], "DOTS": [samples, samples]}
+    sizes["DENSE"] = sizes["SAMPLE_SQUARES"] = [samples, *shape]
+    return [_empty_result(factors, sizes.get(name, shape)) for name in needs.split()]
+
+
+def _empty_result(factors: list[Tensor], shape: Any) -> Tensor:
     floats = (x.dtype for x in factors if x.is_floating_point())
     dtype = functools.reduce(torch.promote_types, floats, torch.float32)
-    return [factors[0].new_empty(sizes.get(name, shape), dtype=dtype) for name in needs.split()]
+    return factors[0].new_empty(shape, dtype=dtype)
 
 
 def _weighted_sum(factors: list[Tensor], labels: str, weights: Tensor, shape: Any) -> Tensor:
@@ -212,7 +207,7 @@ def _weighted_sum(factors: list[Tensor], labels: str, weights: Tensor, shape: An
 
 
 def _sum_shape(factors: list[Tensor], labels: str, weights: Tensor, shape: Any) -> Any:
-    return _summary_shapes(factors, labels, 0, shape, "TOTAL")[0]
+    return _empty_result(factors, shape)
 
 
 _library = torch.library.Library("bpext", "FRAGMENT")
