@@ -36,8 +36,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._samplers: list[draws.Sampler] = []
-        self._optimizers: list[PrivateOptimizer] = []
+        self._runs: list[tuple[draws.Sampler, PrivateOptimizer]] = []
 
     def make_private(
         self,
@@ -84,7 +83,10 @@ class PrivacyEngine(opacus.PrivacyEngine):
         if is_wrapped or wrapper or shard_groups(model.modules()):
             group = wrapper.process_group if wrapper else distributed.group.WORLD
         run = Run(model, 0 if batch_first else 1, padding_is_masked, numbers_ignore_batch_size)
-        sampler = self._sampler(run, data_loader, group, poisson_sampling)
+        population = draws.population_of(data_loader, group is not None)
+        generator = self.secure_rng or data_loader.generator or draws.unseeded()
+        fixed = None if poisson_sampling else data_loader.batch_sampler
+        sampler = draws.Sampler(run, population, len(data_loader), generator, group, fixed)
         private = PrivateOptimizer(
             getattr(optimizer, "original_optimizer", optimizer),
             model,
@@ -114,39 +116,25 @@ class PrivacyEngine(opacus.PrivacyEngine):
         """
         optimizer.attach_step_hook(self.accountant.get_optimizer_hook_fn(sampler.sample_rate))
         run.claim = optimizer.claim
-        self._samplers.append(sampler)
-        self._optimizers.append(optimizer)
+        self._runs.append((sampler, optimizer))
         extend(run.model, batch_dim=run.batch_dim)
         if _order_clipping not in run.model._forward_pre_hooks.values():
             run.model.register_forward_pre_hook(_order_clipping, prepend=True, with_kwargs=True)
 
-    def _sampler(
-        self, run: Run, loader: DataLoader[Any], group: Any, is_poisson: bool
-    ) -> draws.Sampler:
-        population = draws.population_of(loader, group is not None)
-        generator = self.secure_rng or loader.generator or draws.unseeded()
-        fixed = None if is_poisson else loader.batch_sampler
-        return draws.Sampler(run, population, len(loader), generator, group, fixed)
-
     def load_checkpoint(self, **options: Any) -> dict[str, Any]:
         """Load what `save_checkpoint` has saved. Seeded generators go on with new numbers."""
         checkpoint: dict[str, Any] = super().load_checkpoint(**options)
-        self._draw_anew()
-        return checkpoint
-
-    def _draw_anew(self) -> None:
-        """Seed the generators by their seed and the account, so that no step repeats another's."""
+        # The old seed and the account make the new seed, so that no step repeats another's.
         steps = sum(count for *_, count in self.accountant.history)
-        generators = {one.generator for one in self._samplers}
-        generators |= {one.generator for one in self._optimizers}
+        generators = {part.generator for run in self._runs for part in run}
         for generator in generators - {None, self.secure_rng}:
             digest = hashlib.sha256(f"{generator.initial_seed()} {steps}".encode()).digest()
             generator.manual_seed(int.from_bytes(digest[:7], "big"))
+        return checkpoint
 
     def validate(self, *, module: nn.Module, **unused: Any) -> None:
         """Raise a `PrivacyError` for a layer that reads the whole batch in its present mode."""
-        for name, layer in module.named_modules():
-            _check_layer(name, layer)
+        _check_layers(module)
 
     def is_compatible(self, *, module: nn.Module, **unused: Any) -> bool:
         """Tell whether `validate` passes. The loss and `forward` are checked in every step."""
@@ -157,17 +145,18 @@ class PrivacyEngine(opacus.PrivacyEngine):
         return True
 
 
-def _check_layer(name: str, layer: Any) -> None:
-    if not isinstance(layer, (_NormBase, nn.Embedding, nn.EmbeddingBag)):
-        return
-    who = f"'{name}' ({type(layer).__name__})"
-    if uses_batch_statistics(layer):
-        refuse(f"{who} uses the statistics of the batch", "Use GroupNorm, or call `.eval()`.")
-    if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
-        refuse(f"{who} records the data's statistics", "Pass track_running_stats=False.")
-    if getattr(layer, "max_norm", None) or getattr(layer, "scale_grad_by_freq", False):
-        cause = f"{who} changes its rows or their gradients by the tokens of the whole batch"
-        refuse(cause, "Drop `max_norm` and `scale_grad_by_freq`.")
+def _check_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (_NormBase, nn.Embedding, nn.EmbeddingBag)):
+            continue
+        who = f"'{name}' ({type(layer).__name__})"
+        if uses_batch_statistics(layer):
+            refuse(f"{who} uses the statistics of the batch", "Use GroupNorm, or call `.eval()`.")
+        if isinstance(layer, _NormBase) and layer.training and layer.track_running_stats:
+            refuse(f"{who} records the data's statistics", "Pass track_running_stats=False.")
+        if getattr(layer, "max_norm", None) or getattr(layer, "scale_grad_by_freq", False):
+            cause = f"{who} changes its rows or their gradients by the tokens of the whole batch"
+            refuse(cause, "Drop `max_norm` and `scale_grad_by_freq`.")
 
 
 # Pickled models refer to this hook by its name.
@@ -175,8 +164,7 @@ def _check_layer(name: str, layer: Any) -> None:
 def _order_clipping(model: nn.Module, args: Any, kwargs: Any = None) -> Any:
     if optimizers.get(model, type(None))() is None:
         return None
-    for name, layer in model.named_modules():
-        _check_layer(name, layer)
+    _check_layers(model)
     if any(map(is_private, tensors_in((args, kwargs)))):
         return None
     adopted = tracker().adopted

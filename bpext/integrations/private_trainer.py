@@ -195,9 +195,8 @@ def _population(loader: Any) -> Any:
     batches = loader.batch_sampler
     sampler: Any = getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
     is_shuffle = isinstance(sampler, data.RandomSampler) and not sampler.replacement
-    if (is_shuffle or type(sampler) is LengthGroupedSampler) and len(sampler) == len(
-        loader.dataset
-    ):
+    takes_each_once = is_shuffle or type(sampler) is LengthGroupedSampler
+    if takes_each_once and len(sampler) == len(loader.dataset):
         return range(len(loader.dataset))
     if sampler is not None and hasattr(loader.dataset, "__len__"):
         loader = data.DataLoader(loader.dataset, sampler=sampler)

@@ -55,10 +55,6 @@ class Functions:
             torch.autograd.grad: self._gradient,
         }
 
-    def observe(self, function: Any, args: tuple[Any, ...], kwargs: Keywords) -> Any:
-        handler = None if self.follower.is_hidden else self.handlers.get(function)
-        return function(*args, **kwargs) if handler is None else handler(function, args, kwargs)
-
     @contextmanager
     def hidden(self) -> Iterator[None]:
         was_hidden, self.follower.is_hidden = self.follower.is_hidden, True

@@ -46,6 +46,8 @@ class PrivateOptimizer(DPOptimizer):
 
     # A GradScaler then says that it is there.
     _step_supports_amp_scaling = True
+    #: The number of batches in the last update. Opacus's accountant multiplies the rate by it.
+    accumulated_iterations = 1
 
     def __init__(
         self,
@@ -268,20 +270,15 @@ class PrivateOptimizer(DPOptimizer):
                     "communicates in each. Use a smaller batch in place of BatchMemoryManager."
                 )
 
-    @property
-    def accumulated_iterations(self) -> int:
-        """The number of batches in an update. Opacus's accountant multiplies the rate by it."""
-        return self._draws
-
     def add_noise(self) -> None:
         """Set each `.grad` to the noisy sum. Among several ranks, one draws the noise."""
-        self._draws = max(len(self._lacking), 1)
+        draws = self.accumulated_iterations = max(len(self._lacking), 1)
         norm = self._largest_norm or self.max_grad_norm
         if self.group is not None:  # A rank's scheduler may have been ahead of the others.
             largest = torch.tensor(norm, dtype=torch.float64, device=self.params[0].device)
             distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
             norm = float(largest)
-        count = self.expected_batch_size * self._draws if self.loss_reduction == "mean" else 1
+        count = self.expected_batch_size * draws if self.loss_reduction == "mean" else 1
         divisors = {id(p): one.divisor() for one in self._shards for p, *_ in one.parameters()}
         for p in self.params:
             total = self._sums.pop(id(p), None)

@@ -91,8 +91,9 @@ class Tracker:
     def _observe_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._while_on is None:
             return function(*args, **kwargs)
+        handler = None if self.follower.is_hidden else self.functions.handlers.get(function)
         try:
-            return self.functions.observe(function, args, kwargs)
+            return function(*args, **kwargs) if handler is None else handler(function, args, kwargs)
         except PrivacyError:
             self._pieces.clear()  # The traceback may keep them, and the check would stay on.
             self._settle()
@@ -172,8 +173,7 @@ class Tracker:
         return None
 
     def _unseen(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        was_on = self._operators.is_on()
-        self._switch_operators(False)
+        was_on = self._operators.stop()
         try:
             with self.functions.hidden():
                 return function(*args, **kwargs)
