@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.graph.kinds import names
-from bpext.core.torch_api import Operator, Schema
+from bpext.core.torch_api import Operator, Schema, has_memory
 from bpext.core.watch.rules import pointwise
-from bpext.core.watch.tape import has_memory
 from bpext.privacy import knowledge, numbers, places
 from bpext.privacy.knowledge import Known, Piece, refuse
 from bpext.privacy.outcomes import BY_SIZE, Call, located, powers_in

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from bpext.core.torch_api import has_memory
 from bpext.core.watch.memory import Memory, Place, varying_axes
 from bpext.core.watch.rules import Mixed, pooled
-from bpext.core.watch.tape import has_memory
 from bpext.errors import PrivacyError
 
 #: How many results each of the caches keeps. A model needs some dozens for each batch size.

@@ -18,8 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from bpext.core.engine.request import Request
 from bpext.core.kernels.precision import widen
 from bpext.core.recording.survey import Survey
-from bpext.core.torch_api import local_part, shard_groups, version_of
-from bpext.core.watch.tape import has_memory
+from bpext.core.torch_api import has_memory, local_part, shard_groups, version_of
 from bpext.errors import PrivacyError, UnsupportedError, listed
 from bpext.privacy import knowledge
 from bpext.privacy.clipping import Clipping

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bpext.core.torch_api import Schema
+from bpext.core.torch_api import Schema, has_memory
 from bpext.core.watch import rules
 from bpext.core.watch.memory import unexpanded
-from bpext.core.watch.tape import has_memory
 from bpext.privacy.knowledge import Owners, is_random
 from bpext.privacy.ownership import rule_for
 

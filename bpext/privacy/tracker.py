@@ -23,7 +23,6 @@ from bpext.core.engine import dispatch
 from bpext.core.graph.operations import Scan
 from bpext.core.recording import records
 from bpext.core.watch.memory import counting
-from bpext.core.watch.tape import has_memory
 from bpext.errors import PrivacyError
 from bpext.privacy import knowledge
 from bpext.privacy.following import Follower, refuse_record
@@ -183,7 +182,7 @@ class Tracker:
 
 def _mark_gradients(leaves: Iterable[Tensor], piece: Piece) -> None:
     """Follow the data into what learns without noise beside the private model, as a critic may."""
-    grads = [x.grad for x in leaves if x.grad is not None and has_memory(x.grad)]
+    grads = [x.grad for x in leaves if x.grad is not None and torch_api.has_memory(x.grad)]
     if others := [x for x in grads if not knowledge.is_private(x)]:
         mark = knowledge.lasting(piece, "it reads what has learnt from the data without noise")
         for x in others:

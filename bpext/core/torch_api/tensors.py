@@ -48,8 +48,9 @@ def has_storage(tensor: Tensor) -> bool:
     return not tensor._is_zerotensor() and tensor.data_ptr() != 0
 
 
-#: Whether `untyped_storage` works on a tensor, even if that storage is empty or only stands in.
-has_any_storage: Callable[[Tensor], bool] = _C._has_storage
+def has_memory(x: Tensor) -> bool:
+    """Tell whether it has strides and a storage, even if that is empty or only stands in."""
+    return x.layout is torch.strided and not x.is_nested and _C._has_storage(x)
 
 
 def storage_id(tensor: Tensor) -> int | None:

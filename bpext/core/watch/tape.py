@@ -11,11 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.torch_api import Node, Schema, schema_of, version_of
+from bpext.core.torch_api import Node, Schema, has_memory, schema_of, version_of
 from bpext.core.watch.indexing import INSERTIONS, READ_VALUES
 from bpext.core.watch.memory import Place
 
@@ -271,10 +270,6 @@ class Tape:
 
 
 _NOTHING = Place(-1, (), (), 0, 0)
-
-
-def has_memory(x: Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested and torch_api.has_any_storage(x)
 
 
 def _place(x: Tensor, region: _Region) -> Place:
