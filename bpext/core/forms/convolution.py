@@ -13,7 +13,6 @@ from torch import Tensor
 from bpext.core.forms.base import LayerForm, stack
 from bpext.core.forms.product import PLAIN, Product
 from bpext.core.forms.statistics import summarize, with_lost_norms
-from bpext.core.forms.windowed import Windowed
 from bpext.core.kernels import costs, fused, grams
 from bpext.core.kernels.matmul import add_up
 from bpext.core.kernels.needs import Need, Summary
@@ -23,7 +22,6 @@ from bpext.core.kernels.slicing import ALL, Axis, slices
 #: The methods beside the fused kernel. The first is followed by what is done with the patches.
 PATCHES, GROUPED = "patches, ", "grouped convolution"
 _DENSE = frozenset({Need.DENSE})
-_BY_SAMPLE = _DENSE | {Need.SAMPLE_SQUARES}
 
 
 @dataclass(frozen=True)
@@ -90,15 +88,30 @@ class Convolution(LayerForm):
         self, column: int, samples: slice, rows: slice = ALL, out: Tensor | None = None
     ) -> Tensor:
         grads, inputs = self.grads[column, samples], self.inputs[samples]
+        if self._copies_patches() and not torch.is_grad_enabled():
+            at_once = self.tile_size()[0]
+            parts = map(self._product, grads[None].split(at_once, 1), inputs.split(at_once))
+            blocks = [part.block(0, ALL) for part in parts]
+            return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
         if not costs.may_round(grads.dtype, self.positions * self.numel):
             grads, inputs = widen(grads), widen(inputs)
         return widen(self._by_sample(grads, inputs))
+
+    def tiles(self, at_once: int, rows: slice, outs: Sequence[Tensor]) -> Iterator[Tensor]:
+        if not self._copies_patches() or at_once > self.tile_size()[0]:
+            yield from super().tiles(at_once, rows, outs)
+            return
+        places = iter(outs)
+        for grads, inputs in zip(self.grads.split(at_once, 1), self.inputs.split(at_once)):
+            product = self._product(grads, inputs)  # All columns share its patches.
+            for column, out in zip(range(self.columns), places):
+                yield product.block(column, ALL, out=out)
 
     def explicit(self) -> Tensor:
         if self._fuses(_DENSE) and (found := self._fused(_DENSE)) is not None:
             return found[Need.DENSE]
         if self._is_pointwise():
-            return self._pointwise().explicit()
+            return self._product(self.grads, self.inputs).explicit()
         inputs = widen(self.inputs)
         return stack([self._by_sample(grads, inputs) for grads in widen(self.grads).unbind()])
 
@@ -171,7 +184,11 @@ class Convolution(LayerForm):
             yield widen(self.grads[0, part]), widen(self.inputs[part])
 
     def tile_size(self) -> tuple[int, int]:
-        factors, device = self.grads[0].numel() + self.inputs.numel(), self.like.device
+        device = self.like.device
+        if self._copies_patches():
+            patches = self.positions * self.numel // self.shape[0]
+            return costs.product_tile(self.numel, device, patches)
+        factors = self.grads[0].numel() + self.inputs.numel()
         at_once = costs.convolution_tile(self.numel, factors // max(self.samples, 1), device)
         return at_once, costs.block_numbers(device)
 
@@ -220,37 +237,40 @@ class Convolution(LayerForm):
     def _is_pointwise(self) -> bool:
         return self.numel == self.shape[0] * self.shape[1] > 0 and self._is_plain()
 
-    def _pointwise(self) -> Product:
-        """Return the product for a kernel of one entry, whose patches are the input."""
-        return Product(self.grads_by_position(), self.patches(self.inputs), shape=self.shape)
+    def _copies_patches(self) -> bool:
+        """Tell whether explicit gradients are best made as products with the patches."""
+        if not (self._is_plain() and self.numel):
+            return False
+        d_out, device = self.shape[0], self.like.device
+        return costs.patches_are_cheaper(self.positions, self.numel // d_out, d_out, device)
+
+    def _product(self, grads: Tensor, inputs: Tensor) -> Product:
+        """Return the form of these factors, with the patches copied."""
+        return Product(_by_position(grads), self.patches(inputs), shape=self.shape)
 
     def method(self, needs: Set[Need]) -> str:
         route = self._route(needs)
-        if route != PATCHES:
-            return route
-        form = self._with_patches(needs)
-        return route + (form.method(needs) if isinstance(form, Product) else form.last_method)
+        return route + self._whole_product().method(needs) if route == PATCHES else route
 
     def _route(self, needs: Set[Need]) -> str:
         if needs <= {Need.TOTAL}:
             return PLAIN
         if self._fuses(needs):
             return costs.FUSED
-        d_out, positions, device = self.shape[0], self.positions, self.like.device
-        if not self._is_plain():
-            return GROUPED
         if (
             needs - {Need.TOTAL} == {Need.SQUARED_NORMS}
+            and self._is_plain()
             and not self._is_pointwise()
-            and costs.may_look_at_values(device)
+            and costs.may_look_at_values(self.like.device)
             and costs.pixel_gram_is_cheaper(self.layer(), self._pixels())
         ):
             return costs.GRAM
-        if not costs.patches_are_cheaper(positions, self.numel // d_out, d_out, device):
+        if not self._copies_patches():
             return GROUPED
-        at_once = self._is_pointwise() or costs.all_patches_at_once(positions, d_out)
+        if self._is_pointwise() or costs.all_patches_at_once(self.positions, self.shape[0]):
+            return PATCHES
         # Autograd would keep every tile's patches.
-        return GROUPED if torch.is_grad_enabled() and not at_once else PATCHES
+        return GROUPED if torch.is_grad_enabled() else PATCHES + costs.BMM
 
     def shortcuts(self, needs: Set[Need]) -> Summary:
         route = self.last_method = self._route(needs)
@@ -258,43 +278,29 @@ class Convolution(LayerForm):
             return self._fused(needs) or self.shortcuts(needs)
         if route != PATCHES:
             return {Need.SQUARED_NORMS: self._gram_norms()} if route == costs.GRAM else {}
-        form = self._with_patches(needs)
-        if isinstance(form, Product) and form.method(needs) == costs.GRAM and self.grads.is_cuda:
+        form = self._whole_product()
+        if self.grads.is_cuda and form.method(needs) == costs.GRAM:
             needs = needs - {Need.TOTAL}  # cuDNN takes the factors as they lie.
         found = summarize(form, needs)
         self.last_method += form.last_method
-        if not (needs & _BY_SAMPLE or self._is_pointwise()):
-            for need in found.keys() - {Need.SQUARED_NORMS, Need.DOTS}:
-                found[need] = _channels_first(found[need])
         return found
 
-    def _with_patches(self, needs: Set[Need]) -> Product | Windowed:
-        """Return the product with the patches. Those copy fastest with their channels last."""
-        if self._is_pointwise():
-            return self._pointwise()
-        grads, by_sample = self.grads_by_position(), bool(needs & _BY_SAMPLE)
-        at_once = costs.all_patches_at_once(self.positions, self.shape[0])
-        if by_sample and at_once:
-            return Product(grads, self._gathered_patches(), shape=self.shape)
-        windows = self._windows(self.inputs, last=1).movedim(1, -1).unflatten(0, (self.samples, -1))
-        form = Windowed(grads, windows, self.shape[2:], channels_last=not by_sample)
-        return form.product() if at_once else form
-
-    def _gathered_patches(self) -> Tensor:
-        """Gather `patches` of a small feature map, whose rows are too short to copy in runs."""
+    def _whole_product(self) -> Product:
+        """Copy all patches. A small feature map's rows are too short for a CPU to copy in runs."""
         count, images, channels, *space = self.inputs.shape
-        area = math.prod(space)
-        if images != 1:
-            return self.patches(self.inputs)
+        if images != 1 or self._is_pointwise() or not self.inputs.is_cpu:
+            return self._product(self.grads, self.inputs)
         # The patches of an image of numbers say where each entry comes from; 0 is the padding.
-        numbers = torch.arange(1, area + 1, device=self.inputs.device).view(1, 1, 1, *space)
+        area = math.prod(space)
+        numbers = torch.arange(1, area + 1, device="cpu").view(1, 1, 1, *space)
         places = self.patches(numbers)[0].T.reshape(1, -1)
         planes = F.pad(self.inputs.reshape(count * channels, area), [1, 0])
-        return planes.gather(1, places.expand(len(planes), -1)).view(count, -1, self.positions).mT
+        patches = planes.gather(1, places.expand(len(planes), -1)).view(count, -1, self.positions)
+        return Product(self.grads_by_position(), patches.mT, shape=self.shape)
 
     def grads_by_position(self) -> Tensor:
         """Return the output gradients as [V, N, T, O]."""
-        return self.grads.movedim(3, -1).flatten(2, -2)
+        return _by_position(self.grads)
 
     def patches(self, images: Tensor, innermost: str = "positions") -> Tensor:
         """Copy what feeds each output position from `images` [N, K, C, *space], as [N, T, I].
@@ -302,7 +308,7 @@ class Convolution(LayerForm):
         Copying is fast along what is `innermost` in memory: "positions" or "samples".
         """
         count, spatial = images.shape[0], len(self.shape) - 2
-        windows = self._windows(images, last=0 if innermost == "samples" else None)
+        windows = self._windows(images, innermost)
         width = images.shape[2] * math.prod(self.shape[2:])
         space = list(range(2, 2 + spatial))
         by_image = windows.movedim(space, list(range(-spatial, 0))).unflatten(0, (count, -1))
@@ -311,11 +317,14 @@ class Convolution(LayerForm):
             return by_feature.movedim(0, -1).reshape(width, self.positions, count).permute(2, 1, 0)
         return by_feature.reshape(count, width, self.positions).mT
 
-    def _windows(self, images: Tensor, last: int | None) -> Tensor:
-        """View the patches as [N * K, C, *positions, *kernel], with axis `last` contiguous."""
+    def _windows(self, images: Tensor, innermost: str) -> Tensor:
+        """View the patches as [N * K, C, *positions, *kernel]."""
         kernel = self.shape[2:]
         images, stride, pads = self._as_direct_convolution(images.flatten(0, 1))
-        windows = _padded(images, pads, last)
+        if innermost == "samples":
+            windows = _padded(images.movedim(0, -1), [*pads, (0, 0)]).contiguous().movedim(-1, 0)
+        else:
+            windows = _padded(images, pads)
         for axis, (size, step, gap) in enumerate(zip(kernel, stride, self.geometry.dilation)):
             windows = windows.unfold(2 + axis, gap * (size - 1) + 1, step)
             windows = windows[..., ::gap] if gap > 1 else windows
@@ -336,22 +345,11 @@ class Convolution(LayerForm):
         return spread, [1] * len(space), pads
 
 
-def _padded(images: Tensor, pads: list[tuple[int, int]], last: int | None) -> Tensor:
-    """Pad the spatial axes with zeros, and put the axis `last` innermost in memory."""
+def _padded(images: Tensor, pads: list[tuple[int, int]]) -> Tensor:
+    """Pad the last axes with zeros."""
     flat_pads = [pad for pair in reversed(pads) for pad in pair]
-    if last is None:
-        return F.pad(images, flat_pads) if any(flat_pads) else images
-    moved = images.movedim(last, -1)
-    if min(flat_pads) < 0 or not any(flat_pads):
-        moved = moved.contiguous()
-        return (F.pad(moved, [0, 0, *flat_pads]) if any(flat_pads) else moved).movedim(-1, last)
-    space = list(zip(images.shape[2:], pads))
-    sizes = [size + sum(pair) for size, pair in space]
-    padded = moved.new_zeros(len(moved), *sizes, moved.shape[-1])
-    padded[(ALL, *(slice(before, before + size) for size, (before, _) in space))] = moved
-    return padded.movedim(-1, last)
+    return F.pad(images, flat_pads) if any(flat_pads) else images
 
 
-def _channels_first(kernels: Tensor) -> Tensor:
-    """Turn [O, *kernel, C] into [O, C, *kernel], with the strides of a new tensor."""
-    return kernels.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+def _by_position(grads: Tensor) -> Tensor:
+    return grads.movedim(3, -1).flatten(2, -2)
