@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -37,25 +36,22 @@ def add_uses(uses: Sequence[Form]) -> Form:
     return parts[0] if len(parts) == 1 else Sum(parts)
 
 
-def weighted(form: Any, weights: Tensor) -> Form:
+def weighted(form: Form, weights: Tensor) -> Form:
     """Return the form of weights[n] * g[n], with its structure."""
     if isinstance(form, Ragged):
-        return Ragged(*((_by_row(x, weights[runs.owners]), runs) for x, runs in form.uses))
+        return Ragged(*((_scaled(x, weights[runs.owners], 2), runs) for x, runs in form.uses))
     if isinstance(form, Sum | Stacked):
         return type(form)([weighted(part, weights) for part in form.parts])
     if isinstance(form, Slabs):
         return Slabs({i: weighted(part, weights) for i, part in form.parts.items()}, form.shape[0])
-    values = form.grads if hasattr(form, "grads") else dense(form)
-    values = (values * weights.to(form.like).view(-1, *[1] * (values.ndim - 2))).to(values.dtype)
-    if not hasattr(form, "grads"):
-        return Dense(values)
-    changed: Any = copy.copy(form)
-    changed.grads = values
-    return changed
+    if isinstance(form, LayerForm):
+        return _scaled(form, weights, 1)
+    return Dense(dense(form) * weights.to(form.like).view(-1, *[1] * len(form.shape)))
 
 
-def _by_row(form: LayerForm, weights: Tensor) -> LayerForm:
-    factors = weights.to(form.like).view(-1, *[1] * (form.grads.ndim - 3))
+def _scaled(form: LayerForm, weights: Tensor, axis: int) -> LayerForm:
+    """Multiply each slice along `axis` of the gradients at the layer's output by its weight."""
+    factors = weights.to(form.like).view(-1, *[1] * (form.grads.ndim - 1 - axis))
     return form.with_factors((form.grads * factors).to(form.grads.dtype), form.inputs, form.real)
 
 
