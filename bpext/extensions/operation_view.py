@@ -154,7 +154,7 @@ class LossView:
         if not all(hessian.is_convex() for hessian in self._hessians):
             raise UnsupportedError("The loss is not convex, so its Hessian has no square root.")
         if mc_samples is not None:
-            draws = (one.sample(layouts, mc_samples, None).items() for one in self._hessians)
+            draws = (one.sample(mc_samples).items() for one in self._hessians)
             return added_by_edge(pair for draw in draws for pair in draw)[edge].to(edge.dtype)
         root = joined([root for one in self._hessians for root in one.roots(layouts, False)])
         return root.make(0, root.count)[edge].to(edge.dtype)

@@ -105,9 +105,7 @@ class Hessian(ABC):
         """
 
     @abstractmethod
-    def sample(
-        self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
-    ) -> Parts:
+    def sample(self, draws: int, rows: Sequence[int] | None = None) -> Parts:
         """Draw columns whose outer products add up to the matrix in expectation.
 
         With `rows`, only those samples of a batch-first tensor are drawn for.
@@ -118,9 +116,9 @@ class Hessian(ABC):
 
 
 def _draw(make: Callable[[Tensor], Tensor], like: Tensor, rows: Sequence[int] | None) -> Tensor:
-    return (
-        make(like) if rows is None else spread(make(subsample(like, 0, rows)), 1, rows, len(like))
-    )
+    if rows is None:
+        return make(like)
+    return spread(make(subsample(like, 0, rows)), 1, rows, len(like))
 
 
 class Elementwise(Hessian):
@@ -171,9 +169,8 @@ class Elementwise(Hessian):
 
     def _root(self, layout: Layout, compact: bool, sign: float) -> Columns:
         root = safe_sqrt(self.scale * sign)
-        rank, count = ranks(
-            layout, root != 0 if compact else torch.ones_like(root, dtype=torch.bool)
-        )
+        active = root != 0 if compact else torch.ones_like(root, dtype=torch.bool)
+        rank, count = ranks(layout, active)
 
         def make(start: int, stop: int) -> Parts:
             chosen = torch.arange(start, stop, device=rank.device).view(-1, *[1] * rank.ndim)
@@ -181,9 +178,7 @@ class Elementwise(Hessian):
 
         return Columns(count, make, sign)
 
-    def sample(
-        self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
-    ) -> Parts:
+    def sample(self, draws: int, rows: Sequence[int] | None = None) -> Parts:
         noise = _draw(lambda x: x.new_empty(draws, *x.shape).normal_(), self.scale.detach(), rows)
         return self._spread(noise * _root_or_nan(self.scale / draws))
 
@@ -199,9 +194,7 @@ class Bernoulli(Elementwise):
         scale = weights * self.probabilities * (-logits).sigmoid()
         super().__init__(scale, {key: 1.0}, {key: logits.shape})
 
-    def sample(
-        self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
-    ) -> Parts:
+    def sample(self, draws: int, rows: Sequence[int] | None = None) -> Parts:
         def labels(chances: Tensor) -> Tensor:
             chances = chances.expand(draws, *chances.shape).contiguous()
             return torch.binomial(torch.ones_like(chances), chances)
@@ -257,9 +250,7 @@ class Categorical(Hessian):
 
         return Columns(classes * positions, make, sign)
 
-    def sample(
-        self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
-    ) -> Parts:
+    def sample(self, draws: int, rows: Sequence[int] | None = None) -> Parts:
         def labels(chances: Tensor) -> Tensor:
             if not costs.may_look_at_values(chances.device):  # As `multinomial` would, to check.
                 clocks = chances.new_empty(draws, *chances.shape).exponential_()
@@ -305,9 +296,7 @@ class Given(Hessian):
     def roots(self, layouts: Mapping[Any, Layout], compact: bool) -> list[Columns]:
         return self.groups
 
-    def sample(
-        self, layouts: Mapping[Any, Layout], draws: int, rows: Sequence[int] | None
-    ) -> Parts:
+    def sample(self, draws: int, rows: Sequence[int] | None = None) -> Parts:
         group = joined(self.groups)
         columns = group.make(0, group.count)
         samples = next(iter(self.layouts.values())).samples

@@ -25,17 +25,17 @@ class ClosedFormLoss(BaseLossDerivatives):
         """
         raise NotImplementedError
 
-    def _of_prediction(self, module: Any) -> tuple[Hessian, dict[int, Layout]]:
+    def _of_prediction(self, module: Any) -> Hessian:
         hessian = self.hessian(module, widen(module.input0).new_ones(()), {0: 0})
         if hessian is None:
             raise ValueError(f"Give {type(module).__name__} a target of its input's shape.")
-        return hessian, {0: Layout(len(module.input0), 0)}
+        return hessian
 
     def _sqrt_hessian(
         self, module: Any, g_inp: Grads, g_out: Grads, subsampling: Subsampling = None
     ) -> Tensor:
-        hessian, layouts = self._of_prediction(module)
-        (columns,) = hessian.roots(layouts, compact=False)
+        layouts = {0: Layout(len(module.input0), 0)}
+        (columns,) = self._of_prediction(module).roots(layouts, compact=False)
         return subsample(columns.make(0, columns.count)[0], 1, subsampling)
 
     def _sqrt_hessian_sampled(
@@ -46,13 +46,13 @@ class ClosedFormLoss(BaseLossDerivatives):
         mc_samples: int = 1,
         subsampling: Subsampling = None,
     ) -> Tensor:
-        hessian, layouts = self._of_prediction(module)
-        return subsample(hessian.sample(layouts, mc_samples, subsampling)[0], 1, subsampling)
+        drawn = self._of_prediction(module).sample(mc_samples, subsampling)
+        return subsample(drawn[0], 1, subsampling)
 
     def _make_hessian_mat_prod(
         self, module: Any, g_inp: Grads, g_out: Grads
     ) -> Callable[[Tensor], Tensor]:
-        hessian, _ = self._of_prediction(module)
+        hessian = self._of_prediction(module)
         return lambda mat: hessian.multiply({0: mat})[0]
 
 

@@ -123,7 +123,7 @@ class CurvatureStatistic(CurvatureExtension):
                 group = joined(hessian.roots(layouts, False))
                 drawn += group.make(0, group.count).items()
             else:
-                drawn += hessian.sample(layouts, self._mc_samples, rows).items()
+                drawn += hessian.sample(self._mc_samples, rows).items()
         return [fixed(added_by_edge(drawn))]
 
     def _require_convex(self, objective: Objective, hessians: list[tuple[Loss, Hessian]]) -> None:
