@@ -59,20 +59,17 @@ class Capture(torch_api.DispatchMode):
                 self._waiting = [x for x in self._waiting if x[1] is not term]
 
     def _copy(self, group: Group, term: Term, left: Tensor, right: Tensor) -> None:
+        rows = slice(term.row, term.row + term.height)
         if term.width == 1:  # Its rows are added up at once.
             sums = widen(left).new_zeros(self.samples + 1, term.total)
-            part = sums[:, term.row : term.row + term.height]
-            part.index_add_(
-                0, group.owners.to(left.device) + 1, widen(left) * right, alpha=term.scale
-            )
+            owners = group.owners.to(left.device) + 1
+            sums[:, rows].index_add_(0, owners, widen(left) * right, alpha=term.scale)
             self._factors[id(group)] = sums[1:], right
             return
         if id(group) not in self._factors:
             whole = memory.allocate((len(left), term.total), left).zero_()
             self._factors[id(group)] = whole, right.clone()
-        self._factors[id(group)][0][:, term.row : term.row + term.height].add_(
-            left, alpha=term.scale
-        )
+        self._factors[id(group)][0][:, rows].add_(left, alpha=term.scale)
 
     def forms(self) -> dict[int, Form]:
         if self._failure is not None:
@@ -91,12 +88,8 @@ class Capture(torch_api.DispatchMode):
             return Dense(left[None])
         grads, inputs = (right, left) if group.is_flipped else (left, right)
         length, rest = divmod(len(owners), samples)
-        if (
-            not rest
-            and (
-                (owners == NOBODY) | (owners == torch.arange(len(owners), device="cpu") // length)
-            ).all()
-        ):
+        places = torch.arange(len(owners), device="cpu")
+        if not rest and ((owners == NOBODY) | (owners == places // length)).all():
             grads, inputs = (x.unflatten(0, (samples, length)) for x in (grads, inputs))
             return Product(grads[None], inputs, group.is_flipped)
         rows = Product(grads[None, None], inputs[None], group.is_flipped)

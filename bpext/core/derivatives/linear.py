@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bpext.core.derivatives.basederivatives import Grads, Subsampling
-from bpext.core.derivatives.experts import bind_experts
 from bpext.core.derivatives.families import (
     Bound,
     Cotangents,
@@ -25,13 +25,16 @@ from bpext.core.derivatives.families import (
 )
 from bpext.core.derivatives.stock import StockDerivatives
 from bpext.core.forms import Dense, Form, Need, Product
+from bpext.core.forms.composite import Slabs
 from bpext.core.forms.product import OUTER
 from bpext.core.graph import kinds, nodes
 from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels.matmul import contract, matmul
 from bpext.core.kernels.moments import balanced_squares, factor_norms
 from bpext.core.kernels.precision import widen
-from bpext.core.samples.transfer import is_bilinear_layer
+from bpext.core.samples.cotangent import Cotangent
+from bpext.core.samples.layout import from_owners
+from bpext.core.samples.transfer import groups_rows, is_bilinear_layer
 
 
 class LinearDerivatives(StockDerivatives):
@@ -44,13 +47,13 @@ class LinearDerivatives(StockDerivatives):
         return nn.Linear if op.kind != "Add" or _adds_a_bias(op) else None
 
     def bind(self, op: Operation, index: int, layouts: OutputLayouts) -> Bound | None:
-        if op.kind == "GroupedMm":
-            return bind_experts(op, index, layouts)
         axis = sample_axis(layouts, or_groups=op.kind == "Add")
         if axis == -1:
             return None
         if op.kind == "Add":
             return Bound(_Bias(1), True, is_bias=True, rows=()) if index else None
+        if op.kind == "GroupedMm":
+            return Bound(_experts, True) if index == 1 and axis == 0 and groups_rows(op) else None
         if op.kind == "Linear":
             return _bind_whole_layer(op, index, axis)
         if op.kind == "Mv":
@@ -90,9 +93,6 @@ class LinearDerivatives(StockDerivatives):
     ) -> Tensor:
         weight: Tensor = module.weight
         return matmul(mat.to(weight.dtype), weight)
-
-    def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
-        return len(input_shape) > 1
 
     def hessian_is_zero(self, module: Any) -> bool:
         return True
@@ -215,6 +215,18 @@ def _matrix_vector(op: Operation, index: int, cotangents: Cotangents, memo: Memo
         return None
     grads = widen(cotangent.by_sample())
     return Dense(torch.einsum("vnt,nti->vni", grads, cotangent.matching(matrix).to(grads.dtype)))
+
+
+def _experts(op: Operation, index: int, cotangents: Cotangents, memo: Memo) -> Form:
+    """Serve a grouped matrix product, in which each run of rows has its own weight."""
+    (grads, layout), inputs = cotangents[0], op.tensor("self")
+    assert layout is not None
+    owners, parts = layout.owner_tensor([len(inputs)], torch.device("cpu")), {}
+    for expert, (start, stop) in enumerate(pairwise([0, *op.tensor("offs").tolist()])):
+        if stop > start or not expert:
+            own = from_owners(layout.samples, 0, owners[start:stop])
+            parts[expert] = Cotangent(grads[:, start:stop], own).product(inputs[start:stop], True)
+    return Slabs(parts, op.input(1).shape[0])
 
 
 class BilinearDerivatives(OperationDerivatives):

@@ -77,11 +77,6 @@ def _weight_in_one_sweep(cotangent: Cotangent, inputs: Tensor, mean: Tensor, rst
     return Dense(_by_sample(stack(sums).view(-1, *size), cotangent))
 
 
-class _ChannelwiseDerivatives(StockDerivatives):
-    def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
-        return len(input_shape) > 1
-
-
 class LayerNormDerivatives(StockDerivatives):
     layers: tuple[type[nn.Module], ...] = (nn.LayerNorm,)
     kinds: Collection[str] = ("NativeLayerNorm",)
@@ -133,7 +128,7 @@ class RMSNormDerivatives(LayerNormDerivatives):
         return (bind_broadcast if op.kind == "Mul" else super().bind)(op, index, layouts)
 
 
-class GroupNormDerivatives(_ChannelwiseDerivatives):
+class GroupNormDerivatives(StockDerivatives):
     layers = (nn.GroupNorm,)
     kinds = ("NativeGroupNorm",)
 
@@ -168,7 +163,7 @@ def _by_sample(sums: Tensor, cotangent: Cotangent) -> Tensor:
     return sums if is_one_each else rows.summed_to(sums.shape[2:])
 
 
-class BatchNormNdDerivatives(_ChannelwiseDerivatives):
+class BatchNormNdDerivatives(StockDerivatives):
     """The derivatives of BatchNorm. With batch statistics, samples get shares of the total."""
 
     layers = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -249,7 +244,7 @@ def _instance_norm(op: Operation, index: int, cotangents: Cotangents, memo: Memo
     return per_channel(Cotangent(grads[:, 0].unflatten(1, (-1, channels)), rows))
 
 
-class PReLUDerivatives(_ChannelwiseDerivatives):
+class PReLUDerivatives(StockDerivatives):
     layers = (nn.PReLU,)
     kinds = ("PreluKernel",)
 

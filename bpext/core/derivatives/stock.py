@@ -42,6 +42,9 @@ class StockDerivatives(OperationDerivatives, BaseParameterDerivatives):
         names = "param_form", "param_mjp", "jac_t_mat_prod", "_jac_t_mat_prod", *_PRODUCTS.values()
         return overrides(self, defining_class(self, "kinds"), *names)
 
+    def has_batch_axis(self, module: Any, input_shape: Sequence[int]) -> bool:
+        return len(input_shape) > 1
+
     def param_form(
         self, param_str: str, module: Any, g_inp: Grads, g_out: Grads, mat: Tensor
     ) -> Form:
