@@ -215,8 +215,7 @@ class Convolution(LayerForm):
     def _axes(self) -> list[Axis]:
         geometry, spaces = self.geometry, (self.grads.shape[4:], self.inputs.shape[3:])
         sizes = *(spaces[::-1] if geometry.transposed else spaces), self.shape[2:]
-        # Like `aten.convolution`, a geometry may give one number for all axes.
-        options = (list(x) * 3 for x in (geometry.stride, geometry.dilation, geometry.padding))
+        options = geometry.stride, geometry.dilation, geometry.padding
         return [Axis(*numbers) for numbers in zip(*sizes, *options)]
 
     def _fused(self, needs: Set[Need]) -> Summary | None:
