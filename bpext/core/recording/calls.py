@@ -18,6 +18,7 @@ from bpext.core.recording import holding, threads
 from bpext.core.recording.kept import Hooked
 from bpext.core.recording.records import LINEAR_END, CallRecord, ModelCallRecord
 from bpext.core.recording.survey import Survey
+from bpext.utils.reachable import reachable
 
 T = TypeVar("T")
 
@@ -267,14 +268,8 @@ class CallGraph(Graph):
 
     def region(self, call: Call) -> set[Operation]:
         """Return the operations inside a call that its reached outputs were computed from."""
-        found = {output.edge.op for output in self.calls[call].values()}
-        unseen = list(found)
-        while unseen:
-            for edge in unseen.pop().inputs:
-                if edge is not None and edge.op not in found and call.spans(edge.op):
-                    found.add(edge.op)
-                    unseen.append(edge.op)
-        return found
+        ends = [output.edge.op for output in self.calls[call].values()]
+        return reachable(ends, lambda op: [x.op for x in op.inputs if x and call.spans(x.op)])
 
     @functools.cached_property
     def _innermost(self) -> dict[int, Call]:

@@ -26,6 +26,7 @@ from bpext.core.torch_api import hint, traced_value
 from bpext.core.watch import picks, reading
 from bpext.core.watch.memory import varying_axes
 from bpext.core.watch.tape import Sighting, Tape
+from bpext.utils.reachable import reachable
 
 #: The key in a node's metadata of its notes by slot: the call, the axis and the batch size.
 #: The axis is `None` for an output that does not show the samples.
@@ -214,7 +215,7 @@ def _anchor_call(
     batch_dim: int,
     is_noted: bool,
 ) -> None:
-    outputs = [x for x in outputs if getattr(traced_value(x), "requires_grad", False)]
+    outputs = list(filter(_needs_gradient, outputs))
     given = _shapes([*map(traced_value, inputs)])
     samples, axes = _axes_of(given, _shapes([*map(traced_value, outputs)]), batch_dim)
     batched = [x for x, y in zip(inputs, given) if _has_axis(y, batch_dim)]
@@ -250,15 +251,12 @@ def _anchor_call(
 
 def _has_parameters(outputs: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> bool:
     """Tell a model from a loss, all of whose gradients go to its inputs."""
-    seen, unseen = {*outputs, *inputs}, [x for x in outputs if x not in inputs]
-    while unseen:
-        node = unseen.pop()
-        if not node.all_input_nodes and getattr(traced_value(node), "requires_grad", False):
-            return True
-        earlier = set(node.all_input_nodes) - seen
-        seen |= earlier
-        unseen += earlier
-    return False
+    earlier = reachable(outputs, lambda x: [] if x in inputs else x.all_input_nodes)
+    return any(_needs_gradient(x) for x in earlier.difference(inputs) if not x.all_input_nodes)
+
+
+def _needs_gradient(node: fx.Node) -> bool:
+    return getattr(traced_value(node), "requires_grad", False)
 
 
 def _followed(
@@ -273,7 +271,7 @@ def _followed(
     Also returns the numbers of the outputs whose rows were picked or folded.
     """
     sightings: dict[fx.Node, Sighting] = {}
-    interpreter, tape = compiled_rows.Rehearsal(module, garbage_collect_values=False), Tape([])
+    interpreter = compiled_rows.Rehearsal(module, garbage_collect_values=False)
     *nodes, _ = module.graph.nodes
     start = max(map(nodes.index, inputs)) + 1
     with torch_api.without_data(examples) as twins, torch.enable_grad():
@@ -285,8 +283,7 @@ def _followed(
         tape = Tape(
             [x for x in batch if x.shape[batch_dim] == samples and x.ndim >= min(first.ndim, 2)]
         )
-        observer = torch_api.Observer(tape.observe)
-        with observer:
+        with torch_api.Observer(tape.observe):
             for node in nodes[start:]:
                 x = interpreter.env[node] = interpreter.run_node(node)
                 if isinstance(x, Tensor) and x.requires_grad:
@@ -297,13 +294,8 @@ def _followed(
     with torch_api.without_modes():
         readings = reading.of_inputs(tape, list(sightings.values()), tape.inputs, batch_dim)
         regular = {x: _in_order(one.owners, samples) for x, one in zip(sightings, readings)}
-    found, seen, unseen = {}, set(outputs), list(outputs)
-    while unseen:
-        if layout := regular.get(node := unseen.pop()):
-            found[node] = layout
-        else:
-            unseen += (earlier := set(node.all_input_nodes) - seen)
-            seen |= earlier
+    reached = reachable(outputs, lambda x: [] if regular.get(x) else x.all_input_nodes)
+    found = {node: layout for node, layout in regular.items() if layout and node in reached}
     return found, picks.picked(tape, ends, batch_dim)
 
 
@@ -324,7 +316,8 @@ def _in_order(owners: Tensor | None, samples: int) -> tuple[int, int] | None:
 
 def _anchor(x: Tensor, batch: Tensor, batch_dim: int, axis: int, is_in_runs: int) -> None:
     if x.requires_grad:
-        _let_inductor_skip_anchors()
+        if "torch._inductor" in sys.modules:
+            _let_inductor_skip_anchors()
         samples = batch.shape[batch_dim]
         outer = 1 if is_in_runs else x.shape[axis] // samples
         x.register_hook(lambda grad: _anchored(grad, axis, outer, samples))
@@ -338,14 +331,11 @@ def _copy(grad: Tensor, *layout: Any) -> Tensor:
     return grad.clone()
 
 
+@functools.cache
 def _let_inductor_skip_anchors() -> None:
-    if "torch._inductor" in sys.modules:
-        _skip_anchors()
+    torch_api.lower_to_identity(torch.ops.bpext.anchored.default)
 
 
-_skip_anchors = functools.cache(
-    lambda: torch_api.lower_to_identity(torch.ops.bpext.anchored.default)
-)
 _library = torch.library.Library("bpext", "FRAGMENT")
 _library.define("model_call(Tensor[] inputs, Tensor[] outputs, int batch_dim) -> ()")
 _library.define("anchor(Tensor x, Tensor batch, int batch_dim, int axis, int is_in_runs) -> ()")

@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 
 from bpext.core import torch_api
 from bpext.core.recording import records
-from bpext.core.recording.watching import kind_of
+from bpext.core.recording.watching import options_of
 from bpext.core.torch_api import Schema
 from bpext.core.watch.picks import SELECTION, Picks
 from bpext.core.watch.tape import Tape
@@ -49,8 +49,7 @@ class RowWatch:
         self.module, self.axis, thread.watch = module, axis, self
         # A length of one hides a fold.
         ones = tuple([size == 1 for x in batch for size in x.shape])
-        options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
-        self._signature = module.training, axis, ones, options
+        self._signature = module.training, axis, ones, options_of(args, kwargs)
         self._known = _known.setdefault(module, {})
         self.picks: Picks | None = None
         if batch and self._signature not in self._known:

@@ -167,11 +167,11 @@ def _route_for(
             return output
         if hold is not None:
             hold(record, module, x, output)
-        elif may_hold:
-            holding.hold_output(record, module, output)
-        record.made_at = output._version
-        if hold is None:
+        else:
             record.output = ref(output)
+            if may_hold:
+                holding.hold_output(record, module, output)
+        record.made_at = output._version
         if made is record.node:  # The record must not refer to the node that holds it.
             record.model_call = record.node = None
             record.end, record.positional, made.metadata[record] = start, 0, _FIRST_OUTPUT

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Graph, Operation
+from bpext.utils.reachable import reachable
 
 # After a change in place, a view's node is made anew, just after the node that reads it.
 _REMADE = kinds.MOVEMENTS | {"Alias", "ViewAsReal", "ViewAsComplex", "Conj", "NegView"}
@@ -48,11 +49,8 @@ class Wiring:
         self, outputs: Iterable[Operation], arguments: Collection[Operation], start: int
     ) -> set[Operation]:
         """Return what `outputs` were computed from, after the arguments and the rank `start`."""
-        found: set[Operation] = set()
-        unseen = list(outputs)
-        while unseen:
-            op = unseen.pop()
-            if op not in found and op not in arguments and self._latest[op] >= start:
-                found.add(op)
-                unseen += [edge.op for edge in op.inputs if edge]
-        return found
+
+        def inside(ops: Iterable[Operation]) -> list[Operation]:
+            return [op for op in ops if op not in arguments and self._latest[op] >= start]
+
+        return reachable(inside(outputs), lambda op: inside(x.op for x in op.inputs if x))

@@ -24,6 +24,7 @@ from bpext.core.watch.picks import Picks
 from bpext.core.watch.reading import Reading
 from bpext.core.watch.rules import Motion
 from bpext.core.watch.tape import MET, Index, Sighting, Tape
+from bpext.utils.reachable import reachable
 
 _MOST_SIGNATURES = 64
 
@@ -82,8 +83,7 @@ class Watch:
         self._picks: Picks | None = None
         self.marked_samples, self.is_complete = 0, self.samples < 2
         self._coincidences = tuple([(size == 1, size == self.samples) for size in shape])
-        options = *map(kind_of, args), *kwargs, *map(kind_of, kwargs.values())
-        signature = model.training, axis, len(inputs), options
+        signature = model.training, axis, len(inputs), options_of(args, kwargs)
         habits = _habits.setdefault(model, {})
         if signature not in habits and len(habits) >= _MOST_SIGNATURES:
             habits.clear()
@@ -237,8 +237,12 @@ class Watch:
         return same_axis and found.owners.flatten().equal(labels.flatten())
 
 
-def kind_of(argument: Any) -> Hashable:
-    """Return what may choose the model's way: a flag, a name, or what sort of value it is."""
+def options_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Return what may choose the model's way: flags, names, and what sorts of value it is given."""
+    return *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
+
+
+def _kind_of(argument: Any) -> Hashable:
     if type(argument) is bool or (type(argument) is str and argument.isidentifier()):
         return str(argument)
     return argument.ndim if isinstance(argument, Tensor) else argument is None
@@ -250,13 +254,9 @@ def _trains(model: nn.Module) -> bool:
 
 def _earlier_nodes(starts: Collection[Node], stops: Collection[Node]) -> set[Node]:
     """Return the starts and all that they were computed from, up to and with the stops."""
-    found, unseen = set(starts), list(starts)
-    while unseen:
-        if (node := unseen.pop()) not in stops:
-            earlier = {one for one, _ in node.next_functions if one is not None} - found
-            found |= earlier
-            unseen += earlier
-    return found
+    return reachable(
+        starts, lambda node: [] if node in stops else [x for x, _ in node.next_functions if x]
+    )
 
 
 def _count_meetings(nodes: Iterable[Node]) -> int:
