@@ -8,7 +8,7 @@ DEVICE ?= cpu
 # By file, since some start processes that all their tests share.
 PYTEST := pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-simulated test-oldest random-models libraries compiled lint docs bench launches gpu-report
+.PHONY: demo test test-slow test-simulated test-oldest random-models libraries compiled lint docs bench launches gpu-report
 .PRECIOUS: .venv/installed-%
 
 $(BIN)/python:
@@ -23,7 +23,10 @@ demo: .venv/installed-examples
 	$(BIN)/python docs_src/examples/digits_demo.py
 
 test: .venv/installed-test
-	OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-test
+	OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST) -m slow
 
 # The CUDA tests without a GPU. It needs Linux, a C compiler and a CUDA 13 build of torch.
 test-simulated: .venv/installed-test

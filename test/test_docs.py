@@ -111,6 +111,7 @@ def test_distributed_example_runs_under_torchrun(tmp_path):
     assert "all 1797 samples" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", PRETRAINED)
 def test_pretrained_example_runs(example, tmp_path, monkeypatch):
     """It reads the model from the user's cache if it is there, and else downloads it."""

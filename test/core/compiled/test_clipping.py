@@ -57,6 +57,7 @@ def test_each_way_to_hold(holds, options, replaces, second_runs):
     assert bool(second_runs) == (holds == "arguments")
 
 
+@pytest.mark.slow
 def test_beside_a_statistic_and_another_bound_at_any_size(holds):
     model, plain = twins()
     call, other = compiled(model, dynamic=True), ext.ClippedGrad(2 * BOUND)

@@ -58,6 +58,7 @@ def test_each_way_to_compile(way, returns):
     assert_steps(call, model, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("returns", ["logits", "loss"])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_new_sizes_compile_no_more_often_than_the_model(dynamic, returns, programs):

@@ -98,7 +98,9 @@ def expectations(kind, model, x):
 
 
 @pytest.mark.parametrize("kind", ["first order", "diagonal", "products"])
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(x, marks=pytest.mark.slow) for x in range(10, SEEDS))]
+)
 def test_random_hostile_model(seed, kind):
     rng = random.Random(seed)
     torch.manual_seed(seed)
