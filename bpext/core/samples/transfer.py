@@ -17,7 +17,17 @@ from bpext.core.graph.guards import Entries
 from bpext.core.graph.kinds import PERMUTATIONS, RESHAPES, SPLITS
 from bpext.core.graph.operations import Operation
 from bpext.core.samples import assignments, scattered
-from bpext.core.samples.layout import NOBODY, Groups, Layout, cut, joined, put, reshaped, whole
+from bpext.core.samples.layout import (
+    NOBODY,
+    Groups,
+    Layout,
+    cut,
+    from_owners,
+    joined,
+    put,
+    reshaped,
+    whole,
+)
 
 #: A layout for each input, `None` where it is shared. Missing entries at the end are shared.
 Inputs = Sequence[Layout | None]
@@ -159,6 +169,13 @@ def _grouped_product(op: Operation, slot: int, layout: Layout) -> Inputs | None:
     return [layout] if layout.axis == 0 and groups_rows(op) else None
 
 
+def _within(layout: Layout, places: range, size: int) -> Layout:
+    """Return the layout of an axis of `size`, of which the output is a part."""
+    owners = [NOBODY] * size
+    owners[places.start : places.stop : places.step] = layout.owner_list(len(places))
+    return from_owners(layout.samples, layout.axis, owners)
+
+
 @_rule("Slice")
 def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
@@ -171,7 +188,7 @@ def _slice(op: Operation, slot: int, layout: Layout) -> Inputs:
 def _sliced(op: Operation, layout: Layout) -> Inputs:
     size = _first_shape(op)[layout.axis]
     places = range(size)[op.option("start") :: op.option("step")][: op.shapes[0][layout.axis]]
-    return [put(layout, places, layout.axis, size)]
+    return [_within(layout, places, size)]
 
 
 @_rule(SPLITS)
@@ -180,7 +197,7 @@ def _split(op: Operation, slot: int, layout: Layout) -> Inputs:
     if size == own:
         return [layout]
     start = sum(shape[layout.axis] for shape in op.shapes[:slot])
-    return [put(layout, range(start, start + own), layout.axis, size)]
+    return [_within(layout, range(start, start + own), size)]
 
 
 @_rule("Select Unbind")
