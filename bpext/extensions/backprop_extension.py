@@ -184,7 +184,7 @@ class BackpropExtension(ABC):
 
     def check_compiled_parts(self, backward: BackwardPass) -> None:
         """Raise if a compiled region hides what the extension, or a user's rule, would read."""
-        if not (leaves := backward.compiled_leaves()):
+        if not (leaves := backward.compiled_leaves):
             return
         who = type(self).__name__
         if backward.request.create_graph:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
 
 from bpext.core import torch_api
-from bpext.core.engine import diagnostics
+from bpext.core.engine import diagnostics, withholding
 from bpext.core.engine.delivery import Delivery, Replacements
 from bpext.core.engine.driver import Driver
 from bpext.core.engine.module_hook import ModuleHook
@@ -22,8 +24,9 @@ from bpext.core.engine.report import Report
 from bpext.core.engine.request import Request
 from bpext.core.engine.scope import Scope
 from bpext.core.engine.shards import ShardedDelivery, Shards
-from bpext.core.engine.users_hooks import UsersHooks
+from bpext.core.engine.users_hooks import HookWatch, UsersHooks
 from bpext.core.engine.walk import Sink, Walk
+from bpext.core.engine.withholding import Withheld
 from bpext.core.forms.batching import Batch
 from bpext.core.graph import functions
 from bpext.core.graph.operations import Operation, node_and_slot
@@ -31,7 +34,7 @@ from bpext.core.kernels import memory
 from bpext.core.recording.calls import Call
 from bpext.core.recording.models import Models
 from bpext.core.recording.records import CallRecord
-from bpext.core.samples import empty, regions
+from bpext.core.samples import empty
 from bpext.core.samples.placing import place_samples
 from bpext.core.samples.sweep import Layouts
 from bpext.errors import (
@@ -45,20 +48,7 @@ from bpext.errors import (
 )
 
 T = TypeVar("T")
-
-
-class _DeliveryAtEnd(Delivery):
-    """A delivery that leaves `.grad` alone for as long as a hook can still fail the pass."""
-
-    def __init__(self, awaited: dict[Operation, list[Operation]]) -> None:
-        super().__init__()
-        self.awaited = awaited
-
-    def wants_all(self, leaves: list[Operation]) -> bool:
-        return False
-
-    def is_full(self) -> bool:
-        return False
+_NO_DELIVERY = Delivery({})
 
 
 class BackwardPass:
@@ -66,6 +56,7 @@ class BackwardPass:
 
     Attributes:
         wanted: The leaves of the parameters that are to get results, with their names.
+        compiled_leaves: Those of them that a compiled region uses.
         scope: The operations that lead to one.
         batch: Summarises forms, and lets small ones wait for each other.
         delivery: Takes the gradients that a walk computes in autograd's stead.
@@ -99,7 +90,7 @@ class BackwardPass:
         # A hook sees each result at once, and a differentiable one must not be a view of others.
         is_watched = extension_hook is not None or hooks.inside or hooks.on_leaves
         self.batch = Batch(waits=not (is_watched or request.create_graph or shards))
-        self.delivery = Delivery()
+        self.delivery = _NO_DELIVERY
         self.retained: set[CallRecord] = set()
         self.report = Report([extension.savefield for extension in extensions])
         self.changed_by_hooks: list[Operation] = []
@@ -111,7 +102,7 @@ class BackwardPass:
         self._unsettled: Counter[Operation] = Counter()
         self._warnings: dict[type[Warning], str] = {}
         self._warned: set[type[Warning]] = set()
-        self._keep_graph = request.keep_graph
+        self._replacers = [extension for extension in extensions if extension.replace_grad]
         self._module_hook: ModuleHook | None = None
         self._driver: Driver | None = None
         edges = [self.graph.edge(*node_and_slot(x)) for x in request.inputs]
@@ -120,7 +111,7 @@ class BackwardPass:
             (Scope, targets, request.accumulate), lambda: Scope(models, targets, request.accumulate)
         )
         self.wanted, self.scope = self._scope.wanted, self._scope.operations
-        self._is_empty = self.graph.planned(empty.is_empty, lambda: empty.is_empty(models))
+        self.compiled_leaves = self._scope.compiled_leaves
 
     # For extensions
 
@@ -134,7 +125,7 @@ class BackwardPass:
         return self.planned(Layouts, self._place)
 
     def _place(self) -> Layouts:
-        if self._is_empty:
+        if self._scope.is_empty:
             return empty.for_forms(self.models, self.wanted)
         return place_samples(self.graph, self.models, self.scope)
 
@@ -167,7 +158,7 @@ class BackwardPass:
 
         def make() -> tuple[Plan, diagnostics.Findings]:
             placed = layouts or self.layouts
-            if operations is None and self._is_empty:
+            if operations is None and self._scope.is_empty:
                 placed = empty.for_rules(self.wanted, self.scope)
             plan = Plan(
                 self.models,
@@ -275,7 +266,7 @@ class BackwardPass:
 
     def keep_graph(self) -> None:
         """Ask that nothing of the graph is freed, because a result goes on using it."""
-        self._keep_graph = self.graph.outlives_pass = True
+        self.graph.outlives_pass = True
 
     # Running
 
@@ -294,14 +285,14 @@ class BackwardPass:
             memory.give_up(idle)
 
     def _run(self) -> Any:
-        request, scope, hooks = self.request, self._scope, self.hooks
+        request, hooks = self.request, self.hooks
         if hooks.inside:
             functions.note_hooks(self.graph.scan.nodes)
         if self.wanted:
             self._start_extensions()
-        replaces = self._supplier is not None and bool(self._replacers)
-        if replaces:
-            self._refuse_lost_terms()
+        if self._replacers and self._supplier is not None:
+            self._check_replacement()
+            self.report.replaced_grad = True
         self._give_warnings()
         if not self.runs_engine:
             for walk in self._walks:
@@ -309,64 +300,102 @@ class BackwardPass:
             self.batch.flush()
             return (None,) * len(request.inputs)
         if self.extension_hook is not None:
-            executed = self.graph.leading_to(scope.targets or self.graph.order)
+            executed = self.graph.leading_to(self._scope.targets or self.graph.order)
             self._module_hook = ModuleHook(
                 self.extension_hook, self.models, executed, self._unsettled
             )
-        driver = self._driver = Driver(
-            request, self.graph, self._walks, self.batch, self._module_hook, hooks, self.delivery
-        )
-        if hooks.inside or hooks.editors:
-            self._watch_hooks(driver, replaces)
-        if self._plans:
-            driver.guard(self.models, self.layouts)
-        inputs = (*request.inputs, *(leaf.leaf for leaf in scope.extra_inputs))
-        # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
-        withholds = request.accumulate and not request.create_graph and not hooks.inside
-        if replaces:
-            inputs = self._replace_gradients(driver) or inputs
-        elif self._supplier is not None and withholds and request.attempt is None:
-            self.delivery, needed = driver.withhold(self._supplier, self._plans, scope.targets)
-            inputs = needed or inputs
-        with ExitStack() as stack:
-            if self._keep_graph and not request.keep_graph:
-                stack.enter_context(torch_api.despite_donation(self.graph.scan.nodes))
-            results = self._drive(driver, inputs)
-        return results[: len(request.inputs)] if scope.extra_inputs else results
+        results = self.returned = self._drive()
+        for action in self._endings:
+            action()
+        if self._module_hook is not None:
+            self._module_hook.finish()
+        self._give_warnings()
+        self.report.file(self.graph)
+        return results[: len(request.inputs)] if self._scope.extra_inputs else results
 
     def _start_extensions(self) -> None:
         for extension in self.extensions:
             name = type(extension).__name__
             is_curvature = extension.expects_backpropagation_quantities()
-            if is_curvature and self._is_empty:
+            if is_curvature and self._scope.is_empty:
                 raise SampleLayoutError(f"{name} got an empty batch. Skip it, or fill it.")
             if is_curvature and self.shards is not None:
                 raise UnsupportedError(
                     f"{name} is not first-order: it reads weights that `fully_shard` has freed. "
                     "Use it on a model that is whole on each rank, as under DDP."
                 )
-            if self.graph.survey.regions:
+            if self.compiled_leaves:
                 extension.check_compiled_parts(self)
             extension.start(self)
 
-    def compiled_leaves(self) -> list[Operation]:
-        """List the wanted parameters that a compiled region uses."""
+    def _drive(self) -> Any:
+        """Run the engine, for what the caller wants of it and the walks need."""
+        request, graph, hooks, withheld = self.request, self.graph, self.hooks, self._withheld()
+        inputs = (*request.inputs, *(leaf.leaf for leaf in self._scope.extra_inputs))
+        if withheld.routes:
+            inputs = tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
+            if self.shards is None:
+                self.delivery = Delivery(withheld.routes, hooks.await_gradients)
+            else:
+                self.delivery = ShardedDelivery(withheld.routes, self.shards)
+        elif self.report.replaced_grad:
+            self.delivery = Replacements(dict.fromkeys(self.wanted, ()))
+        keeps_more = graph.outlives_pass and not request.keep_graph
+        request = request._replace(keep_graph=request.keep_graph or keeps_more, inputs=inputs)
+        driver = self._driver = Driver(
+            request,
+            graph,
+            self._walks,
+            self.batch,
+            self._module_hook,
+            hooks,
+            withheld,
+            self.delivery,
+        )
+        if hooks.inside or hooks.editors:
+            driver.handles += self._watch_hooks()
+        if self._plans:
+            driver.guard(self.models, self.layouts)
+        if self.shards is not None:
+            self.shards.begin([walk.plan for walk in self._walks])
+        with torch_api.despite_donation(graph.scan.nodes) if keeps_more else nullcontext():
+            results = driver.run()
+        if isinstance(self.delivery, Replacements):
+            return self.delivery.put_into(results, inputs)
+        return results
 
-        def find() -> list[Operation]:
-            ops = filter(regions.is_region, self.graph.order)
-            used = {edge.op.rearranged_leaf for op in ops for edge in op.inputs if edge}
-            return [leaf for leaf in self.wanted if leaf in used]
+    def _withheld(self) -> Withheld:
+        """Find the gradients that autograd is to leave out, since others reach `.grad`."""
+        request, supplier, hooked = self.request, self._supplier, self.hooks.inside
+        if supplier is None or not request.accumulate:
+            return Withheld({})
+        plans, targets = tuple([walk.plan for walk in self._walks]), self._scope.targets
+        if self._replacers:
+            return self.planned(
+                (Withheld, plans, hooked),
+                lambda: withholding.replaced(self.wanted, plans, hooked, targets),
+            )
+        # A hook on a node, or on a view of a weight, is to see the gradient that autograd makes.
+        if hooked or request.create_graph or request.attempt is not None:
+            return Withheld({})
+        # One on a leaf may write into a gradient that autograd hands to other nodes too.
+        kept = frozenset(self.hooks.editors)
+        if supplier.shortcut is not None:
+            kept |= supplier.shortcut.left_to_autograd
+        return self.planned(
+            (Withheld, plans, supplier.plan, kept),
+            lambda: withholding.supplied(supplier.plan, plans, kept, targets),
+        )
 
-        return self.planned(BackwardPass.compiled_leaves, find)
-
-    def _watch_hooks(self, driver: Driver, replaces: bool) -> None:
+    def _watch_hooks(self) -> list[RemovableHandle]:
         """Report a hook whose change the results miss: an error if `.grad` would miss it too."""
         plan = next((plan for plan in self._plans if not plan.propagates), None)
         if plan is None:
-            return
+            return []
+        changed, replaces = self.changed_by_hooks, self.report.replaced_grad
 
         def message(consequence: str) -> str:
-            names = listed(diagnostics.names_below(plan, self.changed_by_hooks))
+            names = listed(diagnostics.names_below(plan, changed))
             return (
                 f"A hook has changed the gradient of {names}, or of a tensor on the way that has "
                 f"no sample axis. {consequence} Hook an activation, or put the change into an "
@@ -374,46 +403,29 @@ class BackwardPass:
             )
 
         def note_change(op: Operation) -> None:
-            if op in self.scope:
-                self.changed_by_hooks.append(op)
-                if replaces:
-                    raise self.lost_term_error(message("`replace_grad` would drop the change."))
+            changed.append(op)
+            if replaces:
+                raise self.lost_term_error(message("`replace_grad` would drop the change."))
 
         def finish() -> None:
-            watch.finish()
-            if self.changed_by_hooks:
+            if changed:
                 self.warn(GradientHookWarning, message("The results leave the change out."))
 
-        # The hooks of a leaf act on what replaces its gradient.
-        watch = driver.watch(plan, note_change, not replaces)
         self.at_end(finish)
+        ops = self.scope if self.hooks.inside else self.scope & self.hooks.editors
+        if replaces:  # The hooks of a leaf act on what replaces its gradient.
+            ops = {op for op in ops if op.leaf is None}
+        return HookWatch(plan, ops, note_change).handles
 
-    def _drive(self, driver: Driver, inputs: tuple[Any, ...]) -> Any:
-        request = self.request
-        if self.shards is not None:
-            if request.accumulate:
-                self.delivery = driver.delivery = ShardedDelivery(
-                    self.delivery.awaited, self.shards
-                )
-            self.shards.begin([walk.plan for walk in self._walks])
-        results = driver.run(request._replace(keep_graph=self._keep_graph, inputs=inputs))
-        if isinstance(self.delivery, Replacements):
-            results = self.delivery.put_into(results, inputs)
-        self.returned = results
-        for action in self._endings:
-            action()
-        if self._module_hook is not None:
-            self._module_hook.finish()
-        self._give_warnings()
-        self.report.file(self.graph)
-        return results
-
-    @property
-    def _replacers(self) -> list[Extension]:
-        return [extension for extension in self.extensions if extension.replace_grad]
-
-    def _refuse_lost_terms(self) -> None:
-        """Raise for a part of the gradient that `replace_grad` would drop or leave unclipped."""
+    def _check_replacement(self) -> None:
+        """Raise if `replace_grad` cannot serve, or would drop a term or leave one unclipped."""
+        if len(self._replacers) > 1:
+            raise UsageError("Two extensions have `replace_grad` set. Give each its own pass.")
+        if self.request.accumulate and self.request.create_graph:
+            raise UnsupportedError(
+                "`replace_grad` cannot leave a differentiable `.grad`. Drop create_graph=True, or "
+                "call `torch.autograd.grad`, which returns the sums."
+            )
         for plan in self._plans:
             if plan.propagates or not plan.layouts.left_out:
                 continue
@@ -437,24 +449,6 @@ class BackwardPass:
                     "it, or leave it out with `backward(inputs=...)`."
                 )
 
-    def _replace_gradients(self, driver: Driver) -> tuple[Any, ...]:
-        """Keep autograd's gradients from the parameters. Returns the engine's inputs, if others."""
-        if len(self._replacers) > 1:
-            raise UsageError("Two extensions have `replace_grad` set. Give each its own pass.")
-        self.report.replaced_grad = True
-        if not self.request.accumulate:
-            self.delivery = Replacements(self.wanted)
-            return ()
-        if self.request.create_graph:
-            raise UnsupportedError(
-                "`replace_grad` cannot leave a differentiable `.grad`. Drop create_graph=True, or "
-                "call `torch.autograd.grad`, which returns the sums."
-            )
-        self.delivery, inputs = driver.divert(self.wanted, self._plans, self._scope.targets)
-        if self.hooks.inside:
-            self.delivery = driver.delivery = _DeliveryAtEnd(self.delivery.awaited)
-        return inputs
-
     def _give_warnings(self) -> None:
         for category, message in self._warnings.items():
             if category not in self._warned:
@@ -466,12 +460,12 @@ class BackwardPass:
             self._driver.detach()
         for extension in self.extensions:
             extension.saved_quantities.clear()
-        request = self.request
+        request, outlives = self.request, self.graph.outlives_pass
         for record in self.graph.survey.records:
             if record.arguments is None and not (record.pinned or record.outermost):
                 continue
             # A partial pass may leave the graph of the call for another one to go through.
-            done = record.pinned or record.borrowed or (self._keep_graph and not request.inputs)
+            done = record.pinned or record.borrowed or (outlives and not request.inputs)
             record.pinned = False
             if done and not request.keep_graph and record not in self.retained:
                 record.release()
@@ -479,4 +473,4 @@ class BackwardPass:
         for holder in (self._walks, self._plans, self._endings, self.shared, self.batch):
             holder.clear()
         self._module_hook = self._driver = self._supplier = None
-        self.delivery, self.returned = Delivery(), ()
+        self.delivery, self.returned = _NO_DELIVERY, ()

@@ -135,13 +135,13 @@ class RegionRun:
         if held:
             walk.summaries.hold(held, dict(zip(self.read, found[Need.SQUARED_NORMS])))
 
-    def ahead(self, grads: Mapping[int, Tensor]) -> Sequence[Tensor | None]:
+    def ahead(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """Run for gradients of our own, and leave the node as it is. Returns the inputs'."""
-        op, slots = self.op, self.region.slots
+        op = self.op
         tangents: list[Tensor | None] = [None] * len(op.shapes)
-        for slot in slots:
-            edge = Edge(op, slot)
-            tangents[slot] = grads[slot].to(edge.dtype) if slot in grads else edge.zeros()
+        for slot in self.region.slots:
+            edge, grad = Edge(op, slot), grads[slot]
+            tangents[slot] = edge.zeros() if grad is None else grad.to(edge.dtype)
         torch_api.set_program(op.node, self)
         try:
             results = torch_api.call_node(op.node, tangents)

@@ -29,6 +29,12 @@ class Attempt:
     results: Any = NotImplemented
     is_running = False
 
+    def run(self, request: Request) -> Any:
+        self.is_running = True
+        self.results = request.run()
+        self.is_running = False
+        return self.results
+
 
 class Request(NamedTuple):
     """The arguments that `backward` (which accumulates) or `autograd.grad` gave the engine.

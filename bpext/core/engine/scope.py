@@ -7,6 +7,7 @@ from collections.abc import Collection
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation, upstream
 from bpext.core.recording.models import Models
+from bpext.core.samples import empty, regions
 
 
 class Scope:
@@ -21,6 +22,8 @@ class Scope:
         wanted: The leaves of the parameters that are to get results, with their names.
         extra_inputs: Those that the engine has to be asked for in addition.
         operations: All that lead to a wanted parameter.
+        compiled_leaves: The wanted parameters that a compiled region uses.
+        is_empty: The batch has no samples.
     """
 
     def __init__(
@@ -40,3 +43,7 @@ class Scope:
             self.wanted = {leaf: name for leaf, name in names.items() if leaf not in missed}
             self.extra_inputs = list(self.wanted)
         self.operations = graph.leading_to(self.wanted)
+        compiled = filter(regions.is_region, graph.order)
+        used = {edge.op.rearranged_leaf for op in compiled for edge in op.inputs if edge}
+        self.compiled_leaves = [leaf for leaf in self.wanted if leaf in used]
+        self.is_empty = empty.is_empty(models)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 from bpext.core import torch_api
-from bpext.core.engine.delivery import Delivery
+from bpext.core.engine.delivery import Delivery, Routes
 from bpext.core.engine.plan import Plan
 from bpext.core.graph.operations import Operation
 from bpext.core.recording.survey import Survey
@@ -139,10 +139,9 @@ class ShardedDelivery(Delivery):
     A sum that has waited for the whole model's norm comes later. FSDP is then made to reduce again.
     """
 
-    def __init__(self, awaited: dict[Operation, Any], shards: Shards) -> None:
-        super().__init__()
-        self.awaited, self.shards = awaited, shards
-        self._missing = Counter(map(shards.in_order, awaited))
+    def __init__(self, routes: Routes, shards: Shards) -> None:
+        super().__init__(routes)
+        self.shards, self._missing = shards, Counter(map(shards.in_order, routes))
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
         super().supply(leaf, total)

@@ -42,7 +42,7 @@ class UsersHooks:
     Attributes:
         inside: A hook was made since the forward pass began, so it may be on any tensor.
         on_leaves: Some leaf has a hook of any sort, such as an optimiser's.
-        await_gradients: Some leaf or its node has one.
+        await_gradients: Some leaf or its node may have one.
         editors: The leaves with a hook that can change their gradient.
     """
 
@@ -67,7 +67,7 @@ class UsersHooks:
                 last.on_nodes.clear()
             last.on_nodes[identities] = on_nodes
         prehooked, has_posthooks = on_nodes
-        self.await_gradients = self.on_leaves or bool(prehooked) or has_posthooks
+        self.await_gradients = self.inside or self.on_leaves or bool(prehooked) or has_posthooks
         self.editors = set(prehooked)
         if self.on_leaves:
             hooked = [place for place, leaf in leaves.items() if torch_api.has_tensor_hooks(leaf)]
@@ -121,9 +121,6 @@ class HookWatch:
         for slot, grad in enumerate(grads):
             if _differs(grad, self._sent.pop(Edge(op, slot), None)):
                 self.on_change(op)
-
-    def finish(self) -> None:
-        self._sent.clear()
 
 
 def _differs(grad: Tensor | None, sent: tuple[Tensor, Tensor] | None) -> bool:

@@ -106,8 +106,7 @@ class Walk:
             for op, step in self.plan.steps.items():
                 grads = [take(key, True) for key in step.outputs]
                 if op in self.plan.layouts.regions:
-                    given = {slot: grad for slot, grad in enumerate(grads) if grad is not None}
-                    for index, pulled in self._through_region(op, step, given).items():
+                    for index, pulled in self._through_region(op, step, grads).items():
                         save(Address(self.plan.graph, op.input(index)), pulled, torch.add)
                     continue
                 if step.uses and not self._serves_without_forms(op, step, grads[0]):
@@ -126,11 +125,9 @@ class Walk:
                 for index, target in zip(wanted, targets):
                     save(target, results[index], torch.add)
 
-    def _through_region(
-        self, op: Operation, step: Step, grads: Mapping[int, Tensor]
-    ) -> dict[int, Tensor]:
+    def _through_region(self, op: Operation, step: Step, grads: Grads) -> dict[int, Tensor]:
         """Serve a compiled region for one column, and return that column at its inputs."""
-        if not grads:
+        if all(grad is None for grad in grads):
             for use in step.uses:
                 self.arrive(use.edge, None)
             return {}
@@ -150,10 +147,10 @@ class Walk:
             self._reach_call(ruled, op, grads, quantities)
         if op in self.plan.layouts.regions:
             # The real pass runs a region's program by itself. Any other walk has one column.
-            column = {slot: x[0] for slot, x in quantities.items()}
-            pulled = self._through_region(op, step, column) if self.plan.propagates else {}
-            for index, quantity in pulled.items():
-                self.seed(op.input(index), quantity[None])
+            if self.plan.propagates:
+                column = [quantities[x][0] if x in quantities else None for x in range(len(grads))]
+                for index, pulled in self._through_region(op, step, column).items():
+                    self.seed(op.input(index), pulled[None])
             return
         if step.uses:
             self._serve(op, step, quantities)
@@ -178,10 +175,15 @@ class Walk:
         for use, form in zip(step.uses, _forms(self._reading(op), step.uses, cotangents)):
             self.arrive(use.edge, Lone(form, *step.owner) if step.owner and form else form)
 
-    def layouts_at(self, op: Operation) -> OutputLayouts:
-        """Return this step's layouts of the outputs of an operation with uses."""
+    def capture_at(self, op: Operation, grads: Grads) -> contractions.Capture | None:
+        """Return what takes all the forms at a Function from its real run, if anything can."""
         step = self.plan.steps[op]
-        return self._layouts[step.layouts] if step.uses else None
+        if self.plan.propagates or step.calls or any(use.bound or use.layout for use in step.uses):
+            return None
+        outputs = self._layouts[step.layouts] or {}
+        given = {slot: layout for slot, layout in outputs.items() if grads[slot] is not None}
+        wanted = [use.number for use in step.uses]
+        return contractions.capture_for(op, given, wanted) if given else None
 
     def _reading(self, op: Operation) -> Any:
         """Return `op`, with copies of its saved tensors if users' code may write into them."""
