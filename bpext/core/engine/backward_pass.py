@@ -41,6 +41,7 @@ from bpext.errors import (
     BpextError,
     GradientHookWarning,
     SampleLayoutError,
+    SlowPathWarning,
     UnsupportedError,
     UsageError,
     listed,
@@ -170,7 +171,7 @@ class BackwardPass:
                 from_losses=propagates and layouts is None,
             )
             if not checked:
-                return plan, diagnostics.Findings([], {})
+                return plan, diagnostics.Findings({}, {})
             return plan, diagnostics.examine(plan, sizes_may_differ)
 
         rules = map(ruling, self.graph.one_of_each_type)
@@ -178,7 +179,7 @@ class BackwardPass:
         bound = None if operations is None else operations.key
         key = traits, bound, propagates, id(layouts), checked, sizes_may_differ
         plan, findings = self.planned(key, make)
-        for category, message in findings.warnings:
+        for category, message in findings.warnings.items():
             self.warn(category, message)
         if findings.functions:
             self.at_end(lambda: self._warn_of_functions(plan, findings.functions))
@@ -190,9 +191,8 @@ class BackwardPass:
         return plan
 
     def _warn_of_functions(self, plan: Plan, ops: Sequence[Operation]) -> None:
-        slow = [op for op in ops if diagnostics.RAN_FOR_EACH_SAMPLE in op.node.metadata]
-        for category, message in diagnostics.slow_path_warnings(plan, slow):
-            self.warn(category, message)
+        if slow := [op for op in ops if diagnostics.RAN_FOR_EACH_SAMPLE in op.node.metadata]:
+            self.warn(SlowPathWarning, diagnostics.slow_path_message(plan, slow))
 
     def follow(self, walk: Walk, gives_totals: bool = False) -> bool:
         """Let the real pass drive `walk`. Returns whether it is the one to supply `.grad`.

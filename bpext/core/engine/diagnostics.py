@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -35,7 +35,7 @@ RAN_FOR_EACH_SAMPLE = "bpext_ran_for_each_sample"
 class Findings(NamedTuple):
     """What is to be said of a plan: its warnings, and the uses of each leaf by its place."""
 
-    warnings: list[tuple[type[Warning], str]]
+    warnings: dict[type[Warning], str]
     uses: dict[int, list[UseReport]]
     #: The Functions with a weight, which may have to run for each sample.
     functions: Sequence[Operation] = ()
@@ -45,8 +45,12 @@ def examine(plan: Plan, sizes_may_differ: bool) -> Findings:
     if not sizes_may_differ:
         _check_batch_sizes(plan)
     _refuse_fused_heads(plan)
-    doubtful = [op for op in _slow_operations(plan) if _may_be_fast(plan, op)]
-    return Findings(list(_warnings_for(plan)), _uses_of(plan), doubtful)
+    warnings, slow = _warnings_for(plan), _slow_operations(plan)
+    # Whether a Function runs for each sample shows only in the pass.
+    doubtful = [op for op in slow if op in plan.layouts.has_layout and scaling.can_examine(op)]
+    if certain := [op for op in slow if op not in doubtful]:
+        warnings[SlowPathWarning] = slow_path_message(plan, certain)
+    return Findings(warnings, _uses_of(plan), doubtful)
 
 
 def names_below(plan: Plan, ops: Iterable[Operation]) -> list[str]:
@@ -103,57 +107,44 @@ def mixing_batch_norms(models: Models, layouts: Layouts) -> list[str]:
     return found[::-1]
 
 
-def _warnings_for(plan: Plan) -> Iterator[tuple[type[Warning], str]]:
-    """Return at most one warning of each kind."""
+def _warnings_for(plan: Plan) -> dict[type[Warning], str]:
+    found: dict[type[Warning], str] = {}
     if layers := mixing_batch_norms(plan.models, plan.layouts):
-        message = (
+        found[BatchNormWarning] = (
             f"BatchNorm {listed(layers)} uses the statistics of the batch, which mixes the "
             "samples. The results are each sample's share of the gradient, and not the gradient "
             "of its own loss. For that, call `.eval()` on the layer or use GroupNorm."
         )
-        yield BatchNormWarning, message
     if (coupled := plan.layouts.coupled) is not None:
         reads = "may read" if coupled.kind in functions.KINDS else "reads"
-        message = (
+        found[CoupledLossWarning] = (
             f"At {plan.models.locate(coupled)}, the loss of one sample {reads} other samples. The "
             "results are each sample's share of the gradient, and not the gradient of its own "
             "loss, so clipping them does not bound a sample's influence. For the gradient of each "
             "loss, pass the vector of losses through `bpext.mark_samples`."
         )
-        yield CoupledLossWarning, message
     if names := names_below(plan, (edge.op for edge in plan.layouts.left_out)):
-        message = (
+        found[OutsideGradientWarning] = (
             "A gradient that belongs to no sample, such as that of a weight penalty, reaches "
             f"{listed(names)}. It is in `.grad`, and the results leave it out. To keep the two "
             "apart, backpropagate it outside the `backpack` block."
         )
-        yield OutsideGradientWarning, message
-    # Whether a Function has to shows only in the pass.
-    yield from slow_path_warnings(
-        plan, [x for x in _slow_operations(plan) if not _may_be_fast(plan, x)]
+    return found
+
+
+def slow_path_message(plan: Plan, slow: list[Operation]) -> str:
+    op = slow[0]
+    names = names_below(plan, (use.edge.op for one in slow for use in plan.uses[one]))
+    cause = "has no fast rule" if op in plan.layouts.has_layout else "lies before samples are mixed"
+    others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
+    where, remedy = plan.models.locate(op), "give the layer a rule with `register_grad_sampler`"
+    if regions.is_region(op):
+        where, remedy = "A compiled region", "compile only the parts around the operation"
+        cause += f" for {obstacle}" if (obstacle := Region.of(op.node).obstacle) else ""
+    return (
+        f"{where} {cause}, so it{others} runs once for each sample to serve {listed(names)}. "
+        f"The results are exact. For speed, {remedy}, or freeze these parameters."
     )
-
-
-def _may_be_fast(plan: Plan, op: Operation) -> bool:
-    return op in plan.layouts.has_layout and scaling.can_examine(op)
-
-
-def slow_path_warnings(plan: Plan, slow: list[Operation]) -> Iterator[tuple[type[Warning], str]]:
-    if slow:
-        op = slow[0]
-        names = names_below(plan, (m.edge.op for one in slow for m in plan.uses[one]))
-        has_layout = op in plan.layouts.has_layout
-        cause = "has no fast rule" if has_layout else "lies before samples are mixed"
-        others = f", like {len(slow) - 1} more," if len(slow) > 1 else ""
-        where, remedy = plan.models.locate(op), "give the layer a rule with `register_grad_sampler`"
-        if regions.is_region(op):
-            where, remedy = "A compiled region", "compile only the parts around the operation"
-            cause += f" for {obstacle}" if (obstacle := Region.of(op.node).obstacle) else ""
-        message = (
-            f"{where} {cause}, so it{others} runs once for each sample to serve {listed(names)}. "
-            f"The results are exact. For speed, {remedy}, or freeze these parameters."
-        )
-        yield SlowPathWarning, message
 
 
 def _runs_per_sample(use: Use) -> bool:

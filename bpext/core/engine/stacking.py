@@ -34,9 +34,6 @@ class _Group(NamedTuple):
     members: list[Any]
 
 
-_Place = tuple[_Group, tuple[Operation, ...], list[Tensor]]
-
-
 class StandIn:
     """An operation whose saved tensors are those that `tensor` gives for each name."""
 
@@ -57,40 +54,29 @@ class Stacker:
         self.sink, self.single = sink, single
         self._groups: dict[Any, _Group] = {}
         #: The group, the leaves and the saved tensors of operations that have not run yet.
-        self.expected: dict[Operation, _Place] = {}
+        self.expected: dict[Operation, tuple[_Group, tuple[Operation, ...], list[Tensor]]] = {}
         #: The gradients of those that have, since room was last counted.
         self.arrived: dict[Operation, Tensor | None] = {}
         batch.sources.append(self.flush)
 
-    def offer(self, op: Operation, step: Any, grad: Tensor | None, copies: bool = False) -> bool:
+    def offer(self, op: Operation, step: Any, grad: Tensor | None, copies: bool) -> bool:
         """Take the gradient at `op`'s output, if the operation is small.
 
         Reading what the node saved must not use it up. With `copies`, no tensor is held as it is.
         """
-        found = None if grad is None or grad.is_sparse else self._place(op, step)
-        if grad is None or found is None:
+        if grad is None or grad.is_sparse or not self.expect(op, step, copies):
             return False
-        if copies:
-            group, leaves, saved = found
-            found = group, leaves, [tensor.clone() for tensor in saved]
-        self.expected[op] = found
         self.arrived[op] = grad if step.stack.owns_gradient and not copies else grad.clone()
         self._admit()
         if self.batch.room < 0:
             self.batch.flush()
         return True
 
-    def expect(self, op: Operation, step: Any) -> float:
+    def expect(self, op: Operation, step: Any, copies: bool = False) -> float:
         """Read ahead for a small operation, whose gradient then only has to be put in `arrived`.
 
         Returns the room that it is going to take, or 0 if it is not small.
         """
-        if (found := self._place(op, step)) is None:
-            return 0
-        self.expected[op] = found
-        return found[0].share
-
-    def _place(self, op: Operation, step: Any) -> _Place | None:
         node, stack = op.node, step.stack
         saved = [read(node) for read in stack.readers]
         # The input's shape, or that of a norm's statistics, which tells its number of groups.
@@ -98,8 +84,9 @@ class Stacker:
         key = stack.group, last.device, last.shape if saved else None
         group = self._groups.get(key) or self._open(key, op, step, saved)
         if not group.share or (saved and saved[0].layout is not torch.strided):
-            return None
-        return group, stack.leaves, saved
+            return 0
+        self.expected[op] = group, stack.leaves, [x.clone() for x in saved] if copies else saved
+        return group.share
 
     def _open(self, key: Any, op: Operation, step: Step, saved: list[Tensor]) -> _Group:
         samples, device = self.layouts[step.layouts][0].samples, key[1]
