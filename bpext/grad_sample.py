@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -77,14 +78,22 @@ def _on_model_call(action: Callable[[ModelCallRecord], None]) -> Iterator[None]:
         thread.on_model_call, thread.open_calls = previous
 
 
-class _Order(dispatch.Order):
+class _Order:
+    """A request that needs no block. It lives in the graph of a forward call.
+
+    Attributes:
+        fulfil: Stops watching the engine for it, as the end of the graph does.
+    """
+
     def __init__(self, module: nn.Module, batch_size: int | None, mean: bool) -> None:
         self.parameters = {id(parameter) for parameter in module.parameters()}
         self.batch_size, self.mean = batch_size, mean
-        super().__init__()
+        dispatch.hold()
+        self.fulfil = weakref.finalize(self, dispatch.release)
 
     @staticmethod
     def extension(orders: Sequence[_Order]) -> GradientStatistic:
+        """Make the extension that serves all the orders of a pass."""
         return _GradSample(orders)
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import gc
 import operator
 import threading
-import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -29,6 +27,8 @@ from bpext.core.recording.calls import CallGraph
 from bpext.core.recording.models import REENTRANT, Models
 from bpext.core.recording.survey import Survey
 from bpext.errors import UnsupportedError, UsageError, listed
+
+Claim = Callable[[Request, Survey], Extension | None]
 
 
 class Watcher(Protocol):
@@ -62,12 +62,18 @@ class Settings:
     thread: threading.Thread = field(default_factory=threading.current_thread)
 
 
+class _Thread(threading.local):
+    claim: Claim | None = None
+    #: Whether a pass that starts now is a part of another. With `None`, the engine tells.
+    is_nested: bool | None = None
+
+
 #: The open blocks of all threads, innermost last.
 blocks: list[Settings] = []
 _lock = threading.RLock()
 _holders = 0
 _undo: Callable[[], None] | None = None
-_thread = threading.local()
+_thread = _Thread()
 _NEEDS_GRADIENT = operator.attrgetter("requires_grad")
 
 
@@ -75,8 +81,7 @@ def hold() -> None:
     """Watch the engine until `release` has been called as often."""
     global _holders, _undo
     with _lock:
-        if broken := torch_api.broken_contract():
-            raise torch_api.version_error(broken)
+        torch_api.check_contracts()
         _holders += 1
         _undo = _undo or torch_api.intercept_engine(_dispatch)
 
@@ -91,25 +96,8 @@ def release() -> None:
             _undo = None
 
 
-class Order(ABC):
-    """A request that needs no block. It lives in the graph of a forward call.
-
-    Attributes:
-        fulfil: Stops watching the engine for it, as the end of the graph does.
-    """
-
-    def __init__(self) -> None:
-        hold()
-        self.fulfil = weakref.finalize(self, release)
-
-    @staticmethod
-    @abstractmethod
-    def extension(orders: Sequence[Any]) -> Extension:
-        """Make the extension that serves all the orders of a pass."""
-
-
 @contextmanager
-def claimed_by(claim: Callable[[Request, Survey], Extension | None]) -> Iterator[None]:
+def claimed_by(claim: Claim) -> Iterator[None]:
     """Let `claim` add an extension to this thread's pass, whether or not a block is open."""
     hold()
     _thread.claim = claim
@@ -125,13 +113,11 @@ def as_outermost(action: Callable[[], Tensor], device: torch.device) -> Tensor:
     results = []
 
     def run() -> None:
-        state = vars(_thread).copy()
-        _thread.busy, _thread.starts_anew = False, True
+        was_nested, _thread.is_nested = _thread.is_nested, False
         try:
             results.append(action())
         finally:
-            vars(_thread).clear()
-            vars(_thread).update(state)
+            _thread.is_nested = was_nested
 
     torch_api.unrestricted(run, device)
     return results[0]
@@ -167,8 +153,7 @@ def _dispatch(
         if not borrowed:
             settings.passes += 1  # It gives no results, which the block reports if none does.
         return request.run()
-    is_nested = torch_api.inside_backward() and not getattr(_thread, "starts_anew", False)
-    if getattr(_thread, "busy", False) or is_nested:
+    if _thread.is_nested or (_thread.is_nested is None and torch_api.inside_backward()):
         return _run_nested(request, settings)
     # A pass makes thousands of objects and no cycle. Collections would promote them, which brings
     # on the full ones that take longer than a step.
@@ -210,7 +195,7 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
     extensions = list(settings.extensions)
     if orders:
         extensions.append(orders[0].extension(orders))
-    if (claim := getattr(_thread, "claim", None)) and (claimed := claim(request, survey)):
+    if _thread.claim and (claimed := _thread.claim(request, survey)):
         extensions.append(claimed)
     if not (extensions or settings.extension_hook):
         return NotImplemented
@@ -223,7 +208,7 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
             if isinstance(tensor, Tensor) and not tensor.is_leaf:
                 tensor.retain_grad()
     shared = {id(one) for one in extensions if one.expects_backpropagation_quantities()}
-    _thread.busy = True
+    was_nested, _thread.is_nested = _thread.is_nested, True
     try:
         with (
             torch.set_grad_enabled(request.create_graph),
@@ -237,7 +222,7 @@ def _run_outermost(request: Request, settings: Settings, borrowed: bool) -> Any:
                 settings.watcher.take(survey)
             return results
     finally:
-        _thread.busy = False
+        _thread.is_nested = was_nested
 
 
 _in_use: set[int] = set()

@@ -64,7 +64,7 @@ class ModelCallRecord:
         batch_sizes: The lengths of all inputs that could be the batch.
         takes_positions: The inputs are integers, and the first is a vector.
         packed_rows: The owner of each row, for outputs that are the data of a `PackedSequence`.
-        order: The `dispatch.Order` of a call that needs no `backpack` block.
+        order: What `call_for_per_sample_grads` asks of the call, which needs no block.
         unmet_mark: A mark on data, which says more than `batch_dim`, was made for this call.
         spare: The arguments that the calls inside hold just in case, by their number.
         rerouted: The attributes of the `parts` that are called past their hooks meanwhile.

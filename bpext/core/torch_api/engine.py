@@ -56,12 +56,12 @@ def version_error(cause: str) -> UnsupportedError:
     )
 
 
-def broken_contract() -> str | None:
-    """Name something undocumented that this torch no longer does as bpext expects, if any."""
-    autograd: Any = torch.autograd
+def check_contracts() -> None:
+    """Raise if this torch no longer does something undocumented as bpext expects."""
     if inside_func_transform() or torch.compiler.is_compiling():
-        return None
-    return _try_contracts(Tensor.backward, autograd.backward, autograd.grad)
+        return
+    if broken := _try_contracts(Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+        raise version_error(broken)
 
 
 @functools.cache
