@@ -61,8 +61,8 @@ class UsersHooks:
         on_nodes = last.on_nodes.get(identities)
         if on_nodes is None:
             ops = [graph.operations[place] for place in leaves]
-            prehooked = [op for op in ops if torch_api.has_prehooks(op.node)]
-            on_nodes = prehooked, any(torch_api.has_posthooks(op.node) for op in ops)
+            prehooked = [op for op in ops if torch_api.prehooks_of(op.node)]
+            on_nodes = prehooked, any(torch_api.posthooks_of(op.node) for op in ops)
             if len(last.on_nodes) == _MOST_COPIES:
                 last.on_nodes.clear()
             last.on_nodes[identities] = on_nodes

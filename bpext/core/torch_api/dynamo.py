@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from bpext.core.torch_api.hooks import count_own_hooks, users_hook_count
+from bpext.core.torch_api.hooks import as_own_hooks
 from bpext.core.torch_api.modes import MODES_PASS_GUARDS, Observer, without_modes
 from bpext.core.torch_api.operators import schema_of
 from bpext.core.torch_api.tensors import is_fake
@@ -73,11 +73,9 @@ def wrap_compiled_graphs(wrap: Callable[[fx.GraphModule, Any], Callable[..., Any
     original = owner.call_user_compiler
 
     def call_user_compiler(output: Any, graph: fx.GraphModule, *inputs: Any) -> Any:
-        before = users_hook_count()
-        try:
+        # Tracing hooks its own nodes. As a user's, they would ask for another program.
+        with as_own_hooks():
             return wrap(graph, original(output, graph, *inputs))
-        finally:  # Tracing hooks its own nodes. As a user's, they would ask for another program.
-            count_own_hooks(users_hook_count() - before)
 
     owner.call_user_compiler = call_user_compiler
 

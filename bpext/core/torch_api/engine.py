@@ -18,6 +18,7 @@ from bpext.core.torch_api.hooks import count_own_hooks
 from bpext.errors import UnsupportedError
 
 _C: Any = torch._C
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 
 Engine = Callable[..., Any]
 pass_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
@@ -26,6 +27,9 @@ autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 run_engine: Engine = torch.autograd.graph._engine_run_backward
+#: Has a callback run once the running backward pass has executed its last node.
+after_this_pass: Callable[[Callable[[], None]], None] = _ENGINE.queue_callback
+_never_compiled: Callable[[Engine], Engine] = functools.cache(torch.compiler.disable)
 
 
 def autocast_state() -> Callable[[], Any] | None:
@@ -90,12 +94,6 @@ def _try_contracts(method: Any, backward: Any, grad: Any) -> str | None:
     return f"autograd's nodes have no `{lost[0]}`" if lost else None
 
 
-@functools.cache
-def _never_compiled(function: Engine) -> Engine:
-    disabled: Engine = torch.compiler.disable(function)
-    return disabled
-
-
 def differentiate(
     outputs: Sequence[Tensor],
     seeds: Sequence[Tensor],
@@ -132,11 +130,6 @@ def _is_in_backward(frame: FrameType | None) -> bool:
 _BACKWARD = inspect.unwrap(torch.autograd.backward).__code__
 
 
-def after_this_pass(callback: Callable[[], None]) -> None:
-    """Run `callback` once the running backward pass has executed its last node."""
-    _ENGINE.queue_callback(callback)
-
-
 class _DeferringEngine(threading.local):
     """Stands in for the engine, and keeps the callbacks that a thread queues during a delivery."""
 
@@ -147,10 +140,6 @@ class _DeferringEngine(threading.local):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_ENGINE, name)
-
-
-_ENGINE: Any = torch.autograd.Variable._execution_engine
-_DEFERRING: Any = _DeferringEngine()
 
 
 class _Replacement:
@@ -173,6 +162,7 @@ class _Replacement:
                 setattr(self.owner, self.name, self.original)
 
 
+_DEFERRING = _DeferringEngine()
 _deferral = _Replacement(torch.autograd.Variable, "_execution_engine", _DEFERRING)
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
-from bpext.core.torch_api.hooks import count_own_hooks
+from bpext.core.torch_api.hooks import as_own_hooks
 from bpext.core.torch_api.nodes import Node, function_of, is_python_function
 from bpext.core.torch_api.saved import lenders, owners
 
@@ -106,7 +105,7 @@ def shard_groups(modules: Iterable[Any], nodes: Iterable[Node] = ()) -> list[Sha
     }
     for state in [state for context in contexts for state in context.all_states]:
         if "_register_pre_backward_hook" not in vars(state):
-            state._register_pre_backward_hook = _counted(state._register_pre_backward_hook)
+            state._register_pre_backward_hook = as_own_hooks()(state._register_pre_backward_hook)
     return [one for one in found if one.state._state_ctx in contexts]
 
 
@@ -116,18 +115,6 @@ def overlooks_shards(called: Iterable[Any]) -> bool:
     sharded = [x for x in called if isinstance(x, kind) and list(x.parameters())]
     groups = shard_groups(part for module in sharded for part in module.modules())
     return bool(sharded) and not any(group.parameters() for group in groups)
-
-
-def _counted(register: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Count FSDP's hooks as our own. They change no gradient, so a pass need take no care."""
-
-    def counted(output: Any) -> Any:
-        before = RemovableHandle.next_id
-        output = register(output)
-        count_own_hooks(RemovableHandle.next_id - before)
-        return output
-
-    return counted
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +46,16 @@ def count_own_hooks(count: int) -> None:
         _own_hooks += count
 
 
+@contextmanager
+def as_own_hooks() -> Iterator[None]:
+    """Count the hooks that are made inside as ours, since they change no gradient."""
+    before = users_hook_count()
+    try:
+        yield
+    finally:
+        count_own_hooks(users_hook_count() - before)
+
+
 def remove_hooks(handles: Collection[Any]) -> None:
     """Remove our own hooks on nodes. Their `remove` would look through further tables in vain."""
     count_own_hooks(len(handles))
@@ -71,13 +82,13 @@ def put_first(handle: Any) -> None:
         hooks[key] = hooks.pop(key)
 
 
-def _prehooks(node: Node) -> dict[int, Any]:
+def prehooks_of(node: Node) -> dict[int, Any]:
     return _hooks_beside(node.register_prehook(print))
 
 
-def has_posthooks(node: Node) -> bool:
-    """Tell whether hooks run after the node. Those written in C++, such as DDP's, do not show."""
-    return bool(_hooks_beside(node.register_hook(print)))
+def posthooks_of(node: Node) -> dict[int, Any]:
+    """Return the hooks after the node. Those written in C++, such as DDP's, do not show."""
+    return _hooks_beside(node.register_hook(print))
 
 
 def _hooks_beside(handle: Any) -> dict[int, Any]:
@@ -85,7 +96,3 @@ def _hooks_beside(handle: Any) -> dict[int, Any]:
     hooks: dict[int, Any] = handle.hooks_dict_ref()
     remove_hooks([handle])
     return hooks
-
-
-def has_prehooks(node: Node) -> bool:
-    return bool(_prehooks(node))

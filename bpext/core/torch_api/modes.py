@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
-from bpext.core.torch_api.engine import _Replacement
+from bpext.core.torch_api.engine import _never_compiled, _Replacement
 from bpext.core.torch_api.operators import Operator
 
 _C: Any = torch._C
@@ -73,7 +73,8 @@ class Observer(DispatchMode):
         Entering it would make Dynamo skip frames for good.
         """
         if "torch._dynamo" in sys.modules:
-            vars(self)["__torch_dispatch__"] = MethodType(_hidden_from_dynamo(), self)
+            hidden = _never_compiled(Observer.__torch_dispatch__)
+            vars(self)["__torch_dispatch__"] = MethodType(hidden, self)
         # Torch 2.6 would compile a block again in each call under the mode, up to its limit.
         if not (MODES_PASS_GUARDS or stays_compiled or inside_compiled_call()):
             self._stance.enter_context(eagerly())
@@ -151,12 +152,6 @@ def _counted_guard(enabled: bool) -> Any:
 
 
 _inference_guards = _Replacement(_C, "_InferenceMode", _counted_guard)
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Callable[..., Any]:
-    disabled: Callable[..., Any] = torch.compiler.disable(Observer.__torch_dispatch__)
-    return disabled
 
 
 def hidden_from_modes(function: Callable[P, T]) -> Callable[P, T]:

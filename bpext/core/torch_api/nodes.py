@@ -14,16 +14,15 @@ _C: Any = torch._C
 
 Node = Any
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+#: Gives the `shape`, `dtype` and `device` of each output of a node's forward operation.
+output_metadata: Callable[[Node], Sequence[Any]] = operator.attrgetter("_input_metadata")
+#: Gives the `autograd.Function` behind the node of a Python function.
+function_of: Callable[[Node], type] = operator.attrgetter("_forward_cls")
 
 
 def sequence_number(node: Node) -> int:
     """Return the node's place among those that its thread has created."""
     return int(node._sequence_nr())
-
-
-def output_metadata(node: Node) -> Sequence[Any]:
-    """Return the `shape`, `dtype` and `device` of each output of the node's forward operation."""
-    return node._input_metadata
 
 
 def makes_nested(node: Node) -> bool:
@@ -58,12 +57,6 @@ ViewNode, AddmmNode = _C._functions.ViewBackward0, _C._functions.AddmmBackward0
 
 def is_python_function(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
-
-
-def function_of(node: Node) -> type:
-    """Return the `autograd.Function` behind the node of a Python function."""
-    function: type = node._forward_cls
-    return function
 
 
 def is_compiled(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -131,10 +131,8 @@ class Symbolic:
         kinds = {True: shapes.DimDynamic.DUCK, False: shapes.DimDynamic.STATIC}
         self.values: list[Any] = []
         for number, x in enumerate(arguments):
-            source, traced = (
-                ConstantSource(f"input{number}"),
-                [*known[number : number + 1], None][0],
-            )
+            source = ConstantSource(f"input{number}")
+            traced = known[number] if number < len(known) else None
             if isinstance(x, Tensor):
                 varies = [is_dynamic] * x.ndim
                 # An attention kernel may save statistics of another rank than was traced.
@@ -153,10 +151,7 @@ class Symbolic:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Span the operations on the stand-ins."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(self._mode)
-            stack.enter_context(enable_python_dispatcher())
+        with torch.no_grad(), self._mode, enable_python_dispatcher():
             yield
 
     def without_guards(self) -> Any:

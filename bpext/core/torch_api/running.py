@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bpext.core.torch_api.draws import _rewinding_draws
 from bpext.core.torch_api.engine import _ENGINE
-from bpext.core.torch_api.hooks import _prehooks
+from bpext.core.torch_api.hooks import prehooks_of
 from bpext.core.torch_api.modes import DispatchMode
 from bpext.core.torch_api.nodes import (
     Node,
@@ -89,8 +89,8 @@ def wrap_backward(node: Any, wrapper: Callable[[Callable[[], Any]], Any] | None)
             vars(node)[name] = functools.partial(wrapped, name)
 
 
-class _Arguments(Exception):
-    """Ends a pass at its first node, with what that was given."""
+class _Seen(Exception):
+    """Ends the run of a node early, with what it has shown."""
 
 
 def missing_gradients(node: Node, slot: int, may_ask: bool) -> list[Callable[[], Tensor] | None]:
@@ -104,20 +104,20 @@ def missing_gradients(node: Node, slot: int, may_ask: bool) -> list[Callable[[],
         return functools.partial(torch.zeros, like.shape, dtype=like.dtype, device=like.device)
 
     def stop(*grads: Any) -> None:
-        raise _Arguments(*grads)
+        raise _Seen(*grads)
 
     found: list[Any] = list(map(zeros, output_metadata(node)))
     if not _materializes_gradients(node):
         return [None] * len(found)
     if not may_ask:
         return found
-    hooks = _prehooks(node)
+    hooks = prehooks_of(node)
     kept, root = dict(hooks), torch.autograd.graph.GradientEdge(node, slot)
     hooks.clear()
     try:
         with _shadowed(node, apply=stop, apply_boxed=lambda grads: stop(*grads)):
             _ENGINE.run_backward((root,), (found[slot](),), True, False, (), True, True)
-    except _Arguments as given:
+    except _Seen as given:
         found = [None if grad is None else zeros(grad) for grad in given.args]
     finally:
         hooks.update(kept)
@@ -144,10 +144,6 @@ def quiet_vmap() -> Iterator[None]:
         _C._functorch._set_vmap_fallback_warning_enabled(True)
 
 
-class _ViewTaken(Exception):
-    """Ends the run of a `CopySlices` node, with what it has told."""
-
-
 class _UntilView(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.new_empty_strided.default:
@@ -155,7 +151,7 @@ class _UntilView(DispatchMode):
         if func is torch.ops.aten.copy_.default:
             return args[0]
         is_view = func is torch.ops.aten.as_strided.default
-        raise _ViewTaken((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
+        raise _Seen((args[0].stride(), *map(tuple, args[1:3]), args[3]) if is_view else None)
 
 
 def written_view(node: Node) -> Any:
@@ -167,6 +163,6 @@ def written_view(node: Node) -> Any:
         grad = torch.empty(output_metadata(node)[0].shape, device="meta")
         with torch.no_grad(), _UntilView():
             node(grad)
-    except _ViewTaken as taken:
+    except _Seen as taken:
         return taken.args[0]
     return None

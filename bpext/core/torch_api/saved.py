@@ -12,12 +12,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from bpext.core.torch_api.nodes import (
-    Node,
-    is_opaque,
-    is_python_function,
-    wrapped_node,
-)
+from bpext.core.torch_api.nodes import Node, is_opaque, is_python_function, wrapped_node
 from bpext.core.torch_api.packing import _SHOWS_HOOKS, _HookedError, _Packed, _unpackers, _watched
 from bpext.core.torch_api.tensors import is_freed
 from bpext.errors import UnsupportedError
