@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from bpext.core import torch_api
 from bpext.core.engine import diagnostics, withholding
-from bpext.core.engine.delivery import Delivery, Replacements
+from bpext.core.engine.delivery import Delivery, Replacements, Routes
 from bpext.core.engine.driver import Driver
 from bpext.core.engine.module_hook import ModuleHook
 from bpext.core.engine.plan import Plan
@@ -331,26 +331,13 @@ class BackwardPass:
     def _drive(self) -> Any:
         """Run the engine, for what the caller wants of it and the walks need."""
         request, graph, hooks, withheld = self.request, self.graph, self.hooks, self._withheld()
-        inputs = (*request.inputs, *(leaf.leaf for leaf in self._scope.extra_inputs))
-        if withheld.routes:
-            inputs = tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
-            if self.shards is None:
-                self.delivery = Delivery(withheld.routes, hooks.await_gradients)
-            else:
-                self.delivery = ShardedDelivery(withheld.routes, self.shards)
-        elif self.report.replaced_grad:
-            self.delivery = Replacements(dict.fromkeys(self.wanted, ()))
+        edges = tuple([GradientEdge(op.node, 0) for op in withheld.inputs])
+        inputs = edges or (*request.inputs, *(leaf.leaf for leaf in self._scope.extra_inputs))
         keeps_more = graph.outlives_pass and not request.keep_graph
         request = request._replace(keep_graph=request.keep_graph or keeps_more, inputs=inputs)
+        delivery = self.delivery = self._delivery_for(withheld.routes)
         driver = self._driver = Driver(
-            request,
-            graph,
-            self._walks,
-            self.batch,
-            self._module_hook,
-            hooks,
-            withheld,
-            self.delivery,
+            request, graph, self._walks, self.batch, self._module_hook, hooks, withheld, delivery
         )
         if hooks.inside or hooks.editors:
             driver.handles += self._watch_hooks()
@@ -360,9 +347,14 @@ class BackwardPass:
             self.shards.begin([walk.plan for walk in self._walks])
         with torch_api.despite_donation(graph.scan.nodes) if keeps_more else nullcontext():
             results = driver.run()
-        if isinstance(self.delivery, Replacements):
-            return self.delivery.put_into(results, inputs)
-        return results
+        return delivery.put_into(results, inputs) if isinstance(delivery, Replacements) else results
+
+    def _delivery_for(self, routes: Routes) -> Delivery:
+        if self.report.replaced_grad and not self.request.accumulate:
+            return Replacements(dict.fromkeys(self.wanted, ()))
+        if self.shards is not None:
+            return ShardedDelivery(routes, self.shards)
+        return Delivery(routes, self.hooks.await_gradients)
 
     def _withheld(self) -> Withheld:
         """Find the gradients that autograd is to leave out, since others reach `.grad`."""

@@ -89,7 +89,8 @@ class Delivery:
         self.fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
         if not route:
             self._leaves.append(leaf.leaf)
-            self._totals.append(total.detach())  # No `.grad` is a view.
+            # No `.grad` is a view.
+            self._totals.append(total if torch_api.base_of(total) is None else total.detach())
             return
         dtype = total.dtype  # The last cast is left to `take`, which makes many at once.
         for op in route:

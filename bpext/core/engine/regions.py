@@ -88,18 +88,15 @@ class RegionRun:
         self._results: tuple[Compiled, list[Any], list[Held]] | None = None
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        with torch_api.without_autocast():  # A node inherits that of the call of `backward`.
-            return self._run(arguments)
-
-    def _run(self, arguments: list[Any]) -> Sequence[Any]:
         sizes = torch_api.saved_sizes(self.op.node)
         arguments.append(self.given.samples)
-        compiled = self.region.program(self.given, self.request, sizes, arguments)
         held: list[Held] = []
-        if compiled.runs_again:
-            again = SecondRun(self.region, self.given, sizes, arguments[:-1], self.request.read)
-            held.append((self.read, again))
-        outputs = list(compiled.run(arguments))
+        with torch_api.without_autocast():  # A node inherits that of the call of `backward`.
+            compiled = self.region.program(self.given, self.request, sizes, arguments)
+            if compiled.runs_again:
+                again = SecondRun(self.region, self.given, sizes, arguments[:-1], self.request.read)
+                held.append((self.read, again))
+            outputs = list(compiled.run(arguments))
         if compiled.has_check and not outputs.pop():
             raise SampleLayoutError(
                 "In a compiled region, an index has brought the gradients of two samples into one "

@@ -144,7 +144,7 @@ class ShardedDelivery(Delivery):
         self.shards, self._missing = shards, Counter(map(shards.in_order, routes))
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
-        super().supply(leaf, total)
+        super().supply(leaf, total.detach())  # A leaf would copy one that the caller holds.
         torch_api.accumulate_within_pass(*self.take())
         self._missing[number := self.shards.in_order(leaf)] -= 1
         if number >= 0 and not self._missing[number]:
