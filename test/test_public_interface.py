@@ -107,9 +107,11 @@ model = bpext.extend(torch.nn.Linear(2, 2))
 with bpext.backpack(bpext.extensions.BatchGrad()):
     model(torch.ones(3, 2)).sum().backward()
 print(changed(), dict(torch.nn.modules.module._global_forward_hooks))
+# A hook that is taken for a user's keeps `R_op` from its faster way for the rest of the process.
+print(bpext.core.torch_api.users_hook_count())
 """
 
 
 def test_import_loads_nothing_optional_and_patches_nothing():
     done = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["[] []", "[] {}"], done.stderr
+    assert done.stdout.splitlines() == ["[] []", "[] {}", "0"], done.stderr

@@ -168,6 +168,7 @@ def hook_wrapper(wrapper: nn.Module, name: str, child: nn.Module | None) -> None
 
 
 nn.modules.module.register_module_module_registration_hook(hook_wrapper)
+torch_api.count_own_hooks(1)
 
 
 def _unpacked(leaves: list[Any]) -> list[Tensor]:
