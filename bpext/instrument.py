@@ -135,10 +135,7 @@ def temporarily_extended(
 def unwrapped(module: Any, caller: str) -> nn.Module:
     """Return the module itself, or the one inside `DistributedDataParallel` or `torch.compile`."""
     if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"{caller} needs an instance of torch.nn.Module, such as nn.CrossEntropyLoss(), "
-            f"but got {module!r}."
-        )
+        raise TypeError(f"{caller} needs an instance of torch.nn.Module first, not {module!r}.")
     # DDP's own nodes start communication, and must never be run a second time.
     return recorder.innermost(module)
 

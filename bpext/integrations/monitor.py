@@ -16,7 +16,7 @@ from bpext.core.torch_api import eagerly
 from bpext.errors import BpextWarning, SampleLayoutError, UnsupportedError, UsageError, warn
 from bpext.extensions import BatchL2Grad
 from bpext.extensions.firstorder import sample_sums
-from bpext.instrument import temporarily_extended
+from bpext.instrument import temporarily_extended, unwrapped
 from bpext.integrations import units
 from bpext.study import passes
 from bpext.study.accumulator import Accumulator
@@ -108,7 +108,7 @@ class Monitor:
 
         Outside, neither the model nor autograd has a trace of bpext.
         """
-        model = passes.innermost(wrapped, type(self).__name__)
+        model = unwrapped(wrapped, type(self).__name__)
         seen: dict[str, Any] = {}
         with ExitStack() as stack:
             if not passes.is_extended(model):

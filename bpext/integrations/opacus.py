@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader
 from bpext.core.recording.records import tensors_in
 from bpext.core.torch_api import shard_groups, uses_batch_statistics
 from bpext.errors import PrivacyError, UnsupportedError
-from bpext.instrument import extend
+from bpext.instrument import extend, unwrapped
 from bpext.privacy import draws
 from bpext.privacy.knowledge import Run, is_private, refuse
 from bpext.privacy.optimizer import PrivateOptimizer, optimizers
 from bpext.privacy.tracker import tracker
-from bpext.study.passes import data_parallel_in, innermost
+from bpext.study.passes import data_parallel_in
 
 __all__ = ["PrivacyEngine"]
 #: `make_private_with_epsilon` passes on what it has given to the accountant.
@@ -78,7 +78,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
             raise ValueError("secure_mode draws its own noise. Leave out noise_generator.")
         self.validate(module=module)
         is_wrapped = isinstance(module, DifferentiallyPrivateDistributedDataParallel)
-        model = innermost(module.get_submodule("module") if is_wrapped else module, "make_private")
+        model = unwrapped(module.get_submodule("module") if is_wrapped else module, "make_private")
         wrapper, group = data_parallel_in(module), None
         if is_wrapped or wrapper or shard_groups(model.modules()):
             group = wrapper.process_group if wrapper else distributed.group.WORLD

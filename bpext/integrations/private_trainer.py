@@ -22,13 +22,13 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from bpext.core.recording.records import tensors_in
 from bpext.errors import PrivacyError, UnsupportedError, UsageError
+from bpext.instrument import unwrapped
 from bpext.integrations.monitor import wrap_method
 from bpext.integrations.opacus import PrivacyEngine
 from bpext.privacy import draws
 from bpext.privacy.knowledge import Run
 from bpext.privacy.optimizer import PrivateOptimizer
 from bpext.privacy.tracker import tracker
-from bpext.study.passes import innermost
 
 #: The key of the account in a checkpoint's `trainer_state.json`.
 _ACCOUNT = "bpext_privacy_account"
@@ -129,7 +129,7 @@ class PrivateTraining(TrainerCallback):
         if not trainer.accelerator.sync_gradients:
             return total
         # The ranks make different numbers of passes, so nothing in those may communicate.
-        model, trainer.current_gradient_accumulation_steps = innermost(model, "make_private"), 1
+        model, trainer.current_gradient_accumulation_steps = unwrapped(model, "make_private"), 1
         (picks,) = self.loader.batch_sampler
         with ExitStack() as stack:
             for name in "gather", "gather_for_metrics":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -145,18 +146,21 @@ class Problem(Setting):
                 work(batch)
                 del batch  # Its graph would live through the next forward pass.
                 advance()
-        found, likes = zip(*self.ranks.gather((tuple(own), torch.empty(0, dtype=self.coarsest))))
-        self.coarsest = max((like.dtype for like in likes), key=_rounding)
+        found, dtypes = zip(*self.ranks.gather((own, self.coarsest)))
+        self.coarsest = max(dtypes, key=_rounding)
         self._compare(Totals(*map(sum, zip(*found))), order)
 
     def summed(self, sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
         """Add up the ranks' tensors. One that a rank lacks counts as zero."""
         if self.ranks.size == 1:
             return sums
-        listings = self.ranks.gather({key: (x.shape, x.new_empty(0)) for key, x in sums.items()})
-        likes = {key: like for listing in listings for key, like in listing.items()}
-        own = [sums[key] if key in sums else x.new_zeros(size) for key, (size, x) in likes.items()]
-        return dict(zip(likes, self.ranks.add_up([x.to(self.device) for x in own])))
+        listings = self.ranks.gather({key: (x.shape, x.dtype) for key, x in sums.items()})
+        kinds, device = dict(ChainMap(*listings)), self.device
+        own = [
+            sums[key].to(device) if key in sums else torch.zeros(shape, dtype=dtype, device=device)
+            for key, (shape, dtype) in kinds.items()
+        ]
+        return dict(zip(kinds, self.ranks.add_up(own)))
 
     @contextmanager
     def _prepared(self, extends: bool) -> Iterator[None]:

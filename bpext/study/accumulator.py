@@ -21,7 +21,7 @@ from bpext.extensions import BatchL2Grad, SumGradSquared, Variance
 from bpext.extensions.backprop_extension import BackpropExtension
 from bpext.extensions.firstorder import sample_sums
 from bpext.extensions.firstorder.sample_sums import SampleSums
-from bpext.instrument import extend
+from bpext.instrument import extend, unwrapped
 from bpext.study import passes, sharded
 from bpext.study.rank_sums import sums_over_ranks
 from bpext.study.ranks import Ranks
@@ -63,7 +63,7 @@ class Accumulator:
         *extensions: BackpropExtension,
         group: distributed.ProcessGroup | None = None,
     ) -> None:
-        self.model, self.extensions = passes.innermost(model, "Accumulator"), extensions
+        self.model, self.extensions = unwrapped(model, "Accumulator"), extensions
         self._rules, self._ranks = merge_rules(extensions, "Accumulator"), Ranks(group, model)
         if not extensions:
             raise UsageError("Accumulator needs extensions after the model, such as Variance().")

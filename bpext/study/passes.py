@@ -8,15 +8,7 @@ from collections.abc import Collection
 from torch import nn
 
 from bpext.core.engine.report import Report, last_report, reports
-from bpext.core.recording import recorder
 from bpext.errors import SampleLayoutError
-
-
-def innermost(model: nn.Module, caller: str) -> nn.Module:
-    """Take the model out of the wrappers of DistributedDataParallel and torch.compile."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{caller} needs the model, an nn.Module, first, but got {model!r}.")
-    return recorder.innermost(model)
 
 
 def is_extended(module: nn.Module) -> bool:

@@ -48,12 +48,13 @@ def sums_over_ranks(
     return SampleSums(averaged.norms, norms_of(dict(zip(own, totals))))
 
 
-def _in_order(norms: Mapping[int, Tensor], keys: Mapping[int, Tensor]) -> Tensor:
-    """Bring the norms to the host as one vector, with 0 for a parameter without a gradient."""
+def _in_order(norms: Mapping[int, Tensor], keys: Mapping[int, Tensor]) -> list[float]:
+    """Bring the norms to the host in one wait, with 0 for a parameter without a gradient."""
     like = next(iter(norms.values()), torch.zeros(()))
     zero = torch.zeros_like(like)
-    return torch.stack([zero, *(norms.get(key, zero).to(like) for key in keys)]).cpu().double()
+    return torch.stack([zero, *(norms.get(key, zero).to(like) for key in keys)]).tolist()
 
 
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+def _are_close(first: list[float], second: list[float]) -> bool:
+    ours, theirs = torch.tensor([first, second], dtype=torch.float64, device="cpu")
+    return torch.allclose(ours, theirs, rtol=1e-6, atol=0, equal_nan=True)

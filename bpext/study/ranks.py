@@ -1,14 +1,14 @@
 """Exchange results between processes, so that all end with the same result or with an error.
 
-Everything travels through tensor collectives, and on its own device if the group serves that.
+Everything travels through tensor collectives. Results stay on their device if the group serves it.
 """
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
@@ -21,6 +21,7 @@ from bpext.study.tally import Key, Results, Tally
 
 #: Tensors share a collective up to this many bytes.
 BUCKET_BYTES = 2**25
+K = TypeVar("K")
 
 
 class Ranks:
@@ -50,19 +51,9 @@ class Ranks:
         return self._card if self._card.type in self._served else torch.device(self._served[0])
 
     def gather(self, value: Any) -> list[Any]:
-        """Collect every rank's `value`, in the order of the ranks."""
+        """Collect every rank's `value` in their order. `all_gather_object` would need NumPy."""
         if self.size == 1:
             return [value]
-        outline, tensors = split(value)
-        values, device = [], self._carrier(torch.device("cpu"))
-        for rank, other in enumerate(self._gather_outlines(outline)):
-            parts = tensors if rank == self.rank else other.blanks(device)
-            self._broadcast(parts, rank)
-            values.append(value if rank == self.rank else other.filled(parts))
-        return values
-
-    def _gather_outlines(self, value: Any) -> list[Any]:
-        """Do what `all_gather_object` does, which needs NumPy."""
         own = bytearray(pickle.dumps(value))
         longest = max(map(int, self._all_gather(torch.tensor([len(own)]))))
         values, received = [], bytearray(longest)
@@ -80,19 +71,19 @@ class Ranks:
     def add_up(self, tensors: list[Tensor]) -> list[Tensor]:
         """Add up each dense tensor over all ranks. Those given are left as they are."""
         sums = list(tensors)
-        for places in _buckets(tensors):
-            flat = torch.cat([tensors[place].detach().reshape(-1) for place in places])
+        for bucket in buckets(enumerate(tensors)):
+            flat = torch.cat([tensor.detach().reshape(-1) for tensor in bucket.values()])
             flat = flat.to(self._carrier(flat.device))
             distributed.all_reduce(flat, group=self.group)
-            for place, total in zip(places, flat.split([tensors[i].numel() for i in places])):
-                like = tensors[place]
-                sums[place] = total.view(like.shape).to(like.device, copy=len(places) > 1)
+            totals = flat.split([tensor.numel() for tensor in bucket.values()])
+            for (place, like), total in zip(bucket.items(), totals):
+                sums[place] = total.view(like.shape).to(like.device, copy=len(bucket) > 1)
         return sums
 
     def _broadcast(self, tensors: list[Tensor], rank: int) -> None:
         """Fill the others' blanks. As bytes, any dtype can travel."""
-        for places in _buckets(tensors):
-            parts = [_flat(tensors[place]).view(torch.uint8) for place in places]
+        for bucket in buckets(enumerate(tensors)):
+            parts = [_flat(tensor).view(torch.uint8) for tensor in bucket.values()]
             flat = torch.cat(parts).to(self._carrier(parts[0].device))
             distributed.broadcast(flat, group=self.group, group_src=rank)
             if rank != self.rank:
@@ -129,7 +120,7 @@ class Ranks:
             results = own.take()
             parcels = {key: split(result) for key, result in results.items()}
         listed = {key: outline for key, (outline, _) in parcels.items()}
-        counts, outlines = zip(*self._gather_outlines((own.samples, listed)))
+        counts, outlines = zip(*self.gather((own.samples, listed)))
         if any(counts):  # Results of no samples count only if there are no others.
             outlines = tuple(one if count else {} for count, one in zip(counts, outlines))
         # From here on all ranks see the same, so they fail alike or not at all.
@@ -197,15 +188,14 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided([tensor.numel()], [1])
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Group the places of tensors that can share a collective. Empty ones need none."""
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[int], int]] = {}
-    for place, tensor in enumerate(tensors):
-        if tensor.numel():
-            places, size = filling.pop(kind := (tensor.dtype, tensor.device), ([], 0))
-            if places and size + tensor.nbytes > BUCKET_BYTES:
-                yield places
-                places, size = [], 0
-            places.append(place)
-            filling[kind] = places, size + tensor.nbytes
-    yield from (places for places, _ in filling.values())
+def buckets(tensors: Iterable[tuple[K, Tensor]]) -> Iterator[dict[K, Tensor]]:
+    """Group the tensors that can share a collective, each under its key."""
+    filling: dict[tuple[torch.dtype, torch.device], tuple[dict[K, Tensor], int]] = {}
+    for key, tensor in tensors:
+        bucket, size = filling.pop(kind := (tensor.dtype, tensor.device), ({}, 0))
+        if bucket and size + tensor.nbytes > BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[key] = tensor
+        filling[kind] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())

@@ -12,6 +12,7 @@ from bpext.core.curvature.functional import as_module
 from bpext.core.recording.models import refuse_shards
 from bpext.core.torch_api import uses_batch_statistics
 from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageError, listed, warn
+from bpext.instrument import unwrapped
 from bpext.study import passes
 from bpext.study.batches import call_model, foreign_types
 from bpext.study.hugging_face import OwnLoss, call_with_labels, decodes_labels, logits_of
@@ -118,7 +119,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:
     """Unwrap the model: DDP communicates in each call, and ranks may differ in their batches."""
-    inner, wrapper = passes.innermost(model, "accumulate"), passes.data_parallel_in(model)
+    inner, wrapper = unwrapped(model, "accumulate"), passes.data_parallel_in(model)
     if passes.data_parallel_in(inner) is not None:
         raise UnsupportedError(
             "A part of the model is wrapped in DistributedDataParallel, which would synchronise "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -95,17 +95,3 @@ def _as_shard(part: Tensor, like: Any) -> Tensor:
 
     local, mesh = part.detach().contiguous(), like.device_mesh
     return DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
-
-
-def in_buckets(parameters: Mapping[str, Tensor], most: int) -> Iterable[Collection[str]]:
-    """Group the names of the sharded parameters, with about `most` bytes in a group."""
-    buckets: list[set[str]] = []
-    size = most
-    for name, parameter in parameters.items():
-        if is_sharded(parameter):
-            if size >= most:
-                buckets.append(set())
-                size = 0
-            buckets[-1].add(name)
-            size += parameter.numel() * parameter.element_size()
-    return buckets

@@ -11,9 +11,10 @@ from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
 from bpext.extensions.firstorder.sample_sums import file_sums, sums_of
 from bpext.extensions.merging import MergeRule
+from bpext.instrument import unwrapped
 from bpext.study import passes, sharded
 from bpext.study.rank_sums import sums_over_ranks
-from bpext.study.ranks import BUCKET_BYTES, Ranks
+from bpext.study.ranks import Ranks, buckets
 from bpext.study.tally import Results, Tally, described, merge_rules, read_results, write_results
 from bpext.utils.arguments import not_negative
 
@@ -37,7 +38,7 @@ def merge_ranks(
         weight: The factor of this rank's loss. By default 1 / ranks, with which DDP averages
             `.grad`. Pass 1 for the plain sum of the losses.
     """
-    inner = passes.innermost(model, "merge_ranks")
+    inner = unwrapped(model, "merge_ranks")
     if not (distributed.is_available() and distributed.is_initialized()):
         raise UsageError(
             "merge_ranks needs several processes. Call torch.distributed.init_process_group "
@@ -74,8 +75,8 @@ def merge_ranks(
         own = weighted(key for key in results if key not in split)
     ranks.require_same("extensions or parameters", (described(rules), list(parameters)))
     merged = ranks.merged(own, parameters).finish(parameters)
-    for names in sharded.in_buckets(parameters, BUCKET_BYTES):
-        own = weighted(key for key in split if key[1] in names)
+    for bucket in buckets((name, p) for name, p in parameters.items() if sharded.is_sharded(p)):
+        own = weighted(key for key in split if key[1] in bucket)
         parts, _ = sharded.merged_shards(ranks, own, parameters)
         parts = {key: rules[key[0]].finish(x, parameters[key[1]]) for key, x in parts.items()}
         merged |= sharded.like_parameters(parts, parameters)
@@ -95,7 +96,7 @@ def remove_scale(model: nn.Module, *extensions: BackpropExtension, scale: float 
         *extensions: Those of the pass.
         scale: The loss's factor, such as `scaler.get_scale()` before `scaler.update()`.
     """
-    model = passes.innermost(model, "remove_scale")
+    model = unwrapped(model, "remove_scale")
     parameters = dict(model.named_parameters())
     check_extensions(extensions, "remove_scale")
     if not (scale := not_negative(scale, "scale must be")):

@@ -12,13 +12,10 @@ from torch import Tensor, nn
 from bpext.core import torch_api
 from bpext.core.engine.report import last_report
 from bpext.errors import UsageError, listed
-from bpext.extensions.firstorder.sample_sums import (
-    SampleSums,
-    norms_of,
-    sums_of,
-)
+from bpext.extensions.firstorder.sample_sums import SampleSums, norms_of, sums_of
+from bpext.instrument import unwrapped
 from bpext.study import sharded
-from bpext.study.passes import data_parallel_in, innermost, merged_fields
+from bpext.study.passes import data_parallel_in, merged_fields
 
 
 class NoiseScale(NamedTuple):
@@ -87,7 +84,7 @@ def _ratio(above: float, below: float) -> float:
 
 def _measured(model: nn.Module, caller: str) -> dict[str, nn.Parameter]:
     """Find the parameters that took part. Each must have `batch_l2` for the same samples."""
-    model = innermost(model, caller)
+    model = unwrapped(model, caller)
     parameters = sharded.named_parameters(model)
     found = {n: p for n, p in parameters.items() if vars(p).get("batch_l2") is not None}
     if not found:
@@ -122,7 +119,7 @@ def _require_merged(model: nn.Module, parameters: Mapping[str, Tensor], caller: 
     wrapper = data_parallel_in(model)
     is_shared = wrapper is not None and wrapper.process_group.size() > 1
     is_shared |= any(sharded.ranks_holding(p) > 1 for p in parameters.values())
-    if is_shared and "batch_l2" not in merged_fields(innermost(model, caller)):
+    if is_shared and "batch_l2" not in merged_fields(unwrapped(model, caller)):
         raise UsageError(
             f"`.grad` is that of all ranks, but `batch_l2` is this rank's. Call `merge_ranks` "
             f"before {caller}, give the Accumulator a `group`, or pass `model.module` for a step "
