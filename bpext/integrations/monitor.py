@@ -18,8 +18,9 @@ from bpext.extensions import BatchL2Grad
 from bpext.extensions.firstorder import sample_sums
 from bpext.instrument import temporarily_extended, unwrapped
 from bpext.integrations import units
-from bpext.study import passes
-from bpext.study.accumulator import Accumulator
+from bpext.study import passes, sharded
+from bpext.study.accumulator import Merge
+from bpext.study.ranks import Ranks
 from bpext.study.summaries import (
     NoiseScale,
     gradient_noise_scale,
@@ -115,7 +116,7 @@ class Monitor:
                 stack.enter_context(temporarily_extended(wrapped, passing=False))
             if self._runs_eagerly:
                 stack.enter_context(eagerly())
-            meter = self._meter = self._meter or _Meter(wrapped, scaler)
+            meter = self._meter = self._meter or _Meter(wrapped, model, scaler)
 
             def see(batch: Any) -> None:
                 with meter.forgiving():
@@ -127,12 +128,13 @@ class Monitor:
                         stack.enter_context(units.marking(model, groups))
 
             before = meter.samples
-            with meter:
-                yield see
-        with meter.forgiving():
-            if (count := meter.samples - before) and not meter.failures:
-                self._check(model, count, seen)
-                meter.ids += seen.get("ids", [])
+            stack.enter_context(meter.collecting(failures=meter.failures))
+            yield see
+            with meter.forgiving():
+                stack.close()
+                if (count := meter.samples - before) and not meter.failures:
+                    self._check(model, count, seen)
+                    meter.ids += seen.get("ids", [])
         # Compiled code that cannot be served gets another chance, uncompiled.
         if meter.failures and not self._is_proven and not self._may_try_eagerly(meter):
             self._meter = None
@@ -160,7 +162,7 @@ class Monitor:
         if meter is None:
             return
         own = [f"{type(x).__name__}: {x}" for x in meter.failures[:1]]
-        reports = meter._ranks.gather((own, bool(own) and self._may_try_eagerly(meter)))
+        reports = meter.ranks.gather((own, bool(own) and self._may_try_eagerly(meter)))
         self._runs_eagerly |= any(retries for _, retries in reports)
         if not (failures := [failure for one, _ in reports for failure in one]):
             with meter.forgiving():
@@ -179,15 +181,15 @@ class Monitor:
             )
 
     def _figures(self, meter: _Meter) -> dict[str, Any]:
-        counts, ids = zip(*meter._ranks.gather((meter.samples, meter.ids)))
+        counts, ids = zip(*meter.ranks.gather((meter.samples, meter.ids)))
         if not sum(counts):
             return {}
-        meter.finish()
+        meter.finish(1 / meter.ranks.size)
         try:
             norms = per_sample_norms(meter.model).cpu().double() / meter.scale
             estimate = _noise_scale(meter.model) if len(norms) > 1 else None
         finally:
-            pop_results(dict(meter.model.named_parameters()), ["batch_l2"])
+            pop_results(meter.parameters, ["batch_l2"])
             sample_sums.filed.pop(meter.model, None)
         if meter.scale != 1 and not math.isfinite(norms.sum() + sum(estimate or ())):
             return {}
@@ -218,21 +220,16 @@ def _noise_scale(model: nn.Module) -> NoiseScale | None:
         return None
 
 
-class _Meter(Accumulator):
-    """The Accumulator of one measured step, with its loss scale and the ids of its samples."""
+class _Meter(Merge):
+    """The merge of one measured step, with its loss scale and the ids of its samples."""
 
-    def __init__(self, wrapped: nn.Module, scaler: Any) -> None:
+    def __init__(self, wrapped: nn.Module, model: nn.Module, scaler: Any) -> None:
         wrapper = passes.data_parallel_in(wrapped)
-        group = None if wrapper is None else wrapper.process_group
-        super().__init__(wrapped, BatchL2Grad(), group=group)
+        ranks = Ranks(None if wrapper is None else wrapper.process_group, model)
+        super().__init__(model, [BatchL2Grad()], ranks, sharded.named_parameters(model))
         self.scale = 1.0 if scaler is None else float(scaler.get_scale())
         self.ids: list[Any] = []
         self.failures: list[Exception] = []
-        self._failures = self.failures
-
-    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
-        with self.forgiving():
-            super().__exit__(kind, error, traceback)
 
     @contextmanager
     def forgiving(self) -> Iterator[None]:

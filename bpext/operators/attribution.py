@@ -19,11 +19,12 @@ from bpext.operators.factored import Factored
 from bpext.operators.kinds import checked_options
 from bpext.operators.matrix_free import add_dots
 from bpext.operators.order import stated_places
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.scoring import Scoring, gradient_rows
 from bpext.operators.walks import held_gradients
 from bpext.study.hugging_face import logits_of
 from bpext.study.normalizers import Stated
+from bpext.study.setting import Batch
 from bpext.utils.arguments import positive_integer
 
 

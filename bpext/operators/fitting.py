@@ -29,9 +29,10 @@ from bpext.errors import UsageError, warn
 from bpext.operators.blocks import Block, Matrix
 from bpext.operators.eigenbasis import bias_gradients, squares_along
 from bpext.operators.factored import Factored
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.reach import ReadPositions
 from bpext.operators.walks import FactoredCurvature, own_gradients, run_pass
+from bpext.study.setting import Batch
 from bpext.utils.rounding import agree
 
 #: In place of a `Matrix`: the parameter has had the gradients of its layer's bias.

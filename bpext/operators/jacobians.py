@@ -17,10 +17,11 @@ from bpext.core.forms import Form
 from bpext.core.forms.inner_products import all_inner_products
 from bpext.core.kernels import memory
 from bpext.errors import UsageError
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.walks import FactoredCurvature, Take, run_pass
 from bpext.study.batches import call_model
 from bpext.study.hugging_face import logits_of
+from bpext.study.setting import Batch
 
 Forward = Callable[[nn.Module, Any], Any] | None
 
@@ -55,7 +56,7 @@ class Jacobian:
         def loss(outputs: Tensor, _: None) -> Tensor:
             return (outputs - outputs.detach()).square().sum()
 
-        self.problem = Problem(model, loss, [(x, None)], None, False, None, outputs, "sum", 0)
+        self.problem = Problem(model, loss, [(x, None)], forward=outputs, stated="sum")
 
     def read(self, take: Take, names: Collection[str] = ()) -> tuple[int, int]:
         """Give `take` each parameter's blocks of columns, in order. Returns C and N."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -31,9 +32,10 @@ from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.operators.conjugate import conjugate_gradients
 from bpext.operators.factored import Factored
 from bpext.operators.fitting import Options, fit
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.walks import FIELD, held_gradients, pieces, require_curvature, run_pass
 from bpext.study.batches import progress_bar
+from bpext.study.setting import Batch
 
 #: A tensor [K, *shape] for each parameter, by its name.
 Vectors = dict[str, Tensor]
@@ -100,12 +102,13 @@ class MatrixFree(CurvatureOperator):
             return inverse._solve(x, shift, solver) if inverse and least else x
 
         def multiply(x: Tensor) -> Tensor:
-            advance()
+            next(ticks)
             return self._multiply(x).add_(x, alpha=damping)
 
         aim = tolerance or _TOLERANCES[self._problem.coarsest.itemsize]
-        bar = progress_bar(iter(()), self._problem.progress, "conjugate gradients", "product")
-        with bar as advance:
+        title = "conjugate gradients"
+        with progress_bar(itertools.count(), self._problem.progress, title, "product") as bar:
+            ticks = iter(bar)
             enough = tolerance or aim**0.5
             return conjugate_gradients(multiply, precondition, rows, aim, enough, most)
 

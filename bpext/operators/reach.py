@@ -23,8 +23,9 @@ from bpext.core.forms import Convolution, Form, Rows
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation
 from bpext.errors import UnsupportedError, UsageError
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.walks import FactoredCurvature, run_pass
+from bpext.study.setting import Batch
 
 _PICKS = kinds.names("Max Min Amax Amin Median")
 

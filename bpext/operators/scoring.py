@@ -22,8 +22,9 @@ from bpext.operators.factored import Factored
 from bpext.operators.fitting import Options, fit
 from bpext.operators.matrix_free import MatrixFree
 from bpext.operators.order import best_of_all, in_order, stated_places
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.operators.walks import held_gradients, own_gradients, pieces
+from bpext.study.setting import Batch
 from bpext.utils.arguments import not_negative, positive_integer
 
 #: The default damping, in mean eigenvalues of EKFAC.

@@ -26,8 +26,9 @@ from bpext.extensions.firstorder.statistic import GradientStatistic
 from bpext.extensions.layer_rules import LayerRules
 from bpext.extensions.secondorder.columns import CurvatureStatistic
 from bpext.extensions.secondorder.reducers import Reducer
-from bpext.operators.problem import Batch, Problem
+from bpext.operators.problem import Problem
 from bpext.study.batches import require_batch
+from bpext.study.setting import Batch
 
 #: Takes a parameter's name and form.
 Take = Callable[[str, Form], object]
@@ -148,7 +149,7 @@ def held_gradients(problem: Problem, batch: Batch) -> tuple[dict[str, Form], Ten
 
 def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass) -> Tensor:
     """Return what the loss would divide by on each sample alone."""
-    normalizer, loss, targets = problem.normalizer, problem.loss, batch.targets
+    normalizer, loss, targets = problem.normalizer, problem.criterion, batch.targets
     normalizer.check_samples(batch.count, samples)
     if not normalizer.averages or normalizer.stated == "samples":
         return torch.ones(samples)

@@ -17,11 +17,10 @@ from bpext.extensions.firstorder.sample_sums import file_sums, sums_of
 from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
-from bpext.study.accumulator import Accumulator
-from bpext.study.batches import pairs, progress_bar, require_batch
+from bpext.study.accumulator import Merge
+from bpext.study.batches import pairs, require_batch
 from bpext.study.normalizers import Stated
-from bpext.study.ranks import Ranks
-from bpext.study.setting import Setting, trainable
+from bpext.study.setting import Batch, Setting, trainable
 from bpext.study.tally import Tally, described, merge_rules, read_results, write_results
 
 
@@ -57,32 +56,58 @@ def accumulate(
     Returns:
         The loss over all the data, detached.
     """
-    ranks = Ranks(group, model)
+    setting = Setting(model, loss, batches, group, progress, unpack, forward, normalizer)
+    ranks, averages = setting.ranks, setting.normalizer.averages
+    both = nn.ModuleList(x for x in (setting.model, setting.criterion) if isinstance(x, nn.Module))
     with ranks.together():
-        run = _Run(extensions, model, loss, batches, group, unpack, forward, normalizer)
-    ranks.require_same("extensions, parameters or losses", run.signature())
-    parameters = run.parameters
-    with run.prepared():
-        meter = Accumulator(run.model, *extensions, group=group) if extensions else None
-        if meter is not None:
-            meter._follow(parameters)  # Those of the loss, too.
-        if run.needs_total_first:
-            with ranks.together():
-                count = run.count_ahead()
-            run.total = sum(ranks.gather(count)) or None
-        with ranks.together(), progress_bar(batches, progress and not ranks.rank) as advance:
-            for inputs, targets in pairs(batches, unpack, run.device):
-                run.add_batch(inputs, targets, meter)
-                advance()
-        seen, count, value = map(sum, zip(*ranks.gather((run.seen, run.count, run.value))))
-        divisor = run.divisor(seen, count)
-        factor = 1 if run.total else 1 / divisor
-        grads = ranks.merged(run.grads, parameters).finish(parameters, factor)
-        write_results(parameters, ["grad"], grads)
-        if meter is not None:
-            meter._finish(factor, sets_grad=True)
+        rules, parameters = merge_rules(extensions, "accumulate"), trainable(both)
+    shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
+    ranks.require_same("extensions, parameters or losses", (described(rules), shapes, averages))
+    nonlinear = [field for field, rule in rules.items() if rule.power is None and averages]
+    merge, grads = (
+        Merge(setting.model, extensions, ranks, parameters),
+        Tally({"grad": _Gradient(1)}),
+    )
+
+    def add_batch(batch: Batch) -> None:
+        # Each pass runs with its final factor if that is known, and else counts as a plain sum.
+        root, factor, before = batch.value, batch.factor, merge.samples
+        if total and factor:
+            root, factor = root * (factor / total), 1.0
+        # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
+        with merge.collecting(factor) if extensions else nullcontext():
+            found = torch.autograd.grad(root, list(parameters.values()), allow_unused=True)
+        if extensions:
+            require_batch(batch.inputs, merge.samples - before)
+            setting.normalizer.check_samples(batch.count, merge.samples - before)
+        named = zip(parameters, found)
+        grads.add({("grad", name): x for name, x in named if x is not None}, 1, factor)
+
+    with _prepared(both, extensions, ["grad", *rules]):
+        total = _count_ahead(setting, nonlinear[0]) if nonlinear else 0
+        with ranks.together():
+            setting.warn_of_batch_statistics()
+            own = setting.each_batch(add_batch, "accumulate")
+        count, terms, rows = own.over(ranks)
+        if nonlinear and not math.isclose(total, count, rel_tol=1e-9):
+            raise UsageError(
+                f"`{nonlinear[0]}` needs two readings of the batches, but the first had {total:g} "
+                f"terms and the second {count:g}. Pass batches that repeat, or use a loss with "
+                'reduction="sum".'
+            )
+        if not rows:
+            raise UsageError(
+                "accumulate got no samples: `batches` is empty, or an iterator that is used up."
+            )
+        divisor = setting.divisor_for(count)
+        factor = 1 if total else 1 / divisor
+        write_results(
+            parameters, ["grad"], ranks.merged(grads, parameters).finish(parameters, factor)
+        )
+        if extensions:
+            merge.finish(factor, sets_grad=True)
     first = next(iter(parameters.values()))
-    return first.new_tensor(value / divisor, dtype=torch.promote_types(first.dtype, torch.float32))
+    return first.new_tensor(terms / divisor, dtype=torch.promote_types(first.dtype, torch.float32))
 
 
 class _Gradient(Summed):
@@ -96,104 +121,35 @@ class _Gradient(Summed):
         return torch.empty_like(parameter, dtype=result.dtype).copy_(result)
 
 
-class _Run(Setting):
-    """This rank's part of one call of `accumulate`.
+@contextmanager
+def _prepared(
+    both: nn.ModuleList, extensions: Sequence[BackpropExtension], fields: list[str]
+) -> Iterator[None]:
+    """Set up the model, and the loss if it is a module. If the block fails, put back `fields`."""
+    parameters = dict(both.named_parameters())
+    earlier, earlier_sums = read_results(parameters, fields), sums_of(parameters.values())
+    needs_loss = any(one.expects_backpropagation_quantities() for one in extensions)
+    with torch.enable_grad(), eagerly(), ExitStack() as stack:
+        for module, is_needed in zip(both, (bool(extensions), needs_loss)):
+            if is_needed and not passes.is_extended(module):
+                stack.enter_context(temporarily_extended(module, passing=False))
+        try:
+            yield
+        except BaseException:
+            write_results(parameters, fields, earlier)
+            file_sums(both[0], earlier_sums)
+            raise
 
-    Attributes:
-        seen: The number of batches so far.
-        count: The sum of the batches' normalisers so far.
-        value: The sum of the loss's terms so far.
-        total: All ranks' final `count`, if it was found ahead. Each pass then runs with its final
-            factor; otherwise the results are those for the plain sum until the end.
-    """
 
-    def __init__(self, extensions: Sequence[BackpropExtension], *setting: Any) -> None:
-        super().__init__(*setting)
-        self.extensions = extensions
-        self.rules = merge_rules(extensions, "accumulate")
-        self.grads = Tally({"grad": _Gradient(power=1)})
-        self.nonlinear = [field for field, rule in self.rules.items() if rule.power is None]
-        self.needs_total_first = self.normalizer.averages and bool(self.nonlinear)
-        both = nn.ModuleList(x for x in (self.model, self.loss) if isinstance(x, nn.Module))
-        self._all_parameters, self.parameters = dict(both.named_parameters()), trainable(both)
-        devices = {parameter.device for parameter in self._all_parameters.values()}
-        self.device = devices.pop() if len(devices) == 1 else None
-        self.seen, self.samples, self.count, self.value = 0, 0, 0.0, 0.0
-        self.total: float | None = None
-
-    def signature(self) -> object:
-        """Describe what must be the same on all ranks."""
-        shapes = [(name, parameter.shape) for name, parameter in self.parameters.items()]
-        return described(self.rules), shapes, self.normalizer.averages
-
-    @contextmanager
-    def prepared(self) -> Iterator[None]:
-        """Set the model up for the passes. If the block fails, put back what it held."""
-        fields = ["grad", *self.rules]
-        earlier = read_results(self._all_parameters, fields)
-        earlier_sums = sums_of(self.parameters.values())
-        with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(eagerly())
-            needed: list[object] = [self.model] if self.extensions else []
-            if any(one.expects_backpropagation_quantities() for one in self.extensions):
-                needed.append(self.loss)
-            for module in needed:
-                if isinstance(module, nn.Module) and not passes.is_extended(module):
-                    stack.enter_context(temporarily_extended(module, passing=False))
-            try:
-                yield
-            except BaseException:
-                write_results(self._all_parameters, fields, earlier)
-                file_sums(self.model, earlier_sums)
-                raise
-
-    def count_ahead(self) -> float:
-        """Read the batches once, for the sum of their normalisers."""
-        if isinstance(self.batches, Iterator):
+def _count_ahead(setting: Setting, field: str) -> float:
+    """Read the batches once, for the sum of all ranks' normalisers, which `field` depends on."""
+    # A loader that shuffles and drops samples must drop the same ones in both readings.
+    with setting.ranks.together(), torch.random.fork_rng(devices=[]):
+        if isinstance(setting.batches, Iterator):
             raise UsageError(
-                f"`{self.nonlinear[0]}` depends on the mean's divisor before the first pass, so "
-                "the batches are read twice, which an iterator does not allow. Pass a list or a "
-                'DataLoader, or use a loss with reduction="sum".'
-            )
-        # A loader that shuffles and drops samples must drop the same ones in both readings.
-        with torch.random.fork_rng(devices=[]):
-            return sum(self.normalizer(*pair) for pair in pairs(self.batches, self.unpack, None))
-
-    def add_batch(self, inputs: Any, targets: Any, meter: Accumulator | None) -> None:
-        if not self.seen:
-            self.warn_of_batch_statistics()
-        count = self.normalizer(inputs, targets)
-        loss, to_sum = self.normalizer.for_batch(count)
-        _, value = self.run(loss, inputs, targets)
-        if self.total and to_sum:
-            root, factor = value * (to_sum / self.total), 1.0
-        else:
-            root, factor = value, to_sum
-        # Unlike `backward`, this stirs neither `.grad` nor the hooks of DDP or of an optimiser.
-        with meter._weighted(factor) if meter else nullcontext():
-            grads = torch.autograd.grad(root, list(self.parameters.values()), allow_unused=True)
-        if meter is not None:
-            require_batch(inputs, meter.samples - self.samples)
-            self.normalizer.check_samples(count, meter.samples - self.samples)
-            self.samples = meter.samples
-        found = zip(self.parameters, grads)
-        self.grads.add({("grad", name): x for name, x in found if x is not None}, 1, factor)
-        self.seen += 1
-        self.count += count
-        if to_sum:  # The mean of a wholly masked batch is NaN.
-            self.value += to_sum * value.item()
-
-    def divisor(self, batches: int, count: float) -> float:
-        """Find what one pass would divide by, given all ranks' batches and their `count`."""
-        if self.needs_total_first and not math.isclose(self.total or 0, count, rel_tol=1e-9):
-            raise UsageError(
-                f"`{self.nonlinear[0]}` needs two readings of the batches, but the first had "
-                f"{self.total or 0:g} terms and the second {count:g}. Pass batches that repeat, or "
+                f"`{field}` depends on the mean's divisor before the first pass, so the batches "
+                "are read twice, which an iterator does not allow. Pass a list or a DataLoader, or "
                 'use a loss with reduction="sum".'
             )
-        if not batches:
-            raise UsageError(
-                "accumulate got no samples: `batches` is empty, or an iterator that is used up."
-            )
-        return self.divisor_for(count)
+        own = sum(setting.normalizer(*x) for x in pairs(setting.batches, setting.unpack, None))
+    return sum(setting.ranks.gather(own))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -72,20 +72,13 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
-@contextmanager
 def progress_bar(
-    batches: Iterable[Any], shown: bool, title: str = "accumulate", unit: str = "batch"
-) -> Iterator[Callable[[], object]]:
-    """Give a function to call after each batch. Without tqdm it does nothing."""
-    tqdm = None
+    items: Iterable[Any], shown: bool, title: str, unit: str = "batch"
+) -> AbstractContextManager[Iterable[Any]]:
+    """Return a block that gives the items, behind a bar if it is `shown` and tqdm is installed."""
     if shown:
         with suppress(ImportError):
-            from tqdm import tqdm  # type: ignore[no-redef]
-    if tqdm is None:
-        yield lambda: None
-        return
-    total = None
-    with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
-        total = len(batches) if isinstance(batches, Sized) else None
-    with tqdm(total=total, desc=title, unit=unit, delay=BAR_DELAY) as bar:
-        yield bar.update
+            from tqdm import tqdm
+
+            return tqdm(items, desc=title, unit=unit, delay=BAR_DELAY)
+    return nullcontext(items)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any, Literal
@@ -133,12 +132,3 @@ class Normalizer:
                 f'normalizer="samples" counted {count:g} in the first input, but the model had '
                 f"{samples} samples. Pass a function of (inputs, targets) that counts them."
             )
-
-    def for_batch(self, count: float) -> tuple[Callable[[Any, Any], Any], float]:
-        """Give a loss for a batch with this normaliser, and the factor that makes it a sum."""
-        if count or self._count is None:
-            return self.loss, count
-        # The mean would be 0/0, while the sum need not even be 0: smoothed labels have weights.
-        summing = copy.copy(self.loss)
-        summing.reduction = "sum"
-        return summing, 1

@@ -2,58 +2,124 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor, distributed, nn
 from torch.utils.data import Dataset
 
 from bpext.core.curvature.functional import as_module
 from bpext.core.recording.models import refuse_shards
+from bpext.core.recording.records import tensors_in
 from bpext.core.torch_api import uses_batch_statistics
 from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageError, listed, warn
 from bpext.instrument import unwrapped
 from bpext.study import passes
-from bpext.study.batches import call_model, foreign_types
+from bpext.study.batches import call_model, foreign_types, pairs, progress_bar
 from bpext.study.hugging_face import OwnLoss, call_with_labels, decodes_labels, logits_of
 from bpext.study.normalizers import Normalizer, Stated
+from bpext.study.ranks import Ranks
 
 
+@dataclass
+class Batch:
+    """A batch after its forward pass.
+
+    Attributes:
+        value: Its loss.
+        count: What that divides by.
+        factor: What turns it into the plain sum of its terms; 0 if it is 0/0.
+    """
+
+    inputs: Any
+    targets: Any
+    value: Tensor
+    count: float
+    factor: float
+
+    @functools.cached_property
+    def terms(self) -> float:
+        """That sum. Reading it waits for the device."""
+        return self.factor * self.value.item() if self.factor else 0
+
+
+class Totals(NamedTuple):
+    """What a reading saw: the sums of the batches' `count`, `terms` and leading sizes."""
+
+    divisor: float
+    terms: float
+    rows: int
+
+    def over(self, ranks: Ranks) -> Totals:
+        return Totals(*map(sum, zip(*ranks.gather(self))))
+
+
+@dataclass(eq=False)
 class Setting:
-    """A model, a loss and batches, checked. The arguments are those of `accumulate`."""
+    """The arguments of `accumulate`, checked on all ranks. `stated` is its `normalizer`.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        loss: Callable[[Any, Any], Tensor] | None,
-        batches: Iterable[Any],
-        group: distributed.ProcessGroup | None,
-        unpack: Callable[[Any], tuple[Any, Any]] | None,
-        forward: Callable[[nn.Module, Any], Any] | None,
-        normalizer: Stated,
-    ) -> None:
-        self.model = _local_model(model, group)
-        self.loss = as_module(loss) if normalizer is None else loss
-        is_plain = forward is None and normalizer is None
-        if loss is None and not is_plain:
+    Attributes:
+        criterion: What computes the loss from the outputs and the targets.
+        batch_device: Where bare tensors are moved, if the model lies on one device.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Tensor] | None
+    batches: Iterable[Any]
+    group: distributed.ProcessGroup | None = None
+    progress: bool = False
+    unpack: Callable[[Any], tuple[Any, Any]] | None = None
+    forward: Callable[[nn.Module, Any], Any] | None = None
+    stated: Stated = None
+
+    def __post_init__(self) -> None:
+        self.ranks = Ranks(self.group, self.model)
+        self.progress = self.progress and not self.ranks.rank
+        with self.ranks.together():
+            self.model = _local_model(self.model, self.group)
+            self._choose_criterion()
+            _require_batches(self.batches)
+        self.devices = {parameter.device for parameter in self.model.parameters()}
+        self.batch_device = next(iter(self.devices)) if len(self.devices) == 1 else None
+
+    def _choose_criterion(self) -> None:
+        stated, is_plain = self.stated, self.forward is None and self.stated is None
+        if self.loss is None and not is_plain:
             raise UsageError("With loss=None, leave `forward` and `normalizer` out.")
-        if is_plain and (loss is None or OwnLoss.stands_for(self.model, self.loss)):
-            self.loss = OwnLoss(self.model)
-            normalizer = self.loss.count
-        self._has_own_loss = isinstance(self.loss, OwnLoss)
-        batch_dim = self.model.__dict__.get("_bpext_batch_dim", 0)
-        self.normalizer = Normalizer(self.loss, normalizer, batch_dim)
-        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-            raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
-        if isinstance(batches, Dataset) or hasattr(batches, "column_names"):
-            raise UsageError(
-                f"A {type(batches).__name__} gives single samples, where batches are needed. Pass "
-                "a DataLoader of it, with batch_size=None if its items are batches already."
-            )
-        self.batches, self.unpack, self.forward = batches, unpack, forward or call_model
+        loss = as_module(self.loss) if stated is None else self.loss
+        self._has_own_loss = is_plain and (loss is None or OwnLoss.stands_for(self.model, loss))
+        if self._has_own_loss:
+            loss = OwnLoss(self.model)
+            stated = loss.count
+        self.normalizer = Normalizer(loss, stated, vars(self.model).get("_bpext_batch_dim", 0))
+        self.criterion: Callable[[Any, Any], Tensor] = loss
 
-    def run(self, loss: Callable[[Any, Any], Any], inputs: Any, targets: Any) -> tuple[Any, Tensor]:
-        """Compute the model's outputs on one batch, and the value of `loss` there."""
+    def each_batch(self, work: Callable[[Batch], object], title: str) -> Totals:
+        """Give `work` each of this rank's batches. With a `title`, show the progress."""
+        divisor, terms, rows = 0.0, 0.0, 0
+        with progress_bar(self.batches, self.progress and bool(title), title) as batches:
+            for inputs, targets in pairs(batches, self.unpack, self.batch_device):
+                work(batch := self.evaluate(inputs, targets))
+                divisor += batch.count
+                terms += batch.terms
+                rows += next((len(x) for x in tensors_in((inputs, targets)) if x.ndim), 1)
+                del batch  # Its graph would live through the next forward pass.
+        return Totals(divisor, terms, rows)
+
+    def evaluate(self, inputs: Any, targets: Any) -> Batch:
+        return self.run(inputs, targets)[0]
+
+    def run(self, inputs: Any, targets: Any) -> tuple[Batch, Any]:
+        """Compute the loss on one batch, and return the model's outputs too."""
+        loss: Any = self.criterion
+        count = factor = self.normalizer(inputs, targets)
+        if not count and self.normalizer.is_known:
+            # The mean would be 0/0, while the sum need not even be 0: smoothed labels have weights.
+            loss, factor = copy.copy(loss), 1
+            loss.reduction = "sum"
         outputs = self._outputs(inputs, targets)
         self.normalizer.check(outputs, targets)
         try:
@@ -73,15 +139,15 @@ class Setting:
                 "The loss of a batch depends on no trainable parameter. Check for `detach` and "
                 "`no_grad` in the model, and call accumulate outside `inference_mode`."
             )
-        return outputs, value
+        return Batch(inputs, targets, value, count, factor), outputs
 
     def _outputs(self, inputs: Any, targets: Any) -> Any:
-        is_decoded = self.forward is call_model and decodes_labels(self.model, inputs)
+        is_decoded = self.forward is None and decodes_labels(self.model, inputs)
         try:
             if self._has_own_loss or is_decoded:
                 outputs = call_with_labels(self.model, inputs, targets)
             else:
-                outputs = self.forward(self.model, inputs)
+                outputs = (self.forward or call_model)(self.model, inputs)
         except (TypeError, AttributeError, IndexError) as error:
             if isinstance(error, BpextError) or not (odd := foreign_types(inputs)):
                 raise
@@ -115,6 +181,16 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     if not found:
         raise UsageError("No parameter of the model requires grad. Unfreeze those to study.")
     return found
+
+
+def _require_batches(batches: Iterable[Any]) -> None:
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"batches must be an iterable of (inputs, targets), not {batches!r}.")
+    if isinstance(batches, Dataset) or hasattr(batches, "column_names"):
+        raise UsageError(
+            f"A {type(batches).__name__} gives single samples, where batches are needed. Pass "
+            "a DataLoader of it, with batch_size=None if its items are batches already."
+        )
 
 
 def _local_model(model: nn.Module, group: distributed.ProcessGroup | None) -> nn.Module:

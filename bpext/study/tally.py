@@ -93,6 +93,9 @@ class Tally:
         #: The attributes whose tensors were made here, and so may be overwritten.
         self._owned: set[str] = set()
 
+    def is_empty(self) -> bool:
+        return not self._parts
+
     def add(
         self, results: Results, samples: int, factor: float = 1, owned: Iterable[str] = ()
     ) -> None:
