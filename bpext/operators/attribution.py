@@ -11,13 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from bpext.core.curvature.functional import as_module
 from bpext.core.curvature.kronecker import LARGEST_FACTOR
-from bpext.core.forms import Form, Need, summarize
 from bpext.core.recording.records import is_stock, tensors_in
 from bpext.errors import UsageError
-from bpext.operators.base import CurvatureOperator, Solver, split
-from bpext.operators.factored import Factored
+from bpext.operators.base import CurvatureOperator, Solver
 from bpext.operators.kinds import checked_options
-from bpext.operators.matrix_free import add_dots
 from bpext.operators.order import stated_places
 from bpext.operators.problem import Problem
 from bpext.operators.scoring import Scoring, gradient_rows
@@ -81,13 +78,13 @@ def influence(
     if queries_at_once is not None:
         queries_at_once = positive_integer(queries_at_once, "queries_at_once must be")
     stated_places(queries, None)
-    formats = unpack, forward, normalizer
-    training = Problem(model, loss, train, group, progress, *formats, seed)
+    training = Problem(model, loss, train, group, progress, unpack, forward, normalizer, seed)
     query_loss = as_module(query_loss)
     if is_stock(type(query_loss)) and getattr(query_loss, "reduction", "none") != "none":
-        loss, formats = query_loss, (unpack, forward, None)
+        loss, normalizer = query_loss, None
     elif query_loss is not None:
-        loss, formats = _Summed(query_loss), (unpack, forward, "sum")
+        loss, normalizer = _Summed(query_loss), "sum"
+    formats = unpack, forward, normalizer
     asking = Problem(training.model, loss, queries, None, False, *formats, seed, read_once=True)
     options = checked_options(columns, mc_samples, joint_bias, largest_factor)
     solver = Solver(tolerance, max_iterations, "ekfac")
@@ -95,21 +92,6 @@ def influence(
     at_once = queries_at_once or min(training.ranks.gather(scoring.rows_at_once()))
     waiting: list[Tensor] = []
     results: list[Any] = []
-
-    def score() -> None:
-        rows = waiting[0] if len(waiting) == 1 else torch.cat(waiting)
-        waiting.clear()
-        training.ranks.require_same("queries", len(rows))
-        vectors = {
-            name: x.contiguous() for name, x in split(scoring.solved(rows), training.shapes).items()
-        }
-        count = len(rows)
-        del rows
-
-        def add(total: Tensor, name: str, form: Form) -> None:
-            add_dots(total, form, vectors[name])
-
-        results.append(scoring.scores(count, add, power=1))
 
     def collect(batch: Batch) -> None:
         (forms, weights), start = held_gradients(asking, batch), 0
@@ -119,17 +101,17 @@ def influence(
                 "it return a number for each sample."
             )
         while start < len(weights):
-            part = range(len(weights))[start : start + at_once - sum(map(len, waiting))]
-            waiting.append(gradient_rows(asking, forms, weights, part, scoring.size))
+            part = slice(start, min(start + at_once - sum(map(len, waiting)), len(weights)))
+            waiting.append(gradient_rows(asking, forms, weights, part))
             start = part.stop
             if sum(map(len, waiting)) == at_once:
-                score()
+                results.append(scoring.against(waiting))
 
     asking.keeps_order = training.ranks.size > 1
     asking.read(collect)
     training.ranks.require_same("queries", asking.order)
     if waiting:
-        score()
+        results.append(scoring.against(waiting))
     if top_k is not None:
         return tuple(map(torch.cat, zip(*results)))
     return results[0] if len(results) == 1 else torch.cat(results)
@@ -167,22 +149,7 @@ def self_influence(
     training = Problem(model, loss, train, group, progress, unpack, forward, normalizer, seed)
     options = checked_options(columns, mc_samples, joint_bias, largest_factor)
     solver = Solver(tolerance, max_iterations, "ekfac")
-    scoring = Scoring(training, method, damping, curvature, options, solver, top_k)
-    operator = scoring.operator
-    if operator is None or isinstance(operator, Factored):
-        inverse = {} if operator is None else operator.inverse_forms(scoring.damping)
-
-        def add(total: Tensor, name: str, form: Form) -> None:
-            if inverse:
-                total += inverse[name](form).T.to(total)
-            elif form.numel:
-                total += summarize(form, [Need.SQUARED_NORMS])[Need.SQUARED_NORMS][:, None].to(
-                    total
-                )
-
-        found = scoring.scores(1, add, power=2, names=inverse)
-    else:
-        found = scoring.by_solves()
+    found = Scoring(training, method, damping, curvature, options, solver, top_k).of_themselves()
     return found[0] if top_k is None else (found[0][0], found[1][0])
 
 

@@ -87,11 +87,10 @@ class CurvatureOperator(ABC):
         Raises:
             SolveError: The matrix is singular or indefinite, or the iteration did not converge.
         """
-        shift = (
-            damping if isinstance(damping, Mapping) else not_negative(damping, "damping must be")
-        )
+        if not isinstance(damping, Mapping):
+            damping = not_negative(damping, "damping must be")
         solver = Solver(tolerance, max_iterations, preconditioner)
-        return self._applied(lambda rows: self._solve(rows, shift, solver), v)
+        return self._applied(lambda rows: self._solve(rows, damping, solver), v)
 
     def to_scipy(self) -> Any:
         """Return a `scipy.sparse.linalg.LinearOperator`, for `eigsh` and the like."""
@@ -130,16 +129,6 @@ class CurvatureOperator(ABC):
         `empirical_ntk`.
         """
         raise self._matrix_free("would need a solve for each output")
-
-    def damping_by_name(self, damping: Damping) -> dict[str, Any]:
-        if not isinstance(damping, Mapping):
-            return dict.fromkeys(self.shapes, damping)
-        if odd := sorted(damping.keys() ^ self.shapes.keys()):
-            raise UsageError(
-                f"damping must have a value for each trainable parameter, by its name, and no "
-                f"other. Missing or unknown: {listed(odd)}."
-            )
-        return dict(damping)
 
     def require_parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise unless these are the parameters that the operator was made for."""

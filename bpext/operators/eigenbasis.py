@@ -77,7 +77,7 @@ def _turned(block: Block, form: Any, positions: float | None = None) -> Any:
         return None if turned is None else Ragged((turned, runs))
     shape = block.eigenvalues().shape
     is_convolution = isinstance(form, Convolution) and form.geometry.groups == 1
-    if not (is_convolution or isinstance(form, Product | Rows)) or shape[0] != _outputs(form):
+    if not (is_convolution or isinstance(form, Product | Rows)) or shape[0] != form.grads.shape[3]:
         return None
     left, right = (basis if basis is None else basis.to(form.like) for basis in block.bases)
     if isinstance(form, Rows):
@@ -90,10 +90,6 @@ def _turned(block: Block, form: Any, positions: float | None = None) -> Any:
     inputs = form.patches(form.inputs) if is_convolution else form.inputs
     inputs = F.pad(inputs, (0, 1), value=1) if len(block.names) > 1 else inputs
     return Product(_times(grads, left), _times(inputs, right))
-
-
-def _outputs(form: Any) -> int:
-    return int(form.grads.shape[3])
 
 
 def _times(factor: Tensor, basis: Tensor | None) -> Tensor:

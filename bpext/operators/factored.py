@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bpext.core import torch_api
 from bpext.core.forms import Form
-from bpext.errors import SolveError, UsageError
+from bpext.errors import SolveError, UsageError, listed
 from bpext.operators import files
 from bpext.operators.base import CurvatureOperator, Damping, Solver, split
 from bpext.operators.blocks import Block, Matrix
@@ -64,13 +64,17 @@ class Factored(CurvatureOperator):
 
     def _damped(self, block: Block, shifts: Mapping[str, Any]) -> Tensor:
         values = block.eigenvalues()
-        return values + torch.as_tensor(shifts[block.names[0]], dtype=values.dtype).reshape(()).to(
-            values.device
-        )
+        shift = torch.as_tensor(shifts[block.names[0]], dtype=values.dtype, device=values.device)
+        return values + shift.reshape(())
 
-    def _shifts(self, damping: Damping) -> dict[str, Any]:
+    def _shifts(self, damping: Damping) -> Mapping[str, Any]:
         """Return each parameter's damping, once it is known to make its block regular."""
-        shifts = self.damping_by_name(damping)
+        shifts = damping if isinstance(damping, Mapping) else dict.fromkeys(self.shapes, damping)
+        if odd := sorted(shifts.keys() ^ self.shapes.keys()):
+            raise UsageError(
+                "damping must have a value for each trainable parameter, by its name, and no "
+                f"other. Missing or unknown: {listed(odd)}."
+            )
         for block in self.blocks:
             first, *others = (not_negative(shifts[name], "damping must be") for name in block.names)
             if others and others != [first]:

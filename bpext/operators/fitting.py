@@ -80,26 +80,19 @@ def _read(
 
     The curvature is the sum of `factor` times the outer products of the forms' columns.
     """
-    samples = 0
+    samples, keeps_graph = 0, finish is not None
+
+    def take_gradients(name: str, form: Form, weights: Tensor) -> None:
+        take(name, weighted(form, weights), 1)
 
     def work(batch: Batch) -> None:
         nonlocal samples
-
-        def take_columns(name: str, form: Form) -> None:
-            if form.numel:
-                take(name, form, batch.factor)
-
-        def take_gradients(name: str, form: Form, weights: Tensor) -> None:
-            if form.numel:
-                take(name, weighted(form, weights), 1)
-
         if options.columns == "empirical":
-            samples += len(own_gradients(problem, batch, take_gradients, names, bool(finish)))
+            samples += len(own_gradients(problem, batch, take_gradients, names, keeps_graph))
         elif batch.factor:
             draws = None if options.columns == "exact" else options.mc_samples
-            run_pass(
-                problem, batch, FactoredCurvature(problem, draws, take_columns), names, bool(finish)
-            )
+            walk = FactoredCurvature(problem, draws, lambda name, x: take(name, x, batch.factor))
+            run_pass(problem, batch, walk, names, keeps_graph)
         if finish is not None:
             finish(batch)
 

@@ -179,20 +179,19 @@ def _add_fisher(problem: Problem, batch: Batch, given: Vectors, found: Vectors) 
     """Add the sum of g_n (g_n . v) to `found`, and return the number of samples."""
     forms, weights = held_gradients(problem, batch)
     with torch.no_grad(), torch_api.without_autocast():
-        dots = weights.new_zeros(len(weights), len(next(iter(given.values()))))
+        total = weights.new_zeros(len(weights), len(next(iter(given.values()))))
         for name, form in forms.items():
-            add_dots(dots, form, given[name])
-        shares = (dots * weights.square()[:, None]).T
+            _add(total, dots(form, given[name]))
+        shares = (total * weights.square()[:, None]).T
         for name, form in forms.items():
             for part in _combinations(form, shares.to(form.like)):
                 _add(found[name], part)
     return len(weights)
 
 
-def add_dots(total: Tensor, form: Form, vectors: Tensor) -> None:
-    """Add the inner products [N, K] of the form's gradients with `vectors` [K, *P]."""
-    if form.numel:
-        _add(total, form.dots_with(vectors.to(form.like)))
+def dots(form: Form, vectors: Tensor) -> Tensor:
+    """Return the inner products [N, K] of the form's gradients with `vectors` [K, *P]."""
+    return form.dots_with(vectors.to(form.like))
 
 
 def _combinations(form: Form, shares: Tensor) -> Iterator[Tensor]:

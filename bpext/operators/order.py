@@ -65,38 +65,12 @@ def stated_places(batches: Any, ranks: Ranks | None) -> Tensor | None:
     return torch.tensor(list(sampler))
 
 
-def indices_of(count: int, stated: Tensor | None, ranks: Ranks) -> Tensor | int:
-    """Return the indices of this rank's samples among those of all ranks, or only the first."""
+def among_all(own: Tensor, count: int, stated: Tensor | None, ranks: Ranks) -> Tensor:
+    """Turn indices among this rank's `count` samples into those among all ranks' samples."""
     counts = ranks.gather(count)
     with ranks.together():
         if stated is not None and len(stated) != count:
             raise UsageError(
                 f"The sampler has given {len(stated)} items, but there are {count} samples."
             )
-    return sum(counts[: ranks.rank]) if stated is None else stated
-
-
-def in_order(scores: Tensor, stated: Tensor | None, ranks: Ranks) -> Tensor:
-    """Join the ranks' scores [..., n] along their last axis."""
-    if ranks.size == 1:
-        return scores
-    indices_of(scores.shape[-1], stated, ranks)
-    parts, places = zip(*ranks.gather((scores.cpu(), stated)))
-    joined = torch.cat(parts, -1)
-    return (joined if stated is None else joined[..., torch.cat(places).argsort()]).to(
-        scores.device
-    )
-
-
-def best_of_all(
-    best: tuple[Tensor, Tensor], count: int, k: int, stated: Tensor | None, ranks: Ranks
-) -> tuple[Tensor, Tensor]:
-    """Choose among the values and indices [..., k] that each rank has among its `count` samples."""
-    values, own = (x.cpu() for x in best)
-    indices = indices_of(count, stated, ranks)
-    own = own + indices if isinstance(indices, int) else indices[own]
-    values, own = (torch.cat(parts, -1) for parts in zip(*ranks.gather((values, own))))
-    if values.shape[-1] < k:
-        raise UsageError(f"top_k is {k}, but there are only {values.shape[-1]} training samples.")
-    values, chosen = values.topk(k)
-    return values.to(best[0].device), own.gather(-1, chosen).to(best[0].device)
+    return own + sum(counts[: ranks.rank]) if stated is None else stated[own]

@@ -100,10 +100,8 @@ class _Reach(FactoredCurvature):
     def backpropagate_operation(
         self, op: Operation, quantities: Mapping[int, Any], wanted: Collection[int]
     ) -> Mapping[int, Any]:
-        found, grads = (
-            dict(super().backpropagate_operation(op, quantities, wanted)),
-            quantities.get(0),
-        )
+        found = dict(super().backpropagate_operation(op, quantities, wanted))
+        grads = quantities.get(0)
         if grads is None or 0 not in found:
             return found
         shape = found[0].shape

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bpext.core import torch_api
-from bpext.core.forms import Form
+from bpext.core.forms import Form, Need, summarize
 from bpext.core.forms.statistics import dense
 from bpext.core.kernels import memory
 from bpext.core.kernels.slicing import slices
@@ -20,8 +19,8 @@ from bpext.errors import SolveError, UnsupportedError, UsageError
 from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.operators.factored import Factored
 from bpext.operators.fitting import Options, fit
-from bpext.operators.matrix_free import MatrixFree
-from bpext.operators.order import best_of_all, in_order, stated_places
+from bpext.operators.matrix_free import MatrixFree, dots
+from bpext.operators.order import among_all, stated_places
 from bpext.operators.problem import Problem
 from bpext.operators.walks import held_gradients, own_gradients, pieces
 from bpext.study.setting import Batch
@@ -64,7 +63,7 @@ class Scoring:
         with training.ranks.together():
             self.places = stated_places(training.batches, training.ranks)
         self.training, self.solver, self.operator = training, solver, curvature
-        self.size, training.keeps_order = sum(map(math.prod, training.shapes.values())), True
+        training.keeps_order = True
         if curvature is not None:
             curvature.require_parameters(training.shapes)
         elif method != "dot":
@@ -74,34 +73,54 @@ class Scoring:
         if damping is None and curvature is not None:
             if not isinstance(curvature, Factored):
                 raise UsageError(f'A "{curvature.kind}" operator has no default. Pass `damping`.')
-            if not (damping := RELATIVE_DAMPING * float(curvature.trace()) / self.size):
+            if not (damping := RELATIVE_DAMPING * float(curvature.trace()) / training.size):
                 raise SolveError('The curvature is zero. Pass a positive damping, or method="dot".')
         self.damping = damping
 
     def rows_at_once(self) -> int:
         budget = min(memory.free_bytes(self.training.device) / 4, _MOST_BYTES)
-        return max(int(budget / (self.copies * self.size * self.training.dtype.itemsize)), 1)
+        each = self.copies * self.training.size * self.training.dtype.itemsize
+        return max(int(budget / each), 1)
 
     @torch.no_grad()
-    def solved(self, rows: Tensor) -> Tensor:
+    def _solved(self, rows: Tensor) -> Tensor:
         if (operator := self.operator) is None:
             return rows
         given = rows.to(operator.device, operator.dtype)
         return operator._solve(given, self.damping, self.solver).to(rows)
 
-    def scores(
+    def against(self, queries: list[Tensor]) -> Any:
+        """Return the scores for these parts [q, P] of the queries' gradients. Empty the list."""
+        rows = queries[0] if len(queries) == 1 else torch.cat(queries)
+        queries.clear()
+        self.training.ranks.require_same("queries", count := len(rows))
+        rows = self._solved(rows)
+        vectors = {name: x.contiguous() for name, x in split(rows, self.training.shapes).items()}
+        del rows
+        return self._scores(count, lambda name, form: dots(form, vectors[name]), power=1)
+
+    def of_themselves(self) -> Any:
+        """Return each training sample's score for itself as the query, in one row."""
+        if self.operator is None:
+            return self._scores(1, _squared_norms, power=2)
+        if not isinstance(self.operator, Factored):
+            return self._by_solves()
+        inverse = self.operator.inverse_forms(self.damping)
+        return self._scores(1, lambda name, form: inverse[name](form).T, power=2, names=inverse)
+
+    def _scores(
         self,
         count: int,
-        add: Callable[[Tensor, str, Form], None],
+        part: Callable[[str, Form], Tensor],
         power: int,
         names: Collection[str] = (),
     ) -> Any:
-        """Read the data once. `add` adds a parameter's part to a batch's scores, [n, count]."""
+        """Read the data once. `part` gives a parameter's part of a batch's scores, [n, count]."""
         problem, kept = self.training, _Kept(self.training, count, self.top_k)
 
         def work(batch: Batch) -> None:
             def take(name: str, form: Form, weights: Tensor) -> None:
-                add(kept.next(len(weights)), name, form)
+                kept.next(len(weights)).add_(part(name, form).to(weights))
 
             weights = own_gradients(problem, batch, take, names)
             kept.next(len(weights)).mul_(weights[:, None] ** power)
@@ -110,8 +129,7 @@ class Scoring:
         problem.read(work, "influence")
         return kept.result(self.places)
 
-    def by_solves(self) -> Any:
-        """Return each sample's own score, with an operator that reads the data for each product."""
+    def _by_solves(self) -> Any:
         problem, kept = self.training, _Kept(self.training, 1, self.top_k)
         if problem.ranks.size > 1:
             raise UnsupportedError('Ranks would solve for different samples. Use method="ekfac".')
@@ -119,14 +137,16 @@ class Scoring:
         def work(batch: Batch) -> None:
             forms, weights = held_gradients(problem, batch)
             for part in slices(len(weights), self.rows_at_once()):
-                rows = gradient_rows(
-                    problem, forms, weights, range(part.start, part.stop), self.size
-                )
-                kept.next(len(rows))[:, 0] = (rows * self.solved(rows)).sum(1)
+                rows = gradient_rows(problem, forms, weights, part)
+                kept.next(len(rows))[:, 0] = (rows * self._solved(rows)).sum(1)
                 kept.keep(len(rows))
 
         copy.copy(problem).read(work, "influence")
         return kept.result(self.places)
+
+
+def _squared_norms(name: str, form: Form) -> Tensor:
+    return summarize(form, [Need.SQUARED_NORMS])[Need.SQUARED_NORMS][:, None]
 
 
 class _Kept:
@@ -151,27 +171,44 @@ class _Kept:
         if self.top_k is not None:
             new = torch.arange(self.seen - samples, self.seen, device=self.values.device)
             indices = torch.cat([self.indices, new[:, None].expand(-1, self.values.shape[1])])
-            self.values, chosen = self.values[: self.filled].topk(min(self.top_k, self.filled), 0)
-            self.indices, self.filled = indices.gather(0, chosen), len(chosen)
+            self.values, self.indices = _best(self.values[: self.filled], indices, self.top_k)
+            self.filled = len(self.values)
 
-    def result(self, places: Tensor | None) -> Any:
-        values = self.values[: self.filled].T.contiguous()
+    def result(self, stated: Tensor | None) -> Any:
+        """Return all ranks' scores [count, N], or the best with their indices [count, k]."""
+        values, indices = self.values[: self.filled], self.indices
+        if self.ranks.size > 1:
+            own = torch.arange(self.seen)[:, None] if self.top_k is None else indices
+            own = among_all(own.cpu(), self.seen, stated, self.ranks)
+            values, indices = map(torch.cat, zip(*self.ranks.gather((values.cpu(), own))))
+            indices, order = indices.sort(0)
+            values = values.take_along_dim(order, 0)
         if self.top_k is None:
-            return in_order(values, places, self.ranks)
-        return best_of_all((values, self.indices.T), self.seen, self.top_k, places, self.ranks)
+            return values.T.contiguous().to(self.values.device)
+        if len(values) < self.top_k:
+            raise UsageError(
+                f"top_k is {self.top_k}, but there are only {len(values)} training samples."
+            )
+        best = _best(values, indices, self.top_k)
+        return tuple(x.T.contiguous().to(self.values.device) for x in best)
+
+
+def _best(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, chosen = values.topk(min(k, len(values)), 0)
+    return values, indices.gather(0, chosen)
 
 
 @torch.no_grad()
 def gradient_rows(
-    problem: Problem, forms: dict[str, Form], weights: Tensor, chosen: range, size: int
+    problem: Problem, forms: dict[str, Form], weights: Tensor, chosen: slice
 ) -> Tensor:
-    """Return the gradients of the loss on each of the chosen samples alone, [len(chosen), P]."""
-    rows = weights.new_zeros(len(chosen), size)
+    """Return the gradients of the loss on each of the chosen samples alone, [n, P]."""
+    rows = weights.new_zeros(chosen.stop - chosen.start, problem.size)
     places = split(rows, problem.shapes)
     with torch_api.without_autocast():
         for name, form in forms.items():
-            if len(chosen) < form.samples:
+            if len(rows) < form.samples:
                 form = form.select(torch.arange(chosen.start, chosen.stop, device=form.like.device))
             for part, piece in pieces(form):
                 places[name][part] = dense(piece)[0]
-    return rows.mul_(weights[chosen.start : chosen.stop, None])
+    return rows.mul_(weights[chosen, None])

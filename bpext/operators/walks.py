@@ -1,4 +1,4 @@
-"""Hand each parameter's form to a function: for the samples' gradients, or for columns."""
+"""Hand each parameter's form, unless it is empty, to a function: for gradients or columns."""
 
 from __future__ import annotations
 
@@ -86,7 +86,8 @@ class _PassOn(Reducer):
         self.name, self.take = name, take
 
     def add(self, form: Form, summary: Summary, sign: float) -> None:
-        self.take(self.name, form)
+        if form.numel:
+            self.take(self.name, form)
 
     def result(self) -> None:
         return None
@@ -117,7 +118,7 @@ class _Gradients(GradientStatistic):
         self.weights = weights.to(self.problem.device, self.problem.dtype)
 
         def sink(leaf: Operation, uses: list[Any]) -> None:
-            if uses:
+            if uses and leaf.leaf.numel():
                 self.take(self.problem.names[id(leaf.leaf)], add_uses(uses), self.weights)
 
         if self.batch.factor:

@@ -64,10 +64,8 @@ def accumulate(
     shapes = [(name, parameter.shape) for name, parameter in parameters.items()]
     ranks.require_same("extensions, parameters or losses", (described(rules), shapes, averages))
     nonlinear = [field for field, rule in rules.items() if rule.power is None and averages]
-    merge, grads = (
-        Merge(setting.model, extensions, ranks, parameters),
-        Tally({"grad": _Gradient(1)}),
-    )
+    merge = Merge(setting.model, extensions, ranks, parameters)
+    grads = Tally({"grad": _Gradient(power=1)})
 
     def add_batch(batch: Batch) -> None:
         # Each pass runs with its final factor if that is known, and else counts as a plain sum.
@@ -101,9 +99,8 @@ def accumulate(
             )
         divisor = setting.divisor_for(count)
         factor = 1 if total else 1 / divisor
-        write_results(
-            parameters, ["grad"], ranks.merged(grads, parameters).finish(parameters, factor)
-        )
+        gradients = ranks.merged(grads, parameters).finish(parameters, factor)
+        write_results(parameters, ["grad"], gradients)
         if extensions:
             merge.finish(factor, sets_grad=True)
     first = next(iter(parameters.values()))
