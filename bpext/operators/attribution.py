@@ -69,7 +69,8 @@ def influence(
         curvature: An operator, built or loaded, to use for G. Nothing is fitted then.
         query_loss: A function of (outputs, targets), such as a margin, in place of `loss` for the
             queries. It returns a number for each sample, or else is given one sample at a time.
-        top_k: Return the k highest scores of each query and their indices, [Q, k] each.
+        top_k: Return the k highest scores of each query and their indices, [Q, k] each. Among
+            equal scores, the lower index comes first.
         group: Each of these ranks passes its part of `train` and all the queries, and gets all
             scores: in the order of the ranks, or with a DistributedSampler in that of its data set.
         queries_at_once: How many queries are scored in one reading of `train`. Each takes a few

@@ -194,8 +194,9 @@ class _Kept:
 
 
 def _best(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    values, chosen = values.topk(min(k, len(values)), 0)
-    return values, indices.gather(0, chosen)
+    """Keep the k highest rows of each column. Equal values keep their order, unlike in `topk`."""
+    chosen = values.argsort(dim=0, descending=True, stable=True)[:k]
+    return values.gather(0, chosen), indices.gather(0, chosen)
 
 
 @torch.no_grad()

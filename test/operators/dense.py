@@ -141,3 +141,13 @@ def close(found, expected, tolerance=1e-9):
 
 PROBLEMS = [tied, summed, convolutional, attending]
 KINDS = ["ggn", "hessian", "fisher", "diag_ggn", "kfac", "ekfac"]
+
+
+def repeated():
+    """A model, a loss with 60 samples whose gradients are 2, 4, 6, 2, ..., and their ranking."""
+    model, x = nn.Linear(1, 1, bias=False).double(), torch.ones(60, 1, dtype=torch.float64)
+    nn.init.zeros_(model.weight)
+    y = -(torch.arange(60)[:, None] % 3 + 1).double()
+    each = [torch.autograd.grad((model(x[n]) - y[n]).square(), model.weight)[0] for n in range(60)]
+    ranking = sorted(range(60), key=lambda n: -each[n].item())
+    return model, (nn.MSELoss(reduction="sum"), x, y), ranking

@@ -30,6 +30,16 @@ def shared_influence(rank, samples):
 
 
 @scenario()
+def equal_scores_come_in_the_order_of_the_data_set(rank):
+    model, (loss, x, y), best = dense.repeated()
+    table = TensorDataset(x, y)
+    train = DataLoader(table, 7, sampler=DistributedSampler(table, shuffle=False))
+    group = torch.distributed.group.WORLD
+    _, indices = bpext.self_influence(model, loss, train, "dot", top_k=25, group=group)
+    assert indices.tolist() == best[:25]
+
+
+@scenario()
 def other_queries_on_each_rank(rank):
     case = dense.solved(dense.tied)
     queries = [(case.x[rank : rank + 2], case.y[rank : rank + 2])]

@@ -185,6 +185,15 @@ def test_a_given_curvature_and_the_best_scores(kind):
     close(values, expected[:4].topk(2).values, 1e-7)
 
 
+@pytest.mark.parametrize("size", [1, 7, 60])
+def test_equal_scores_come_in_the_order_of_the_samples(size):
+    model, (loss, x, y), best = dense.repeated()
+    train = list(zip(x.split(size), y.split(size)))
+    _, indices = influence(model, loss, train, [(x[:1], y[:1])], "dot", top_k=25)
+    assert indices[0].tolist() == best[:25]
+    assert self_influence(model, loss, train, "dot", top_k=25)[1].tolist() == best[:25]
+
+
 @pytest.mark.parametrize("reduce", [torch.mean, torch.sum, torch.clone])
 def test_a_query_loss_counts_each_sample_alone(reduce):
     def margin(logits, labels):
