@@ -6,7 +6,6 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,7 +21,8 @@ from bpext.diagnosis.trial import without_trace
 from bpext.errors import OutsideGradientWarning, UsageError, warn
 from bpext.extensions import firstorder
 from bpext.extensions.backprop_extension import BackpropExtension, check_extensions
-from bpext.instrument import temporarily_extended, unwrapped
+from bpext.instrument import unwrapped
+from bpext.study.setting import trainable
 
 _DEFAULT_RTOL = {8: 1e-8, 4: 1e-3}
 _HALF_RTOL, _TF32_RTOL = 5e-2, 1e-2
@@ -67,9 +67,7 @@ def check(
     if not callable(loss):
         raise TypeError(f"check needs a loss module or function, not {loss!r}.")
     loss = as_module(loss)
-    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not named:
-        raise UsageError("The model has no trainable parameter to check. Unfreeze one.")
+    named = trainable(model)
     references = references or {}
     expectations = [expectation_for(one, references.get(one.savefield)) for one in extensions]
     rtol = _default_rtol(list(named.values())) if rtol is None else rtol
@@ -134,10 +132,7 @@ def _run_extensions(
 ) -> tuple[list[dict[str, Any]], Sequence[Tensor | None], bool]:
     """Return each extension's results by name, the gradients, and whether there is a penalty."""
     fields = [extension.savefield for extension in extensions]
-    with ExitStack() as stack:
-        stack.enter_context(without_trace(*modules))
-        for module in modules:
-            stack.enter_context(temporarily_extended(module))
+    with without_trace(*modules, extended=True):
         loss = problem.loss_of(problem.outputs())
         with warnings.catch_warnings(record=True) as caught, backpack(*extensions):
             warnings.simplefilter("always")

@@ -17,7 +17,7 @@ from bpext.core.recording.records import tensors_in
 from bpext.diagnosis.trial import call_on_copies, without_trace
 from bpext.errors import BpextWarning, UsageError
 from bpext.extensions.firstorder.statistic import GradientStatistic, PerSampleGradients
-from bpext.instrument import temporarily_extended, unwrapped
+from bpext.instrument import unwrapped
 
 _HEADER = ("parameter", "used by", "samples", "rule", "notes")
 _NO_PASS = (
@@ -48,11 +48,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
     model = unwrapped(model, "explain")
     if not args and not kwargs:
         return Explanation(_describe(model))
-    with (
-        without_trace(model),
-        temporarily_extended(model),
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with without_trace(model, extended=True), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BpextWarning)
         _run_trial(model, args, kwargs)
         table = _describe(model)

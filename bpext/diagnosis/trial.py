@@ -15,6 +15,7 @@ from bpext.core.engine.report import reports
 from bpext.core.recording.models import refuse_shards
 from bpext.errors import UsageError
 from bpext.extensions.firstorder import sample_sums
+from bpext.instrument import temporarily_extended
 from bpext.utils.generators import fork_rng
 
 _HOW_TO_PASS = (
@@ -25,10 +26,11 @@ _HOW_TO_PASS = (
 
 
 @contextmanager
-def without_trace(*modules: nn.Module) -> Iterator[None]:
+def without_trace(*modules: nn.Module, extended: bool = False) -> Iterator[None]:
     """Suspend open `backpack` blocks; then restore results, buffers and torch's random streams.
 
-    Blocks that follow one another therefore draw the same random numbers.
+    Blocks that follow one another therefore draw the same random numbers. The modules are
+    `extended` inside the block if that is asked for.
     """
     if any(is_lazy(tensor) for one in modules for tensor in (*one.parameters(), *one.buffers())):
         raise UsageError("The model has lazy layers that are not initialised. Call it once first.")
@@ -42,6 +44,8 @@ def without_trace(*modules: nn.Module) -> Iterator[None]:
             stack.callback(_reset, table, dict(table))
         for module in modules:
             stack.enter_context(same_state_afterwards(module))
+            if extended:
+                stack.enter_context(temporarily_extended(module))
         yield
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from bpext.core.recording.records import tensors_in
 from bpext.core.torch_api import eagerly
 from bpext.diagnosis.trial import without_trace
 from bpext.errors import UnsupportedError, UsageError, listed
-from bpext.instrument import temporarily_extended
 from bpext.study.setting import Batch, Setting, Totals, trainable
 
 
@@ -128,13 +127,8 @@ class Problem(Setting):
                 "Parameters were frozen, unfrozen or replaced since the operator was made. Make "
                 "a new one."
             )
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(without_trace(self.model, self.criterion))
-            stack.enter_context(eagerly())
-            if extends:
-                stack.enter_context(temporarily_extended(self.model))
-                stack.enter_context(temporarily_extended(self.criterion))
+        undone = without_trace(self.model, self.criterion, extended=extends)
+        with torch.inference_mode(False), undone, eagerly():
             # Other numbers in each reading, or else a random loader would go unnoticed.
             # `without_trace` restores the generators.
             self._readings += 1

@@ -89,7 +89,7 @@ class Setting:
         stated, is_plain = self.stated, self.forward is None and self.stated is None
         if self.loss is None and not is_plain:
             raise UsageError("With loss=None, leave `forward` and `normalizer` out.")
-        loss = as_module(self.loss) if stated is None else self.loss
+        loss: Any = as_module(self.loss) if stated is None else self.loss
         self._has_own_loss = is_plain and (loss is None or OwnLoss.stands_for(self.model, loss))
         if self._has_own_loss:
             loss = OwnLoss(self.model)
