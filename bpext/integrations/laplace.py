@@ -15,7 +15,6 @@ from bpext.errors import UnsupportedError, UsageError
 from bpext.extensions import KFAC, KFLR, BackpropExtension, DiagGGNExact, DiagGGNMC
 from bpext.instrument import temporarily_extended
 from bpext.operators.jacobians import Jacobian
-from bpext.study.tally import pop_results
 
 try:
     from laplace.curvature import GGNInterface
@@ -96,6 +95,5 @@ class BpextGGN(GGNInterface):
             loss = self.lossfunc(outputs, y)
             with backpack(extension):
                 torch.autograd.grad(loss, self.params, allow_unused=True)
-        found = pop_results(self.params_dict, [extension.savefield])
-        results = [found.get((extension.savefield, name)) for name in self.params_dict]
+        results = [vars(parameter).pop(extension.savefield, None) for parameter in self.params]
         return self.factor * loss.detach(), results

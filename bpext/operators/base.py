@@ -17,6 +17,7 @@ from bpext.utils.arguments import not_negative
 
 #: One number, or one for each parameter by its name.
 Damping = float | Tensor | Mapping[str, float | Tensor]
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Solver(NamedTuple):
@@ -42,13 +43,7 @@ class CurvatureOperator(ABC):
         device: The device of the first parameter.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        shapes: Mapping[str, tuple[int, ...]],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, kind: str, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
         self.kind, self.shapes, self.dtype, self.device = kind, dict(shapes), dtype, device
         size = sum(map(math.prod, shapes.values()))
         self.shape = size, size
@@ -130,11 +125,9 @@ class CurvatureOperator(ABC):
         """
         raise self._matrix_free("would need a solve for each output")
 
-    def require_parameters(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def require_parameters(self, shapes: Shapes) -> None:
         """Raise unless these are the parameters that the operator was made for."""
-        ours, theirs = (
-            [(name, tuple(x)) for name, x in one.items()] for one in (self.shapes, shapes)
-        )
+        ours, theirs = list(self.shapes.items()), list(shapes.items())
         if ours != theirs:
             odd = sorted({name for name, _ in set(ours) ^ set(theirs)}) or ["their order"]
             raise UsageError(
@@ -199,7 +192,7 @@ class _Symmetric(torch.autograd.Function):
         return _Symmetric.apply(grad, multiply), None
 
 
-def split(rows: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+def split(rows: Tensor, shapes: Shapes) -> dict[str, Tensor]:
     """Split [K, P] into views [K, *shape], by the parameters' names."""
     parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
     return {name: x.view(len(rows), *shape) for (name, shape), x in zip(shapes.items(), parts)}

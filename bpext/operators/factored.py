@@ -14,7 +14,7 @@ from bpext.core import torch_api
 from bpext.core.forms import Form
 from bpext.errors import SolveError, UsageError, listed
 from bpext.operators import files
-from bpext.operators.base import CurvatureOperator, Damping, Solver, split
+from bpext.operators.base import CurvatureOperator, Damping, Shapes, Solver, split
 from bpext.operators.blocks import Block, Matrix
 from bpext.operators.eigenbasis import quadratic_forms
 from bpext.operators.jacobians import Forward, Jacobian
@@ -26,15 +26,10 @@ FORMAT, VERSION = "bpext.curvature_operator", 1
 class Factored(CurvatureOperator):
     """The kinds "diag_ggn", "kfac" and "ekfac". They hold no reference to the model or the data."""
 
-    def __init__(
-        self,
-        kind: str,
-        shapes: Mapping[str, tuple[int, ...]],
-        dtype: torch.dtype,
-        device: torch.device,
-        blocks: Sequence[Block],
-    ) -> None:
-        super().__init__(kind, shapes, dtype, device)
+    def __init__(self, kind: str, shapes: Shapes, blocks: list[Block]) -> None:
+        traces = [block.trace() for block in blocks]
+        dtype = functools.reduce(torch.promote_types, (trace.dtype for trace in traces))
+        super().__init__(kind, shapes, dtype, traces[0].device)
         self.blocks = blocks
 
     def _by_block(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
@@ -164,6 +159,4 @@ def load_operator(file: Any, map_location: Any = None) -> CurvatureOperator:
     covered = sorted(name for block in blocks for name in block.names)
     if covered != sorted(name for name, shape in state["shapes"].items() if math.prod(shape)):
         raise UsageError(f"{file!r} is damaged: its blocks do not match its parameters.")
-    traces = [block.trace() for block in blocks]
-    dtype = max((x.dtype for x in traces), key=lambda dtype: dtype.itemsize)
-    return Factored(state["kind"], state["shapes"], dtype, traces[0].device, blocks)
+    return Factored(state["kind"], state["shapes"], blocks)

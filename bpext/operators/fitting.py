@@ -65,7 +65,7 @@ def fit(problem: Problem, kind: str, options: Options) -> Factored:
             )
     if kind == "ekfac" and factored:
         _correct(problem, options, factored)
-    return Factored(kind, problem.shapes, problem.dtype, problem.device, blocks)
+    return Factored(kind, problem.shapes, blocks)
 
 
 def _read(

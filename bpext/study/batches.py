@@ -65,11 +65,13 @@ def foreign_types(inputs: Any) -> list[str]:
     return [type(inputs).__name__] if is_foreign else []
 
 
-def call_model(model: nn.Module, inputs: Any) -> Any:
+def call_model(model: nn.Module, inputs: Any, **keywords: Any) -> Any:
     """Call the model. A plain tuple or list holds positional arguments, and a mapping keywords."""
     if type(inputs) in (tuple, list):
-        return model(*inputs)
-    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+        return model(*inputs, **keywords)
+    if isinstance(inputs, Mapping):
+        return model(**{**inputs, **keywords})
+    return model(inputs, **keywords)
 
 
 def progress_bar(

@@ -23,12 +23,6 @@ def logits_of(outputs: Any) -> Any:
     return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
 
 
-def call_with_labels(model: nn.Module, inputs: Any, labels: Any) -> Any:
-    if isinstance(inputs, Mapping):
-        return model(**{**inputs, "labels": labels})
-    return model(*inputs if type(inputs) in (tuple, list) else [inputs], labels=labels)
-
-
 def decodes_labels(model: nn.Module, inputs: Any) -> bool:
     """Tell whether the model makes its decoder's inputs from the labels, whatever the loss."""
     is_given = isinstance(inputs, Mapping) and any(x in inputs for x in _DECODER_INPUTS)

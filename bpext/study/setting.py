@@ -19,7 +19,7 @@ from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageEr
 from bpext.instrument import unwrapped
 from bpext.study import passes
 from bpext.study.batches import call_model, foreign_types, pairs, progress_bar
-from bpext.study.hugging_face import OwnLoss, call_with_labels, decodes_labels, logits_of
+from bpext.study.hugging_face import OwnLoss, decodes_labels, logits_of
 from bpext.study.normalizers import Normalizer, Stated
 from bpext.study.ranks import Ranks
 
@@ -145,7 +145,7 @@ class Setting:
         is_decoded = self.forward is None and decodes_labels(self.model, inputs)
         try:
             if self._has_own_loss or is_decoded:
-                outputs = call_with_labels(self.model, inputs, targets)
+                outputs = call_model(self.model, inputs, labels=targets)
             else:
                 outputs = (self.forward or call_model)(self.model, inputs)
         except (TypeError, AttributeError, IndexError) as error:
