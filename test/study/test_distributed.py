@@ -390,9 +390,12 @@ def sparse_and_half_precision_results(rank):
 
 @scenario(added={"dtype": torch.float64}, sent={"dtype": torch.bfloat16})
 def a_parameter_without_entries(rank, dtype):
-    model, x = nn.Linear(1, 1).to(dtype).requires_grad_(False), torch.ones(2, 1, dtype=dtype)
+    class Hollow(nn.Module):
+        def forward(self, x):
+            return x + (x * self.empty).sum(1, keepdim=True)
+
+    model, x = Hollow(), torch.ones(2, 1, dtype=dtype)
     model.empty = nn.Parameter(x.new_zeros(0))
-    model.register_forward_hook(lambda _, args, y: y + (args[0] * model.empty).sum(1, keepdim=True))
     accumulate(model, nn.MSELoss(), [(x, x)], *first_order(), group=world())
     assert model.empty.grad_batch.shape == (4, 0) and not model.empty.batch_l2.any()
 
