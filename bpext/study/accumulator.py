@@ -7,6 +7,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import TracebackType
 from typing import Any
 
 from torch import Tensor, distributed, nn
@@ -86,10 +87,15 @@ class Accumulator:
         block.__enter__()
         self._block = block
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
         block, self._block = self._block, None
         assert block is not None
-        block.__exit__(*exception)
+        block.__exit__(kind, error, traceback)
 
     def finish(self) -> None:
         """Put the merged results on the parameters, and begin the next step."""
