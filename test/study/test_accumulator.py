@@ -151,7 +151,11 @@ def test_a_failed_block_counts_for_nothing(where, place):
         if when == where:
             raise KeyboardInterrupt
 
+    def gradients():
+        return [p.grad if p.grad is None else p.grad.tolist() for p in model.parameters()]
+
     feed(meter, batches[:place])
+    before = gradients()
     hook = model[0].bias.register_hook(lambda _: fail("backward"))
     with pytest.raises(KeyboardInterrupt), hook, meter:
         value = SUM(model(x), y)
@@ -159,12 +163,14 @@ def test_a_failed_block_counts_for_nothing(where, place):
         value.backward()
         fail("afterwards")
     assert not has_results(model)
+    is_untouched = gradients() == before  # A failed pass may have delivered some of them.
+    assert where == "backward" or is_untouched == (where == "forward")
     feed(meter, batches[place:])
     meter.finish()
     assert not any(extension.accumulating for extension in meter.extensions)
-    if where != "forward":
+    if not is_untouched:
         del expected["grad"]
-    if where == "forward" or place == len(batches):
+    if is_untouched or place == len(batches):
         assert gradient_noise_scale(model) == pytest.approx(noise_scale_of(expected), rel=1e-9)
     else:
         with pytest.raises(UsageError, match=r"`\.grad`"):
