@@ -85,13 +85,22 @@ class Delivery:
 
     def supply(self, leaf: Operation, total: Tensor) -> None:
         """Take a total that nothing else refers to."""
-        route = self.awaited.pop(leaf)
-        self.fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
-        if not route:
-            self._leaves.append(leaf.leaf)
-            # No `.grad` is a view.
-            self._totals.append(total if torch_api.base_of(total) is None else total.detach())
-            return
+        self.supply_all([leaf], [total])
+
+    def supply_all(self, leaves: list[Operation], totals: Sequence[Tensor]) -> None:
+        """Take those that are awaited of these totals, in a pass whose work may wait."""
+        for leaf, total in zip(leaves, totals):
+            if leaf not in self.awaited:
+                continue
+            self.fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
+            if route := self.awaited.pop(leaf):
+                self._send_along(route, total)
+            else:
+                self._leaves.append(leaf.leaf)
+                is_view = torch_api.base_of(total) is not None  # No `.grad` is one.
+                self._totals.append(total.detach() if is_view else total)
+
+    def _send_along(self, route: Sequence[Operation], total: Tensor) -> None:
         dtype = total.dtype  # The last cast is left to `take`, which makes many at once.
         for op in route:
             if op.kind == "T":
@@ -104,12 +113,6 @@ class Delivery:
                 output = torch_api.output_metadata(op.node)[0]
                 total, dtype = total.to(output.device, dtype), output.dtype
         self._routed.append((GradientEdge(route[-1].node, 0), total, dtype))
-
-    def supply_all(self, leaves: list[Operation], totals: Sequence[Tensor]) -> None:
-        """Take those of these totals that are awaited."""
-        for leaf, total in zip(leaves, totals):
-            if leaf in self.awaited:
-                self.supply(leaf, total)
 
     def take(self) -> tuple[list[Any], list[Tensor]]:
         """Empty the bucket, into the roots and gradients of a pass that accumulates it."""

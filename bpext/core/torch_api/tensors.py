@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 _C: Any = torch._C
+#: Gives the tensor that one is a view of.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def is_wrapped(tensor: Tensor) -> bool:
@@ -71,11 +74,6 @@ def each(name: str) -> Callable[..., Any]:
     """Return an operation on lists of tensors, which takes one call and on a GPU few kernels."""
     function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
     return function
-
-
-def base_of(tensor: Tensor) -> Tensor | None:
-    """Return the tensor that this one is a view of."""
-    return tensor._base
 
 
 def unlinked_alias(tensor: Tensor) -> Tensor:
