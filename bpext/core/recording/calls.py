@@ -29,6 +29,7 @@ class _Facts(NamedTuple):
     samples: tuple[int, ...]
     batch_shape: tuple[int, ...]
     batch_sizes: tuple[int, ...]
+    items: int
     output_shapes: Sequence[tuple[int, ...]]
     packed_rows: dict[int, tuple[int, ...]]
     takes_positions: bool
@@ -54,7 +55,7 @@ class ModelCall:
         self.batch_shape, self.batch_sizes = facts.batch_shape, facts.batch_sizes
         self.output_shapes, self.packed_rows = facts.output_shapes, facts.packed_rows
         self.takes_positions, self.is_watched = facts.takes_positions, facts.is_watched
-        self.picked = facts.picked
+        self.picked, self.items = facts.picked, facts.items
 
     def _facts(self) -> _Facts:
         record = self.record
@@ -62,6 +63,7 @@ class ModelCall:
             torch.Size([] if record.samples is None else [record.samples]),
             record.batch_shape,
             torch.Size(record.batch_sizes),
+            record.items,
             record.output_shapes,
             record.packed_rows,
             record.takes_positions,

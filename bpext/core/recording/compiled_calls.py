@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
@@ -141,11 +143,13 @@ def _axes_of(
     inputs: Sequence[Shape], outputs: Sequence[Shape], batch_dim: int
 ) -> tuple[Any, list[Any]]:
     """Return the batch size, and the samples' axis in each output that shows them."""
-    given = [inputs[number][batch_dim] for number in _batched(inputs, batch_dim)]
+    batched = [inputs[number] for number in _batched(inputs, batch_dim)]
+    given = [shape[batch_dim] for shape in batched]
     returned = [shape[batch_dim] for shape in outputs if _has_axis(shape, batch_dim)]
-    # A length of one may be that of a condition for all samples.
+    # A length of one may be that of a condition for all samples, or of a batch that is folded.
     if given and hint(given[0]) == 1 and 1 not in map(hint, returned):
-        given = [n for n in given if hint(n) in map(hint, returned)] or given
+        lengths = set(map(hint, returned)).difference(accumulate(map(hint, batched[0]), mul))
+        given = [n for n in given if hint(n) in lengths] or given
     samples = next(iter(given or returned), None)
     ranks = set(map(len, inputs))
     axes: list[int | None] = []

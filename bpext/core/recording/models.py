@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
@@ -18,6 +20,7 @@ class Models:
     Attributes:
         names: The name of each trainable parameter in the graph, by its leaf.
         model_calls: The outermost calls of modules with such parameters, and their reached outputs.
+        call_counts: How many of those each module has made, by its `id`.
     """
 
     def __init__(self, graph: CallGraph) -> None:
@@ -34,6 +37,7 @@ class Models:
         self.model_calls: dict[ModelCall, dict[int, Output]] = {
             model_call: {} for model_call in graph.model_calls if model_call.module in weighted
         }
+        self.call_counts = Counter(id(model_call.module) for model_call in self.model_calls)
         for call, outputs in graph.calls.items():
             if (
                 call.outermost

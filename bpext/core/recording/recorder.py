@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
 from bpext.core.recording import compiled_calls, compiled_rows, demand, holding, inner_calls, marks
+from bpext.core.recording.inputs import note_other_readings
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import (
     CallRecord,
@@ -179,11 +180,14 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     compiled_calls.thread.call = None  # Inside a wrapper, the model runs eagerly after all.
     # The inputs are described for finding the samples, which such a loss has no part in.
     is_bare_loss = is_loss_type(module) and _is_bare(module)
-    leaves = [] if is_bare_loss else leaves_in((*args, *kwargs.values()))
+    arguments = *args, *kwargs.values()
+    leaves = [] if is_bare_loss else leaves_in(arguments)
     inputs = _unpacked(leaves)
     model_call = ModelCallRecord(module, inputs, next_sequence_number())
     if leaves and isinstance(leaves[0], PackedSequence):
         model_call.samples, model_call.batch_shape = int(leaves[0].batch_sizes[0]), torch.Size()
+    elif leaves and (model_call.samples == 1 or leaves[0] is not arguments[0]):
+        note_other_readings(model_call, arguments, inputs)
     if thread.on_model_call is not None:
         thread.on_model_call(model_call)
     if not is_bare_loss or torch_api.saved_tensor_hooks() is not None:

@@ -62,6 +62,9 @@ class ModelCallRecord:
         samples: The batch size according to the first tensor input, if it has that axis.
         batch_shape: That of the first input of this length, or better of the first such matrix.
         batch_sizes: The lengths of all inputs that could be the batch.
+        items: The length of a list whose items are the samples, if the first input is in one.
+        other_lengths: If `samples` is 1, those of the other inputs, and `folded_lengths` the
+            numbers of rows into which that one slice can be folded.
         takes_positions: The inputs are integers, and the first is a vector.
         packed_rows: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: What `call_for_per_sample_grads` asks of the call, which needs no block.
@@ -78,6 +81,9 @@ class ModelCallRecord:
     samples: int | None = None
     batch_shape = torch.Size()
     batch_sizes: Sequence[int] = ()
+    items = 0
+    other_lengths: Sequence[int] = ()
+    folded_lengths: Sequence[int] = ()
     takes_positions = False
     input_edges: Sequence[tuple[Any, int]] = ()
 

@@ -36,6 +36,7 @@ class _Habit:
     Attributes:
         samples: The largest batch that was watched to its end, since a larger one may be cut in
             pieces. It goes by which sizes were 1 or the batch's, since those can hide a fold.
+        folds: A pass has found that an output's rows were folded or picked from the samples.
         picked: The numbers of the outputs whose rows were picked or folded, if parts are compiled.
         last_module: The `id` of the module whose first return came next after the last meeting.
     """
@@ -43,6 +44,7 @@ class _Habit:
     is_needed: bool = False
     samples: dict[Hashable, int] = field(default_factory=dict)
     meetings: int = 0
+    folds: bool = False
     picked: frozenset[int] = frozenset()
     last_module: int | None = None
 
@@ -126,6 +128,13 @@ class Watch:
     @property
     def picked(self) -> frozenset[int]:
         return self._habit.picked
+
+    @property
+    def has_folded(self) -> bool:
+        return self._habit.folds
+
+    def note_fold(self) -> None:
+        self._habit.folds = True
 
     def mark(self, tensor: Tensor, owners: Tensor, samples: int) -> None:
         """Follow a tensor without a history, which `mark_samples` has given these owners."""

@@ -69,6 +69,10 @@ class Anchors:
 
     def _take_input(self) -> None:
         model_call = self.model_call
+        if model_call.items:
+            problem = f"No output of {self.name} shows the samples"
+            cause = f"it got a list of {model_call.items} items, which are no slices of one tensor"
+            rows.refuse(model_call, problem, cause)
         is_vector = len(model_call.batch_shape) == 1
         if is_vector and any(size != self.samples for size in model_call.batch_sizes):
             problem = f"No output of {self.name} shows the samples, and its inputs disagree"
@@ -85,7 +89,7 @@ class Anchors:
         if not self.samples:
             raise SampleLayoutError(f"{self.name} got an empty batch. Skip it, or fill it.")
         # A part of a model, or a later output, yields to what was computed from it.
-        is_repeated = sum(x.module is model_call.module for x in self.models.model_calls) > 1
+        is_repeated = self.models.call_counts[id(model_call.module)] > 1
         over_shared = model_call.declared and not model_call.takes_positions
         if first in self.outputs and (layout := self._along_batch_dim(first, sizes)):
             edge = self.outputs[first].edge
@@ -150,6 +154,8 @@ class Anchors:
             return literal
         owned = self.owners.layouts
         followed = ownership.of_output(owned, output)
+        if followed is not None and not followed.present():  # The second half of a joined batch.
+            return literal or owned[output.edge]
         if followed is None:
             return None if lineage.is_batch_statistic(output.edge, owned) else literal
         # Along `batch_dim` the output's own order counts, even if the model sorted the batch.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NoReturn
+
+import torch
 
 from bpext.core.graph.guards import ask
 from bpext.core.graph.kinds import RESHAPES
-from bpext.core.graph.operations import Edge, Operation
+from bpext.core.graph.operations import Edge, Operation, upstream
 from bpext.core.recording.calls import CallGraph, ModelCall, Output
 from bpext.core.samples import ownership
 from bpext.core.samples.choices import input_choices
@@ -27,9 +29,9 @@ _PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect", "Gather"])
 def refuse(model_call: ModelCall, problem: str, gap: str) -> NoReturn:
     """Raise for samples that cannot be told. Later calls are watched, in case that was amiss."""
     watch = model_call.record.watch
-    if model_call.batch_shape and not watch.is_complete:
+    if model_call.batch_shape:
         watch.ask_for_more()
-        if gap == UNWATCHED or not gap:
+        if not watch.is_complete and gap in (UNWATCHED, ""):
             raise SampleLayoutError(f"{problem}: {UNWATCHED}. Run the step again. Or: {WAY_OUT}")
     raise SampleLayoutError(f"{problem}: {gap or 'they are mixed on the way'}. {WAY_OUT}")
 
@@ -40,8 +42,59 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output, index: 
     if not samples or axis is None:
         return True
     rows = output.shape[axis]
+    if model_call.items and rows == model_call.items:
+        return True
     if samples == 1:
-        return rows == 1 or rows in model_call.batch_sizes
+        return rows == 1 or _outnumber_one_slice(graph, model_call, output, rows)
+    if _are_whole_samples(graph, model_call, output, index, axis):
+        return True
+    graph.guards.observe(_note_fold, model_call)
+    return False
+
+
+def _note_fold(model_call: ModelCall) -> None:
+    model_call.record.watch.note_fold()
+
+
+def _outnumber_one_slice(
+    graph: CallGraph, model_call: ModelCall, output: Output, rows: int
+) -> bool:
+    """Tell whether the rows count, since a first input of length 1 is a condition for them all.
+
+    Otherwise that is a batch of one, which was folded. No watch can tell one slice from another.
+    """
+    lengths, folded_lengths, has_folded = graph.guards.observe(_other_readings, model_call)
+    if not lengths or any(map(_takes_one_slice_apart, _with_these_rows(model_call, output))):
+        return False
+    may_be_folded = rows in folded_lengths
+    if may_be_folded and rows not in model_call.batch_sizes:  # Labels may be folded too.
+        return False
+    if may_be_folded or has_folded or rows not in lengths:
+        problem = f"{type(model_call.module).__name__} has returned {rows} rows"
+        cause = "its first input has length 1, and may be a batch of one or a condition for all"
+        refuse(model_call, problem, cause)
+    return True
+
+
+def _other_readings(model_call: ModelCall) -> tuple[torch.Size, torch.Size, bool]:
+    record = model_call.record
+    lengths = torch.Size(record.other_lengths), torch.Size(record.folded_lengths)
+    return *lengths, record.watch.has_folded
+
+
+def _takes_one_slice_apart(op: Operation) -> bool:
+    """Tell whether `op` makes rows of a tensor [1, T, ...] that is no parameter."""
+    source = op.inputs[0] if op.kind in RESHAPES | _PICKS | {"Select", "Unbind"} else None
+    if source is None or source.op.rearranged_leaf:
+        return False
+    return len(source.shape) > 1 and source.shape[0] == 1 and op.shapes[0][:1] != (1,)
+
+
+def _are_whole_samples(
+    graph: CallGraph, model_call: ModelCall, output: Output, index: int, axis: int
+) -> bool:
+    """Decide for a batch of several, by what was done to the input's slices."""
+    samples, rows = model_call.samples, output.shape[axis]
     is_picked = rows == samples and index in model_call.picked
     is_unseen = not (model_call.is_watched or is_picked)
     if rows == samples and is_unseen and not _are_positions(model_call, output):
@@ -64,6 +117,8 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output, index: 
     if rows == samples and layout.axis == axis and _are_distinct(layout, rows):
         return True
     motion = _motion_before(output.edge, found)
+    if Motion.POOLED in motion:
+        return True
     if _are_slices_of_another_axis(graph, model_call, output, motion):
         if is_lone and motion not in Motion.PAIRS:
             refuse(model_call, problem, "an index has picked one slice, a sample or a time step")
@@ -135,6 +190,8 @@ def _motion_before(edge: Edge, found: Seeds) -> Motion:
         source = next((one for one in op.inputs if one is not None and one in owned), None)
         if source is None:
             return found.motion if Motion.POSITIONS in found.motion else motion | found.motion
+        if op.kind in ("Cat", "Stack") and after.has_gaps() and _joins_a_mixture(op, owned):
+            return Motion.POOLED
         before = owned[source]
         is_moved = before[2:] != after[2:] or source.shape[before.axis] != edge.shape[after.axis]
         if op.kind in _PICKS and is_moved and len(before.present()) > 1:
@@ -145,6 +202,12 @@ def _motion_before(edge: Edge, found: Seeds) -> Motion:
             return Motion.POSITIONS
         edge = source
     return motion
+
+
+def _joins_a_mixture(op: Operation, owned: Collection[Edge]) -> bool:
+    """Tell whether a piece has no layout, although it was computed from the samples."""
+    unowned = [edge.op for edge in op.inputs if edge is not None and edge not in owned]
+    return not upstream(unowned).isdisjoint(edge.op for edge in owned)
 
 
 def _kind_of_pick(op: Operation, before: Layout, after: Layout) -> Motion:

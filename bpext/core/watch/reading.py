@@ -125,6 +125,8 @@ class _Reader:
             motions.sort(key=lambda motion: motion.value)
         motion = call.motion | next(iter(motions), Motion.NONE)
         reads_mixture = any([one.is_mixed for one in readings])
+        if reads_mixture and call.motion is Motion.JOINED:
+            motion |= Motion.POOLED
         for place, owners in zip(step.outputs, [*found, *[None] * len(step.outputs)]):
             # Beside a single sample, a mixture may be the state of a recurrence over the batch.
             if owners is None or (reads_mixture and owners.numel() == 1):

@@ -34,6 +34,7 @@ class Motion(enum.Flag):
     JOINED = enum.auto()  # Pieces were put together.
     PAIRS = enum.auto()  # As by x[samples, steps].
     POSITIONS = enum.auto()  # Any number for each sample, as by x[mask].
+    POOLED = enum.auto()  # Some of the joined pieces mix several slices, as the nodes of a graph.
 
 
 class Mixed(Exception):
