@@ -154,7 +154,11 @@ def test_a_function_that_hides_a_part_of_its_backward():
     assert_near(R_op(model(x), model.parameters(), vectors), references(model, x, vectors)[0])
 
 
-SINE = hostile.sine("Sine", hostile.save, lambda ctx, grad: grad * ctx.saved_tensors[0].cos())
+SINE = hostile.sine(
+    "Sine",
+    lambda ctx, x: ctx.save_for_backward(x),
+    lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
+)
 
 
 @pytest.mark.parametrize("place", ["parameter", "activation", "module"])

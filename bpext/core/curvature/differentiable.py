@@ -73,6 +73,12 @@ def differentiable_pull(
                 "the Gauss-Newton matrix (GGNMP, DiagGGNExact or ggn_vector_product), which needs "
                 "none there. If it is in the loss, write it with other operations."
             )
+    if is_users and functions.holds_intermediates(op):
+        raise UnsupportedError(
+            f"{op.label} has no right second derivative: its backward holds tensors that its "
+            "forward has computed, and those have no history. Save only inputs and outputs, or use "
+            "an unfused version. If it is in the model, the Gauss-Newton matrix needs none there."
+        )
     return results
 
 

@@ -302,7 +302,8 @@ def _run_nested(request: Request, settings: Settings) -> Any:
         if _trains_a_model(survey):
             for extension in settings.extensions:
                 extension.discard(_called_parameters(survey))
+            error = UnsupportedError(f"{REENTRANT} A Function that does so {functions.FILLS_GRAD}")
             if settings.failures is None:
-                raise UnsupportedError(REENTRANT)
-            settings.failures.append(UnsupportedError(REENTRANT))
+                raise error
+            settings.failures.append(error)
     return request.run()

@@ -7,12 +7,14 @@ result depends on that, two equal runs disagree.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from bpext.core import torch_api
 from bpext.core.graph import kinds
@@ -24,9 +26,14 @@ from bpext.utils.generators import fork_rng
 from bpext.utils.rounding import repeats
 
 KINDS = ("Function", "CppFunction")
+FILLS_GRAD = (
+    "fills the `.grad` of parameters itself, so they can get no results. Pass them to `apply`, and "
+    "return their gradients."
+)
 
 # Keys of a node's metadata
 _REPEATS = "bpext_repeats"
+_LINEAR = "bpext_linear"
 _PRESERVED = "bpext_preserved"
 _FILLERS = "bpext_fillers"
 _HOOKED = "bpext_hooked"
@@ -62,6 +69,27 @@ def rerun(op: Operation, grads: Grads) -> list[Tensor | None]:
     return results
 
 
+def require_linear(op: Operation) -> None:
+    """Raise unless the `backward` is a product with a Jacobian. Many estimators clip theirs."""
+    if _LINEAR in op.node.metadata:
+        return
+    generator, factor = torch.Generator().manual_seed(0), -64  # A power of two rounds nothing.
+    grads: list[Tensor | None] = [None] * len(op.shapes)
+    for slot in op.read_slots:
+        noise = torch.randn(op.shapes[slot], generator=generator, device="cpu")
+        grads[slot] = Edge(op, slot).zeros().copy_(noise / factor)
+    with torch.no_grad():
+        expected = [x if x is None else x * factor for x in rerun(op, grads)]
+        found = rerun(op, [x if x is None else x * factor for x in grads])
+    if not all(map(repeats, expected, found)):
+        raise UnsupportedError(
+            f"The backward of {_name(op)} is not linear in the gradient that it gets, as when it "
+            "clips that, so there is no Jacobian to multiply by. Let it pass the gradient on "
+            "unclipped, or freeze the parameters before it."
+        )
+    op.node.metadata[_LINEAR] = True
+
+
 def run_in(
     isolation: Isolation, op: Operation, grads: Grads, copies: bool = True
 ) -> list[Tensor | None]:
@@ -76,6 +104,8 @@ def run_in(
             raise
         except Exception as error:
             raise _refusal(op, f"it raised {error!r}") from error
+        if isolation.overwritten.has_parameter_with_new_grad():
+            raise UnsupportedError(f"The backward of {_name(op)} {FILLS_GRAD}")
         if torch.is_grad_enabled() and state.restore():
             raise UnsupportedError(
                 f"The backward of {_name(op)} overwrites what it saved, so it has no second "
@@ -146,12 +176,41 @@ def saved_tensors(op: Operation) -> Sequence[Tensor | None]:
     return torch_api.function_tensors(context)
 
 
+def holds_intermediates(op: Operation) -> bool:
+    """Tell whether a Python Function has kept numbers that its `forward` made of its inputs.
+
+    They have no history, so a derivative of its `backward` takes them for constants. Nothing tells
+    them from inputs that need no gradient, but there may be more of them than of those.
+    """
+    context = torch_api.wrapped_node(op.node) or op.node
+    if not torch_api.is_python_function(context) or torch_api.is_compiled(context):
+        return False
+    values = tree_leaves([saved_tensors(op), vars(context)])
+    held = {id(x): x for x in values if isinstance(x, Tensor) and x.numel()}
+    constants = [x for x in held.values() if not x.requires_grad]
+    curved = [x for x in constants if x.is_floating_point() and not _is_mask(x)]
+    if not curved:
+        return False
+    if len(constants) > op.inputs.count(None):
+        return True
+    # A loss that keeps only its finished gradient would have no curvature at all.
+    sizes = {math.prod(edge.shape) for edge in op.inputs if edge}
+    is_total = max(map(math.prod, op.shapes)) < max(sizes)
+    return is_total and len(constants) == len(held) and any(x.numel() in sizes for x in curved)
+
+
+def _is_mask(x: Tensor) -> bool:
+    """Tell whether the numbers are zeros and signs, up to a factor, and so have no derivative."""
+    sizes = x.to_dense().abs()
+    return x.numel() > 1 and bool(((sizes == 0) | (sizes == sizes.max())).all())
+
+
 def _snapshot(op: Operation) -> Snapshot:
     context = torch_api.wrapped_node(op.node) or op.node
     if not torch_api.is_python_function(context):
         return Snapshot()
     preserved = op.node.metadata.get(_PRESERVED)
-    return Snapshot(preserved.tensors if preserved else saved_tensors(op), vars(context))
+    return Snapshot(preserved.touched if preserved else saved_tensors(op), vars(context))
 
 
 def _as_autograd_gives(op: Operation, grads: Grads) -> Grads:

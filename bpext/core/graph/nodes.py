@@ -255,6 +255,8 @@ def push(op: Operation, tangents: Grads, thorough: bool = True) -> dict[int, Ten
     """
     if op.kind == "EmbeddingBag" and list(tangents) == [0]:
         return {0: fused.push_embedding_bag(op, tangents[0])}
+    if functions.is_users(op):
+        functions.require_linear(op)
     # There may be no second derivative. The products below raise any other fault again.
     with suppress(RuntimeError):
         if (pushed := _by_transposing(op, tangents, pull)) is not None:

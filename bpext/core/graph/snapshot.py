@@ -92,6 +92,22 @@ class Snapshot:
     def tensors(self) -> list[Tensor]:
         return [memory.tensor for memory in self._memories]
 
+    @property
+    def touched(self) -> list[Tensor]:
+        """All that `restore` may change: also weights, which get their memory and `.grad` back."""
+        tensors = *self.tensors, *(tensor for tensor, _, _ in self._bindings)
+        return list({id(tensor): tensor for tensor in tensors}.values())
+
+    def has_parameter_with_new_grad(self) -> bool:
+        """Tell whether the `.grad` of one was replaced, or is among the remembered numbers."""
+        written = set(map(id, self.tensors))
+        return any(
+            isinstance(tensor, nn.Parameter)
+            and tensor.grad is not None
+            and (tensor.grad is not grad or id(grad) in written)
+            for tensor, _, grad in self._bindings
+        )
+
     def _add_held(self, tensor: Tensor) -> None:
         self.add_binding(tensor)
         # No kernel overwrites a weight, but some add to its gradient, or to a buffer beside that.

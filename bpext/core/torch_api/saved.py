@@ -56,6 +56,7 @@ def saves_through_hooks(node: Node, names: Sequence[str] | None = None) -> bool:
         return bool(_unpackers) and _peek(node)[1]
     if names is not None:
         return bool(names) and _unpack_hook_reader(names[0])(node) is not None
+    node = wrapped_node(node) or node
     for name in _slot_names(type(node)):  # type: ignore[arg-type]
         slot = getattr(node, name)
         if type(slot) is tuple:

@@ -272,15 +272,25 @@ def test_a_function_that_adds_to_grad_itself_does_so_once():
         @staticmethod
         def backward(ctx, grad):
             earlier = ctx.weight.grad
-            ctx.weight.grad = grad.sum(0) if earlier is None else earlier.add_(grad.sum(0))
+            total = grad.flatten(0, -2).sum(0)
+            ctx.weight.grad = total if earlier is None else earlier.add_(total)
             return grad, None
 
-    weight = nn.Parameter(torch.zeros(4))
+    weight = torch.zeros(4, requires_grad=True)
     model = extend(Net(lambda m, x: Fused.apply(m.a(x), [weight]), a=nn.Linear(3, 4)))
     for step in (1, 2):
         with backpack(ext.BatchGrad()):
             model(torch.randn(5, 3)).sum().backward()
         assert weight.grad.tolist() == [5 * step] * 4
+
+    # A parameter would be left without results, and out of the norms for clipping.
+    model.weight = weight = nn.Parameter(torch.zeros(4))
+    for earlier in None, torch.ones(4):
+        weight.grad = earlier
+        loss = model(torch.randn(5, 3, 3)).sum()
+        with pytest.raises(bpext.UnsupportedError, match="Fused fills"), backpack(ext.BatchGrad()):
+            loss.backward()
+        assert weight.grad is earlier
 
 
 @pytest.mark.parametrize("extension", [ext.BatchGrad, ext.DiagGGNMC, ext.GGNMP])
