@@ -169,6 +169,8 @@ class _Dependence:
             for slot, shape in enumerate(op.shapes):
                 self.found[Edge(op, slot)] = whole(samples, owner, shape) or owner
             return True
+        if is_scalar and op.kind in ("Sub", "Rsub") and all(isinstance(x, int) for x in owners):
+            return self._note(op, _Blend.LINEAR)  # A sum is a total, but a difference compares.
         if not varied:
             lone = [x for x in given.values() if isinstance(x, int)]
             if op.kind == "Stack" and len(lone) == len(op.inputs):
@@ -179,8 +181,13 @@ class _Dependence:
             return is_linear
         if op.kind in functions.KINDS and len(held) == len(varied):
             return self._passes_function(op, held)
-        if any(isinstance(x, _Blend) for x in given.values()):
-            return is_linear and self._note(op, _Blend.COMMON if is_scalar else _Blend.LINEAR)
+        spreads_a_number = op.kind in kinds.ELEMENTWISE and len(held) < len(given)
+        if spreads_a_number or any(isinstance(x, _Blend) for x in given.values()):
+            is_common = is_scalar and not (owners == {_Blend.LINEAR} and _is_of_one_pair(op, given))
+            return is_linear and self._note(op, _Blend.COMMON if is_common else _Blend.LINEAR)
+        if is_scalar and (picked := _picked_numbers(op, held)):
+            self.found |= picked
+            return True
         if is_scalar:
             apart = is_linear or (_is_total(op, held) and _are_aligned(op, held))
             return apart and self._note(op, _Blend.COMMON)
@@ -226,6 +233,24 @@ def _is_linear(op: Operation, varied: list[int]) -> bool:
     if kind == "Mul" or kind in kinds.MULTILINEAR:
         return len(varied) == 1
     return kind in _LINEAR
+
+
+def _picked_numbers(op: Operation, held: Mapping[int, _Held]) -> Mapping[Edge, _Held | int]:
+    """Find the owners of single numbers that were only taken out of the batch."""
+    if op.kind not in kinds.MOVEMENTS and op.kind not in _PICKS:
+        return {}
+    if any(op.shapes):
+        return _followed(op, held)
+    if op.kind not in ("Select", "Unbind") or not isinstance(layout := held[0], Layout):
+        return {}
+    owners = layout.owner_list(op.input(0).shape[0])
+    places = [op.option("index")] if op.kind == "Select" else range(len(owners))
+    return {Edge(op, slot): owners[place] for slot, place in enumerate(places)}
+
+
+def _is_of_one_pair(op: Operation, given: Iterable[int]) -> bool:
+    """Tell whether one number is no total: it has kept an axis, or nothing was reduced for it."""
+    return any(op.shapes) or all(math.prod(op.input(index).shape) == 1 for index in given)
 
 
 def _followed(op: Operation, held: Mapping[int, Any]) -> Mapping[Edge, _Held]:

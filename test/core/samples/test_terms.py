@@ -64,6 +64,7 @@ SEPARATE = {
     "ratio of totals": lambda z: z.sigmoid().sum() / z.square().sum(),
     "tasks": lambda z: torch.stack([each(z).mean(), z.square().mean()]).log().sum(),
     "loop": lambda z: sum((row / row.norm()).exp().sum() for row in z),
+    "loop that subtracts": lambda z: (-each(z)[0] - each(z)[1] - each(z)[2] - each(z)[3]).exp(),
     "stacked loop": lambda z: torch.stack([row.sum() for row in z]).square().mean(),
     "cosine": lambda z: F.cosine_similarity(z, z.sin()).mean(),
     "fixed keys": lambda z: each(z @ torch.eye(N).to(z)).mean(),
@@ -96,6 +97,10 @@ COUPLED = {
     "determinant": lambda z: z.det(),
     "margin over samples": lambda z: F.multi_margin_loss(z[:, 0], LABELS[0]),
     "two rows": lambda z: (z[0] * z[1]).sum(),
+    "against one number": lambda z: (z - z[:, 0][0]).square().sum(),
+    "against one slice": lambda z: (z - z[:1, :1]).square().sum(),
+    "against one row's total": lambda z: (z - z[0].sum()).square().sum(),
+    "loop over pairs": lambda z: sum((z[n].sum() - z[n + 2].sum()).sin() for n in range(2)),
 }
 
 
@@ -125,6 +130,39 @@ def test_coupled_losses_give_shares_with_a_warning(name, inside):
     with pytest.warns(bpext.CoupledLossWarning, match="mark_samples"):
         run(output if inside else COUPLED[name](output))
     assert_first_order(model, expected)
+
+
+ONE_PAIR = {
+    "chunks": lambda r: torch.sub(*r.chunk(2)),
+    "slices": lambda r: 0.1 * ((r[:1] - 1) - (r[1:] - 2)).squeeze(),
+    "numbers": lambda r: r[0, 0] - r[1, 0],
+    "of a vector": lambda r: r[:, 0][0] - r[:, 0][-1],
+    "unbound": lambda r: torch.sub(*r.flatten()),
+    "indices": lambda r: r[[0], 0] - r[torch.tensor([False, True])],
+    "summed tokens": lambda r: torch.sub(*r.expand(2, 3).chunk(2)).sum(1),
+    "two differences": lambda r: (r[:1] - r[1:]) - (r.sin()[:1] - r.sin()[1:]),
+}
+TOTALS_OF_TWO = {
+    "chunks": lambda r: torch.add(*r.square().chunk(2)),
+    "loop": lambda r: sum(r.square()),
+    "numbers": lambda r: sum(r.square().flatten()),
+    "kept axis": lambda r: r.square().mean(0),
+    "difference of totals": lambda r: r.exp().sum() - r.sum(),
+}
+
+
+@pytest.mark.parametrize("name", ONE_PAIR)
+def test_one_pair_is_a_coupling(name):
+    model, x = extend(nn.Linear(N, 1).double()), data(2)
+    expected = per_sample_gradients(model, r := model(x), F.logsigmoid(ONE_PAIR[name](r)).sum())
+    with pytest.warns(bpext.CoupledLossWarning):
+        run(F.logsigmoid(ONE_PAIR[name](model(x))).sum())
+    assert_first_order(model, expected)
+
+
+@pytest.mark.parametrize("name", TOTALS_OF_TWO)
+def test_a_function_of_the_total_of_two_samples_is_no_coupling(name):
+    run(TOTALS_OF_TWO[name](extend(nn.Linear(N, 1).double())(data(2))).log().sum())
 
 
 def test_mixing_between_two_models_is_a_coupling():
