@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any
@@ -38,14 +39,16 @@ class _Collator:
 def _joined(values: list[Any]) -> Any:
     """Make a tensor of numbers, unless one is too large for it, as a hash may be."""
     fits = all(type(x) in (int, float) and abs(x) < 2**63 for x in values)
-    return torch.tensor(values) if fits else values
+    dtype = torch.float64 if float in map(type, values) else None
+    return torch.tensor(values, dtype=dtype) if fits else values
 
 
 def with_dropped(batch: Any) -> Any:
     """Return a batch that is on its way to `training_step`, with the columns of its items."""
-    if not isinstance(batch, Mapping) or _KEY not in batch:
-        return batch
-    return {name: x for name, x in batch.items() if name != _KEY} | batch[_KEY].values
+    if isinstance(batch, MutableMapping) and _KEY in batch:
+        batch = copy.copy(batch)
+        batch.update(batch.pop(_KEY).values)
+    return batch
 
 
 def _is_dispatched(trainer: Any) -> bool:
@@ -59,7 +62,9 @@ def keep_while_training(trainer: Any) -> None:
 
     def loader(make: Callable[[], Any]) -> Any:
         arguments, collate = trainer.args, trainer.data_collator
-        if not arguments.remove_unused_columns or _is_dispatched(trainer):
+        # A transform would get columns that it does not expect, and lose keys that it adds.
+        has_transform = getattr(trainer.train_dataset, "_format_type", None) == "custom"
+        if not arguments.remove_unused_columns or has_transform or _is_dispatched(trainer):
             return make()
         trainer._set_signature_columns_if_needed()
         used, lengths = trainer._signature_columns, arguments.length_column_name

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from bpext.errors import UnsupportedError
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from bpext.errors import BpextWarning, UnsupportedError, warn
 from bpext.integrations.monitor import Monitor, require_whole_gradients, wrap_method
 
 __all__ = ["GradientStatistics"]
@@ -22,16 +24,22 @@ if not _BASES:
         "This callback needs Lightning. Install it with `pip install bpext[lightning]`."
     )
 
+_UNCOUNTED = (
+    "Lightning has counted no optimiser step, so GradientStatistics cannot tell where one ends. "
+    "Call `self.optimizers().step()`, or use a `bpext.Accumulator` in `training_step`."
+)
+
 
 class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
     __doc__ = Monitor.__doc__
 
     _open: ExitStack | None = None
     _step = 0
+    _is_due = _has_stepped = False
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._begin()
-        strategy = trainer.strategy
+        self._step, strategy = trainer.global_step - 1, trainer.strategy
         is_deepspeed = strategy.handles_gradient_accumulation
         require_whole_gradients(strategy.model, trainer.world_size, is_deepspeed)
         if len(trainer.optimizers) > 1:
@@ -41,9 +49,19 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             )
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if not self._measures(trainer.global_step):
+        if trainer.global_step != self._step:
+            # If a batch takes several steps, its first one stands in for a due one that has passed.
+            self._is_due = (trainer.global_step + 1) // self.every > (self._step + 1) // self.every
+            self._step = trainer.global_step
+        if self._is_proven and not self._is_due:
             return
-        self._step, stack = trainer.global_step, ExitStack()
+        self._collator = getattr(trainer.train_dataloader, "collate_fn", None)
+        self._batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        self._has_stepped, stack = False, ExitStack()
+
+        def note_step(optimizer: Any, *_: Any) -> None:
+            stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            self._has_stepped |= not stepped.isdisjoint(map(id, module.parameters()))
 
         def measured(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             # Any earlier, and DDP's way into `training_step` would look like a call of the model.
@@ -53,6 +71,7 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             return step(*args, **kwargs)
 
         stack.callback(unwrap := wrap_method(module, "training_step", measured))
+        stack.enter_context(register_optimizer_step_post_hook(note_step))
         self._open = stack
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, *_: Any) -> None:
@@ -65,7 +84,11 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             return
         self._close()
         if trainer.global_step == self._step:
-            return
+            if not self._has_stepped or self._meter is None:
+                return
+            if not self._is_proven:
+                raise UnsupportedError(_UNCOUNTED)
+            self._meter.failures.append(UnsupportedError(_UNCOUNTED))
 
         def log(metrics: dict[str, Any]) -> None:
             for name, value in metrics.items():
@@ -75,13 +98,15 @@ class GradientStatistics(Monitor, *_BASES):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=self._step)
 
-        self._end_step(self._is_due(self._step), log)
+        self._end_step(self._is_due, log)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         """Close the block, in case the module has ended the epoch before its `training_step`."""
         self._close()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        if self._meter is not None and not self._is_proven:  # As after updates by hand.
+            warn(BpextWarning, _UNCOUNTED)
         self._meter = None
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from typing import Any
 
@@ -29,6 +29,11 @@ from bpext.study.summaries import (
 )
 from bpext.study.tally import pop_results
 
+_PARTS_DISAGREE = (
+    "The groups, documents or pairs hold for only some of the layers that the step calls. Call all "
+    "of them in one `forward` that is given the batch, as `self(x)` does in Lightning."
+)
+
 
 class Monitor:
     """A logger of a step's noise scale, quantiles of its per-sample norms and largest samples.
@@ -39,13 +44,16 @@ class Monitor:
         largest: How many of the samples with the largest norms to log.
         identify: A function from a micro-batch to an id for each sample, which the logger must
             accept. By default a sample is known by its place in the step, in rank order.
-        groups: A function from a micro-batch to an id for each row or token. Those with one id
-            are one sample. By default that is a document of a packed row, a pair in one of TRL's
-            preference trainers, or else a row.
+        groups: A function from a micro-batch to an id for each item, row or token. Those with
+            one id are one sample. By default each item is one: a document of a packed row, a pair
+            in one of TRL's preference trainers, or else a row.
         prefix: What the logged names begin with.
     """
 
     _on_missing_columns = "Let the loader add what is missing."
+    #: The loader's, where the trainer tells them.
+    _collator: Any = None
+    _batch_size: int | None = None
 
     def __init__(
         self,
@@ -76,32 +84,32 @@ class Monitor:
         self._is_proven = False
         self._runs_eagerly = self._has_warned = False
 
-    def _is_due(self, finished_steps: int) -> bool:
-        return (finished_steps + 1) % self.every == 0
-
-    def _measures(self, finished_steps: int) -> bool:
-        return self._is_due(finished_steps) or not self._is_proven
+    def _items(self, batch: Any) -> Tensor | None:
+        """Return the item of each row or token, unless each row is one."""
+        return units.documents(batch, self._collator)
 
     def _units(self, batch: Any) -> Tensor | None:
         """Return the sample of each row or token, unless each row is one."""
         if self.groups is None:
-            return units.documents(batch)
-        return units.numbered(self._ask(self.groups, batch))
+            return self._items(batch)
+        ids = units.numbered(self._ask(self.groups, batch))
+        with suppress(SampleLayoutError):  # Ids of rows or tokens need no items.
+            items = self._items(batch) if ids.ndim == 1 else None
+            if items is not None and len(ids) == items.max() + 1:
+                return ids[items]
+        return ids
 
     def _ask(self, function: Callable[[Any], Any], batch: Any) -> Any:
         """Call `identify` or `groups`, and say what the batch holds if it lacks their column."""
         try:
             return function(batch)
-        except KeyError as error:
+        except (KeyError, AttributeError) as error:
             if not isinstance(batch, Mapping):
                 raise
             raise UsageError(
-                f"`identify` or `groups` has failed at the key {error}. The batch has "
+                f"`identify` or `groups` has failed with {error!r}. The batch has "
                 f"{list(batch)}. {self._on_missing_columns}"
             ) from error
-
-    def _check_units(self, samples: int, is_coupled: bool) -> None:
-        """Raise if the rows, which were taken for the samples, cannot be the data's items."""
 
     @contextmanager
     def _measuring(self, wrapped: nn.Module, scaler: Any) -> Iterator[Callable[[Any], None]]:
@@ -120,6 +128,7 @@ class Monitor:
 
             def see(batch: Any) -> None:
                 with meter.forgiving():
+                    seen["rows"] = units.rows(batch)
                     if self.identify is not None:
                         seen["ids"] = _plain_ids(self._ask(self.identify, batch))
                     if (groups := self._units(batch)) is not None:
@@ -132,6 +141,9 @@ class Monitor:
             yield see
             with meter.forgiving():
                 stack.close()
+                report = last_report(model)
+                if "samples" in seen and meter.failures and report and len(report.batch_sizes) > 1:
+                    meter.failures.insert(0, SampleLayoutError(_PARTS_DISAGREE))
                 if (count := meter.samples - before) and not meter.failures:
                     self._check(model, count, seen)
                     meter.ids += seen.get("ids", [])
@@ -142,14 +154,26 @@ class Monitor:
 
     def _check(self, model: nn.Module, count: int, seen: dict[str, Any]) -> None:
         require_extended(model, "The callback")  # By the step's end `.grad` may be cleared.
-        if seen.get("samples", count) != count:
-            raise SampleLayoutError(
-                f"The batch has {seen['samples']} groups, documents or pairs, but the model has no "
-                "tensor with that batch's shape. Mark its output with `bpext.mark_samples`."
+        items = min(filter(None, [seen.get("rows"), self._batch_size]), default=count)
+        items, report = seen.get("samples", items), last_report(model)
+        if report is not None and count > max(items, *report.batch_sizes):
+            raise UnsupportedError(
+                f"Several backward passes over a batch of {items} items gave {count} samples, so "
+                "items would count twice. Add the losses and call `backward` once, and use "
+                "`autograd.grad` for the inputs' gradient. For a pass that is discarded, as in "
+                "SAM, measure the other with a `bpext.Accumulator` in place of the callback."
             )
-        if "samples" not in seen:
-            report = last_report(model)
-            self._check_units(count, report is not None and report.is_coupled)
+        if "samples" in seen and count != items:
+            raise SampleLayoutError(
+                f"The batch has {items} groups, documents or pairs, but they fit no input or "
+                "output of the model. `groups` needs an id for each row that the model gets, or "
+                "[rows, tokens] for each token that it returns, with any virtual tokens."
+            )
+        if report is not None and report.is_coupled and count > items:
+            raise SampleLayoutError(
+                f"A batch of {items} items has become {count} rows that the loss compares. "
+                "Pass `groups`, a function of the batch that gives the item of each row."
+            )
         if (ids := seen.get("ids")) is not None and len(ids) != count:
             raise UsageError(f"`identify` gave {len(ids)} ids for a batch of {count} samples.")
 

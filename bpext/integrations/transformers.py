@@ -64,7 +64,8 @@ class GradientStatistics(Monitor, TrainerCallback):
     _on_missing_columns = (
         "The data set's other columns are kept if the Trainer's constructor gets the callback, and "
         'for a stream with accelerator_config={"dispatch_batches": False}. They do not outlast '
-        "TRL's packing or generation, so use the tokens there."
+        "TRL's packing or generation, so use the tokens there. Under `with_transform`, set "
+        "remove_unused_columns=False and let the collator return them."
     )
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -81,21 +82,25 @@ class GradientStatistics(Monitor, TrainerCallback):
         # These collators of TRL put all chosen rows before all rejected ones.
         collators = {kind.__name__ for kind in type(trainer.data_collator).__mro__}
         self._has_pairs = not collators.isdisjoint(_COLLATORS_OF_PAIRS)
-        self._items = trainer._train_batch_size
+        self._collator, self._batch_size = trainer.data_collator, trainer._train_batch_size
         self._is_wrapped = getattr(args, "packing", False) and args.packing_strategy == "wrapped"
         # GRPO shuffles what it generates at once, and cuts that into micro-batches.
         self._scatters_prompts = hasattr(args, "num_generations") and (
-            getattr(args, "steps_per_generation", 1) > 1 or self._items % args.num_generations > 0
+            getattr(args, "steps_per_generation", 1) > 1
+            or trainer._train_batch_size % args.num_generations > 0
         )
 
-    def _units(self, batch: Any) -> Tensor | None:
-        if self.groups is None and self._has_pairs:
+    def _items(self, batch: Any) -> Tensor | None:
+        if self._has_pairs:
             return units.pairs(batch)
-        if self.groups is None and self._is_wrapped:
+        if self._is_wrapped:
             raise SampleLayoutError(
                 'With packing_strategy="wrapped", documents read each other and cannot be told '
                 "apart. Use another strategy, or pass `groups` to say what a sample is."
             )
+        return super()._items(batch)
+
+    def _units(self, batch: Any) -> Tensor | None:
         found = super()._units(batch)
         if self._scatters_prompts and found is not None and found.ndim == 1:
             raise SampleLayoutError(
@@ -105,15 +110,8 @@ class GradientStatistics(Monitor, TrainerCallback):
             )
         return found
 
-    def _check_units(self, samples: int, is_coupled: bool) -> None:
-        if is_coupled and samples > self._items:
-            raise SampleLayoutError(
-                f"A batch of {self._items} items has become {samples} rows that the loss compares. "
-                "Pass `groups`, a function of the batch that gives the item of each row."
-            )
-
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._measures(state.global_step):
+        if self._is_proven and (state.global_step + 1) % self.every:
             return
         trainer = _caller(state)
 
@@ -142,7 +140,7 @@ class GradientStatistics(Monitor, TrainerCallback):
         was_due = control.should_log  # `log` would cancel the Trainer's own line.
         # The `log` of a subclass would end its own window.
         self._end_step(
-            self._is_due(state.global_step - 1), lambda line: Trainer.log(_caller(state), line)
+            state.global_step % self.every == 0, lambda line: Trainer.log(_caller(state), line)
         )
         control.should_log = was_due
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from os import PathLike
 from typing import Any
 
 import torch
@@ -17,21 +16,35 @@ from bpext.instrument import mark_samples
 
 
 def numbered(groups: Any) -> Tensor:
-    """Turn any ids into 0 to N - 1, in the order in which they first appear."""
-    groups = groups.tolist() if hasattr(groups, "tolist") else groups
-    if isinstance(groups, (list, tuple)) and groups and isinstance(groups[0], str | PathLike):
-        groups = [groups.index(name) for name in groups]
+    """Turn any ids into 0 to N - 1, in the order in which they first appear. A tuple is one id."""
+    order: dict[Any, int] = {}
+
+    def number(ids: Any) -> Any:
+        if isinstance(ids := _plain(ids), list):
+            return list(map(number, ids))
+        return order.setdefault(ids, len(order))
+
     try:
-        ids = torch.tensor(groups, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        ids = torch.zeros(())
-    if ids.is_floating_point() or not ids.ndim:
-        raise UsageError(f"`groups` must return an id for each row or token, not {groups!r}.")
-    order = {one: number for number, one in enumerate(dict.fromkeys(ids.flatten().tolist()))}
-    return torch.tensor([order[one] for one in ids.flatten().tolist()]).view(ids.shape)
+        return torch.tensor(list(map(number, _plain(groups))), device="cpu")
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"`groups` must return an id for each item, row or token, not {groups!r}."
+        ) from None
 
 
-def documents(batch: Any) -> Tensor | None:
+def _plain(ids: Any) -> Any:
+    """Take the values out of tensors, which are hashed by their identity."""
+    if isinstance(ids, tuple):
+        return tuple(map(_plain, ids))
+    return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+def rows(batch: Any) -> int | None:
+    """Return the longest first axis in a batch, which has no more items than that."""
+    return max((len(x) for x in leaves_in(batch) if isinstance(x, Tensor) and x.ndim), default=None)
+
+
+def documents(batch: Any, collator: Any = None) -> Tensor | None:
     """Return each token's document, if `position_ids` start anew inside a row."""
     if not isinstance(batch, Mapping):
         return None
@@ -43,23 +56,33 @@ def documents(batch: Any) -> Tensor | None:
                 'apart. Let the collator return them, or pass groups=lambda b: b["seq_idx"].'
             )
         return None
-    places, mask = places.cpu(), batch.get("attention_mask")
-    steps = places.diff()
-    starts = torch.zeros_like(places, dtype=torch.bool)
-    # A run of one token predicts nothing. That is how padding is numbered.
-    starts[:, 1:-1] = (steps[:, :-1] <= 0) & (steps[:, 1:] == 1)
-    if isinstance(mask, Tensor) and mask.shape == places.shape:
-        is_real = mask.cpu() != 0
-        starts[:, 1:] &= is_real[:, 1:] & is_real[:, :-1]
+    places = places.cpu()
+
+    def column(name: str) -> Tensor:
+        found = batch.get(name)
+        if isinstance(found, Tensor) and found.shape == places.shape:
+            return found.cpu()
+        return torch.ones_like(places)
+
+    steps, is_real = places.diff(), column("attention_mask") != 0
+    starts = (steps < 0) | ((steps == 0) & (places[:, 1:] <= places[:, :1]))
+    starts &= is_real[:, 1:] & is_real[:, :-1]
+    if _may_pad(collator):
+        # Padding may be numbered like last documents. It repeats one token, and is not predicted.
+        tokens = column("input_ids")
+        is_padding = tokens[:, 1:] == getattr(collator, "pad_token_id", tokens[:, -1:])
+        is_padding &= (column("labels")[:, 1:] < 0) | (steps <= 0)
+        starts &= ~is_padding.flip(1).cummin(1).values.flip(1)
     if not starts.any():
         return None
-    starts[:, 0] = True
-    runs = starts.flatten().cumsum(0).view(places.shape) - 1
-    if isinstance(labels := batch.get("labels"), Tensor) and labels.shape == places.shape:
-        # Padding may also be numbered like a last document, which then has no label.
-        is_padding = ~torch.isin(runs, runs[labels.cpu() >= 0]) & (runs == runs[:, -1:])
-        starts[:, 1:] &= ~is_padding[:, 1:]
+    starts = torch.cat([starts.new_ones(len(starts), 1), starts], 1)
     return starts.flatten().cumsum(0).view(places.shape) - 1
+
+
+def _may_pad(collator: Any) -> bool:
+    flattens = type(collator).__name__ == "DataCollatorWithFlattening"
+    flattens = flattens or getattr(collator, "padding_free", False)
+    return not flattens or bool(getattr(collator, "pad_to_multiple_of", None))
 
 
 def pairs(batch: Mapping[str, Any]) -> Tensor:
@@ -75,6 +98,7 @@ def marking(model: nn.Module, groups: Tensor) -> Iterator[None]:
     """
     depth: list[None] = []
     last: list[Tensor] = []
+    samples = int(groups.max()) + 1
 
     def fitting(values: Any) -> list[Tensor]:
         tensors = [x for x in leaves_in(values) if isinstance(x, Tensor)]
@@ -97,7 +121,7 @@ def marking(model: nn.Module, groups: Tensor) -> Iterator[None]:
             for scores in _router_logits(output):
                 mark_samples(scores, groups=groups.flatten())
         while last and not depth:
-            mark_samples(x := last.pop(), groups=groups[:, : x.shape[1]])
+            mark_samples(x := last.pop(), batch_size=samples, groups=groups[:, : x.shape[1]])
 
     with ExitStack() as stack:
         for part in model.modules():
@@ -116,6 +140,6 @@ def _router_logits(output: Any) -> list[Tensor]:
 
 def _by_token(output: Any, groups: Tensor) -> list[Tensor]:
     """List a model's outputs for each token, or for each but the last, which predicts nothing."""
-    rows, length = groups.shape[:2]
+    count, length = groups.shape[:2]
     tensors = [x for x in leaves_in(output) if isinstance(x, Tensor) and x.requires_grad]
-    return [x for x in tensors if x.shape[:2] in ((rows, length), (rows, length - 1))][:1]
+    return [x for x in tensors if x.shape[:2] in ((count, length), (count, length - 1))][:1]

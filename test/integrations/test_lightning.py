@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from bpext import BpextWarning, UnsupportedError
+from bpext import BpextWarning, SampleLayoutError, UnsupportedError
 from bpext.core.torch_api import MODES_PASS_GUARDS
 from test.integrations.logged import (
     EVERY,
@@ -210,6 +210,88 @@ def test_a_noise_scale_that_is_unknown_is_left_out_of_the_log():
         trainer.fit(model, loader())
     assert "bpext/norm_q50" in trainer.logger.lines[1]
     assert "bpext/noise" not in trainer.logger.lines[1]
+
+
+def by_hand(step, **options):
+    """Train with `step(module, x, y)` under manual optimisation, and return the log."""
+
+    class ByHand(Module):
+        def training_step(self, batch, batch_idx):
+            step(self, *batch[:2])
+
+    trainer = make_trainer([GradientStatistics(**options)], max_steps=8, max_epochs=1)
+    trainer.fit(ByHand(manual=True), loader())
+    return trainer.logger.lines
+
+
+def descend(module, loss):
+    module.zero_grad()
+    module.manual_backward(loss)
+    module.optimizers().step()
+
+
+@pytest.mark.filterwarnings("ignore::bpext.CoupledLossWarning")
+def test_rows_that_the_loss_compares_need_groups():
+    def step(module, x, _):
+        module.heat.requires_grad_(False)
+        chosen, rejected = module(torch.cat([x, -x]))[:, 0].chunk(2)
+        descend(module, F.logsigmoid(chosen - rejected).mean())
+
+    with pytest.raises(SampleLayoutError, match="3 items has become 6 rows"):
+        by_hand(step)
+    lines = by_hand(step, every=1, groups=lambda batch: batch[2].repeat(2))
+    assert lines[1]["bpext/samples"] == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": lambda batch: batch[2]}])
+def test_two_passes_over_one_batch_are_refused(options):
+    def step(module, x, y):
+        module.manual_backward(module.losses(x, y).mean())
+        descend(module, module.losses(x, y).mean())
+
+    with pytest.raises(UnsupportedError, match="count twice"):
+        by_hand(step, **options)
+
+
+def test_a_batch_may_be_backpropagated_in_parts():
+    def step(module, x, y):
+        module.zero_grad()
+        for part in zip(x.split(2), y.split(2)):
+            module.manual_backward(module.losses(*part).sum() / len(x))
+        module.optimizers().step()
+
+    whole = by_hand(lambda module, x, y: descend(module, module.losses(x, y).mean()), every=1)
+    assert by_hand(step, every=1)[1] == pytest.approx(whole[1], rel=1e-4)
+
+
+def test_the_first_of_several_steps_on_a_batch_is_measured():
+    def step(module, x, y):
+        for _ in range(2):
+            descend(module, module.losses(x, y).mean())
+
+    assert list(by_hand(step, every=2)) == [3, 5, 7]
+
+
+def test_steps_that_lightning_does_not_count_are_not_passed_over():
+    def step(module, x, y):
+        module.manual_backward(module.losses(x, y).mean())
+
+    def raw_step(module, x, y):
+        step(module, x, y)
+        module.optimizers(use_pl_optimizer=False).step()
+
+    with pytest.raises(UnsupportedError, match="counted no optimiser step"):
+        by_hand(raw_step)
+    with pytest.warns(BpextWarning, match="counted no optimiser step"):
+        by_hand(step)
+
+
+def test_groups_for_layers_that_are_called_one_by_one_name_the_way_out():
+    def step(module, x, _):
+        descend(module, module.head(module.body(x[:, 0])).square().mean())
+
+    with pytest.raises(SampleLayoutError, match="in one `forward`"):
+        by_hand(step, groups=lambda _: [0, 0, 1])
 
 
 def test_errors_leave_nothing_behind():

@@ -106,6 +106,41 @@ def test_padding_is_no_document(places, mask, expected):
     assert expected == (None if found is None else found.tolist())
 
 
+@pytest.mark.parametrize("place", [0, 1, 3])
+@pytest.mark.parametrize("has_one_token", [False, True])
+def test_a_document_without_a_label_is_a_sample(tmp_path, place, has_one_token):
+    documents, twin = texts(4), llama().double()
+    rows = [{"input_ids": x, "labels": x} for x in documents]
+    tokens = documents.pop(place)[: 1 if has_one_token else None]
+    rows[place] = {"input_ids": tokens, "labels": [-100] * len(tokens)}
+    trainer = plain_trainer(tmp_path, train_sampling_strategy="sequential", **STILL)
+    trainer.train_dataset, trainer.data_collator = rows, transformers.DataCollatorWithFlattening()
+    (line,) = monitored(trainer, identify=lambda _: "abcd")
+    losses = document_losses(twin, documents)
+    assert_norms(line, [*losses, 0 * losses[0]], twin)
+    assert line["bpext/largest_4"] == "abcd"[place]
+
+
+@pytest.mark.parametrize("multiple", [None, 5, 6, 8, 16])
+@pytest.mark.parametrize("last", [[7], [7, 0], [7, 8, 9]], ids=str)
+def test_a_last_document_is_told_from_padding(trl, multiple, last):
+    make = trl.trainer.sft_trainer.DataCollatorForLanguageModeling
+    collator = make(0, padding_free=True, pad_to_multiple_of=multiple)
+    rows = [{"input_ids": [3, 4, 5, 6]}, {"input_ids": last, "labels": [-100] * len(last)}]
+    found = units.documents(collator(rows), collator)
+    assert found[0, :4].eq(0).all() and found[0, 4:].eq(1).all()
+
+
+def test_groups_may_name_each_document(tmp_path):
+    trainer = plain_trainer(tmp_path, count=4, train_sampling_strategy="sequential", **STILL)
+    trainer.data_collator, twin = transformers.DataCollatorWithFlattening(), llama().double()
+    a, b, c, d = document_losses(twin, texts(4))
+    assert_norms(monitored(trainer, groups=lambda _: list("xyxx"))[0], [a + c + d, b], twin)
+    trainer.pop_callback(GradientStatistics)
+    with pytest.raises(bpext.SampleLayoutError, match="an id for each row"):
+        monitored(trainer, groups=lambda _: [0, 1, 2])
+
+
 @pytest.mark.filterwarnings("error::bpext.BpextWarning")
 @pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"packing": True}])
 def test_sft(trl, tmp_path, options):
@@ -137,6 +172,13 @@ def test_a_pair_is_one_sample(trl, tmp_path, kind):
     (line,), batch = monitored(trainer), next(iter(trainer.get_train_dataloader()))
     each = [{key: rows[[n, n + 4]] for key, rows in batch.items()} for n in range(4)]
     assert_norms(line, [trainer.compute_loss(trainer.model, x) / 4 for x in each], trainer.model)
+
+    trainer.pop_callback(GradientStatistics)
+    seen = []
+    (line,) = monitored(trainer, groups=lambda batch: seen.append(dict(batch)) or [5, 6, 6, 6])
+    each = [{key: rows[[n, n + 4]] for key, rows in seen[0].items()} for n in range(4)]
+    first, *others = [trainer.compute_loss(trainer.model, x) / 4 for x in each]
+    assert_norms(line, [first, sum(others)], trainer.model)
 
 
 def reward_model(config):
@@ -198,14 +240,15 @@ class Comparing(transformers.Trainer):
 
 
 @pytest.mark.filterwarnings("ignore::bpext.CoupledLossWarning")
-def test_rows_that_the_loss_compares_need_groups(tmp_path):
-    trainer = plain_trainer(tmp_path, count=4, **STILL)
+@pytest.mark.parametrize("count", [1, 4])
+def test_rows_that_the_loss_compares_need_groups(tmp_path, count):
+    trainer = plain_trainer(tmp_path, count=count, **STILL)
     trainer.__class__ = Comparing
     with pytest.raises(bpext.SampleLayoutError, match="Pass `groups`"):
         monitored(trainer)
     trainer.pop_callback(GradientStatistics)
-    (line,) = monitored(trainer, groups=lambda _: [7, 5, 3, 1] * 2)
-    assert line["bpext/samples"] == 4
+    (line,) = monitored(trainer, groups=lambda _: [7, 5, 3, 1][:count] * 2)
+    assert line["bpext/samples"] == count
 
 
 @pytest.mark.parametrize("as_table", [False, True])
@@ -260,6 +303,37 @@ def test_a_missing_column_names_the_way_to_keep_it(tmp_path):
     with pytest.raises(bpext.UsageError, match="dispatch_batches"):
         run()
     assert run(accelerator_config={"dispatch_batches": False})["bpext/samples"] == 8
+
+
+def test_dropped_columns_keep_their_digits_and_the_batch_its_class(tmp_path):
+    days = [20240101.0 + n for n in range(8)]
+    callback = GradientStatistics(1, largest=8, identify=lambda b: b.day[: len(b.input_ids)])
+    trainer = with_columns(tmp_path, [callback], lambda x: x.add_column("day", days))
+    trainer.train()
+    assert sorted(trainer.state.log_history[0][f"bpext/largest_{n + 1}"] for n in range(8)) == days
+
+
+def test_a_transform_may_make_a_key_for_the_collator(tmp_path):
+    def renamed(data):
+        return data.with_transform(lambda columns: {"tokens": columns["input_ids"]})
+
+    callback = GradientStatistics(1, identify=lambda batch: batch["input_ids"][:, 0])
+    trainer = with_columns(tmp_path, [callback], renamed)
+    pad = trainer.data_collator
+    trainer.data_collator = lambda rows: pad(
+        [dict.fromkeys(["input_ids", "labels"], row["tokens"]) for row in rows]
+    )
+    trainer.train()
+    assert trainer.state.log_history[0]["bpext/samples"] == 8
+
+
+def test_a_tuple_is_one_id_and_a_list_has_one_for_each_token():
+    keys = list(zip(torch.tensor([7, 7, 7]), torch.tensor([1, 2, 1])))
+    assert units.numbered(keys).tolist() == [0, 1, 0]
+    assert units.numbered([[7, 7], torch.tensor([7, 2])]).tolist() == [[0, 0], [0, 1]]
+    for wrong in 3, None, [[1], [1, 2]], [{}]:
+        with pytest.raises(bpext.UsageError, match="an id for each"):
+            units.numbered(wrong)
 
 
 @pytest.mark.parametrize(
