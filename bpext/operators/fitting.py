@@ -33,7 +33,6 @@ from bpext.operators.problem import Problem
 from bpext.operators.reach import ReadPositions
 from bpext.operators.walks import FactoredCurvature, own_gradients, run_pass
 from bpext.study.setting import Batch
-from bpext.utils.rounding import agree
 
 #: In place of a `Matrix`: the parameter has had the gradients of its layer's bias.
 _JOINED = Matrix(0)
@@ -130,7 +129,7 @@ class _Factors:
         self._sums = {name: kronecker.FactorSums(options.largest_factor) for name in shapes}
         self._positions = ReadPositions(problem)
         self._input_sums: dict[str, kronecker.RunningSum] = defaultdict(kronecker.RunningSum)
-        self._waiting: dict[str, dict[str, tuple[Tensor, float]]] = defaultdict(dict)
+        self._waiting: dict[str, dict[str, tuple[Tensor, Any]]] = defaultdict(dict)
 
     def take(self, name: str, form: Form, factor: float) -> None:
         if name in self._may_join:
@@ -146,7 +145,8 @@ class _Factors:
         self._sums[name].add_outputs(uses, EXPAND, factor)
         self._positions.see(name, uses)
         if self.biases.get(name) in self._may_join and not isinstance(uses[0], Rows):
-            self._offer(self.biases[name], "expected", bias_gradients(form), factor)
+            size = add_up(torch.linalg.vector_norm(x.grads, dtype=form.like.dtype) for x in uses)
+            self._offer(self.biases[name], "expected", bias_gradients(form), size)
 
     @torch.no_grad()
     def _add_inputs(self, batch: Batch) -> None:
@@ -156,17 +156,18 @@ class _Factors:
                 if self.biases.get(name) in self._may_join and not isinstance(uses[0], Rows):
                     self._input_sums[name].add(add_up(map(_input_sum, uses)))
 
-    def _offer(self, bias: str, role: str, gradients: Tensor, factor: float) -> None:
+    def _offer(self, bias: str, role: str, gradients: Tensor, scale: Any) -> None:
+        """Take "found" gradients with their factor, or "expected" ones with their terms' norm."""
         if role in self._waiting[bias]:
             self._settle(bias)
-        self._waiting[bias][role] = gradients, factor
+        self._waiting[bias][role] = gradients, scale
         if len(self._waiting[bias]) == 2:
             self._settle(bias)
 
     def _settle(self, bias: str) -> None:
         """Compare a bias's gradients with the expected ones. If they differ, add to its block."""
         waiting, rounding = self._waiting.pop(bias), torch.finfo(self.problem.coarsest).eps ** 0.5
-        joins = len(waiting) == 2 and agree(waiting["found"][0], waiting["expected"][0], rounding)
+        joins = len(waiting) == 2 and _agree(waiting["found"][0], *waiting["expected"], rounding)
         self.seen[bias].add(_JOINED if joins else None)
         if "found" in waiting and not joins:
             gradients, factor = waiting["found"]
@@ -213,6 +214,13 @@ class _Factors:
                 totals["inputs", name] = inputs = sums.inputs.total()
                 totals["terms", name] = inputs.new_zeros(()) + sums.terms
         return totals
+
+
+def _agree(found: Tensor, expected: Tensor, terms: Tensor, rounding: float) -> bool:
+    """Compare two sums. They may be only the rounding of their terms, as for a bias of keys."""
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).norm() <= rounding * expected.norm().maximum(terms))
 
 
 def _matrix_of(use: Product | Convolution | Rows) -> Matrix:
