@@ -15,7 +15,7 @@ from bpext.core.engine.plan import Plan
 from bpext.core.engine.walk import Walk
 from bpext.core.forms import Form, add_uses
 from bpext.core.graph.guards import now
-from bpext.core.graph.operations import Operation
+from bpext.core.graph.operations import Edge, Operation
 from bpext.core.kernels import costs
 from bpext.core.kernels.needs import Summary
 from bpext.core.kernels.slicing import slices
@@ -158,6 +158,12 @@ def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass
         return torch.full([samples], batch.count, dtype=torch.float64, device="cpu")
     if normalizer.stated is not None:
         return _stated_counts(problem, batch, samples, backward)
+    if (mean := batch.mean) is not None:
+        owners = _owners(backward, backward.graph.edge(*mean.node.next_functions[0]))
+        kept = mean.counts != 0
+        return torch.bincount(
+            owners[tuple(map(slice, kept.shape))][kept], mean.counts[kept], samples
+        )
     owners = _owners(backward)
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
         labels = targets.cpu().long().flatten()
@@ -169,10 +175,10 @@ def _counts(problem: Problem, batch: Batch, samples: int, backward: BackwardPass
     return torch.bincount(distinct, None, samples).double() * batch.count / len(distinct)
 
 
-def _owners(backward: BackwardPass) -> Tensor:
-    """Return the sample of each number in the loss's first argument."""
+def _owners(backward: BackwardPass, edge: Edge | None = None) -> Tensor:
+    """Return the sample of each number in a tensor: by default, the loss's first argument."""
     objective = Objective.of(backward, "A sample's own mean loss")
-    edge = objective.losses[0].prediction
+    edge = edge or objective.losses[0].prediction
     layout = now(objective.planned_layouts(edge))[edge]
     return layout.owner_tensor(edge.shape, torch.device("cpu")).expand(edge.shape)
 

@@ -18,7 +18,7 @@ from bpext.extensions.merging import Summed
 from bpext.instrument import temporarily_extended
 from bpext.study import passes
 from bpext.study.accumulator import Merge
-from bpext.study.batches import pairs, require_batch
+from bpext.study.batches import require_batch
 from bpext.study.normalizers import Stated
 from bpext.study.setting import Batch, Setting, trainable
 from bpext.study.tally import Tally, described, merge_rules, read_results, write_results
@@ -42,7 +42,8 @@ def accumulate(
     Args:
         model: The model. One that is not extended is extended for this call.
         loss: One of torch's losses, as a module or from `torch.nn.functional`. Or any function of
-            (outputs, targets), with `normalizer`. Or `None` for a Hugging Face model's own.
+            (outputs, targets), with `normalizer`. Or `None` for a Hugging Face model's own, which
+            needs `normalizer` unless it is one mean.
         batches: Any iterable of (inputs, targets). Inputs in a tuple or a list are positional
             arguments, and those in a mapping are keywords. A mapping with `labels` is a batch too.
         *extensions: Instances of extensions that have a merge rule.
@@ -148,5 +149,5 @@ def _count_ahead(setting: Setting, field: str) -> float:
                 "are read twice, which an iterator does not allow. Pass a list or a DataLoader, or "
                 'use a loss with reduction="sum".'
             )
-        own = sum(setting.normalizer(*x) for x in pairs(setting.batches, setting.unpack, None))
+        own = sum(setting.count(*pair) for pair in setting.pairs(setting.batches))
     return sum(setting.ranks.gather(own))

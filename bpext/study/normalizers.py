@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bpext.core.recording.records import tensors_in
 from bpext.errors import UsageError
 from bpext.study.batches import no_batch
+from bpext.study.hugging_face import own_loss
 from bpext.utils.arguments import not_negative
 
 Stated = Literal["sum", "samples"] | Callable[[Any, Any], float | Tensor] | None
@@ -59,9 +60,11 @@ class Normalizer:
 
     Attributes:
         averages: Whether the loss divides by anything.
+        is_in_graph: The loss is the model's own, and only its graph shows the divisor.
     """
 
     def __init__(self, loss: Any, stated: Stated, batch_dim: int) -> None:
+        self.is_in_graph = loss is own_loss and stated is None
         if not callable(loss) or isinstance(loss, type):
             raise TypeError(
                 "loss must be a module, such as nn.CrossEntropyLoss(), or a function of (outputs, "
@@ -74,7 +77,7 @@ class Normalizer:
         self.is_known = self._count is not None
         name = getattr(loss, "__name__", type(loss).__name__)
         if self._count is None:
-            if stated is None:
+            if stated is None and not self.is_in_graph:
                 raise UsageError(
                     f"To weigh the batches, accumulate must know how {name} reduces. {_WAY_OUT}"
                 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +19,15 @@ from bpext.core.torch_api import uses_batch_statistics
 from bpext.errors import BatchNormWarning, BpextError, UnsupportedError, UsageError, listed, warn
 from bpext.instrument import unwrapped
 from bpext.study import passes
-from bpext.study.batches import call_model, foreign_types, pairs, progress_bar
-from bpext.study.hugging_face import OwnLoss, decodes_labels, logits_of
+from bpext.study.batches import call_model, foreign_types, pairs, progress_bar, refusing_unbatched
+from bpext.study.hugging_face import (
+    decodes_labels,
+    logits_of,
+    means_own_loss,
+    own_loss,
+    require_labels,
+)
+from bpext.study.means import Mean, read_mean
 from bpext.study.normalizers import Normalizer, Stated
 from bpext.study.ranks import Ranks
 
@@ -32,6 +40,7 @@ class Batch:
         value: Its loss.
         count: What that divides by.
         factor: What turns it into the plain sum of its terms; 0 if it is 0/0.
+        mean: The operation that `count` was read from, if it was.
     """
 
     inputs: Any
@@ -39,6 +48,7 @@ class Batch:
     value: Tensor
     count: float
     factor: float
+    mean: Mean | None = None
 
     @functools.cached_property
     def terms(self) -> float:
@@ -64,6 +74,7 @@ class Setting:
     Attributes:
         criterion: What computes the loss from the outputs and the targets.
         batch_device: Where bare tensors are moved, if the model lies on one device.
+        needs_targets: A mapping without labels is no batch.
     """
 
     model: nn.Module
@@ -87,22 +98,29 @@ class Setting:
 
     def _choose_criterion(self) -> None:
         stated, is_plain = self.stated, self.forward is None and self.stated is None
-        if self.loss is None and not is_plain:
-            raise UsageError("With loss=None, leave `forward` and `normalizer` out.")
+        if self.loss is None and self.forward is not None:
+            raise UsageError("With loss=None, leave `forward` out.")
         loss: Any = as_module(self.loss) if stated is None else self.loss
-        self._has_own_loss = is_plain and (loss is None or OwnLoss.stands_for(self.model, loss))
+        self._has_own_loss = loss is None or (is_plain and means_own_loss(self.model, loss))
         if self._has_own_loss:
-            loss = OwnLoss(self.model)
-            stated = loss.count
+            loss = own_loss
+        self.needs_targets = not self._has_own_loss
         self.normalizer = Normalizer(loss, stated, vars(self.model).get("_bpext_batch_dim", 0))
         self.criterion: Callable[[Any, Any], Tensor] = loss
+
+    def pairs(self, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        return pairs(batches, self.unpack, self.batch_device, self.needs_targets)
 
     def each_batch(self, work: Callable[[Batch], object], title: str) -> Totals:
         """Give `work` each of this rank's batches. With a `title`, show the progress."""
         divisor, terms, rows = 0.0, 0.0, 0
+        is_list = isinstance(self.batches, list | tuple)
         with progress_bar(self.batches, self.progress and bool(title), title) as batches:
-            for inputs, targets in pairs(batches, self.unpack, self.batch_device):
-                work(batch := self.evaluate(inputs, targets))
+            for inputs, targets in self.pairs(batches):
+                may_be_sample = is_list and not rows and isinstance(inputs, Tensor) and inputs.ndim
+                with refusing_unbatched(self.model, inputs) if may_be_sample else nullcontext():
+                    batch = self.evaluate(inputs, targets)
+                work(batch)
                 divisor += batch.count
                 terms += batch.terms
                 rows += next((len(x) for x in tensors_in((inputs, targets)) if x.ndim), 1)
@@ -115,7 +133,10 @@ class Setting:
     def run(self, inputs: Any, targets: Any) -> tuple[Batch, Any]:
         """Compute the loss on one batch, and return the model's outputs too."""
         loss: Any = self.criterion
-        count = factor = self.normalizer(inputs, targets)
+        is_in_graph = self.normalizer.is_in_graph
+        if is_in_graph and targets is not None:
+            require_labels(self.model, targets)
+        count = factor = 0 if is_in_graph else self.normalizer(inputs, targets)
         if not count and self.normalizer.is_known:
             # The mean would be 0/0, while the sum need not even be 0: smoothed labels have weights.
             loss, factor = copy.copy(loss), 1
@@ -127,9 +148,10 @@ class Setting:
         except (TypeError, AttributeError) as error:
             if isinstance(error, BpextError) or isinstance(outputs, Tensor):
                 raise
+            lack = " The batch has no `labels`, so the targets are None." if targets is None else ""
             raise UsageError(
                 f"The loss has failed on the model's {type(outputs).__name__}: {error}. Take the "
-                "logits out of that, in the loss or with `forward`."
+                f"logits out of that, in the loss or with `forward`.{lack}"
             ) from error
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -139,22 +161,39 @@ class Setting:
                 "The loss of a batch depends on no trainable parameter. Check for `detach` and "
                 "`no_grad` in the model, and call accumulate outside `inference_mode`."
             )
-        return Batch(inputs, targets, value, count, factor), outputs
+        mean = None
+        if is_in_graph:
+            mean = read_mean(value, [len(x) for x in tensors_in((inputs, targets)) if x.ndim])
+            count = factor = mean.counts.sum().item()
+        return Batch(inputs, targets, value, count, factor, mean), outputs
+
+    def count(self, inputs: Any, targets: Any) -> float:
+        """Find what a batch's loss divides by, without running the model if that is possible."""
+        if self.normalizer.is_in_graph:
+            return self.evaluate(inputs, targets).count
+        return self.normalizer(inputs, targets)
 
     def _outputs(self, inputs: Any, targets: Any) -> Any:
         is_decoded = self.forward is None and decodes_labels(self.model, inputs)
         try:
-            if self._has_own_loss or is_decoded:
+            if targets is not None and (self._has_own_loss or is_decoded):
                 outputs = call_model(self.model, inputs, labels=targets)
             else:
                 outputs = (self.forward or call_model)(self.model, inputs)
         except (TypeError, AttributeError, IndexError) as error:
-            if isinstance(error, BpextError) or not (odd := foreign_types(inputs)):
+            if isinstance(error, BpextError):
                 raise
-            raise UsageError(
-                f"The model has failed on inputs that hold a {odd[0]}: {error}. Tokenise text and "
-                "turn arrays into tensors, in the loader or with `unpack`."
-            ) from error
+            if odd := foreign_types(inputs):
+                raise UsageError(
+                    f"The model has failed on inputs that hold a {odd[0]}: {error}. Tokenise text "
+                    "and turn lists and arrays into tensors, in a collator or with `unpack`."
+                ) from error
+            if isinstance(inputs, Mapping) and "keyword argument" in str(error):
+                raise UsageError(
+                    f"The model has failed on a batch's entries as keywords: {error}. Pass "
+                    "`unpack`, a function from your batch to (inputs, targets)."
+                ) from error
+            raise
         return logits_of(outputs) if self.normalizer.is_known else outputs
 
     def divisor_for(self, count: float) -> float:
