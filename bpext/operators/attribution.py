@@ -15,11 +15,11 @@ from bpext.core.recording.records import is_stock, tensors_in
 from bpext.errors import UsageError
 from bpext.operators.base import CurvatureOperator, Solver
 from bpext.operators.kinds import checked_options
-from bpext.operators.order import stated_places
+from bpext.operators.order import require_repeated_order, stated_places
 from bpext.operators.problem import Problem
 from bpext.operators.scoring import Scoring, gradient_rows
 from bpext.operators.walks import held_gradients
-from bpext.study.hugging_face import logits_of
+from bpext.study.hugging_face import logits_of, means_own_loss
 from bpext.study.normalizers import Stated
 from bpext.study.setting import Batch
 from bpext.utils.arguments import positive_integer
@@ -62,7 +62,7 @@ def influence(
         model: The trained model. It need not be extended, and is left as it was.
         loss: As for `accumulate`.
         train: Batches that give the same samples, in the same order, in every reading.
-        queries: Batches in the same format, which are read once.
+        queries: Batches in the same format, which may be an iterator.
         method: "dot" leaves the inverse out, and ignores `damping`. "ekfac" approximates G. "cg"
             solves with G itself, by conjugate gradients that EKFAC preconditions.
         damping: By default a tenth of G's mean eigenvalue, as EKFAC estimates it.
@@ -81,6 +81,8 @@ def influence(
     stated_places(queries, None)
     training = Problem(model, loss, train, group, progress, unpack, forward, normalizer, seed)
     query_loss = as_module(query_loss)
+    if forward is None:
+        means_own_loss(training.model, query_loss)  # It raises for options that cannot hold.
     if is_stock(type(query_loss)) and getattr(query_loss, "reduction", "none") != "none":
         loss, normalizer = query_loss, None
     elif query_loss is not None:
@@ -108,8 +110,10 @@ def influence(
             if sum(map(len, waiting)) == at_once:
                 results.append(scoring.against(waiting))
 
-    asking.keeps_order = training.ranks.size > 1
+    asking.keeps_order = True
+    asking.needs_targets &= not isinstance(loss, _Summed)
     asking.read(collect)
+    require_repeated_order(asking)
     training.ranks.require_same("queries", asking.order)
     if waiting:
         results.append(scoring.against(waiting))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from bpext.errors import UsageError
-from bpext.operators.problem import SHUFFLED
+from bpext.operators.problem import SHUFFLED, Problem
 from bpext.study.ranks import Ranks
 
 _SHUFFLING = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
@@ -35,14 +36,40 @@ def _shuffles(sampler: Any) -> bool:
         return repr(list(sampler)) != repr(list(sampler))
 
 
+def _inside_bars(batches: Any) -> Any:
+    return [batches, *_parts(batches, ("iterable",))][-1]
+
+
+def _streams(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), data.IterableDataset)
+
+
+def require_repeated_order(problem: Problem) -> None:
+    """After a reading, try batches whose order no sampler states, such as a stream or a wrapper."""
+    loader = _inside_bars(problem.batches)
+    is_by_sampler = isinstance(loader, data.DataLoader) and not _streams(loader)
+    is_known = is_by_sampler or type(loader) in (list, tuple) or isinstance(loader, Iterator)
+    with problem.ranks.together():
+        if not is_known and problem.starts_otherwise():
+            raise UsageError(SHUFFLED)
+
+
 def stated_places(batches: Any, ranks: Ranks | None) -> Tensor | None:
     """Return the indices that a DistributedSampler gives this rank. Raise for an unknown order."""
-    loader = [batches, *_parts(batches, ("iterable",))][-1]  # Inside any progress bars.
+    loader = _inside_bars(batches)
+    held = [x for x in getattr(loader, "__dict__", {}).values() if isinstance(x, data.DataLoader)]
+    if len(held) == 1 and not isinstance(loader, data.DataLoader):
+        (loader,) = held
     # A loader's iterator keeps the sampler under the last of these names.
     samplers = _parts(loader, ("sampler", "batch_sampler", "_index_sampler"))
-    is_racing = getattr(loader, "num_workers", 0) > 1 and not getattr(loader, "in_order", True)
-    if is_racing or any(map(_shuffles, samplers)):
+    has_workers = getattr(loader, "num_workers", 0) > 1
+    if (has_workers and not getattr(loader, "in_order", True)) or any(map(_shuffles, samplers)):
         raise UsageError(SHUFFLED)
+    if has_workers and _streams(loader):
+        raise UsageError(
+            "Workers take turns with their parts of a stream, so the samples come in another order "
+            "than the stream's. Pass num_workers=1, or a data set that can be indexed."
+        )
     if any(getattr(x, "num_processes", 1) > 1 for x in samplers):
         raise UsageError(
             "Accelerate deals this loader's batches out to the ranks, and repeats some samples. "

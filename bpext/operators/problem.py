@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from bpext.core.torch_api import eagerly
 from bpext.diagnosis.trial import without_trace
 from bpext.errors import UnsupportedError, UsageError, listed
 from bpext.study.setting import Batch, Setting, Totals, trainable
+
+#: So many batches are enough to show that a loader shuffles.
+_BATCHES_COMPARED = 16
 
 
 class _Function(nn.modules.loss._Loss):
@@ -71,6 +75,7 @@ class Problem(Setting):
         self._accelerators = [device for device in self.devices if device.type != "cpu"]
         self.totals: Totals | None = None
         self._readings, self.order = 0, 0
+        self._start: tuple[int, ...] = ()
 
     @property
     def coarsest(self) -> torch.dtype:
@@ -97,8 +102,7 @@ class Problem(Setting):
                     f"The loss of batch {len(digests)} is {batch.terms}, so it has no derivatives. "
                     "Check that batch and the parameters for values that are not finite."
                 )
-            tensors = tensors_in((batch.inputs, batch.targets)) if self.keeps_order else ()
-            digests.append(hash(tuple(map(_digest, tensors))))
+            digests.append(_digests(batch.inputs, batch.targets) if self.keeps_order else 0)
             work(batch)
 
         if self.totals is None:
@@ -107,6 +111,14 @@ class Problem(Setting):
             own = self.each_batch(checked, title)
         self.dtypes.update(*self.ranks.gather(self.dtypes))
         self._compare(own.over(self.ranks), hash(tuple(digests)) if self.keeps_order else 0)
+
+    def starts_otherwise(self) -> bool:
+        """After a single reading, load the first batches again, without the model, and compare."""
+        if self._readings > 1:
+            return False
+        with self._prepared(extends=False):
+            first = itertools.islice(self.pairs(self.batches), len(self._start))
+            return any(_digests(*pair) != digest for pair, digest in zip(first, self._start))
 
     def summed(self, sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
         """Add up the ranks' tensors. One that a rank lacks counts as zero."""
@@ -140,6 +152,8 @@ class Problem(Setting):
             yield
 
     def evaluate(self, inputs: Any, targets: Any) -> Batch:
+        if self.keeps_order and self.totals is None and len(self._start) < _BATCHES_COMPARED:
+            self._start += (_digests(inputs, targets),)  # The model may change them in place.
         before = self._random_state()
         batch, outputs = self.run(inputs, targets)
         drew = not all(map(torch.equal, before, self._random_state()))
@@ -193,8 +207,9 @@ class Problem(Setting):
 
 
 SHUFFLED = (
-    "The samples come in another order in each reading, so the scores could not be matched with "
-    "them. Pass a loader with shuffle=False and in_order=True, and no random sampler."
+    "The samples change or come in another order in each reading, so the scores could not be "
+    "matched with them. Pass a loader with shuffle=False and in_order=True, and nothing random in "
+    "its sampler or stream. Or pass `list(loader)`, whose order you can look up."
 )
 
 
@@ -218,6 +233,10 @@ def _results(batch: Batch, outputs: Any) -> list[Tensor]:
 
 def _equal(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def _digests(inputs: Any, targets: Any) -> int:
+    return hash(tuple(map(_digest, tensors_in((inputs, targets)))))
 
 
 def _digest(tensor: Tensor) -> float:

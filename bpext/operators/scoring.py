@@ -20,7 +20,7 @@ from bpext.operators.base import CurvatureOperator, Solver, split
 from bpext.operators.factored import Factored
 from bpext.operators.fitting import Options, fit
 from bpext.operators.matrix_free import MatrixFree, dots
-from bpext.operators.order import among_all, stated_places
+from bpext.operators.order import among_all, require_repeated_order, stated_places
 from bpext.operators.problem import Problem
 from bpext.operators.walks import held_gradients, own_gradients, pieces
 from bpext.study.setting import Batch
@@ -127,6 +127,7 @@ class Scoring:
             kept.keep(len(weights))
 
         problem.read(work, "influence")
+        require_repeated_order(problem)
         return kept.result(self.places)
 
     def _by_solves(self) -> Any:
@@ -141,7 +142,8 @@ class Scoring:
                 kept.next(len(rows))[:, 0] = (rows * self._solved(rows)).sum(1)
                 kept.keep(len(rows))
 
-        copy.copy(problem).read(work, "influence")
+        (outer := copy.copy(problem)).read(work, "influence")
+        require_repeated_order(outer)
         return kept.result(self.places)
 
 

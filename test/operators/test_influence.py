@@ -5,11 +5,13 @@ import dataclasses
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import bpext
 from bpext import curvature_operator, influence
@@ -179,7 +181,36 @@ def dealt_out(table):
     return DataLoader(table, batch_sampler=batches)
 
 
+class Stream(IterableDataset):
+    def __init__(self, table, order):
+        self.table, self.order = table, order
+
+    def __iter__(self):
+        return (self.table[index] for index in self.order(len(self.table)))
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def own_generator(table):
+    generator = np.random.default_rng(0)
+    return Wrapper(Wrapper(DataLoader(Stream(table, generator.permutation), 3)))
+
+
 UNKNOWN_ORDERS = {
+    "stream": lambda table: DataLoader(Stream(table, torch.randperm), 3),
+    "stream with a generator": own_generator,
+    "stream with workers": lambda table: DataLoader(Stream(table, range), 3, num_workers=2),
+    "pipe": lambda table: DataLoader(IterableWrapper(list(table)).shuffle(), 3, shuffle=True),
+    "wrapper": lambda table: Wrapper(DataLoader(table, 3, True)),
+    "wrapper with a seed": lambda table: Wrapper(
+        DataLoader(table, 3, sampler=DistributedSampler(table, 1, 0))
+    ),
     "own sampler": lambda table: DataLoader(table, 3, sampler=OwnShuffling()),
     "progress bar": lambda table: pytest.importorskip("tqdm").tqdm(DataLoader(table, 3, True)),
     "iterator": lambda table: iter(DataLoader(table, 3, True)),
@@ -195,6 +226,16 @@ def test_an_unknown_order_is_refused_in_a_single_reading(name):
     loader = UNKNOWN_ORDERS[name](TensorDataset(case.x, case.y))
     with pytest.raises(bpext.UsageError, match=r"another order|deals"):
         influence(case.model, case.loss, case.batches, loader, "dot")
+    if name != "iterator":
+        with pytest.raises(bpext.UsageError, match=r"another order|deals"):
+            bpext.self_influence(case.model, case.loss, loader, "dot")
+
+
+def test_a_stream_in_a_fixed_order_is_scored():
+    case = solved(tied)
+    train = Wrapper(DataLoader(Stream(TensorDataset(case.x, case.y), range), 3))
+    asked = Wrapper(iter(queries(case)))
+    close(influence(case.model, case.loss, train, asked, "dot"), expected(case))
 
 
 Output = collections.namedtuple("Output", "logits hidden")
