@@ -200,6 +200,9 @@ class Losses:
             may_be_unreduced = call.outermost and call.model_call.declared and len(outputs) == 1
             if not outputs or (any(output.shape for output in outputs) and not may_be_unreduced):
                 return False
+            has_weights = next(module.parameters(), None) is not None
+            if has_weights and not call.outermost and call.observe(_has_several_outputs):
+                return False  # A frozen model that returns its logits too, as in prompt tuning.
             trains = any(map(self.graph.leaf_of, module.parameters()))
             if trains and not self._is_learnable_loss(call):
                 return False
@@ -357,6 +360,10 @@ def _with_axes(edge: Edge) -> list[Edge]:
     while not edge.shape and edge.op.kind in kinds.RESHAPES | {"Select", "Unbind"}:
         way.append(edge := edge.op.input(0))
     return way
+
+
+def _has_several_outputs(call: Call) -> bool:
+    return bool(call.record.output_count > 1)
 
 
 def _contains(outer: Call, inner: Call) -> bool:

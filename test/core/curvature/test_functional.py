@@ -140,3 +140,31 @@ def test_a_result_with_a_history_has_the_right_derivative(name, extension, by_mo
         return
     slope = (result(1e-6)[1] - result(-1e-6)[1]) / 2e-6
     assert float((grad * direction).sum()) == pytest.approx(float(slope), rel=1e-5)
+
+
+def test_a_frozen_model_that_returns_its_loss_and_its_logits_is_no_loss_module():
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp().requires_grad_(False)
+
+        def forward(self, x):
+            logits = self.layers(x)
+            return F.cross_entropy(logits, CLASSES), logits
+
+    class Prompted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.prompt, self.base = nn.Parameter(randn(2)), Frozen()
+
+        def forward(self, x):
+            return self.base(x + self.prompt)
+
+    model, x, vector = Prompted(), randn(N, 2), randn(2)
+    loss, logits = model(x)
+    slopes = jacobian(logits, model.prompt)
+    expected = slopes.T @ hessian(loss, logits) @ slopes
+    with backpack(ext.DiagGGNExact(), ext.GGNMP()):
+        extend(model)(x)[0].backward()
+    assert_close(model.prompt.diag_ggn_exact, expected.diag())
+    assert_close(model.prompt.ggnmp(vector), expected @ vector)
