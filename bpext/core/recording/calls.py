@@ -16,7 +16,7 @@ from bpext.core.graph import kinds
 from bpext.core.graph.operations import Edge, Graph, Operation, node_and_slot
 from bpext.core.recording import holding, threads
 from bpext.core.recording.kept import Hooked
-from bpext.core.recording.records import LINEAR_END, CallRecord, ModelCallRecord
+from bpext.core.recording.records import LINEAR_END, CallRecord, ModelCallRecord, OtherReadings
 from bpext.core.recording.survey import Survey
 from bpext.utils.reachable import reachable
 
@@ -29,7 +29,6 @@ class _Facts(NamedTuple):
     samples: tuple[int, ...]
     batch_shape: tuple[int, ...]
     batch_sizes: tuple[int, ...]
-    items: int
     output_shapes: Sequence[tuple[int, ...]]
     packed_rows: dict[int, tuple[int, ...]]
     takes_positions: bool
@@ -55,7 +54,7 @@ class ModelCall:
         self.batch_shape, self.batch_sizes = facts.batch_shape, facts.batch_sizes
         self.output_shapes, self.packed_rows = facts.output_shapes, facts.packed_rows
         self.takes_positions, self.is_watched = facts.takes_positions, facts.is_watched
-        self.picked, self.items = facts.picked, facts.items
+        self.picked = facts.picked
 
     def _facts(self) -> _Facts:
         record = self.record
@@ -63,7 +62,6 @@ class ModelCall:
             torch.Size([] if record.samples is None else [record.samples]),
             record.batch_shape,
             torch.Size(record.batch_sizes),
-            record.items,
             record.output_shapes,
             record.packed_rows,
             record.takes_positions,
@@ -75,6 +73,13 @@ class ModelCall:
     def module(self) -> nn.Module:
         module: nn.Module = self.record.module()
         return module
+
+    def other_readings(self, graph: CallGraph) -> OtherReadings:
+        return graph.guards.observe(ModelCall._others, self)
+
+    def _others(self) -> OtherReadings:
+        others: OtherReadings = self.record.others
+        return others
 
     def axis(self, shape: tuple[int, ...]) -> int | None:
         """Return the position of `batch_dim` in `shape`."""

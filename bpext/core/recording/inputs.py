@@ -1,52 +1,80 @@
-"""Note what speaks against the slices of a model's first input tensor being its samples."""
+"""Find what speaks against the slices of a model's first input tensor being its samples."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from bpext.core.recording.records import ModelCallRecord, leaves_in, tensors_in
-
-#: Stands for the length of an object whose tensors cannot be listed, such as a batch of graphs.
-_UNKNOWN_LENGTH = 0
+from bpext.core.recording.records import OtherReadings, leaves_in, tensors_in
 
 
-def note_other_readings(
-    model_call: ModelCallRecord, arguments: Sequence[Any], inputs: Sequence[Tensor]
-) -> None:
-    """Note whether the samples are a list's items, and what a first length of 1 may mean."""
-    axis = model_call.batch_dim
-    lengths = {id(x): x.shape[axis] for x in inputs if not x.is_nested and -x.ndim <= axis < x.ndim}
-    items = _items_in(arguments)
-    listed = set(map(id, items))
-    of_items = {length for key, length in lengths.items() if key in listed}
-    of_others = {length for key, length in lengths.items() if key not in listed}
-    # Views of one batch come in lists too. But they are equally long, and have no label each.
-    if len(of_items) > 1 or len(items) in of_others - of_items:
-        model_call.items = len(items)
-    if model_call.samples != 1:
-        return
-    others = [length for length in (*lengths.values(), len(items)) if length > 1]
-    if any(hasattr(x, "__dict__") and not leaves_in(x) for x in arguments):
-        others.append(_UNKNOWN_LENGTH)
-    model_call.other_lengths = others
-    slices = [x for x in inputs if lengths.get(id(x)) == 1]
+def other_readings(
+    arguments: Sequence[Any], inputs: Sequence[Tensor], axis: int, samples: int | None
+) -> OtherReadings:
+    """Tell whether the samples are a list's items, and what a first length of 1 may mean."""
+    items, siblings = _first_list(arguments)
+    firsts = [next(tensors_in(item)) for item in items]
+    lengths = {x.shape[axis] for x in firsts if _has_axis(x, axis)}
+    # Views of one batch come in lists too, and a tuple is often one of fields with any lengths.
+    # But neither has a label for each item.
+    labels = set(map(_count, siblings))
+    is_labelled = len(items) in labels and labels.isdisjoint(lengths)
+    is_ragged = isinstance(items, list) and len(lengths) > 1
+    found = OtherReadings(len(items), bool(items) and (is_labelled or is_ragged))
+    if samples != 1:
+        return found
+    batched = [x for x in inputs if _has_axis(x, axis)]
     # The last axis of floats holds features, which are never folded into rows.
-    leading = [x.shape[:-1] if x.is_floating_point() else x.shape for x in slices]
-    model_call.folded_lengths = [rows for shape in leading for rows in accumulate(shape, mul)]
+    slices = [
+        x.shape[: -1 if x.is_floating_point() else None] for x in batched if x.shape[axis] == 1
+    ]
+    folded = [rows for shape in slices for rows in accumulate(shape, mul) if rows > 1]
+    counts = [_count(x) for x in arguments if not leaves_in(x)]
+    others = [*(x.shape[axis] for x in batched), len(items), *counts]
+    has_rival = any(x.ndim > 1 and x.shape[axis] not in (1, *folded) for x in batched)
+    return found._replace(
+        lengths=torch.Size([length for length in others if length > 1]),
+        folded_lengths=torch.Size(folded),
+        has_rival=has_rival or any(map(_may_hide_a_batch, arguments)),
+        is_outnumbered=has_rival and len(slices) == 1 and 1 not in labels,
+    )
 
 
-def _items_in(values: Sequence[Any]) -> list[Tensor]:
-    """Return the first tensor of each item, if the first of all lies in a list of like items."""
+def _has_axis(x: Tensor, axis: int) -> bool:
+    return not x.is_nested and -x.ndim <= axis < x.ndim
+
+
+def _count(value: Any) -> int:
+    """Count the items of a list, a tuple, an array or a tensor."""
+    if type(value) is tuple or isinstance(value, list):
+        return len(value)
+    shape = () if getattr(value, "is_nested", False) else getattr(value, "shape", ())
+    return shape[0] if isinstance(shape, tuple) and shape else 0
+
+
+def _may_hide_a_batch(value: Any) -> bool:
+    """Tell an object whose tensors cannot be listed, such as a batch of graphs."""
+    is_code = inspect.isroutine(value) or isinstance(value, nn.Module)
+    return hasattr(value, "__dict__") and not (is_code or leaves_in(value))
+
+
+def _first_list(values: Sequence[Any]) -> tuple[Sequence[Any], list[Any]]:
+    """Return the list of like items that holds the first tensor, if any, and what is beside it."""
     value = next(filter(leaves_in, values), None)
+    siblings = [x for x in values if x is not value]
     if isinstance(value, Mapping):
-        return _items_in(list(value.values()))
-    if not isinstance(value, (list, tuple)):
-        return []
-    firsts = [x for item in value if (x := next(tensors_in(item), None)) is not None]
-    are_alike = len({(x.ndim, x.dtype) for x in firsts}) == 1 and len(firsts) == len(value) > 1
-    return firsts if are_alike and type(value) in (list, tuple) else _items_in(value)
+        value = list(value.values())
+    elif type(value) is tuple or isinstance(value, list):
+        firsts = [next(tensors_in(item), None) for item in value]
+        if len({None if x is None else (x.ndim, x.dtype) for x in firsts}) == 1:
+            return value, siblings
+    elif not isinstance(value, tuple):
+        return (), siblings
+    items, inner = _first_list(value)
+    return items, inner + siblings

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from bpext.core import torch_api
 from bpext.core.recording import compiled_calls, compiled_rows, demand, holding, inner_calls, marks
-from bpext.core.recording.inputs import note_other_readings
+from bpext.core.recording.inputs import other_readings
 from bpext.core.recording.parts import parts_of
 from bpext.core.recording.records import (
     CallRecord,
@@ -187,7 +187,8 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     if leaves and isinstance(leaves[0], PackedSequence):
         model_call.samples, model_call.batch_shape = int(leaves[0].batch_sizes[0]), torch.Size()
     elif leaves and (model_call.samples == 1 or leaves[0] is not arguments[0]):
-        note_other_readings(model_call, arguments, inputs)
+        axis, samples = model_call.batch_dim, model_call.samples
+        model_call.others = other_readings(arguments, inputs, axis, samples)
     if thread.on_model_call is not None:
         thread.on_model_call(model_call)
     if not is_bare_loss or torch_api.saved_tensor_hooks() is not None:

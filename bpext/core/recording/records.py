@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, filterfalse
 from operator import itemgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,26 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class OtherReadings(NamedTuple):
+    """What else than the slices of a call's first input tensor its samples may be.
+
+    Attributes:
+        items: The length of the list of like items that holds this tensor, if one does.
+        has_samples_for_items: Those differ in length, or have a label each.
+        lengths: If the tensor has length 1, the greater lengths of other inputs.
+        folded_lengths: The numbers of rows into which that one slice can be folded.
+        has_rival: Another input could then be the batch, since no such number is its length.
+        is_outnumbered: That input is a tensor, and no label confirms the length of 1.
+    """
+
+    items: int = 0
+    has_samples_for_items: bool = False
+    lengths: tuple[int, ...] = torch.Size()
+    folded_lengths: tuple[int, ...] = torch.Size()
+    has_rival: bool = False
+    is_outnumbered: bool = False
+
+
 class ModelCallRecord:
     """An outermost call of an extended module: the one whose outputs define the samples.
 
@@ -62,9 +82,7 @@ class ModelCallRecord:
         samples: The batch size according to the first tensor input, if it has that axis.
         batch_shape: That of the first input of this length, or better of the first such matrix.
         batch_sizes: The lengths of all inputs that could be the batch.
-        items: The length of a list whose items are the samples, if the first input is in one.
-        other_lengths: If `samples` is 1, those of the other inputs, and `folded_lengths` the
-            numbers of rows into which that one slice can be folded.
+        others: What speaks against `samples`.
         takes_positions: The inputs are integers, and the first is a vector.
         packed_rows: The owner of each row, for outputs that are the data of a `PackedSequence`.
         order: What `call_for_per_sample_grads` asks of the call, which needs no block.
@@ -81,9 +99,7 @@ class ModelCallRecord:
     samples: int | None = None
     batch_shape = torch.Size()
     batch_sizes: Sequence[int] = ()
-    items = 0
-    other_lengths: Sequence[int] = ()
-    folded_lengths: Sequence[int] = ()
+    others = OtherReadings()
     takes_positions = False
     input_edges: Sequence[tuple[Any, int]] = ()
 

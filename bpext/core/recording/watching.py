@@ -36,7 +36,7 @@ class _Habit:
     Attributes:
         samples: The largest batch that was watched to its end, since a larger one may be cut in
             pieces. It goes by which sizes were 1 or the batch's, since those can hide a fold.
-        folds: A pass has found that an output's rows were folded or picked from the samples.
+        folds: An output had rows that were folded or picked from the samples.
         picked: The numbers of the outputs whose rows were picked or folded, if parts are compiled.
         last_module: The `id` of the module whose first return came next after the last meeting.
     """
@@ -133,8 +133,10 @@ class Watch:
     def has_folded(self) -> bool:
         return self._habit.folds
 
-    def note_fold(self) -> None:
-        self._habit.folds = True
+    @property
+    def has_seen_batches(self) -> bool:
+        """Whether the first input of an earlier call had a length above 1."""
+        return bool(self._habit.samples)
 
     def mark(self, tensor: Tensor, owners: Tensor, samples: int) -> None:
         """Follow a tensor without a history, which `mark_samples` has given these owners."""
@@ -172,6 +174,7 @@ class Watch:
         habit.last_module = self._last_module if self._meetings == tape.meetings else None
         if self._learns:
             habit.samples[self._coincidences] = self.samples
+            habit.folds = habit.folds or self._has_folded_rows(sightings)
             if not (habit.is_needed or self.has_marks or tape.has_marked_meeting):
                 self.is_needed = habit.is_needed = not self._shows_samples(outputs, sightings)
 
@@ -221,6 +224,14 @@ class Watch:
         if found.owners is None:  # Beside other outputs, a mixture may be a mean over the batch.
             return is_alone or bool(found.gap)
         return found.owners.equal(counting(output.shape, self.axis))
+
+    @torch_api.hidden_from_modes
+    def _has_folded_rows(self, outputs: list[Sighting]) -> bool:
+        """Tell whether an output has more or fewer rows than samples, and each is of one."""
+        axis = self.axis
+        with_axis = [x for x in outputs if -len(x.place.shape) <= axis < len(x.place.shape)]
+        readings = self.read([x for x in with_axis if x.place.shape[axis] != self.samples], axis)
+        return any(x.owners is not None and x.owners.shape[axis] > 1 for x in readings)
 
     def _labelled_losses(self) -> set[int]:
         """Return the numbers of the nodes of losses whose target is an input, in its own order."""

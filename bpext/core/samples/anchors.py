@@ -69,15 +69,17 @@ class Anchors:
 
     def _take_input(self) -> None:
         model_call = self.model_call
-        if model_call.items:
+        if (others := model_call.other_readings(self.graph)).has_samples_for_items:
             problem = f"No output of {self.name} shows the samples"
-            cause = f"it got a list of {model_call.items} items, which are no slices of one tensor"
+            cause = f"it got a list of {others.items} items, which are no slices of one tensor"
             rows.refuse(model_call, problem, cause)
         is_vector = len(model_call.batch_shape) == 1
         if is_vector and any(size != self.samples for size in model_call.batch_sizes):
             problem = f"No output of {self.name} shows the samples, and its inputs disagree"
             cause = f"the first is a vector of length {self.samples}, and another is of another"
             rows.refuse(model_call, problem, cause)
+        if others.is_outnumbered and not self.graph.guards.observe(_has_seen_batches, model_call):
+            rows.refuse(model_call, f"No output of {self.name} shows the samples", rows.LENGTH_ONE)
         if not model_call.is_watched and self.samples != 1:
             self.primary.update(seeds.of_labels(self.graph, model_call))
             self.found = {edge: Anchor(layout) for edge, layout in self.primary.items()}
@@ -183,3 +185,7 @@ class Anchors:
             )
             mixed = "they are mixed before they meet a parameter" if self.owners.is_mixed else ""
             rows.refuse(self.model_call, problem, self.owners.gap or mixed)
+
+
+def _has_seen_batches(model_call: ModelCall) -> bool:
+    return bool(model_call.record.watch.has_seen_batches)

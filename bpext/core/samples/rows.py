@@ -6,8 +6,6 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
-import torch
-
 from bpext.core.graph.guards import ask
 from bpext.core.graph.kinds import RESHAPES
 from bpext.core.graph.operations import Edge, Operation, upstream
@@ -23,6 +21,7 @@ from bpext.errors import SampleLayoutError
 WAY_OUT = (
     "State them with `bpext.mark_samples(tensor, dim)`: on the input, in `forward` or on an output."
 )
+LENGTH_ONE = "its first input has length 1, and may be a batch of one or a condition for all"
 _PICKS = frozenset(["Index", "IndexSelect", "MaskedSelect", "Gather"])
 
 
@@ -42,18 +41,12 @@ def are_samples(graph: CallGraph, model_call: ModelCall, output: Output, index: 
     if not samples or axis is None:
         return True
     rows = output.shape[axis]
-    if model_call.items and rows == model_call.items:
+    others = model_call.other_readings(graph)
+    if 0 < rows == others.items and (samples > 1 or others.has_samples_for_items):
         return True
     if samples == 1:
         return rows == 1 or _outnumber_one_slice(graph, model_call, output, rows)
-    if _are_whole_samples(graph, model_call, output, index, axis):
-        return True
-    graph.guards.observe(_note_fold, model_call)
-    return False
-
-
-def _note_fold(model_call: ModelCall) -> None:
-    model_call.record.watch.note_fold()
+    return _are_whole_samples(graph, model_call, output, index, axis)
 
 
 def _outnumber_one_slice(
@@ -63,38 +56,42 @@ def _outnumber_one_slice(
 
     Otherwise that is a batch of one, which was folded. No watch can tell one slice from another.
     """
-    lengths, folded_lengths, has_folded = graph.guards.observe(_other_readings, model_call)
-    if not lengths or any(map(_takes_one_slice_apart, _with_these_rows(model_call, output))):
+    others = model_call.other_readings(graph)
+    has_folded = graph.guards.observe(_has_folded, model_call)
+    ops = _with_these_rows(model_call, output) if others.folded_lengths else ()
+    shows_fold = has_folded or any(map(_folds_or_picks, ops))
+    # A vector of integers may hold ids for the rows, or positions in the one slice.
+    may_be_picked = bool(others.folded_lengths) and rows not in model_call.batch_sizes
+    if rows not in others.lengths:
+        if shows_fold or not others.has_rival:
+            return False
+    elif rows in others.folded_lengths or may_be_picked:
+        if shows_fold:
+            return False
+    elif not has_folded:
+        return True
+    refuse(model_call, f"{type(model_call.module).__name__} has returned {rows} rows", LENGTH_ONE)
+
+
+def _has_folded(model_call: ModelCall) -> bool:
+    return bool(model_call.record.watch.has_folded)
+
+
+def _folds_or_picks(op: Operation) -> bool:
+    """Tell whether `op` makes rows of an activation in a way that is written for any batch size."""
+    source = op.inputs[0] if op.kind in _PICKS | {"View", "UnsafeView", "ReshapeAlias"} else None
+    if source is None or source.op.rearranged_leaf or source.shape[:1] == op.shapes[0][:1]:
         return False
-    may_be_folded = rows in folded_lengths
-    if may_be_folded and rows not in model_call.batch_sizes:  # Labels may be folded too.
-        return False
-    if may_be_folded or has_folded or rows not in lengths:
-        problem = f"{type(model_call.module).__name__} has returned {rows} rows"
-        cause = "its first input has length 1, and may be a batch of one or a condition for all"
-        refuse(model_call, problem, cause)
-    return True
-
-
-def _other_readings(model_call: ModelCall) -> tuple[torch.Size, torch.Size, bool]:
-    record = model_call.record
-    lengths = torch.Size(record.other_lengths), torch.Size(record.folded_lengths)
-    return *lengths, record.watch.has_folded
-
-
-def _takes_one_slice_apart(op: Operation) -> bool:
-    """Tell whether `op` makes rows of a tensor [1, T, ...] that is no parameter."""
-    source = op.inputs[0] if op.kind in RESHAPES | _PICKS | {"Select", "Unbind"} else None
-    if source is None or source.op.rearranged_leaf:
-        return False
-    return len(source.shape) > 1 and source.shape[0] == 1 and op.shapes[0][:1] != (1,)
+    if source.shape[:1] == (1,):
+        return len(source.shape) > len(op.shapes[0])
+    return op.kind in _PICKS
 
 
 def _are_whole_samples(
     graph: CallGraph, model_call: ModelCall, output: Output, index: int, axis: int
 ) -> bool:
     """Decide for a batch of several, by what was done to the input's slices."""
-    samples, rows = model_call.samples, output.shape[axis]
+    samples, rows = model_call.samples or 0, output.shape[axis]
     is_picked = rows == samples and index in model_call.picked
     is_unseen = not (model_call.is_watched or is_picked)
     if rows == samples and is_unseen and not _are_positions(model_call, output):
@@ -117,7 +114,7 @@ def _are_whole_samples(
     if rows == samples and layout.axis == axis and _are_distinct(layout, rows):
         return True
     motion = _motion_before(output.edge, found)
-    if Motion.POOLED in motion:
+    if Motion.POOLED in motion and rows < samples:
         return True
     if _are_slices_of_another_axis(graph, model_call, output, motion):
         if is_lone and motion not in Motion.PAIRS:

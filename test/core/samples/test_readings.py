@@ -68,11 +68,39 @@ def test_the_items_of_a_list_are_the_rows_whatever_their_lengths(container, leng
 @pytest.mark.parametrize("lengths", [(4, 2, 4), (1, 2, 2), (4, 4, 4)])
 def test_the_steps_of_a_lists_first_item_are_not_the_samples_of_a_loss(lengths):
     def loss(m, clips, labels):
-        return F.cross_entropy(m.head(pad_sequence(clips, True)).mean(1), labels)
+        return F.cross_entropy(m.head(pad_sequence(clips, True)).mean(1), torch.as_tensor(labels))
 
-    inputs = [floats(length, D) for length in lengths], torch.tensor([0, 2, 1])
-    with pytest.raises(SampleLayoutError, match="list of 3 items"):
-        step(extend(Model(loss)), inputs)
+    for labels in torch.tensor([0, 2, 1]), [0, 2, 1]:
+        inputs = [floats(length, D) for length in lengths], labels
+        with pytest.raises(SampleLayoutError, match="list of 3 items"):
+            step(extend(Model(loss)), inputs)
+
+
+def test_a_list_of_one_item_is_one_sample():
+    model = extend(Model(lambda m, clips: torch.stack([m.head(x)[-1] for x in clips])))
+    for samples in 2, 1:
+        assert_samples(model, [[floats(T, D) for _ in range(samples)]], samples)
+
+
+def test_the_fields_of_a_tuple_may_differ_in_length():
+    model = Model(lambda m, fields: m.head(sum(fields)).sin().sum())
+    x, positions = fields = floats(5, T, D), floats(1, T, D)
+    expected = gradients_of_terms(model, model.head(x + positions).sin().sum((1, 2)))
+    with backpack(BatchGrad()):
+        extend(model)(fields).backward()
+    assert_first_order(model, expected, ["grad_batch"])
+
+
+@pytest.mark.parametrize("samples", [8, 9])
+def test_returned_prototypes_are_no_samples_even_if_they_are_as_many(samples):
+    def terms(features, prototypes):
+        return (features @ prototypes.T).logsumexp(1)
+
+    model, x = Model(lambda m, x: (m.hidden(x), F.normalize(m.table.weight))), floats(samples, D)
+    expected = gradients_of_terms(model, terms(*model(x)))
+    with backpack(BatchGrad()):
+        terms(*extend(model)(x)).sum().backward()
+    assert_first_order(model, expected, ["grad_batch"])
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3])
@@ -86,6 +114,14 @@ def test_a_list_of_views_has_the_samples_of_each(samples):
 
 
 CONDITIONS = {
+    "a query": (
+        lambda m, query, x: (m.hidden(query) @ m.hidden(x).T).squeeze(0),
+        lambda n: (floats(1, D), floats(n, D)),
+    ),
+    "a time before an array": (
+        lambda m, t, x: m.head(torch.from_numpy(x) * t),
+        lambda n: (floats(1), floats(n, D).numpy()),
+    ),
     "an id before ids": (
         lambda m, a, b: m.head(m.table(a) + m.table(b)),
         lambda n: (ids(1), ids(n)),
@@ -114,20 +150,31 @@ FOLDS = {
         lambda m, x, positions: m.head(x + positions).flatten(0, 1),
         lambda n: (floats(n, T, D), floats(T, D)),
     ),
-    "folded labels": (
-        lambda m, x, labels: m.head(x.flatten(0, 1)) * labels[:, None],
-        lambda n: (floats(n, T, D), ids(n * T)),
+    "picked tokens": (
+        lambda m, tokens, places: m.head(m.table(tokens).flatten(0, 1)[places]),
+        lambda n: (ids(n, T), (T * torch.arange(n)[:, None] + torch.tensor([0, 2])).flatten()),
+    ),
+    "weights and a function": (
+        lambda m, x, weights, f: f(m.head(torch.cat([x, -x], 1).view(-1, D))) * weights,
+        lambda n: (floats(n, D), floats(3), torch.tanh),
     ),
 }
 
 
-@pytest.mark.parametrize("sizes", [(1, 3), (3, 1)])
 @pytest.mark.parametrize("name", FOLDS)
-def test_a_folded_batch_of_one_is_one_sample(name, sizes):
+def test_a_folded_batch_of_one_is_one_sample(name):
     function, make = FOLDS[name]
     model = extend(Model(function))
-    for samples in sizes:
+    for samples in 1, 3, 1:
         assert_samples(model, make(samples), samples)
+
+
+def test_a_fold_that_the_graph_does_not_show_is_known_from_a_step_outside_any_block():
+    model = extend(Model(lambda m, x, labels: m.head(x.flatten(0, 1)) * labels[:, None]))
+    with pytest.raises(SampleLayoutError, match="batch of one or a condition"):
+        step(model, (floats(1, T, D), ids(T)))
+    model(floats(3, T, D), ids(3 * T))
+    assert_samples(model, (floats(1, T, D), ids(T)), 1)
 
 
 def test_a_compiled_fold_of_one_sample_does_not_take_the_length_of_a_mask():
@@ -146,6 +193,10 @@ def test_a_model_that_has_folded_rows_does_not_take_them_for_samples_later():
 
 
 UNCLEAR = {
+    "as many ids as tokens": (
+        lambda m, prompt, items: m.head(m.table(prompt).mean(1) + m.table(items)),
+        lambda: (ids(1, T), ids(T)),
+    ),
     "an object": (
         lambda m, batch, t: m.head(batch.x * t),
         lambda: (SimpleNamespace(x=floats(5, D)), floats(1)),
@@ -205,3 +256,15 @@ def test_a_step_that_is_refused_for_good_never_asks_to_be_run_again():
     for _ in range(3):
         with pytest.raises(SampleLayoutError, match="mixed on the way"):
             step(model, (floats(T, D), floats(5, T, D)))
+
+
+def test_a_loss_takes_a_lone_slice_for_the_batch_only_if_a_label_or_an_earlier_batch_agrees():
+    def loss(m, x, table, labels=None):
+        return (m.hidden(x) @ table.T).logsumexp(1).sum()
+
+    model, inputs = extend(Model(loss)), (floats(1, D), floats(5, D))
+    with pytest.raises(SampleLayoutError, match="batch of one or a condition"):
+        step(model, inputs)
+    assert_samples(model, (*inputs, ids(1)), 1)
+    model(floats(3, D), floats(5, D))
+    assert_samples(model, inputs, 1)
