@@ -66,7 +66,8 @@ def extend(
             part.__dict__["_bpext_batch_dim"] = int(batch_dim)
         if not is_plain_container(part):
             part.__dict__["_backpack_extend"] = True
-        if hooks.after_forward not in part._forward_hooks.values():
+        if not torch_api.has_forward_hooks(part, hooks.before_forward, hooks.after_forward):
+            torch_api.remove_forward_hooks(part, hooks.before_forward, hooks.after_forward)
             torch_api.add_forward_hooks(part, hooks.before_forward, hooks.after_forward)
     root.__dict__["_bpext_root"] = True
     recorder.roots.add(root)
@@ -96,7 +97,7 @@ _ATTRIBUTES = ("_bpext_batch_dim", "_bpext_root", "_backpack_extend", PASSING)
 
 
 def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
-    if "_bpext_batch_dim" in module.__dict__ and not attributes:
+    if not attributes and not isinstance(module, torch.jit.ScriptModule):
         torch_api.remove_forward_hooks(module, hooks.before_forward, hooks.after_forward)
     for name in _ATTRIBUTES:
         module.__dict__.pop(name, None)

@@ -354,7 +354,7 @@ class BackwardPass:
             return Replacements(dict.fromkeys(self.wanted, ()))
         if self.shards is not None:
             return ShardedDelivery(routes, self.shards)
-        return Delivery(routes, self.hooks.await_gradients)
+        return Delivery(routes, self.hooks)
 
     def _withheld(self) -> Withheld:
         """Find the gradients that autograd is to leave out, since others reach `.grad`."""

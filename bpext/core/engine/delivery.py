@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from bpext.core import torch_api
 from bpext.core.engine.request import assigning
+from bpext.core.engine.users_hooks import UsersHooks
 from bpext.core.graph import kinds
 from bpext.core.graph.operations import Operation, node_and_slot
 
@@ -55,14 +56,14 @@ class Delivery:
 
     Args:
         routes: Those of the leaves that are to get a total.
-        has_hooks: A hook may be waiting for a leaf's gradient.
+        hooks: The users' hooks, which may be waiting for a leaf's gradient.
 
     Attributes:
         awaited: The leaves whose totals are still to be supplied, with their routes.
         fill: The share of the bucket that the totals at hand take.
     """
 
-    def __init__(self, routes: Routes, has_hooks: bool = False) -> None:
+    def __init__(self, routes: Routes, hooks: UsersHooks | None = None) -> None:
         self.awaited = dict(routes)
         self._leaves: list[Tensor] = []
         self._totals: list[Tensor] = []
@@ -70,10 +71,11 @@ class Delivery:
         self.fill, self._count = 0.0, 0
         among_ranks = distributed.is_available() and distributed.is_initialized()
         self.most_leaves = len(routes) / (BUCKETS_AMONG_RANKS if among_ranks else 1)
+        has_hooks = hooks is not None and hooks.await_gradients
         self._is_unwatched = not (has_hooks or among_ranks or torch.is_anomaly_enabled())
-        self._hooked: set[Operation] = set()
-        if has_hooks:  # An optimiser in backward frees each gradient at once, and must not wait.
-            self._hooked = {op for op in routes if torch_api.has_gradient_hooks(op.leaf)}
+        # An optimiser in backward frees each gradient at once, and must not wait.
+        self._hooked = set() if hooks is None else hooks.hooked_leaves
+        self._last: list[tuple[Tensor, Tensor]] = []
 
     def wants_all(self, leaves: list[Operation]) -> bool:
         """Note that a node has used these leaves, and tell whether no total may wait any longer."""
@@ -95,10 +97,17 @@ class Delivery:
             self.fill += total.nbytes / (BUCKET_BYTES if total.is_cpu else ACCELERATOR_BUCKET_BYTES)
             if route := self.awaited.pop(leaf):
                 self._send_along(route, total)
+                continue
+            # A contiguous 1 x 1 kernel is channels-last too, but DDP compares all strides.
+            if total.ndim > 3 and total.is_contiguous() and leaf.leaf.is_contiguous():
+                total = total.as_strided(total.shape, leaf.leaf.stride())
+            if torch_api.base_of(total) is not None:  # No `.grad` is a view.
+                total = total.detach()
+            if leaf in self._hooked:
+                self._last.append((leaf.leaf, total))
             else:
                 self._leaves.append(leaf.leaf)
-                is_view = torch_api.base_of(total) is not None  # No `.grad` is one.
-                self._totals.append(total.detach() if is_view else total)
+                self._totals.append(total)
 
     def _send_along(self, route: Sequence[Operation], total: Tensor) -> None:
         dtype = total.dtype  # The last cast is left to `take`, which makes many at once.
@@ -120,11 +129,15 @@ class Delivery:
         grads = _cast([(total, dtype) for _, total, dtype in self._routed])
         if self._is_unwatched:
             self._assign()
-        if self._leaves:
-            with torch.enable_grad():
-                roots.append(_HandOver.apply(self._totals, *self._leaves))
-            grads.append(roots[-1].detach())
-        self._leaves, self._totals, self._routed = [], [], []
+        with torch.enable_grad():
+            handing = [_HandOver.apply(self._totals, *self._leaves)] if self._leaves else []
+            # A hook may read the gradients of later layers, so its leaf comes after theirs.
+            for number, (leaf, total) in enumerate(reversed(self._last)):
+                handing.append(_HandOver.apply([total], leaf))
+                torch_api.set_sequence_number(handing[-1].grad_fn, number)
+        roots += handing
+        grads += [x.detach() for x in handing]
+        self._leaves, self._totals, self._routed, self._last = [], [], [], []
         self.fill = 0.0
         return roots, grads
 

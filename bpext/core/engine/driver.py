@@ -170,6 +170,10 @@ class Driver:
             noted, room = [], _UNCOUNTED_ROOM if stack else room
         if nodes:
             torch_api.hook_outputs(nodes, self._notes)
+        # The hook of a leaf that autograd serves itself may read the later layers' gradients too.
+        for leaf in self.hooks.hooked_leaves.difference(self.withheld.routes):
+            for reader, _ in self.graph.consumers[leaf]:
+                self.handles.append(reader.node.register_hook(lambda *_: self._deliver()))
         return late
 
     def _hook_entry(self, walk: Walk, entry: Entry) -> None:

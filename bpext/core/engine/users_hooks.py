@@ -30,9 +30,8 @@ class _LastLook:
 
     def __init__(self) -> None:
         self.count = 0
-        #: By the `id` of all leaves: those with a hook before their node, and whether any has one
-        #: after it.
-        self.on_nodes: dict[tuple[int, ...], tuple[list[Operation], bool]] = {}
+        #: By the `id` of all leaves: those with a hook before their node, and with one after it.
+        self.on_nodes: dict[tuple[int, ...], tuple[list[Operation], list[Operation]]] = {}
         self.has_older_nodes = False
 
 
@@ -43,6 +42,7 @@ class UsersHooks:
         inside: A hook was made since the forward pass began, so it may be on any tensor.
         on_leaves: Some leaf has a hook of any sort, such as an optimiser's.
         await_gradients: Some leaf or its node may have one.
+        hooked_leaves: Those that are known to have one, or whose nodes are.
         editors: The leaves with a hook that can change their gradient.
     """
 
@@ -62,16 +62,17 @@ class UsersHooks:
         if on_nodes is None:
             ops = [graph.operations[place] for place in leaves]
             prehooked = [op for op in ops if torch_api.prehooks_of(op.node)]
-            on_nodes = prehooked, any(torch_api.posthooks_of(op.node) for op in ops)
+            on_nodes = prehooked, [op for op in ops if torch_api.posthooks_of(op.node)]
             if len(last.on_nodes) == _MOST_COPIES:
                 last.on_nodes.clear()
             last.on_nodes[identities] = on_nodes
-        prehooked, has_posthooks = on_nodes
-        self.await_gradients = self.inside or self.on_leaves or bool(prehooked) or has_posthooks
-        self.editors = set(prehooked)
+        prehooked, posthooked = on_nodes
+        self.editors, self.hooked_leaves = set(prehooked), {*prehooked, *posthooked}
         if self.on_leaves:
-            hooked = [place for place, leaf in leaves.items() if torch_api.has_tensor_hooks(leaf)]
-            self.editors.update(graph.operations[place] for place in hooked)
+            ops = [graph.operations[place] for place in leaves]
+            self.editors.update(op for op in ops if torch_api.has_tensor_hooks(op.leaf))
+            self.hooked_leaves.update(op for op in ops if torch_api.has_gradient_hooks(op.leaf))
+        self.await_gradients = self.inside or bool(self.hooked_leaves)
 
 
 class HookWatch:

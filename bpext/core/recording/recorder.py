@@ -45,9 +45,19 @@ Keywords = dict[str, Any]
 roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> None:
-    """Open the record of a call."""
-    if is_compiling() or not torch.is_grad_enabled() or torch_api.is_jit_tracing():
+def before_forward(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Keywords | None = None
+) -> None:
+    """Open the record of a call.
+
+    Quantisation copies the hooks to modules of its own, as hooks without keywords. There they idle.
+    """
+    if (
+        kwargs is None
+        or is_compiling()
+        or not torch.is_grad_enabled()
+        or torch_api.is_jit_tracing()
+    ):
         return
     evaluator = set_frame_evaluator(None)  # Or else Dynamo would compile what this calls.
     if evaluator is not None or COMPILED_CHILD in module._modules:
@@ -83,8 +93,12 @@ def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -
     record.start = next_sequence_number()
 
 
-def after_forward(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, output: Any) -> None:
+def after_forward(
+    module: nn.Module, args: tuple[Any, ...], kwargs: Keywords, output: Any = ...
+) -> None:
     """Close the record of a call, and hang it on the nodes of its outputs."""
+    if output is ...:
+        return
     if is_compiling():
         if is_dynamo_compiling():
             compiled_calls.trace_call(module, args, kwargs, output)
@@ -199,7 +213,8 @@ def _open_model_call(module: nn.Module, args: tuple[Any, ...], kwargs: Keywords)
     if module._modules and holding.PASSING not in module.__dict__:
         inner_calls.reroute(model_call, *parts_of(module))
     are_given = thread.has_given_samples and any(map(thread.has_given_samples, inputs))
-    shape = torch.Size() if disabled or are_given else model_call.batch_shape
+    is_traced = type(model_call.samples) is torch.SymInt
+    shape = torch.Size() if disabled or are_given or is_traced else model_call.batch_shape
     model_call.watch = Watch(module, inputs, shape, model_call.batch_dim, args, kwargs)
     if model_call.watch.is_running:
         compiled_rows.see_graphs()

@@ -27,7 +27,7 @@ def any_has_gradient_hooks(leaves: Iterable[Tensor]) -> bool:
     return any(map(any, map(_GRADIENT_HOOKS, leaves)))
 
 
-def has_tensor_hooks(leaf: Tensor) -> bool:
+def has_tensor_hooks(leaf: Any) -> bool:
     return bool(leaf._backward_hooks)
 
 

@@ -49,6 +49,13 @@ def add_forward_hooks(module: Any, before: Callable[..., Any], after: Callable[.
     module._forward_hooks_always_called[key] = True
 
 
+def has_forward_hooks(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> bool:
+    """Tell whether a module has both hooks, and gives them keywords."""
+    first = map(module._forward_pre_hooks.get, module._forward_pre_hooks_with_kwargs)
+    last = map(module._forward_hooks.get, module._forward_hooks_with_kwargs)
+    return before in first and after in last
+
+
 def remove_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
     """Remove hooks by identity, since their handles do not survive every way of copying."""
     tables: list[Any] = [

@@ -25,6 +25,11 @@ def sequence_number(node: Node) -> int:
     return int(node._sequence_nr())
 
 
+def set_sequence_number(node: Node, number: int) -> None:
+    """Change when the node runs. Of those that are ready, the engine takes the highest first."""
+    node._set_sequence_nr(number)
+
+
 def makes_nested(node: Node) -> bool:
     return any(getattr(meta, "is_nested_tensor", False) for meta in output_metadata(node))
 

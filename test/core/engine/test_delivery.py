@@ -344,3 +344,30 @@ def test_a_plain_pass_in_another_thread_loses_no_gradient(starts):
     resume.set()
     thread.join()
     assert_close(weight.grad, expected)
+
+
+@pytest.mark.parametrize("extension", [BatchL2Grad, Variance])
+@pytest.mark.parametrize("place", ["weight", "node", "input"])
+def test_a_hook_before_the_first_layer_finds_the_gradients_of_all_later_ones(place, extension):
+    model, found = chain(3), []
+
+    def look(*_):
+        found.append([p.grad is not None for p in model[1:].parameters()])
+
+    node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+    x = torch.randn(5, 4).double().requires_grad_()
+    on_weight = model[0].weight.register_post_accumulate_grad_hook
+    {"weight": on_weight, "node": node.register_hook, "input": x.register_hook}[place](look)
+    for _ in range(2):
+        model.zero_grad()
+        with backpack(extension()):
+            model(x).sum().backward()
+    assert found == [[True] * 4] * 2
+
+
+def test_a_channels_last_kernel_of_one_pixel_gets_its_own_strides():
+    """DDP warns of any others."""
+    model = extend(nn.Conv2d(4, 3, 1).to(memory_format=torch.channels_last))
+    with backpack(Variance()):
+        model(torch.randn(5, 4, 2, 2)).sum().backward()
+    assert model.weight.grad.stride() == model.weight.stride() == (4, 1, 4, 4)
