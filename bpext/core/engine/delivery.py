@@ -36,6 +36,12 @@ def _cast(totals: list[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
     return cast
 
 
+def _with_strides_of(leaf: Tensor, total: Tensor) -> Tensor:
+    """Restate those of axes of length 1. Autograd ignores them in a 1 x 1 kernel, but DDP warns."""
+    are_contiguous = total.is_contiguous() and leaf.is_contiguous()
+    return total.as_strided(total.shape, leaf.stride()) if are_contiguous else total
+
+
 class _HandOver(torch.autograd.Function):
     """A node that hands finished gradients to their leaves, which take them without a copy."""
 
@@ -98,9 +104,8 @@ class Delivery:
             if route := self.awaited.pop(leaf):
                 self._send_along(route, total)
                 continue
-            # A contiguous 1 x 1 kernel is channels-last too, but DDP compares all strides.
-            if total.ndim > 3 and total.is_contiguous() and leaf.leaf.is_contiguous():
-                total = total.as_strided(total.shape, leaf.leaf.stride())
+            if total.ndim > 3 and total.stride() != leaf.leaf.stride():
+                total = _with_strides_of(leaf.leaf, total)
             if torch_api.base_of(total) is not None:  # No `.grad` is a view.
                 total = total.detach()
             if leaf in self._hooked:
