@@ -117,6 +117,7 @@ class PrivacyEngine(opacus.PrivacyEngine):
         optimizer.attach_step_hook(self.accountant.get_optimizer_hook_fn(sampler.sample_rate))
         run.claim = optimizer.claim
         self._runs.append((sampler, optimizer))
+        self._reseed()
         extend(run.model, batch_dim=run.batch_dim)
         if _order_clipping not in run.model._forward_pre_hooks.values():
             run.model.register_forward_pre_hook(_order_clipping, prepend=True, with_kwargs=True)
@@ -124,13 +125,16 @@ class PrivacyEngine(opacus.PrivacyEngine):
     def load_checkpoint(self, **options: Any) -> dict[str, Any]:
         """Load what `save_checkpoint` has saved. Seeded generators go on with new numbers."""
         checkpoint: dict[str, Any] = super().load_checkpoint(**options)
-        # The old seed and the account make the new seed, so that no step repeats another's.
+        self._reseed()
+        return checkpoint
+
+    def _reseed(self) -> None:
+        """Make new seeds of the old ones and the account, so that no step repeats another's."""
         steps = sum(count for *_, count in self.accountant.history)
-        generators = {part.generator for run in self._runs for part in run}
+        generators = {part.generator for run in self._runs for part in run} if steps else set()
         for generator in generators - {None, self.secure_rng}:
             digest = hashlib.sha256(f"{generator.initial_seed()} {steps}".encode()).digest()
             generator.manual_seed(int.from_bytes(digest[:7], "big"))
-        return checkpoint
 
     def validate(self, *, module: nn.Module, **unused: Any) -> None:
         """Raise a `PrivacyError` for a layer that reads the whole batch in its present mode."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from bpext.privacy.knowledge import refuse
+from bpext.privacy.knowledge import PAD_ALIKE, refuse
 from bpext.utils.generators import host_streams
 
 #: Each tensor of a batch, with its owners.
@@ -45,7 +45,12 @@ class Collation:
         if self.collate is default_collate or len(examples) == 1:
             whole = self.collate(examples)
         else:
-            alone = [self.collate([example]) for example in copy.deepcopy(examples)]
+            try:
+                alone = [self.collate([example]) for example in copy.deepcopy(examples)]
+            except Exception as error:
+                self.collate(examples)  # A fault that has nothing to do with the check shows here.
+                cause = f"The collate function cannot be checked on an example alone ({error!r})"
+                refuse(cause, "Let it take any one example, and filter the data set beforehand.")
             streams = _streams()
             whole = self.collate(examples)
             walk.is_random = streams != _streams()
@@ -129,11 +134,8 @@ class _Walk:
     ) -> Tensor:
         is_padded = len({one.shape[:axis] + one.shape[axis + 1 :] for one in (whole, *alone)}) > 1
         if is_padded and not self.collation.padding_is_masked:
-            refuse(
-                f"The collate function pads {path} to a length that one example sets for all",
-                "Pad to a fixed length. If the padding changes no example's loss or gradient, as "
-                "under a correct mask, pass padding_is_masked=True.",
-            )
+            cause = f"The collate function pads {path} to a length that one example sets for all"
+            refuse(cause, PAD_ALIKE)
         in_blocks = torch.arange(self.size).repeat_interleave(lengths)
         # All first rows may come before all second ones, as the two answers of a pair do.
         in_turns = torch.arange(len(in_blocks)) % self.size

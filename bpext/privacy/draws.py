@@ -20,7 +20,7 @@ from torch.utils import data
 
 from bpext.errors import PrivacyError
 from bpext.privacy.collating import Collated, Collation
-from bpext.privacy.knowledge import Draw, Piece, Run
+from bpext.privacy.knowledge import Draw, Piece, Run, refuse
 from bpext.privacy.tracker import tracker
 
 _runs: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
@@ -93,6 +93,9 @@ class Sampler(UniformWithReplacementSampler):
 
 def population_of(loader: data.DataLoader[Any], is_shared: bool) -> Sequence[int]:
     """Return the indices that a loader's sampler goes through, each once in an epoch."""
+    part = loader.dataset
+    if isinstance(part, data.Subset) and len(set(map(int, part.indices))) < len(part.indices):
+        refuse("The Subset repeats examples", "Take each once, and weight its loss instead.")
     sampler: Any = getattr(loader.batch_sampler, "sampler", None)
     if isinstance(loader.batch_sampler, Sampler):
         return loader.batch_sampler.population
@@ -146,10 +149,13 @@ class Examples(data.Dataset[Any]):
         indices = [pick.index if isinstance(pick, Pick) else pick for pick in picks]
         with tracker().paused():
             fetch = getattr(self._dataset, "__getitems__", None)
-            examples = fetch(indices) if fetch else [self._dataset[index] for index in indices]
+            # Given several indices, it may pad or scale them together, as `with_transform` does.
+            examples = [x for n in indices for x in (fetch([n]) if fetch else [self._dataset[n]])]
+        if len(examples) != len(picks):
+            refuse("The data set's `__getitems__` joins the examples", "Let it return their list.")
         draws = {getattr(pick, "draw", None) for pick in picks}
         if len(draws) != 1 or None in draws or len(set(picks)) < len(picks):
-            return list(examples)
+            return examples
         return Fetched(examples, picks)
 
 

@@ -21,6 +21,7 @@ _SAMPLERS = names(
     "random multinomial poisson standard_gamma sample_dirichlet native_dropout"
 )
 _SELECTIONS = frozenset(["index", "nonzero", "masked_select", "index_put", "index_put_impl"])
+_CUTS = frozenset(["slice", "split", "split_with_sizes"])
 _HOST_READS = frozenset(["local_scalar_dense", "equal", "allclose"])
 _SHAPES_ALONE = frozenset(["resize", "resize_as", "record_stream", "is_same_size", "arange"])
 #: These read a mask only to warn, or to choose between kernels that give the same result.
@@ -37,11 +38,13 @@ class Follower:
         piece: The one that was received or computed with last.
         is_hidden: Our own work is going on, or a function that is followed as a whole.
         is_in_loss: One of PyTorch's loss functions is running.
+        measured: The example whose length Python has read since the last operator, with that.
     """
 
     def __init__(self) -> None:
         self.piece: Any = lambda: None
         self.is_hidden = self.is_in_loss = False
+        self.measured: tuple[frozenset[int], Any] | None = None
         #: After `if mask.any():` came out true: the piece, the mask's storage, and the place.
         self._asked: tuple[Piece, int, str] | None = None
 
@@ -49,6 +52,7 @@ class Follower:
         schema = torch_api.schema_of(operator)
         if self.is_hidden or schema.name in _SHAPES_ALONE:
             return operator(*args, **kwargs)
+        self.measured = None
         if schema.only_views:
             self._note_view(schema.name)
             return operator(*args, **kwargs)
@@ -61,7 +65,7 @@ class Follower:
     def _note_view(self, name: str) -> None:
         if name == "view" and (piece := self.piece()):
             piece.last_sizes.clear()
-        elif name == "slice" and not self.is_in_loss and (piece := self.piece()):
+        elif name in _CUTS and not self.is_in_loss and (piece := self.piece()):
             piece.is_logged = False  # Its end may be a number that was read.
 
     def _run(self, operator: Operator, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bpext.core.torch_api import tensors_in
+from bpext.core.torch_api import has_memory, tensors_in
 from bpext.privacy import knowledge, numbers, packed
 from bpext.privacy.following import Follower, escape, refuse_record
 from bpext.privacy.knowledge import UNSCALED, Known, Piece, refuse
 from bpext.privacy.numbers import Size
-from bpext.privacy.outcomes import BY_SIZE
+from bpext.privacy.outcomes import BY_LENGTHS, BY_SIZE
 
 Keywords = dict[str, Any]
 _CLASS_LOSSES = F.cross_entropy, F.nll_loss
@@ -33,6 +33,10 @@ _TELLING_SIZES = (
 #: The modules that lie between a call of a function and its handler here.
 _PASSING_ON = "bpext.privacy.", "bpext.core.torch_api.modes", "torch.overrides", "torch._tensor"
 _EXPORTS = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr
+#: `torch.Tensor([x, y])` calls these with the operators out of sight.
+_CASTS = Tensor.__float__, Tensor.__index__
+_OF_GRADIENT = "it reads the gradient of a batch"
+_CONSTRUCTORS = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 
 
 class Functions:
@@ -44,13 +48,15 @@ class Functions:
             **dict.fromkeys(_LOSSES, self._loss),
             **dict.fromkeys(_SIZES, self._size),
             **dict.fromkeys(_TELLING_SIZES, self._telling_size),
-            **dict.fromkeys(_EXPORTS, self._export),
+            **dict.fromkeys([*_EXPORTS, *_CASTS], self._export),
             **dict.fromkeys([Tensor.__repr__, Tensor.__format__], self._text),
-            **dict.fromkeys([torch.tensor, torch.as_tensor, Tensor.new_tensor], self._constant),
+            **dict.fromkeys(_CONSTRUCTORS, self._constant),
             **dict.fromkeys([packed.UNPACK, *packed.LAYERS], self._on_packed),
             packed.PACK: self._pack,
+            packed.PAD: self._pad,
             F.one_hot: self._one_hot,
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            Tensor.grad.__get__: self._retained,  # type: ignore[union-attr]
             Tensor.register_hook: self._hook,
             torch.autograd.grad: self._gradient,
         }
@@ -71,6 +77,7 @@ class Functions:
         result, x = function(*args, **kwargs), args[0]
         if not (frame := _caller()) or not (known := self.read(x)) or known.is_total:
             return result
+        self._note_length(known, result)
         counting = range(min(x.ndim, 1)) if known.owners is None else known.owners.axes
         is_even = known.owners is not None and known.owners.is_even(known.piece.size)
         kind = Size.EXAMPLES if is_even else Size.UNEVEN
@@ -82,6 +89,20 @@ class Functions:
             own = kind if axis in counting else Size.OTHER
             numbers.note_size(known.piece, frame, x.shape[axis], own)
         return result
+
+    def _note_length(self, known: Known, length: Any) -> None:
+        """Notice that the examples' lengths are read in a row, as to pad them to the longest."""
+        if known.owners is None or known.owners.axes or known.piece.run.padding_is_masked:
+            return
+        earlier, self.follower.measured = self.follower.measured, (known.owners.present, length)
+        if earlier and earlier[0] != known.owners.present and earlier[1] != length:
+            escape(known.piece, BY_LENGTHS)
+
+    def _pad(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        for x in args[0]:
+            if known := self.read(x):
+                self._note_length(known, len(x))
+        return function(*args, **kwargs)
 
     def _telling_size(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         # A `for` over a tensor arrives as PyTorch's own call of `unbind`.
@@ -99,7 +120,10 @@ class Functions:
             return function(*args, **kwargs)
 
     def _constant(self, function: Any, args: Any, kwargs: Keywords) -> Any:
-        """Follow the batch's size into a tensor that is made of it."""
+        """Follow the batch's size, and values in a list, into a tensor that is made of them."""
+        lists = [x for x in (*args, *kwargs.values()) if isinstance(x, (list, tuple))]
+        for known in filter(None, map(self.read, tensors_in(lists))):
+            escape(known.piece, f"`{function.__name__}` of a list", is_logged=True)
         result, piece = function(*args, **kwargs), self.follower.piece()
         value: Any = args[-1] if args else None
         is_number = type(value) in (int, float) and 0 < abs(value) < torch.inf and value != 1
@@ -143,17 +167,35 @@ class Functions:
         return function(*args, **kwargs)
 
     def _hook(self, function: Any, args: Any, kwargs: Keywords) -> Any:
-        if not _caller() or not self.read(args[0]):
+        if not _caller() or not (known := self.read(args[0])):
             return function(*args, **kwargs)
-        hook = (*args, *kwargs.values())[1]
+        hook, mark = (*args, *kwargs.values())[1], knowledge.lasting(known.piece, _OF_GRADIENT)
 
-        def only_reading(grad: Tensor) -> None:
-            changed = hook(grad)
-            if changed is not None and changed is not grad:
+        def only_reading(grad: Tensor | None) -> None:
+            if grad is None:  # An output that the loss does not use.
+                return
+            shown = self._marked(grad.clone(), mark)
+            changed = hook(shown)
+            with self.hidden():
+                is_intact = shown.allclose(grad, 0, 0, equal_nan=True)
+            if not is_intact or (changed is not None and changed is not shown):
                 cause = "A hook changes the gradient of the batch, which cannot be followed"
                 refuse(cause, "Let it only read, or put the change into `forward`.")
 
         return function(args[0], only_reading)
+
+    def _retained(self, function: Any, args: Any, kwargs: Keywords) -> Any:
+        grad = function(*args, **kwargs)
+        if grad is None or not (known := self.read(args[0])):
+            return grad
+        return self._marked(grad, knowledge.lasting(known.piece, _OF_GRADIENT))
+
+    def _marked(self, grad: Tensor, mark: Known) -> Tensor:
+        """Count a gradient that an unseen pass has made as a mixture."""
+        with self.hidden():
+            if has_memory(grad) and not knowledge.is_private(grad):
+                knowledge.write(grad, mark)
+        return grad
 
     def _gradient(self, function: Any, args: Any, kwargs: Keywords) -> Any:
         """The gradient of a mean holds 1 / N, which no operand shows."""

@@ -22,6 +22,10 @@ from bpext.errors import PrivacyError
 CACHED = 8192
 #: The powers of the batch size in a number that does not depend on it.
 UNSCALED = frozenset([0.0])
+PAD_ALIKE = (
+    "Pad to a fixed length. If no example's loss or gradient depends on another's length, as under "
+    "a correct mask, pass padding_is_masked=True."
+)
 _NOTE = "_bpext_knowledge"
 
 

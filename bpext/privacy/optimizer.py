@@ -113,6 +113,9 @@ class PrivateOptimizer(DPOptimizer):
             way_out = "Add a batch's losses, call `backward` once, and draw anew for the next step."
             cause = "A batch is backpropagated twice, but the account takes it for a new draw"
             refuse(cause, way_out)
+        if any(p._post_accumulate_grad_hooks for p in self.params):
+            cause = "A post-accumulate hook may update its parameter before there is noise"
+            refuse(cause, "Remove it, and read `.grad` after `backward`.")
         try:
             check_loss(loss, is_mean)
         except PrivacyError as error:
@@ -164,9 +167,12 @@ class PrivateOptimizer(DPOptimizer):
     def _check_gradients(self) -> None:
         """Raise unless each `.grad` is as the last pass left it, or cleared. That undoes it."""
         foreign, is_intact = [], not self._stamps
-        for p in self.params:
+        for p in (p for group in self.param_groups for p in group["params"]):
             if p.grad is not None:
                 grad = local_part(p.grad)
+                if not p.requires_grad and grad.to_dense().any():
+                    cause = f"'{self.names.get(id(p))}' is frozen, so its `.grad` gets no noise"
+                    refuse(cause, "Freeze it between `zero_grad` and the forward pass.")
                 known, version = self._stamps.get(id(p), (type(None), 0))
                 if version == version_of(grad) and known() is grad and self._is_marked(grad):
                     is_intact = True

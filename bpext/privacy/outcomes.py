@@ -22,6 +22,7 @@ from bpext.privacy.ownership import MIXES, Result, Seen
 Powers = frozenset[float]
 BY_SIZE = "may make an example's numbers depend on the batch's size, or on a count of its data"
 TO_PYTHON = "hands values of the batch to Python before the loss is complete"
+BY_LENGTHS = "a comparison of the examples' lengths"
 _BY_PLACE = "gives the examples numbers by their place in the batch, or from outside the loader"
 _BY_COUNT = "divides by a count that depends on the other examples"
 _JOINS = frozenset(["cat", "stack"])
@@ -174,6 +175,8 @@ class Call:
     def _depends_on_place(self, output: Tensor, owners: Owners | None) -> bool:
         if owners is None or (self.name == "copy" and self.reads[1] is not None):
             return False
+        if self.name in ("tril", "triu"):
+            return any(axis >= output.ndim - 2 for axis in owners.axes)
         public = [number for number, known in enumerate(self.reads) if known is None]
         axis = self.given.get("dim") or 0
         return places.depends_on_place(self.schema, self.tensors, public, output, owners, axis)

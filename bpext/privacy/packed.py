@@ -14,6 +14,7 @@ from bpext.privacy.knowledge import UNSCALED, Known, interned
 
 _torch: Any = torch
 PACK, UNPACK = _torch._pack_padded_sequence, _torch._pad_packed_sequence
+PAD = _torch._C._nn.pad_sequence
 LAYERS = _torch.lstm, _torch.gru, _torch.rnn_tanh, _torch.rnn_relu
 
 

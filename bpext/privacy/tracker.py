@@ -27,8 +27,8 @@ from bpext.errors import PrivacyError
 from bpext.privacy import knowledge
 from bpext.privacy.following import Follower, refuse_record
 from bpext.privacy.functions import Functions
-from bpext.privacy.knowledge import Known, Piece, interned, refuse
-from bpext.privacy.outcomes import BY_SIZE, TO_PYTHON
+from bpext.privacy.knowledge import PAD_ALIKE, Known, Piece, interned, refuse
+from bpext.privacy.outcomes import BY_LENGTHS, BY_SIZE, TO_PYTHON
 
 _OWN_LOSSES = "Give each example a loss of its own, and take the sum or the mean of these."
 _VOUCH = (
@@ -206,7 +206,9 @@ def check_loss(loss: Known, is_mean: bool) -> None:
     size = loss.piece.size
     if loss.cause:
         way_out = _OWN_LOSSES
-        if TO_PYTHON in loss.cause:
+        if BY_LENGTHS in loss.cause:
+            way_out = PAD_ALIKE
+        elif TO_PYTHON in loss.cause:
             way_out = "Log it afterwards."
         elif BY_SIZE in loss.cause:
             way_out = _VOUCH

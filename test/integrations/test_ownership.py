@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
@@ -65,6 +66,12 @@ def hooked(m, x):
     return h
 
 
+def hooked_in_place(m, x):
+    h = m.a(x)
+    h.register_hook(lambda grad: grad.div_(grad.norm()))
+    return h
+
+
 def logging(out, y):
     print(f"{out.mean():.2f}", out, (out.argmax(1) == y).sum().item(), out[0].tolist())
     return F.cross_entropy(out, y)
@@ -112,6 +119,11 @@ UNSOUND_STAGES = {
     "batch norm": lambda m, x: F.batch_norm(x, None, None, training=True),
     "sequence": lambda m, x: m.core(x[:, None])[0][:, 0],
     "hook": hooked,
+    "hook in place": hooked_in_place,
+    "listed": lambda m, x: x * torch.tensor([[x.detach().std()]]),
+    "listed for a constructor": lambda m, x: x * torch.Tensor([x.detach().std()]),
+    "listed integer": lambda m, x: x * torch.LongTensor([(x > 0).sum()]),
+    "triangle": lambda m, x: x.tril(),
 }
 SOUND_LOSSES = {
     "cross-entropy": F.cross_entropy,
@@ -151,6 +163,7 @@ UNSOUND_LOSSES = {
     ).mean(),
     "logged target": lambda out, y: F.mse_loss(out, torch.full_like(out, y.sum().item())),
     "logged width": lambda out, y: F.huber_loss(out, out.detach(), delta=out.std().item()),
+    "logged cut": lambda out, y: out.split(1 + y.sum().item() % 2, 1)[0].mean(),
     "scaled by itself": lambda out, y: (loss := each(out, y).mean()) / loss.item(),
 }
 
@@ -336,6 +349,37 @@ def test_a_list_of_strings_shows_the_batchs_size():
             step(model, optimizer, batch, loss)
 
 
+def ragged(loss, **options):
+    data = [(x.repeat(1 + n % 3, 1), y) for n, (x, y) in enumerate(examples())]
+    loader = {"collate_fn": lambda b: ([x for x, _ in b], torch.stack([y for _, y in b]))}
+    assert_as_if_alone(mlp(), loss, data, loader=loader, **options)
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda xs: pad_sequence(xs, batch_first=True),
+        lambda xs: torch.stack([F.pad(x, (0, 0, 0, max(map(len, xs)) - len(x))) for x in xs]),
+        lambda xs: torch.stack([x[: min(x.shape[0] for x in xs)] for x in xs]),
+    ],
+)
+def test_a_list_that_the_loop_brings_to_one_examples_length_is_refused(join):
+    with pytest.raises(PrivacyError, match=r"lengths.*padding_is_masked=True"):
+        ragged(lambda m, xs, y: F.cross_entropy(m(join(xs)).mean(1), y))
+
+
+def test_the_examples_of_a_list_may_use_their_own_lengths():
+    def one_by_one(model, xs, y):
+        return F.cross_entropy(torch.stack([model(x.view(len(x), 4)).mean(0) for x in xs]), y)
+
+    def masked(model, xs, y):
+        x = pad_sequence(xs, batch_first=True)
+        return F.cross_entropy((model(x) * (x[..., :1] != 0)).sum(1), y)
+
+    ragged(one_by_one)
+    ragged(masked, padding_is_masked=True)
+
+
 def test_proved_updates_stay_when_a_later_step_is_refused():
     model, steps = mlp(), iter(range(99))
 
@@ -404,6 +448,21 @@ def test_a_penalty_on_the_weights_is_refused_and_one_on_the_inputs_gradient_is_s
         assert_as_if_alone(mlp(layer), loss)
     by_channel = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2), nn.Flatten())
     assert_as_if_alone(mlp(by_channel), loss)
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_a_gradient_of_the_batch_may_be_logged_but_not_used_in_the_next_step(by_hook):
+    model, optimizer, loader = private(mlp(), examples(32), 16)
+    grads, weights = [], 1
+    with pytest.raises(PrivacyError, match="two batches"):
+        for x, y in loader:
+            optimizer.zero_grad()
+            out = model(x) * weights
+            out.register_hook(grads.append) if by_hook else out.retain_grad()
+            F.cross_entropy(out, y).backward()
+            optimizer.step()
+            weights = (grads[-1] if by_hook else out.grad).abs().mean(0)
+    assert weights.sum() > 0
 
 
 def test_adversarial_examples_are_served():

@@ -344,3 +344,54 @@ def test_the_check_ends_with_the_epoch():
         step(model, optimizer, batch)
         assert torch._C._len_torch_dispatch_stack() == 1
     assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
+
+
+def test_the_data_set_is_asked_for_one_example_at_a_time():
+    class Scaled(list):
+        def __getitems__(self, indices):
+            x, y = loading.default_collate([self[n] for n in indices])
+            return list(zip(x / x.abs().max(), y))
+
+    wanted = expected(mlp(), data=[(x / x.abs().max(), y) for x, y in examples()])
+    torch.testing.assert_close(released(mlp(), data=Scaled(examples())), wanted)
+
+
+def test_a_subset_that_repeats_examples_is_refused():
+    with pytest.raises(PrivacyError, match="repeats"):
+        private(mlp(), loading.Subset(examples(), torch.tensor([0, 1, 1])))
+
+
+def test_a_collate_function_that_fails_on_one_example_is_refused():
+    loader = {"collate_fn": lambda batch: loading.default_collate(list(filter(None, batch)))}
+    with pytest.raises(PrivacyError, match="an example alone"):
+        released(mlp(), data=[*examples(), None], loader=loader)
+
+
+def test_a_parameter_that_is_frozen_after_the_pass_is_not_updated_without_noise():
+    model, optimizer, loader = private(mlp())
+    classify(model, *next(iter(loader))).backward()
+    model[0].requires_grad_(False)
+    with pytest.raises(PrivacyError, match=r"'0\.weight' is frozen"):
+        optimizer.step()
+
+
+def test_an_update_inside_the_pass_is_refused():
+    def update(p):
+        p.data -= p.grad
+
+    model = mlp()
+    model[0].weight.register_post_accumulate_grad_hook(update)
+    with pytest.raises(PrivacyError, match="post-accumulate"):
+        released(model)
+    assert model[0].weight.equal(mlp()[0].weight)
+
+
+def test_an_account_that_is_loaded_before_make_private_gives_new_noise():
+    def noise(engine):
+        return released(mlp(), engine=engine, noise_multiplier=1.0, noise_generator=seeded(0))
+
+    first, second, file = PrivacyEngine(), PrivacyEngine(), io.BytesIO()
+    earlier = noise(first)
+    first.save_checkpoint(path=file, module=mlp())
+    second.load_checkpoint(path=io.BytesIO(file.getvalue()), module=mlp())
+    assert not noise(second).allclose(earlier)
