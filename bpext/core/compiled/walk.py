@@ -84,7 +84,7 @@ class Walk(fx.Interpreter):
         is_operator = isinstance(target, torch._ops.OperatorBase)
         schema = torch_api.schema_of(target) if is_operator else Schema("")
         if schema.name == ANCHOR and given:
-            return self._anchor(*args[:3])
+            return self._anchor(*args)
         if schema.written:
             raise NoRule(f"{schema.name}, which works in place")
         out = target(*plain(args), **plain(kwargs))
@@ -96,12 +96,15 @@ class Walk(fx.Interpreter):
             cause = error if error.args else type(error)(schema.name)
         return pytree.tree_map_only(Tensor, lambda y: Lost(y, cause), out)
 
-    def _anchor(self, x: Any, axis: int, outer: Any) -> Any:
-        """State the samples, unless the gradient has brought some from later in the model."""
-        if not isinstance(x, Loose):
+    def _anchor(self, x: Any, axis: int, outer: Any, samples: Any, lengths: Any) -> Any:
+        """State the samples, unless the gradient has brought some from later in the model.
+
+        The anchor holds only while these `lengths` are the batch's, as they were in tracing.
+        """
+        if hint(self.samples) == 1 and x.value.ndim:  # Each gradient is that sample's already.
+            self.anchored[self.node.args[0]] = Sampled(x.value, 0)
+        if not isinstance(x, Loose) or any(length != samples for length in lengths):
             return x
-        if hint(self.samples) == 1:
-            return alone(x.value)
         found = self.anchored[self.node.args[0]] = Sampled(x.value, axis, outer)
         self._check_coupling(x, found)
         return found
@@ -113,7 +116,7 @@ class Walk(fx.Interpreter):
         summed = [x for x in given if isinstance(x, Summed)]
         loose = [x for x in given if isinstance(x, Loose)]
         if hint(self.samples) == 1 and summed:
-            return _of_one_sample(call, summed)
+            return self._into_table(call, summed) or _of_one_sample(call, summed)
         if summed and loose:
             raise NoRule("a term that belongs to no sample, such as a penalty on a weight")
         if summed and not sampled:
@@ -130,6 +133,18 @@ class Walk(fx.Interpreter):
         elif loose:
             raise NoRule
         return found
+
+    def _into_table(self, call: Call, summed: list[Summed]) -> Summed | None:
+        """Keep the rows that the only sample has looked up, if the operation scatters such."""
+        x, *others = summed
+        is_put = "index_put" in call.name and not others
+        if is_put and patterns.is_table(self.node, self._activations):
+            rows = Sampled(x.value, 0)
+            call = call._replace(args=[rows if one is x else one for one in call.args])
+            with suppress(NoRule):
+                if isinstance(found := self.indexing.follow(call, rows, True), Summed):
+                    return found
+        return None
 
     def _joined(self, first: Any, second: Any) -> Any:
         """Return what holds for a result that two operands went into."""
@@ -232,7 +247,9 @@ def _of_one_sample(call: Call, summed: list[Summed]) -> Any:
     if call.name == "convolution_backward" and x is args[0]:
         rows = Sampled(x.value, 0)
         return alone(out[0]), *uses.of_convolution(rows, [rows, *args[1:]], out, 1)[1:]
-    if call.name in moves.COPIES or call.name in ("permute", "t"):
+    is_sum = call.name == "add" and len(summed) == 2 and not call.kwargs
+    is_sum = is_sum and summed[0].value.shape == summed[1].value.shape
+    if is_sum or call.name in moves.COPIES or call.name in ("permute", "t"):
         return uses.after(call, summed, 1)
     return pytree.tree_map_only(Tensor, alone, out)
 

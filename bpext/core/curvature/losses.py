@@ -86,7 +86,7 @@ class Losses:
         self.wanted, self.scope = backward.wanted, backward.scope
         calls = self._loss_calls()
         ends = self._ends(calls)
-        implicit = list(self._implicit_terms(calls, ends))
+        implicit = list(self._implicit_terms(backward, calls, ends))
         if not calls and not implicit:
             raise no_loss(who)
         ends |= {term.output.edge.op for term in implicit}
@@ -105,7 +105,9 @@ class Losses:
         self._refuse_rescaled_lookups()
         self.warning = self._check_coverage(backward, around)
 
-    def _implicit_terms(self, calls: list[Call], ends: set[Operation]) -> Iterator[PlannedLoss]:
+    def _implicit_terms(
+        self, backward: BackwardPass, calls: list[Call], ends: set[Operation]
+    ) -> Iterator[PlannedLoss]:
         scoring = {call.model_call for call in calls if call.outermost}
         weights = [x for x in self.graph.calls if isinstance(x.module, ParametrizationList)]
         scoring.update(call.model_call for call in weights if call.outermost)
@@ -116,6 +118,9 @@ class Losses:
         if survey.compiled_models:
             noted = [key for key, x in survey.stated.items() if type(x) is tuple]
             predictions.update(Edge(self.graph.operations[place], slot) for place, slot in noted)
+            # Folded rows have no note of their samples, but an anchor in the region.
+            for op, crossing in backward.layouts.regions.items():
+                predictions.update(Edge(op, slot) for slot in crossing.anchored)
         for output, inputs, ops in formulas(self.graph, self.scope, predictions, ends):
             op, ways = output.op, [_with_axes(edge) if ops else [edge] for edge in inputs]
             inputs = [way[-1] for way in ways]

@@ -11,7 +11,8 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -24,10 +25,13 @@ from bpext.core.recording.watching import options_of
 from bpext.core.torch_api import Schema
 from bpext.core.watch.picks import SELECTION, Picks
 from bpext.core.watch.tape import Tape
+from bpext.utils.reachable import reachable
 
 _COPY = Schema("clone", ("self",))
-#: For each signature of a model, the numbers of the outputs that have picked or folded rows.
-_known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, set[int]]] = weakref.WeakKeyDictionary()
+#: The numbers of the outputs that have picked or folded rows, and of those that are learned.
+Rows = tuple[set[int], set[int]]
+_NO_ROWS: Rows = set(), set()
+_known: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Rows]] = weakref.WeakKeyDictionary()
 
 
 class _Thread(threading.local):
@@ -54,18 +58,19 @@ class RowWatch:
         self.picks: Picks | None = None
         if batch and self._signature not in self._known:
             self.picks, self._at_end = Picks(Tape(batch)), ExitStack()
+            self.learned: list[Tensor] = []
             self._at_end.enter_context(torch_api.undoing_duplicates())
         see_graphs()
 
-    def finish(self, outputs: Sequence[Tensor]) -> set[int]:
-        """Return the numbers of the outputs whose rows were picked or folded."""
+    def finish(self, outputs: Sequence[Tensor]) -> Rows:
         thread.watch = None
         if self.picks is not None:
             self.picks.mode.stop()
             self._at_end.close()
             if outputs:
-                self._known[self._signature] = self.picks.among(outputs, self.axis)
-        return self._known.get(self._signature, set())
+                learned = {n for n, x in enumerate(outputs) if id(x) in map(id, self.learned)}
+                self._known[self._signature] = self.picks.among(outputs, self.axis), learned
+        return self._known.get(self._signature, _NO_ROWS)
 
 
 def see_graphs() -> None:
@@ -90,9 +95,33 @@ def _run(graph: fx.GraphModule, program: Callable[..., Any], *arguments: Any) ->
         results = program(*arguments)
         with torch_api.without_modes():
             _follow(picks.tape, graph, arguments, results)
+        if thread.watch is not None and thread.watch.picks is picks:
+            thread.watch.learned += _learned(picks.tape, graph, arguments, results)
         return results
     finally:
         picks.mode.start(stays_compiled=True)
+
+
+def _learned(tape: Tape, graph: fx.GraphModule, arguments: Any, results: Any) -> list[Tensor]:
+    given = zip(graph.graph.find_nodes(op="placeholder"), arguments)
+    inputs = [node for node, x in given if isinstance(x, nn.Parameter) and tape.among_inputs(x)]
+    ends = list(graph.graph.nodes)[-1].args[0]
+    return [x for x, node in zip(results, ends) if is_learned(node, inputs)]
+
+
+def is_learned(node: fx.Node, inputs: Container[fx.Node]) -> bool:
+    """Tell whether a traced tensor is computed from parameters, and has only their axes."""
+
+    def sizes(x: fx.Node) -> Counter[int]:
+        shape = getattr(torch_api.traced_value(x), "shape", ())
+        return Counter(size for size in map(torch_api.hint, shape) if size != 1)
+
+    return isinstance(node, fx.Node) and all(
+        sizes(x) <= sum(map(sizes, x.all_input_nodes), Counter())
+        if x.all_input_nodes
+        else x not in inputs and isinstance(torch_api.traced_value(x), nn.Parameter)
+        for x in reachable([node], lambda x: x.all_input_nodes)
+    )
 
 
 class Rehearsal(fx.Interpreter):

@@ -111,9 +111,10 @@ def _check_compiled_parts(graph: CallGraph, models: Models, layouts: Layouts) ->
             )
         raise SampleLayoutError(
             f"Cannot tell the samples of {listed(names)}: in compiled code, a gradient reaches it "
-            "through no output that has them along `batch_dim`, as picked or folded rows have not. "
-            "Let the model return such an output, or mark one with `bpext.mark_samples`, and add "
-            "any weight penalty outside. If the model was compiled before `extend`, call "
+            "through no output with a row for each slice of the first input along `batch_dim`, as "
+            "picked or folded rows are not. Let the model return such an output, or mark one with "
+            "`bpext.mark_samples`, which serves any length, and add any weight penalty outside. "
+            "If the model was compiled before `extend`, call "
             f"`torch.compiler.reset()`. {regions.EAGER_STEP}"
         )
 
