@@ -17,15 +17,15 @@ _MOST_STEPS = 16
 
 
 def of_parameters_alone(op: Operation) -> bool:
-    """Tell whether `op` is computed from parameters, and has only their axes."""
+    """Tell whether `op` is an elementwise function of parameters, and has only their axes."""
     unseen = [op]
     for _ in range(_MOST_STEPS):
         op = unseen.pop()
         if (source := op.rearranged_leaf) is not None:
             if not isinstance(source.leaf, nn.Parameter):
                 return False
-        elif _adds_no_batch_axis(op):
-            unseen += [edge.op for edge in op.inputs if edge is not None]
+        elif op.kind in kinds.ELEMENTWISE and any(e and e.shape == op.shapes[0] for e in op.inputs):
+            unseen += [edge.op for edge in op.inputs if edge and not _is_norm_of_parameter(edge.op)]
         else:
             return False
         if not unseen:
@@ -33,16 +33,17 @@ def of_parameters_alone(op: Operation) -> bool:
     return False
 
 
-def _adds_no_batch_axis(op: Operation) -> bool:
-    """Tell whether `op` is elementwise, a product of its inputs, or a step of a normalisation."""
-    if op.kind in kinds.ELEMENTWISE:
-        return any(edge and edge.shape == op.shapes[0] for edge in op.inputs)
-    if op.kind in kinds.MATMULS:
-        return None not in op.inputs
+def _is_norm_of_parameter(op: Operation) -> bool:
+    """Tell the divisor of `F.normalize(weight)`, with which prototypes are returned."""
     if op.kind == "Expand":
         before, after = op.input(0).shape, op.shapes[0]
-        return len(before) == len(after) and before[:1] == after[:1]
-    return op.kind in kinds.REDUCTIONS or op.kind in ("Softmax", "LogSoftmax")
+        if len(before) != len(after) or before[:1] != after[:1]:
+            return False
+        op = op.input(0).op
+    if op.kind == "ClampMin":
+        op = op.input(0).op
+    source = op.input(0).op.rearranged_leaf if op.kind == "LinalgVectorNorm" else None
+    return source is not None and isinstance(source.leaf, nn.Parameter)
 
 
 def of_scalars_alone(edge: Edge) -> bool:
